@@ -1,0 +1,23 @@
+"""Graph rewrites that make readable PyTensor and PyMC models run like hand-tuned ones.
+
+Importing the package switches them on.
+"""
+
+from pytensor_fastpath import activation
+from pytensor_fastpath.activation import mode
+from pytensor_fastpath.products.functions import gather, scatter_add
+from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
+from pytensor_fastpath.tools.explain import explain
+
+__all__ = [
+    "disable",
+    "disabled",
+    "enable",
+    "explain",
+    "gather",
+    "is_enabled",
+    "mode",
+    "scatter_add",
+]
+
+activation.install()

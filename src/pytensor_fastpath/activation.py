@@ -1,0 +1,61 @@
+"""Gives each pass its place, and hooks Numba, JAX and PyMC once they are imported."""
+
+from importlib import import_module
+from types import ModuleType
+
+from pytensor.compile.mode import Mode, get_mode, optdb
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from wrapt import register_post_import_hook
+
+from pytensor_fastpath.passes import FORCED, RulePass, StageDatabase
+from pytensor_fastpath.rule import Stage
+
+# A family is a package with `rules.RULES` and `jax_forms`. The first rule that fires wins.
+FAMILIES = ("products",)
+
+RULES = [
+    rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
+]
+
+# Stock: canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2.
+POSITIONS = {Stage.EARLY: 0.85, Stage.LATE: 1.64}
+
+
+def mode(base: Mode | str | None = None) -> Mode:
+    """A mode that applies the rewrites even while the switch is off.
+
+    `base` is a mode or the name of one, and by default PyTensor's default mode.
+    """
+    resolved = get_mode(base)
+    if not isinstance(resolved, Mode):
+        raise TypeError(f"base must be a Mode or the name of one, not {type(base).__name__}")
+    if not isinstance(resolved.provided_optimizer, RewriteDatabaseQuery):
+        raise TypeError("base must select its rewrites by tags; this mode has its own rewriter")
+    return resolved.including(FORCED)
+
+
+def install() -> None:
+    for stage, position in POSITIONS.items():
+        name = f"fastpath_{stage.name.lower()}"
+        optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
+    # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
+    # Without a mode's tags, this runs only where canonicalize is asked for by name.
+    optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))
+    register_post_import_hook(_hook_pymc, "pymc.logprob.rewriting")
+    register_post_import_hook(_hook_numba, "pytensor.link.numba.dispatch")
+    register_post_import_hook(_hook_jax, "pytensor.link.jax.dispatch")
+
+
+def _hook_pymc(module: ModuleType) -> None:
+    # PyMC's canonicalize is a snapshot, which lacks our pass if PyMC was imported first.
+    rewrites = RulePass(Stage.MODEL, RULES)
+    module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)
+
+
+def _hook_numba(_: ModuleType) -> None:
+    import_module(f"{__package__}.backends.numba_dispatch")
+
+
+def _hook_jax(_: ModuleType) -> None:
+    for family in FAMILIES:
+        import_module(f"{__package__}.{family}.jax_forms")

@@ -1,0 +1,39 @@
+"""The primitives of the kernel language, a subset of Python that Numba and C++ both compile.
+
+docs/kernels.md lists the subset. Each primitive here has a twin in `runtime.hpp`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+class Constants:
+    """Subclass this to declare the values that kernels are specialised on, as annotations."""
+
+
+# A loop whose iterations are independent, but for sums into scalars, which may be reordered.
+simd_range = range
+
+
+def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    """`shape`, with one entry replaced."""
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def flat(x: Array) -> Array:
+    """`x` as a contiguous vector, copied only if it must be."""
+    return np.ascontiguousarray(x).reshape(x.size)
+
+
+def fold(x: Array, axis: int) -> Array:
+    """`x` as a contiguous array of three axes: those before `axis`, `axis`, and those after."""
+    outer = inner = 1
+    for d in range(x.ndim):
+        if d < axis:
+            outer *= x.shape[d]
+        elif d > axis:
+            inner *= x.shape[d]
+    return np.ascontiguousarray(x).reshape((outer, x.shape[axis], inner))

@@ -1,0 +1,89 @@
+"""The only module that knows how PyTensor 2.38 and 3.4 differ."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.gradient import DisconnectedType
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.link.c.op import COp
+from pytensor.tensor import subtensor
+from pytensor.tensor.type_other import MakeSlice, SliceType
+
+TESTED_VERSIONS = ((2, 38), (3, 4))
+VERSION = tuple(int(part) for part in re.findall(r"\d+", pytensor.__version__)[:2])
+_OLD = VERSION < (3,)
+
+if _OLD:
+    from pytensor.compile.function.types import Function
+    from pytensor.tensor.rewriting.ofg import inline_ofg_node
+
+    INDEX_READS: tuple[type, ...] = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
+else:
+    from pytensor.compile.executor import Function
+    from pytensor.compile.rewriting import inline_ofg_node
+
+    INDEX_READS = (subtensor.AdvancedSubtensor,)
+
+__all__ = ["Function", "inline_ofg_node"]
+
+
+class PortableOp(COp):
+    """An Op that defines `output_shapes`, `pullback` and `pushforward` as 3.4 spells them."""
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        raise NotImplementedError
+
+    if _OLD:
+
+        def infer_shape(self, fgraph: FunctionGraph, node: Apply, shapes: Any) -> list[Any]:
+            return self.output_shapes(node, shapes)
+
+        def L_op(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+            return self.pullback(inputs, outputs, cotangents)
+
+        def R_op(self, inputs: Any, points: Any) -> list[Variable | None]:
+            tangents = [DisconnectedType()() if point is None else point for point in points]
+            results = self.pushforward(inputs, self.make_node(*inputs).outputs, tangents)
+            return [None if isinstance(r.type, DisconnectedType) else r for r in results]
+
+    else:
+
+        def infer_shape(self, node: Apply, shapes: Any) -> list[Any]:  # type: ignore[misc]
+            return self.output_shapes(node, shapes)
+
+
+def active_mode(fgraph: FunctionGraph) -> Mode:
+    """The mode of the compile in progress; outside one, the default mode."""
+    if _OLD:
+        return get_mode(pytensor.config.mode)
+    return pytensor.graph.rewriting.basic.get_active_mode(fgraph)
+
+
+def indices_of(node: Apply) -> list[Any]:
+    """The index of an indexing node as the user wrote it: variables, and slices of them."""
+    writes = isinstance(node.op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor)
+    inputs = node.inputs[2 if writes else 1 :]
+    if hasattr(node.op, "idx_list"):
+        return list(subtensor.indices_from_subtensor(inputs, node.op.idx_list))
+    return [_as_slice(index) if isinstance(index.type, SliceType) else index for index in inputs]
+
+
+def _as_slice(index: Variable) -> Any:
+    if isinstance(index, Constant):
+        return index.data
+    if index.owner is None or not isinstance(index.owner.op, MakeSlice):
+        return index
+    bounds = index.owner.inputs
+    return slice(*(None if isinstance(b, Constant) and b.data is None else b for b in bounds))
+
+
+def join_parts(node: Apply) -> tuple[int | None, list[Variable]]:
+    """A `Join`'s axis, if it is constant, and its operands."""
+    if not _OLD:
+        return node.op.axis, list(node.inputs)
+    axis, *parts = node.inputs
+    return (int(axis.data) % parts[0].ndim if isinstance(axis, Constant) else None), parts

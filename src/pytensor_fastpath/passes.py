@@ -1,0 +1,125 @@
+"""Runs the rules of one stage over a graph, as a pass in PyTensor's rewrite pipeline."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+from pytensor.graph.basic import Apply
+from pytensor.graph.features import ReplaceValidate
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
+from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
+from pytensor.link.basic import JITLinker
+
+from pytensor_fastpath import compat, remarks, switch
+from pytensor_fastpath.remarks import Declined, Fired
+from pytensor_fastpath.rule import Backend, Context, Rule, Stage
+
+# Lets `explain` tell a function that was compiled while the switch was off.
+SKIPPED_GRAPHS: WeakSet[FunctionGraph] = WeakSet()
+
+
+class _ForcingTag(str):
+    """A mode's tag. Unlike a plain string, it imports the plugin where the mode is unpickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self),)
+
+
+FORCED = _ForcingTag("fastpath_forced")
+
+
+class RulePass(GraphRewriter):
+    """Offers every node, inputs first, to the rules that track its Op."""
+
+    def __init__(self, stage: Stage, rules: Sequence[Rule], tags: Sequence[str] = ()) -> None:
+        self.stage = stage
+        self.rules = [rule for rule in rules if stage in rule.stages]
+        self.tracks = tuple({op_type for rule in self.rules for op_type in rule.tracks})
+        self.tags = frozenset(tags)
+
+    def add_requirements(self, fgraph: FunctionGraph) -> None:
+        fgraph.attach_feature(ReplaceValidate())
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        if not (switch.is_enabled() or FORCED in self.tags):
+            SKIPPED_GRAPHS.add(fgraph)
+            return
+        if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
+            return
+        context = Context(fgraph, self.stage, self._backend(fgraph))
+        if context.backend is None and self.stage is not Stage.MODEL:
+            return
+        # A replacement may hold new work for a rule, as an inlined einsum does.
+        seen: set[Apply] = set()
+        changed = True
+        while changed:
+            nodes = [n for n in fgraph.toposort() if isinstance(n.op, self.tracks)]
+            changed = False
+            for node in nodes:
+                if node not in seen and node in fgraph.apply_nodes:
+                    seen.add(node)
+                    changed |= self._rewrite(node, context)
+
+    def _backend(self, fgraph: FunctionGraph) -> Backend | None:
+        if self.stage is Stage.MODEL:
+            return None
+        # Tags first: JAX samplers and inner graphs run a mode's rewrites outside any compile.
+        for backend in (Backend.JAX, Backend.NUMBA):
+            if backend.value in self.tags:
+                return backend
+        linker = compat.active_mode(fgraph).linker
+        foreign = isinstance(linker, JITLinker) and not {"numba", "jax"}.intersection(
+            linker.required_rewrites
+        )
+        return None if foreign else Backend.C
+
+    def _rewrite(self, node: Apply, context: Context) -> bool:
+        for rule in self.rules:
+            if not isinstance(node.op, rule.tracks):
+                continue
+            outcome = rule.transform(node, context)
+            if isinstance(outcome, Fired):
+                if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
+                    return False
+                remarks.report(rule.family, rule.name, outcome, node.outputs[0])
+                pairs = list(zip(node.outputs, outcome.outputs, strict=True))
+                for old, new in pairs:
+                    if new.owner is not None:
+                        copy_stack_trace(old, new)
+                context.fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
+                return True
+            # Until its last stage a rule may still fire, so only that refusal is news.
+            if isinstance(outcome, Declined) and self.stage is max(rule.stages):
+                remarks.report(rule.family, rule.name, outcome, node.outputs[0])
+        return False
+
+
+def _awaits_logprob_inference(node: Apply) -> bool:
+    """Whether PyMC may yet derive a density for the node, which it can for stock Ops alone."""
+    logprob = sys.modules.get("pymc.logprob.utils")
+    return logprob is not None and logprob.check_potential_measurability(node.inputs)
+
+
+class StageDatabase(RewriteDatabase):
+    """Builds a stage's pass for each mode.
+
+    A nested database is handed the mode's whole query, which a plain pass never sees: the
+    backend's tag, the excluded families, and whether the mode forces the rewrites.
+    """
+
+    def __init__(self, stage: Stage, rules: Sequence[Rule]) -> None:
+        super().__init__()
+        self.stage = stage
+        self.rules = rules
+
+    def query(self, query: RewriteDatabaseQuery) -> RulePass:
+        rules = [
+            rule
+            for rule in self.rules
+            if "fast_run" in query.include
+            and f"fastpath_{rule.family}" not in query.exclude
+            and f"fastpath_{rule.name}" not in query.exclude
+        ]
+        return RulePass(self.stage, rules, list(query.include))

@@ -1,0 +1,74 @@
+"""Small questions about graphs that the rules of every family ask."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.exceptions import NotScalarConstantError
+
+FLOATS = ("float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+def op_of(x: Variable) -> Any:
+    return x.owner.op if x.owner is not None else None
+
+
+def scalar_op_of(x: Variable) -> Any:
+    """The scalar Op, if `x` is the result of an elementwise one."""
+    op = op_of(x)
+    return op.scalar_op if isinstance(op, Elemwise) else None
+
+
+def scalar_value(x: Variable | int | None) -> Any:
+    """The number that a constant of one element holds, or None."""
+    if not isinstance(x, Variable):
+        return x
+    if any(length != 1 for length in getattr(x.type, "shape", ())):
+        return None
+    try:
+        return np.asarray(pt.get_underlying_scalar_constant_value(x)).item()
+    except NotScalarConstantError:
+        return None
+
+
+def varying_axes(x: Variable) -> tuple[int, ...]:
+    """The axes along which `x` does not broadcast."""
+    return tuple(axis for axis, length in enumerate(x.type.shape) if length != 1)
+
+
+def unshuffled(x: Variable) -> tuple[Variable, tuple[int, ...]]:
+    """`x` before any transposes and new axes, and where each of its varying axes went."""
+    axes = varying_axes(x)
+    source_axes = axes
+    while isinstance(op := op_of(x), DimShuffle):
+        x, source_axes = x.owner.inputs[0], tuple(op.new_order[a] for a in source_axes)
+    return x, tuple(axis for _, axis in sorted(zip(source_axes, axes, strict=True)))
+
+
+def squeezed(x: Variable) -> Variable:
+    """`x` without the axes along which it broadcasts."""
+    if len(axes := varying_axes(x)) == x.ndim:
+        return x
+    if isinstance(x, Constant):
+        return pt.constant(x.data.squeeze())
+    source, places = unshuffled(x)
+    if source.ndim == len(axes) and places == axes:
+        return source
+    return x.dimshuffle(axes)
+
+
+def along(vector: Variable, axis: int, ndim: int) -> Variable:
+    """A vector or scalar, made to broadcast along every axis but one."""
+    if vector.ndim == 0 or ndim == 1:
+        return vector
+    return vector.dimshuffle([0 if d == axis else "x" for d in range(ndim)])
+
+
+def static_bytes(x: Variable) -> int | None:
+    if None in x.type.shape:
+        return None
+    return prod(x.type.shape) * np.dtype(x.dtype).itemsize

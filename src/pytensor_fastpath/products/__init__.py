@@ -1,0 +1,1 @@
+"""Products with one-hot, sparse and boolean matrices."""

@@ -1,0 +1,163 @@
+"""Constant matrices with few distinct entries, as operands."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+
+from pytensor_fastpath.linear.operand import Dense, Operand, Use
+from pytensor_fastpath.patterns import FLOATS, along
+from pytensor_fastpath.products import costs
+from pytensor_fastpath.products.analysis import Array, Layers, Plan, analyse
+from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
+from pytensor_fastpath.remarks import Declined
+
+
+@dataclass(frozen=True)
+class Planned(Operand):
+    plan: Plan
+
+    @property
+    def summary(self) -> str:
+        plan = self.plan
+        parts = [
+            _summarise(plan.units, "one-hot" if plan.scales is None else "scaled one-hot"),
+            _summarise(plan.weighted, "weighted"),
+            _counted(plan.dense_columns.size, "dense column"),
+            "" if plan.offsets is None else "column offsets",
+        ]
+        return "constant: " + (" + ".join(filter(None, parts)) or "all zeros")
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.plan.nbytes
+
+    def times(self, x: Variable, axis: int) -> Variable:
+        plan = self.plan
+        terms = [self._sparse_times(part, x, axis) for part in self._sparse_parts()]
+        if plan.dense.size:
+            picked = Gather(axis)(x, _labels(plan.dense_columns, plan.shape[1]), plan.shape[1])
+            terms.append(Dense(_dense_block(plan.dense, x)).times(picked, axis))
+        if plan.offsets is not None:
+            terms.append((x * _vector(plan.offsets, x, axis)).sum(axis, x.dtype, keepdims=True))
+        return pt.add(*terms) if len(terms) > 1 else terms[0]
+
+    def transposed_times(self, x: Variable, axis: int) -> Variable:
+        plan = self.plan
+        terms = [self._sparse_transposed_times(part, x, axis) for part in self._sparse_parts()]
+        if plan.dense.size:
+            sums = Dense(_dense_block(plan.dense.T, x)).times(x, axis)
+            columns = _labels(plan.dense_columns, plan.shape[1])
+            terms.append(ScatterAdd(axis)(sums, columns, plan.shape[1]))
+        if plan.offsets is not None:
+            terms.append(x.sum(axis, x.dtype, keepdims=True) * _vector(plan.offsets, x, axis))
+        return pt.add(*terms) if len(terms) > 1 else terms[0]
+
+    def _sparse_parts(self) -> list[Any]:
+        n, k = self.plan.shape
+        parts = [part for part in (self.plan.units, self.plan.weighted) if part is not None]
+        if parts or self.plan.dense.size:
+            return parts
+        # Some term must give the result its shape and check the operand's length.
+        return [Layers(np.full((n, 1), k, np.min_scalar_type(k)), None)]
+
+    def _scaled(self, part: Any, x: Variable, axis: int) -> Variable:
+        if part is self.plan.units and self.plan.scales is not None:
+            return x * _vector(self.plan.scales, x, axis)
+        return x
+
+    def _sparse_times(self, part: Any, x: Variable, axis: int) -> Variable:
+        x = self._scaled(part, x, axis)
+        if isinstance(part, Layers):
+            return Gather(axis)(x, *self._structure(part, x))
+        return SparseDot(axis).apply(part, x)
+
+    def _sparse_transposed_times(self, part: Any, x: Variable, axis: int) -> Variable:
+        if isinstance(part, Layers):
+            return self._scaled(part, ScatterAdd(axis)(x, *self._structure(part, x)), axis)
+        return self._scaled(part, SparseDot(axis).apply(part.T, x), axis)
+
+    def _structure(self, layers: Layers, x: Variable) -> list[Any]:
+        weights = [] if layers.weights is None else [pt.constant(layers.weights.astype(x.dtype))]
+        return [pt.constant(layers.labels), self.plan.shape[1], *weights]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count > 1)}" if count else ""
+
+
+def _summarise(part: Any, kind: str) -> str:
+    if isinstance(part, Layers):
+        return _counted(part.labels.shape[1], f"{kind} layer")
+    return "" if part is None else _counted(part.nnz, "sparse value")
+
+
+def _labels(columns: Array, width: int) -> Variable:
+    """Shaped and typed as the other labels of the matrix, so that they can share a kernel."""
+    return pt.constant(columns.astype(np.min_scalar_type(width))[:, None])
+
+
+def _vector(values: Array, x: Variable, axis: int) -> Variable:
+    return along(pt.constant(values.astype(x.dtype)), axis, x.ndim)
+
+
+def _dense_block(values: Array, x: Variable) -> Variable:
+    block = pt.constant(values.astype(x.dtype, copy=False))
+    block.tag.fastpath_analysed = True
+    return block
+
+
+def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
+    if not isinstance(matrix, Constant) or getattr(matrix.tag, "fastpath_analysed", False):
+        return None
+    return describe_values(matrix.data.squeeze(), use)
+
+
+def describe_values(values: Array, use: Use) -> Operand | Declined | None:
+    if values.size == 0 or values.dtype.kind not in "biuf":
+        return None
+    # A design matrix is tall, and its structure lies in its rows.
+    tall_first = (False, True) if values.shape[0] >= values.shape[1] else (True, False)
+    declined = None
+    for transposed in tall_first:
+        plan = _plan(values.T if transposed else values, use)
+        if plan is None or (use.binary_only and not plan.is_binary):
+            continue
+        if (refusal := _refusal(plan, use)) is None:
+            return Planned(plan).T if transposed else Planned(plan)
+        declined = declined or refusal
+    return declined
+
+
+def _plan(values: Array, use: Use) -> Plan | None:
+    """Analyse once a pass: a gradient's matrix is the same memory, transposed."""
+    tiny = values.size < costs.TINY_MATRIX
+    entries_only = use.binary_only or use.skips_zeros or use.dtype not in FLOATS or tiny
+    key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, entries_only)
+    if key not in use.context.memo:
+        # Holding on to the values keeps their address from being reused.
+        use.context.memo[key] = values, analyse(values, entries_only)
+    return use.context.memo[key][1]
+
+
+def _refusal(plan: Plan, use: Use) -> Declined | None:
+    size = plan.shape[0] * plan.shape[1]
+    if use.dtype not in FLOATS:
+        return None  # stock has no BLAS for integers, and on Numba rounds them through floats
+    if size < costs.TINY_MATRIX:
+        # Stock would index by a pure one-hot matrix, but loses the length check as it does.
+        units = plan.units
+        pure = isinstance(units, Layers) and units.labels.shape[1] == 1 and plan.is_binary
+        if pure and units.labels.max() < plan.shape[1]:
+            return None
+    elif plan.cost(costs.prices(use.context.backend, use.vectors)) < size:
+        return None
+    if plan.offsets_refused:
+        return Declined(
+            "columns are constant but for a few entries, and splitting that constant off would "
+            "lose digits",
+            "centre those columns",
+        )
+    return Declined("the matrix is too small or too full for a sparse product to be faster")

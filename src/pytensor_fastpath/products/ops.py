@@ -1,0 +1,201 @@
+"""Gather, scatter-add, sparse and boolean products: types, gradients and NumPy references."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import _vectorize_node
+from pytensor.tensor.blockwise import vectorize_node_fallback
+from scipy import sparse
+
+from pytensor_fastpath.backends.kernel_op import KernelOp
+from pytensor_fastpath.backends.specialise import Program, specialise
+from pytensor_fastpath.linear.op import LinearMap, accumulator_dtype
+from pytensor_fastpath.patterns import scalar_value
+from pytensor_fastpath.products import kernels
+
+
+def _multiply(matrix: Any, x: Any, axis: int) -> Any:
+    """The reference for every product: a SciPy sparse matrix times `x` along `axis`."""
+    if x.shape[axis] != matrix.shape[1]:
+        raise ValueError(kernels.MISMATCH)
+    wide = accumulator_dtype(x.dtype)
+    moved = np.moveaxis(x, axis, 0)
+    columns = moved.reshape(len(moved), int(np.prod(moved.shape[1:]))).astype(wide)
+    product = (matrix.astype(wide) @ columns).reshape(matrix.shape[0], *moved.shape[1:])
+    return np.moveaxis(product, 0, axis).astype(x.dtype, order="C")
+
+
+class WrapLabels(KernelOp):
+    """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
+
+    JAX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of range, so
+    that it is dropped, as `x.at[i]` does.
+    """
+
+    __props__ = ("clamps",)
+
+    def __init__(self, clamps: bool) -> None:
+        self.clamps = clamps
+
+    def make_node(self, labels: Variable, size: Variable | int) -> Apply:
+        out = pt.tensor(dtype="int64", shape=labels.type.shape)
+        return Apply(self, [labels, pt.as_tensor(size).astype("int64")], [out])
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        labels, size = inputs[0], int(inputs[1])
+        if labels.size and not -size <= int(labels.min()) <= int(labels.max()) < size:
+            raise IndexError(kernels.BAD_LABEL)
+        outputs[0][0] = np.asarray(labels.astype("int64") + size * (labels < 0))
+
+    def program(self, node: Apply) -> Program:
+        return specialise(kernels.wrap_labels)
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [shapes[0]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False], [False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        return [DisconnectedType()(), DisconnectedType()()]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
+        return [DisconnectedType()()]
+
+
+@_vectorize_node.register(WrapLabels)
+def _vectorize_labels(op: WrapLabels, node: Apply, labels: Variable, size: Variable) -> Apply:
+    if size.ndim:
+        return vectorize_node_fallback(op, node, labels, size)
+    return op.make_node(labels, size)
+
+
+class _LabelMap(LinearMap):
+    """Inputs: x, labels, size and, optionally, weights shaped like the labels.
+
+    They encode a matrix of `size` columns, whose row i holds weights[i], or ones, in the columns
+    labels[i]. A label outside range(size) stands for no entry.
+    """
+
+    def _inputs(self, x: Any, labels: Any, size: Any, *weights: Any) -> list[Variable]:
+        x, labels = pt.as_tensor(x), pt.as_tensor(labels)
+        if labels.ndim == 0 or labels.type.shape[1:] in ((None,), (0,)) or labels.ndim > 2:
+            raise TypeError("labels must be a vector, or a matrix of known width")
+        if any(w.type.shape != labels.type.shape or None in w.type.shape for w in weights):
+            raise TypeError("weights must have the labels' shape, known at compile time")
+        size = pt.as_tensor(size).astype("int64")
+        return [x, labels, size, *(w.astype(x.dtype) for w in weights)]
+
+    def _label_program(self, kernel: Any, node: Apply) -> Program:
+        layers = (*node.inputs[1].type.shape, 1)[1]
+        return self._specialise(kernel, node, layers=layers, weighted=len(node.inputs) == 4)
+
+    @staticmethod
+    def _matrix(labels: Any, size: Any, weights: Any = None) -> Any:
+        if size < 0:
+            raise ValueError(kernels.NEGATIVE_SIZE)
+        valid = np.nonzero((labels >= 0) & (labels < size))
+        values = np.ones(len(valid[0]), "int8") if weights is None else weights[valid]
+        return sparse.csr_array((values, (valid[0], labels[valid])), (len(labels), int(size)))
+
+
+class Gather(_LabelMap):
+    """The labels' matrix times x: `x[labels]` along `axis`, summed over a row's labels."""
+
+    def make_node(self, *inputs: Any) -> Apply:
+        checked = self._inputs(*inputs)
+        return self._node(checked, checked[1].type.shape[0])
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return shapes[1][0]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return ScatterAdd(self.axis)(x, *structure)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = _multiply(self._matrix(*inputs[1:]), inputs[0], self.axis)
+
+    def program(self, node: Apply) -> Program:
+        return self._label_program(kernels.gather, node)
+
+
+class ScatterAdd(_LabelMap):
+    """The transpose of `Gather`: sums of x by label along `axis`."""
+
+    def make_node(self, *inputs: Any) -> Apply:
+        checked = self._inputs(*inputs)
+        if (size := scalar_value(checked[2])) is not None and size < 0:
+            raise ValueError(kernels.NEGATIVE_SIZE)
+        return self._node(checked, size)
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return node.inputs[2]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return Gather(self.axis)(x, *structure)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = _multiply(self._matrix(*inputs[1:]).T, inputs[0], self.axis)
+
+    def program(self, node: Apply) -> Program:
+        return self._label_program(kernels.scatter_add, node)
+
+
+class SparseDot(LinearMap):
+    """A constant CSR matrix times x.
+
+    Inputs: x, the rows' starts, the entries' columns, the width and, unless all are 1, the entries'
+    values. The kernel trusts the indices, so they come from `apply`, which takes them from SciPy.
+    """
+
+    def apply(self, matrix: Any, x: Variable) -> Variable:
+        matrix = sparse.csr_array(matrix)
+        starts = matrix.indptr.astype("uint32" if matrix.nnz < 2**32 else "uint64")
+        columns = matrix.indices.astype(np.min_scalar_type(matrix.shape[1]))
+        weights = [] if (matrix.data == 1).all() else [matrix.data.astype(x.dtype)]
+        return self(x, *map(pt.constant, (starts, columns, np.int64(matrix.shape[1]), *weights)))
+
+    @staticmethod
+    def matrix(starts: Any, columns: Any, size: Any, weights: Any = None) -> Any:
+        values = np.ones(len(columns), "int8") if weights is None else weights
+        return sparse.csr_array((values, columns, starts), (len(starts) - 1, int(size)))
+
+    def make_node(self, x: Variable, *structure: Variable) -> Apply:
+        return self._node([x, *structure], structure[0].type.shape[0] - 1)
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return node.outputs[0].type.shape[self.axis]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return self.apply(self.matrix(*(part.data for part in structure)).T, x)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = _multiply(self.matrix(*inputs[1:]), inputs[0], self.axis)
+
+    def program(self, node: Apply) -> Program:
+        return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
+
+
+class MaskDot(LinearMap):
+    """A boolean matrix times a float x along its last axis, without casting the matrix."""
+
+    def make_node(self, x: Variable, mask: Variable) -> Apply:
+        if self.axis != x.ndim - 1 or mask.ndim != 2 or mask.dtype != "bool":
+            raise TypeError("MaskDot takes a boolean matrix, and works along the last axis")
+        return self._node([x, mask], mask.type.shape[0])
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return shapes[1][0]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return self(x, structure[0].T)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = _multiply(sparse.csr_array(inputs[1]), inputs[0], self.axis)
+
+    def program(self, node: Apply) -> Program:
+        return self._specialise(kernels.mask_dot, node)

@@ -1,0 +1,57 @@
+"""What a rule is, and what it knows about the compile that it runs in."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+
+from pytensor_fastpath.remarks import Outcome
+
+
+class Backend(enum.Enum):
+    C = "c"  # also Python, which PyTensor mixes with C node by node
+    NUMBA = "numba"
+    JAX = "jax"
+
+
+class Stage(enum.IntEnum):
+    """When a rule runs, in order. `activation` gives each stage its place."""
+
+    MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
+    EARLY = enum.auto()  # before constants are folded
+    LATE = enum.auto()  # on the canonical graph, before BLAS Ops appear
+
+
+@dataclass(frozen=True)
+class Context:
+    fgraph: FunctionGraph
+    stage: Stage
+    backend: Backend | None
+    memo: dict[Any, Any] = field(default_factory=dict)  # shared by the rules of one pass
+
+    def clients(self, variable: Variable) -> list[Apply]:
+        return [client for client, _ in self.fgraph.clients[variable]]
+
+
+Transform = Callable[[Apply, Context], Outcome]
+
+
+@dataclass(frozen=True)
+class Rule:
+    family: str
+    name: str
+    tracks: tuple[type, ...]
+    stages: tuple[Stage, ...]
+    transform: Transform
+
+
+def rule(
+    family: str, tracks: Sequence[type], stages: Sequence[Stage]
+) -> Callable[[Transform], Rule]:
+    """Make a rule that sees the nodes whose Op is of a type in `tracks`."""
+    return lambda transform: Rule(
+        family, transform.__name__, tuple(tracks), tuple(stages), transform
+    )

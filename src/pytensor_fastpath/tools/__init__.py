@@ -1,0 +1,1 @@
+"""Tools for people: they call the rewrites, and nothing calls them."""

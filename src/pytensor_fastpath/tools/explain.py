@@ -1,0 +1,132 @@
+"""`explain`: what the rewrites do to a model, a graph or a function."""
+
+import html
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import pytensor
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+
+from pytensor_fastpath import activation, compat, passes, remarks
+from pytensor_fastpath.remarks import Remark
+
+_HEADINGS = ("", "rule", "operands", "memory", "where", "what")
+
+
+@dataclass(frozen=True)
+class Explanation(Sequence[Remark]):
+    """A sequence of remarks, shown as a table."""
+
+    remarks: tuple[Remark, ...]
+    note: str | None = None
+
+    @property
+    def fired(self) -> list[Remark]:
+        return [remark for remark in self.remarks if remark.fired]
+
+    @property
+    def declined(self) -> list[Remark]:
+        return [remark for remark in self.remarks if not remark.fired]
+
+    @overload
+    def __getitem__(self, index: int) -> Remark: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Remark]: ...
+    def __getitem__(self, index: int | slice) -> Remark | Sequence[Remark]:
+        return self.remarks[index]
+
+    def __len__(self) -> int:
+        return len(self.remarks)
+
+    def _headline(self) -> str:
+        if not self.remarks:
+            return f"fastpath: {self.note or 'nothing to rewrite'}"
+        return f"fastpath: {len(self.fired)} fired, {len(self.declined)} declined"
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        for remark in self.remarks:
+            sizes = (remark.bytes_before, remark.bytes_after)
+            yield (
+                "fired" if remark.fired else "declined",
+                f"{remark.family}.{remark.rule}",
+                ", ".join(map(_shape, remark.shapes)),
+                " -> ".join(map(_size, sizes)) if sizes != (None, None) else "",
+                Path(remark.location).name if remark.location else "",
+                remark.message + (f". Remedy: {remark.remedy}" if remark.remedy else ""),
+            )
+
+    def __repr__(self) -> str:
+        rows = list(self._rows())
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [self._headline()]
+        for *cells, what in rows:
+            lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
+            indent = " " * (widths[0] + 2)
+            lines += textwrap.wrap(what, 100, initial_indent=indent, subsequent_indent=indent)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            start = f'<{tag} style="text-align: left">'
+            return f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self._rows())
+        table = f"<table>{row(_HEADINGS, 'th')}{body}</table>" if body else ""
+        return f"<p>{html.escape(self._headline())}</p>{table}"
+
+
+def _shape(shape: remarks.Shape) -> str:
+    return "x".join("?" if length is None else str(length) for length in shape) or "scalar"
+
+
+def _size(count: int | None) -> str:
+    if count is None:
+        return "?"
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} B"
+
+
+def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
+    """Report which rules fire, and which nearly do, with the reason and the remedy.
+
+    `target` is a PyMC model (its log-density and gradient are examined), one or more PyTensor
+    variables, or a compiled function. The graph is rewritten afresh for `mode`, which defaults
+    to the function's own or else to PyTensor's; nothing is compiled to machine code.
+    """
+    if isinstance(target, compat.Function):
+        if mode is None and target.maker.fgraph in passes.SKIPPED_GRAPHS:
+            return Explanation((), "this function was compiled while the switch was off")
+        mode = activation.mode(target.maker.mode) if mode is None else mode
+    resolved = get_mode(mode)
+    with remarks.collecting() as found:
+        fgraph = FunctionGraph(outputs=_outputs(target), clone=True)
+        # In-place rewrites come after ours, and need a real compile to guard the inputs.
+        with pytensor.config.change_flags(mode=resolved):
+            resolved.excluding("inplace").optimizer.rewrite(fgraph)
+    off = fgraph in passes.SKIPPED_GRAPHS
+    return Explanation(tuple(found), "the switch is off; call enable()" if off else None)
+
+
+def _outputs(target: Any) -> list[Variable]:
+    if isinstance(target, compat.Function):
+        updates = [i.update for i in target.maker.inputs if i.update is not None]
+        return [output.variable for output in target.maker.outputs] + updates
+    if (pymc := sys.modules.get("pymc")) is not None and isinstance(target, pymc.Model):
+        logp = pymc.pytensorf.rewrite_pregrad(target.logp())
+        wrt = target.continuous_value_vars
+        return [logp, *pytensor.grad(logp, wrt, disconnected_inputs="ignore")]
+    outputs = list(target) if isinstance(target, list | tuple) else [target]
+    if not outputs or not all(isinstance(output, Variable) for output in outputs):
+        raise TypeError(
+            "explain takes a PyMC model, a PyTensor variable, a list of variables or a compiled "
+            f"function, not {type(target).__name__}"
+        )
+    return outputs
