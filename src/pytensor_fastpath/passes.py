@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
 
 from pytensor.graph.basic import Apply
 from pytensor.graph.features import ReplaceValidate
@@ -15,9 +14,6 @@ from pytensor.link.basic import JITLinker
 from pytensor_fastpath import compat, remarks, switch
 from pytensor_fastpath.remarks import Declined, Fired
 from pytensor_fastpath.rule import Backend, Context, Rule, Stage
-
-# Lets `explain` tell a function that was compiled while the switch was off.
-SKIPPED_GRAPHS: WeakSet[FunctionGraph] = WeakSet()
 
 
 class _ForcingTag(str):
@@ -44,8 +40,8 @@ class RulePass(GraphRewriter):
 
     def apply(self, fgraph: FunctionGraph) -> None:
         if not (switch.is_enabled() or FORCED in self.tags):
-            SKIPPED_GRAPHS.add(fgraph)
             return
+        remarks.BY_GRAPH.setdefault(fgraph, [])
         if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             return
         context = Context(fgraph, self.stage, self._backend(fgraph))
@@ -83,7 +79,7 @@ class RulePass(GraphRewriter):
             if isinstance(outcome, Fired):
                 if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
                     return False
-                remarks.report(rule.family, rule.name, outcome, node.outputs[0])
+                remarks.report(context.fgraph, rule.family, rule.name, outcome, node.outputs[0])
                 pairs = list(zip(node.outputs, outcome.outputs, strict=True))
                 for old, new in pairs:
                     if new.owner is not None:
@@ -92,7 +88,7 @@ class RulePass(GraphRewriter):
                 return True
             # Until its last stage a rule may still fire, so only that refusal is news.
             if isinstance(outcome, Declined) and self.stage is max(rule.stages):
-                remarks.report(rule.family, rule.name, outcome, node.outputs[0])
+                remarks.report(context.fgraph, rule.family, rule.name, outcome, node.outputs[0])
         return False
 
 

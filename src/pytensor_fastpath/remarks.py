@@ -6,10 +6,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
 
 Shape = tuple[int | None, ...]
+
+_LIBRARIES = (
+    str(Path(__file__).parent),
+    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,9 @@ class Remark:
     location: str | None
 
 
+# Every graph that was rewritten while the switch was on. Kept aside, so that pickles stay stock.
+BY_GRAPH: WeakKeyDictionary[FunctionGraph, list[Remark]] = WeakKeyDictionary()
+
 _listener: ContextVar[list[Remark] | None] = ContextVar("fastpath_remarks", default=None)
 
 
@@ -64,13 +74,9 @@ def collecting() -> Iterator[list[Remark]]:
         _listener.reset(token)
 
 
-def is_collecting() -> bool:
-    return _listener.get() is not None
-
-
-def report(family: str, rule: str, outcome: Fired | Declined, site: Variable) -> None:
-    if (remarks := _listener.get()) is None:
-        return
+def report(
+    fgraph: FunctionGraph, family: str, rule: str, outcome: Fired | Declined, site: Variable
+) -> None:
     if isinstance(outcome, Fired):
         message, remedy, sizes = outcome.message, None, (outcome.bytes_before, outcome.bytes_after)
     else:
@@ -78,18 +84,17 @@ def report(family: str, rule: str, outcome: Fired | Declined, site: Variable) ->
     shapes = tuple(operand.type.shape for operand in outcome.operands)
     location = _user_line([site, *outcome.operands])
     fired = isinstance(outcome, Fired)
-    remarks.append(Remark(family, rule, fired, message, remedy, shapes, *sizes, location))
+    remark = Remark(family, rule, fired, message, remedy, shapes, *sizes, location)
+    BY_GRAPH[fgraph].append(remark)
+    if (listener := _listener.get()) is not None:
+        listener.append(remark)
 
 
 def _user_line(variables: Iterable[Variable]) -> str | None:
     """Where the first of the variables with a trace into the user's code was made."""
-    libraries = (
-        str(Path(__file__).parent),
-        *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
-    )
     for variable in variables:
         for trace in getattr(variable.tag, "trace", ()):
             # PyTensor leaves its own frames out, so the last one is its caller.
-            if trace and not trace[-1][0].startswith(libraries):
+            if trace and not trace[-1][0].startswith(_LIBRARIES):
                 return f"{trace[-1][0]}:{trace[-1][1]}"
     return None

@@ -45,7 +45,7 @@ def _statement(node: ast.stmt, declared: set[str]) -> Iterator[str]:
             yield f"{_expression(target)} {_OPERATORS[type(op)]}= {_expression(value)};"
         case ast.For(ast.Name(name), ast.Call(ast.Name(kind), bounds), body, []):
             if kind == "simd_range":
-                yield f"#pragma omp simd{''.join(_reductions(body, declared))}"
+                yield "#pragma GCC ivdep"
             yield f"for ({_loop_header(name, bounds)}) {{"
             yield from _block(body, declared | {name})
             yield "}"
@@ -79,19 +79,6 @@ def _loop_header(name: str, bounds: list[ast.expr]) -> str:
     start, stop, step = map(_expression, [*bounds, ast.Constant(1)][:3])
     comparison = ">" if step.startswith("(-") else "<"
     return f"npy_intp {name} = {start}; {name} {comparison} npy_intp({stop}); {name} += {step}"
-
-
-def _reductions(body: list[ast.stmt], declared: set[str]) -> list[str]:
-    return sorted(
-        {
-            f" reduction({_OPERATORS[type(node.op)]}:{node.target.id})"
-            for statement in body
-            for node in ast.walk(statement)
-            if isinstance(node, ast.AugAssign)
-            and isinstance(node.target, ast.Name)
-            and node.target.id in declared
-        }
-    )
 
 
 def _expression(node: ast.expr) -> str:

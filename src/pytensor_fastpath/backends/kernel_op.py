@@ -59,7 +59,6 @@ class KernelOp(PortableOp):
     ) -> str:
         entry = self.program(node).entry
         arguments = [_view(*pair) for pair in zip(node.inputs, inputs, strict=True)]
-        arguments += ["nullptr"] * (len(entry.args.args) - len(inputs))
         return _CALL.format(
             function=f"{name}::{entry.name}",
             arguments=", ".join(arguments),
@@ -68,7 +67,11 @@ class KernelOp(PortableOp):
         )
 
     def c_compile_args(self, **kwargs: Any) -> list[str]:
-        return ["-std=c++17", "-fopenmp-simd"]
+        # Sums may be reordered, as under Numba. NaN and infinity keep their meaning.
+        return ["-std=c++17", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
+
+    def c_no_compile_args(self, **kwargs: Any) -> list[str]:
+        return ["-fno-exceptions"]
 
     def c_code_cache_version_apply(self, node: Apply) -> tuple[str]:
         return (digest(_runtime(), _CALL, cpp.translate(self.program(node))),)

@@ -14,13 +14,18 @@ class Constants:
     """Subclass this to declare the values that kernels are specialised on, as annotations."""
 
 
-# A loop whose iterations are independent, but for sums into scalars, which may be reordered.
+# A loop in which no iteration reads memory that another writes.
 simd_range = range
 
 
-def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+def with_length(shape: tuple[int, ...], axis: int, length: Any) -> tuple[int, ...]:
     """`shape`, with one entry replaced."""
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def word_at(data: Array, start: int) -> Any:
+    """Eight entries of a contiguous uint8 vector as one integer, aligned or not."""
+    return data[start : start + 8].view(np.uint64)[0]
 
 
 def flat(x: Array) -> Array:

@@ -143,6 +143,12 @@ struct Array {
     return packed_as(as_shape(shape));
   }
 
+  template <class Other>
+  Array<Other, N, Contiguous> view(Other) const {
+    static_assert(sizeof(Other) == sizeof(E), "a view keeps the size of the elements");
+    return {reinterpret_cast<Other*>(data), lengths, steps, owner};
+  }
+
   struct Flags {
     bool c, f;
     bool c_contiguous() const { return c; }
@@ -251,6 +257,12 @@ template <int N>
 Tuple<N> with_length(Arena&, Tuple<N> shape, npy_intp axis, npy_intp length) {
   shape.items[axis] = length;
   return shape;
+}
+
+inline npy_uint64 word_at(Arena&, Array<npy_uint8, 1, true> bytes, npy_intp start) {
+  npy_uint64 word;
+  std::memcpy(&word, bytes.data + start, sizeof word);
+  return word;
 }
 
 template <class View>

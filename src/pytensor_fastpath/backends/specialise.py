@@ -37,6 +37,15 @@ def specialise(kernel: Callable[..., Any], **constants: Any) -> Program:
     return Program(tuple(specialiser.functions.values()))
 
 
+def _drop_unused_options(function: ast.FunctionDef) -> None:
+    """A parameter with a default stands for an input that only some nodes have."""
+    used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+    arguments = function.args.args
+    required = len(arguments) - len(function.args.defaults)
+    arguments[required:] = [option for option in arguments[required:] if option.arg in used]
+    function.args.defaults = []
+
+
 class _Specialiser(ast.NodeTransformer):
     def __init__(self, constants: dict[str, Any]) -> None:
         self.constants = constants
@@ -57,6 +66,7 @@ class _Specialiser(ast.NodeTransformer):
         self.namespace = {k: v for k, v in function.__globals__.items() if k not in local}
         self.generic_visit(definition)
         self.namespace = outer
+        _drop_unused_options(definition)
         self.functions[function] = ast.fix_missing_locations(definition)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:

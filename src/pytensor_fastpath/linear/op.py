@@ -65,7 +65,9 @@ class LinearMap(KernelOp):
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
         structure = [
-            grad_not_implemented(self, n, x) if x.dtype.startswith("float") else DisconnectedType()()
+            grad_not_implemented(self, n, x)
+            if x.dtype.startswith("float")
+            else DisconnectedType()()
             for n, x in enumerate(inputs[1:], start=1)
         ]
         gradient = self.transposed(cotangents[0], *inputs[1:])

@@ -57,7 +57,7 @@ class Plan:
     def cost(self, prices: costs.Prices) -> float:
         """The time of a product, in units of one entry of a dense matrix."""
         rows = self.shape[0]
-        total = self.dense.size + rows * (self.offsets is not None)
+        total: float = self.dense.size + rows * (self.offsets is not None)
         for part in (self.units, self.weighted):
             if isinstance(part, Layers):
                 total += prices.layer * part.labels.size
@@ -74,12 +74,10 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
     With `entries_only`, the plan touches nonzero entries alone: no offsets and no dense columns.
     """
     n, k = matrix.shape
-    rows = np.random.default_rng(0).choice(n, min(n, _SAMPLED_ROWS), replace=False)
-    glimpse = matrix[np.ix_(rows, np.arange(0, k, -(-k // _SAMPLED_COLUMNS)))]
-    if (glimpse == _backgrounds(glimpse, entries_only)).mean() < 0.45:
+    if background_share(matrix, entries_only) < 0.45:
         return None
 
-    offsets = _backgrounds(matrix[rows], entries_only)
+    offsets = _backgrounds(matrix[_sampled_rows(n)], entries_only)
     differs = matrix != offsets
     dense = np.zeros(k, bool)
     if not entries_only:
@@ -109,7 +107,9 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
         widest = np.bincount(row[keep], minlength=1).max()
         if not entries_only and used.sum() <= costs.LAYER_IN_DENSE_COLUMNS * widest:
             dense, keep = dense | used, np.zeros_like(keep)
-        parts.append(_pack(row[keep], column[keep], None if weights is None else weights[keep], n, k))
+        parts.append(
+            _pack(row[keep], column[keep], None if weights is None else weights[keep], n, k)
+        )
 
     offsets[dense], scales[dense | ~is_unit] = 0, 1
     return Plan(
@@ -122,6 +122,17 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
         offsets=offsets if offsets.any() else None,
         offsets_refused=bool(refused.any()),
     )
+
+
+def background_share(matrix: Array, zero: bool) -> float:
+    """From a sample, the share of entries that are zero, or else their column's usual value."""
+    n, k = matrix.shape
+    sample = matrix[np.ix_(_sampled_rows(n), np.arange(0, k, -(-k // _SAMPLED_COLUMNS)))]
+    return float((sample == _backgrounds(sample, zero)).mean())
+
+
+def _sampled_rows(n: int) -> Array:
+    return np.random.default_rng(0).choice(n, min(n, _SAMPLED_ROWS), replace=False)
 
 
 def _backgrounds(sample: Array, zero: bool) -> Array:
@@ -156,7 +167,10 @@ def _pack(row: Array, column: Array, weights: Array | None, n: int, k: int) -> L
     matrix = sparse.csr_array((values, (row, column)), (n, k))
     counts = np.diff(matrix.indptr)
     width, prices = int(counts.max()), costs.NATIVE_VECTOR
-    if width > costs.MAX_LAYERS or prices.layer * n * width > prices.entry * row.size + prices.row * n:
+    if (
+        width > costs.MAX_LAYERS
+        or prices.layer * n * width > prices.entry * row.size + prices.row * n
+    ):
         return matrix
     filled = np.arange(width) < counts[:, None]
     labels = np.full((n, width), k, np.min_scalar_type(k))

@@ -10,7 +10,14 @@ from pytensor.tensor.shape import Reshape
 
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.patterns import FLOATS, op_of, scalar_op_of, scalar_value, unshuffled, varying_axes
+from pytensor_fastpath.patterns import (
+    FLOATS,
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    unshuffled,
+    varying_axes,
+)
 from pytensor_fastpath.products.one_hot import Encoding, OneHot, as_encoding
 
 

@@ -112,10 +112,7 @@ def _dense_block(values: Array, x: Variable) -> Variable:
 def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
     if not isinstance(matrix, Constant) or getattr(matrix.tag, "fastpath_analysed", False):
         return None
-    return describe_values(matrix.data.squeeze(), use)
-
-
-def describe_values(values: Array, use: Use) -> Operand | Declined | None:
+    values = matrix.data.squeeze()
     if values.size == 0 or values.dtype.kind not in "biuf":
         return None
     # A design matrix is tall, and its structure lies in its rows.
@@ -142,15 +139,18 @@ def _plan(values: Array, use: Use) -> Plan | None:
     return use.context.memo[key][1]
 
 
+def _is_pure(labels: Array, width: int) -> bool:
+    return bool(labels.shape[1] == 1 and labels.max() < width)
+
+
 def _refusal(plan: Plan, use: Use) -> Declined | None:
     size = plan.shape[0] * plan.shape[1]
     if use.dtype not in FLOATS:
         return None  # stock has no BLAS for integers, and on Numba rounds them through floats
     if size < costs.TINY_MATRIX:
         # Stock would index by a pure one-hot matrix, but loses the length check as it does.
-        units = plan.units
-        pure = isinstance(units, Layers) and units.labels.shape[1] == 1 and plan.is_binary
-        if pure and units.labels.max() < plan.shape[1]:
+        labels = plan.units.labels if isinstance(plan.units, Layers) else None
+        if labels is not None and plan.is_binary and _is_pure(labels, plan.shape[1]):
             return None
     elif plan.cost(costs.prices(use.context.backend, use.vectors)) < size:
         return None

@@ -17,8 +17,8 @@ from pytensor_fastpath.products.ops import Gather, MaskDot, ScatterAdd, SparseDo
 _BLOCK = 256
 
 
-def _static_size(node: Apply, size: Any) -> int:
-    known = scalar_value(node.inputs[2])
+def _static_size(op: Gather | ScatterAdd, node: Apply, size: Any) -> int:
+    known = scalar_value(node.inputs[2]) if op.size is None else op.size
     if known is None and isinstance(size, jax.core.Tracer):
         raise NotImplementedError("JAX needs the number of categories at compile time")
     return int(size if known is None else known)
@@ -97,7 +97,7 @@ def _wrap_labels(op: WrapLabels, **kwargs: Any) -> Callable[..., Any]:
 @jax_funcify.register(Gather)
 def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def gather(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
-        k = _static_size(node, size)
+        k = _static_size(op, node, size)
         _check_length(x, op.axis, k)
 
         def apply(x: Any, copies: int) -> Any:
@@ -114,7 +114,7 @@ def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
 @jax_funcify.register(ScatterAdd)
 def _scatter_add(op: ScatterAdd, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def scatter_add(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
-        k = _static_size(node, size)
+        k = _static_size(op, node, size)
         _check_length(x, op.axis, len(labels))
 
         def apply(x: Any, copies: int) -> Any:

@@ -15,6 +15,7 @@ from pytensor_fastpath.backends.language import (
     fold,
     simd_range,
     with_length,
+    word_at,
 )
 
 MISMATCH = "Shape mismatch in a matrix product: the operand's length differs from the matrix's"
@@ -25,6 +26,8 @@ NEGATIVE_SIZE = "The number of categories is negative"
 LANES = 4
 # Entries of a boolean row that are skipped at once if all are false.
 CHUNK = 64
+# Shorter boolean rows than this are read by column, in blocks.
+NARROW, NARROW_BLOCK = 16, 1024
 
 
 class Given(Constants):
@@ -204,35 +207,68 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
     return _narrowed(out).reshape(with_length(x.shape, Given.axis, n))
 
 
-def _any_in_chunk(mask: Array, i: int, start: int) -> bool:
-    seen = False
-    for j in simd_range(CHUNK):
-        seen |= mask[i, np.uint64(start + j)]
-    return seen
+def _any_in_chunk(row: Array, start: int) -> bool:
+    seen = np.uint64(0)
+    for word in range(CHUNK // 8):
+        seen |= word_at(row, start + 8 * word)
+    return seen != 0
 
 
-def _mask_times(mask: Array, x: Array, out: Array) -> None:
+def _masked_sum(row: Array, x: Array, start: int, count: int) -> Any:
+    total = np.float64(0)
+    for step in simd_range(count):
+        j = np.uint64(start + step)
+        value = np.float64(x[j])
+        total += value if row[j] else 0.0
+    return total
+
+
+def _masked_add(row: Array, value: Any, start: int, count: int, out: Array) -> None:
+    for step in simd_range(count):
+        j = np.uint64(start + step)
+        out[j] += value if row[j] else 0.0
+
+
+def _mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
+    n = mask.shape[0]
     k = mask.shape[1]
-    for i in range(mask.shape[0]):
-        total = np.float64(0)
-        for start in range(0, k, CHUNK):
-            if start + CHUNK > k or _any_in_chunk(mask, i, start):
-                for step in simd_range(min(CHUNK, k - start)):
-                    j = np.uint64(start + step)
-                    value = np.float64(x[j])
-                    total += value if mask[i, j] else 0.0
-        out[i] = total
+    entries = flat(mask)
+    # A row's last chunk runs on into the next row. The padding absorbs that.
+    padded = np.zeros(k + CHUNK, np.float64)
+    for j in range(0 if transposed else k):
+        padded[j] = x[j]
+    for i in range(n):
+        row = entries[i * k : entries.size]
+        stop = min(k, row.size - row.size % CHUNK)  # only the last rows lack whole chunks
+        if transposed:
+            value = np.float64(x[i])
+            for start in range(0, stop, CHUNK):
+                if _any_in_chunk(row, start):
+                    _masked_add(row, value, start, CHUNK, padded)
+            _masked_add(row, value, stop, k - stop, padded)
+        else:
+            total = _masked_sum(row, padded, stop, k - stop)
+            for start in range(0, stop, CHUNK):
+                if _any_in_chunk(row, start):
+                    total += _masked_sum(row, padded, start, CHUNK)
+            out[i] = total
+    for j in range(k if transposed else 0):
+        out[j] = padded[j]
 
 
-def _mask_transposed_times(mask: Array, x: Array, out: Array) -> None:
-    k = mask.shape[1]
-    for i in range(mask.shape[0]):
-        value = np.float64(x[i])
-        for start in range(0, k, CHUNK):
-            if start + CHUNK > k or _any_in_chunk(mask, i, start):
-                for step in simd_range(min(CHUNK, k - start)):
-                    j = np.uint64(start + step)
-                    out[j] += value if mask[i, j] else 0.0
+def _narrow_mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
+    """Rows too short to fill a vector: work down the columns, a cached block at a time."""
+    n = mask.shape[0]
+    column = np.empty(NARROW_BLOCK, np.uint8)
+    for first in range(0, n, NARROW_BLOCK):
+        count = min(NARROW_BLOCK, n - first)
+        for j in range(mask.shape[1]):
+            for i in range(count):
+                column[i] = mask[np.uint64(first + i), j]
+            if transposed:
+                out[j] += _masked_sum(column, x[first : first + count], 0, count)
+            else:
+                _masked_add(column, np.float64(x[j]), 0, count, out[first : first + count])
 
 
 def mask_dot(x: Array, mask: Array) -> Array:
@@ -241,12 +277,13 @@ def mask_dot(x: Array, mask: Array) -> Array:
         raise ValueError(MISMATCH)
     vectors = fold(x, Given.axis)
     out = np.zeros((vectors.shape[0], mask.shape[0]), np.float64)
-    if mask.flags.f_contiguous:
-        columns = np.ascontiguousarray(mask.T)
-        for o in range(out.shape[0]):
-            _mask_transposed_times(columns, flat(vectors[o]), out[o])
-    else:
-        rows = np.ascontiguousarray(mask)
-        for o in range(out.shape[0]):
-            _mask_times(rows, flat(vectors[o]), out[o])
+    transposed = mask.flags.f_contiguous
+    rows = (np.ascontiguousarray(mask.T) if transposed else np.ascontiguousarray(mask)).view(
+        np.uint8
+    )
+    for o in range(out.shape[0]):
+        if rows.shape[1] < NARROW:
+            _narrow_mask_product(rows, flat(vectors[o]), out[o], transposed)
+        else:
+            _mask_product(rows, flat(vectors[o]), out[o], transposed)
     return _narrowed(out).reshape(with_length(x.shape, Given.axis, mask.shape[0]))

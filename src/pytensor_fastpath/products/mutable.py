@@ -7,14 +7,15 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
-from pytensor_fastpath import remarks
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.patterns import FLOATS, scalar_op_of, squeezed, static_bytes
 from pytensor_fastpath.products import costs
-from pytensor_fastpath.products.constant import describe_values
+from pytensor_fastpath.products.analysis import background_share
 from pytensor_fastpath.products.ops import MaskDot
 from pytensor_fastpath.remarks import Declined
 from pytensor_fastpath.rule import Backend
+
+_WORTH_A_REMARK = 0.85
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     # Stock fuses a computed mask with its cast or its sum.
     if isinstance(matrix, Constant) or scalar_op_of(matrix) is not None:
         return None
-    if matrix.dtype != "bool" or use.dtype not in FLOATS:
-        return _missed_structure(matrix, use, "store it as booleans, or pass the labels instead")
-    if use.context.backend is Backend.JAX:
-        return _missed_structure(matrix, use, "pass the labels instead")
+    if matrix.dtype != "bool":
+        return _missed_structure(matrix, "pass the labels instead, or store it as booleans")
+    if use.context.backend is Backend.JAX or use.dtype not in FLOATS:
+        return _missed_structure(matrix, "pass the labels instead")
     if use.vectors is None or use.vectors > costs.MASK_MAX_VECTORS:
         return Declined(
             "the boolean matrix may multiply many vectors at once, where BLAS repays the cast",
@@ -52,15 +53,17 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     return Mask(squeezed(matrix))
 
 
-def _missed_structure(matrix: Variable, use: Use, remedy: str) -> Declined | None:
+def _missed_structure(matrix: Variable, remedy: str) -> Declined | None:
     """Tell `explain` if the present values would gain as a constant. They decide nothing else."""
-    if not (remarks.is_collecting() and isinstance(matrix, SharedVariable)):
+    if not isinstance(matrix, SharedVariable):
         return None
     values = np.squeeze(matrix.get_value(borrow=True))
-    if values.ndim != 2 or not isinstance(describe_values(values, use), Operand):
+    if values.ndim != 2 or values.size < costs.TINY_MATRIX:
+        return None
+    if background_share(values, zero=False) < _WORTH_A_REMARK:
         return None
     name = f"matrix {matrix.name!r}" if matrix.name else "matrix"
     return Declined(
         f"the {name} is pm.Data or a shared variable, so it may change",
-        f"make it a plain array, {remedy}",
+        f"make it a plain array, or {remedy}",
     )

@@ -131,7 +131,7 @@ def _indexed_table(x: Variable) -> Encoding | None:
         labels, levels = indices[axis], indices[1 - axis]
         if _is_labels(labels) and (rows := _rows_of(table, axis, labels)):
             one_hot = _sliced(rows, levels)
-            return one_hot and Encoding(one_hot, x.ndim - 1 if axis == 0 else 0)
+            return Encoding(one_hot, x.ndim - 1 if axis == 0 else 0) if one_hot else None
     return None
 
 
@@ -249,7 +249,7 @@ def _compared(labels: Variable, levels: Variable) -> Encoding | None:
     if labels.dtype in FLOATS or labels.dtype == "uint64":
         # A cast would truncate 1.5 and wrap 2**64 - 1, so these go to no level first.
         valid = (labels >= start) & (labels < start + size) & pt.eq(labels, pt.floor(labels))
-        labels = pt.switch(valid, labels.astype("int64") - start, -1)
+        labels = pt.switch(valid, pt.switch(valid, labels, 0).astype("int64") - start, -1)
     elif labels.dtype not in (*INTEGERS, "bool"):
         return None
     elif labels.dtype == "bool" or scalar_value(start) != 0:

@@ -81,14 +81,28 @@ class _LabelMap(LinearMap):
     labels[i]. A label outside range(size) stands for no entry.
     """
 
-    def _inputs(self, x: Any, labels: Any, size: Any, *weights: Any) -> list[Variable]:
+    __props__ = ("axis", "size")
+
+    def __init__(self, axis: int, size: int | None = None) -> None:
+        super().__init__(axis)
+        self.size = size  # the size input, if constant: a `Blockwise` hides that from its core
+
+    def _static_rows(self, labels: Variable) -> int | None:
+        raise NotImplementedError
+
+    def make_node(self, x: Any, labels: Any, size: Any, *weights: Any) -> Apply:
         x, labels = pt.as_tensor(x), pt.as_tensor(labels)
         if labels.ndim == 0 or labels.type.shape[1:] in ((None,), (0,)) or labels.ndim > 2:
             raise TypeError("labels must be a vector, or a matrix of known width")
         if any(w.type.shape != labels.type.shape or None in w.type.shape for w in weights):
             raise TypeError("weights must have the labels' shape, known at compile time")
         size = pt.as_tensor(size).astype("int64")
-        return [x, labels, size, *(w.astype(x.dtype) for w in weights)]
+        known = scalar_value(size) if self.size is None else self.size
+        if known is not None and known < 0:
+            raise ValueError(kernels.NEGATIVE_SIZE)
+        op = type(self)(self.axis, known)
+        inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
+        return op._node(inputs, op._static_rows(labels))
 
     def _label_program(self, kernel: Any, node: Apply) -> Program:
         layers = (*node.inputs[1].type.shape, 1)[1]
@@ -106,15 +120,14 @@ class _LabelMap(LinearMap):
 class Gather(_LabelMap):
     """The labels' matrix times x: `x[labels]` along `axis`, summed over a row's labels."""
 
-    def make_node(self, *inputs: Any) -> Apply:
-        checked = self._inputs(*inputs)
-        return self._node(checked, checked[1].type.shape[0])
+    def _static_rows(self, labels: Variable) -> int | None:
+        return labels.type.shape[0]
 
     def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
         return shapes[1][0]
 
     def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return ScatterAdd(self.axis)(x, *structure)
+        return ScatterAdd(self.axis, self.size)(x, *structure)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = _multiply(self._matrix(*inputs[1:]), inputs[0], self.axis)
@@ -126,17 +139,14 @@ class Gather(_LabelMap):
 class ScatterAdd(_LabelMap):
     """The transpose of `Gather`: sums of x by label along `axis`."""
 
-    def make_node(self, *inputs: Any) -> Apply:
-        checked = self._inputs(*inputs)
-        if (size := scalar_value(checked[2])) is not None and size < 0:
-            raise ValueError(kernels.NEGATIVE_SIZE)
-        return self._node(checked, size)
+    def _static_rows(self, labels: Variable) -> int | None:
+        return self.size
 
     def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
         return node.inputs[2]
 
     def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return Gather(self.axis)(x, *structure)
+        return Gather(self.axis, self.size)(x, *structure)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = _multiply(self._matrix(*inputs[1:]).T, inputs[0], self.axis)

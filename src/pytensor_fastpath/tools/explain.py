@@ -13,7 +13,8 @@ from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
-from pytensor_fastpath import activation, compat, passes, remarks
+from pytensor_fastpath import compat, remarks
+from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.remarks import Remark
 
 _HEADINGS = ("", "rule", "operands", "memory", "where", "what")
@@ -58,7 +59,7 @@ class Explanation(Sequence[Remark]):
                 ", ".join(map(_shape, remark.shapes)),
                 " -> ".join(map(_size, sizes)) if sizes != (None, None) else "",
                 Path(remark.location).name if remark.location else "",
-                remark.message + (f". Remedy: {remark.remedy}" if remark.remedy else ""),
+                remark.message + (f".\nRemedy: {remark.remedy}" if remark.remedy else ""),
             )
 
     def __repr__(self) -> str:
@@ -68,7 +69,8 @@ class Explanation(Sequence[Remark]):
         for *cells, what in rows:
             lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
             indent = " " * (widths[0] + 2)
-            lines += textwrap.wrap(what, 100, initial_indent=indent, subsequent_indent=indent)
+            for part in what.split("\n"):
+                lines += textwrap.wrap(part, 100, initial_indent=indent, subsequent_indent=indent)
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -97,28 +99,36 @@ def _size(count: int | None) -> str:
 def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
     """Report which rules fire, and which nearly do, with the reason and the remedy.
 
-    `target` is a PyMC model (its log-density and gradient are examined), one or more PyTensor
-    variables, or a compiled function. The graph is rewritten afresh for `mode`, which defaults
-    to the function's own or else to PyTensor's; nothing is compiled to machine code.
+    `target` is a PyMC model (its log-density and gradient are examined) or one or more PyTensor
+    variables. These are rewritten afresh for `mode`, by default PyTensor's, but not compiled to
+    machine code. For a compiled function, the report is of the compile that made it.
     """
     if isinstance(target, compat.Function):
-        if mode is None and target.maker.fgraph in passes.SKIPPED_GRAPHS:
-            return Explanation((), "this function was compiled while the switch was off")
-        mode = activation.mode(target.maker.mode) if mode is None else mode
+        if mode is not None:
+            raise TypeError("a compiled function has its mode; pass its outputs to try another")
+        return _explain_function(target.maker.fgraph)
     resolved = get_mode(mode)
     with remarks.collecting() as found:
         fgraph = FunctionGraph(outputs=_outputs(target), clone=True)
         # In-place rewrites come after ours, and need a real compile to guard the inputs.
         with pytensor.config.change_flags(mode=resolved):
             resolved.excluding("inplace").optimizer.rewrite(fgraph)
-    off = fgraph in passes.SKIPPED_GRAPHS
-    return Explanation(tuple(found), "the switch is off; call enable()" if off else None)
+    off = fgraph not in remarks.BY_GRAPH
+    return Explanation(tuple(found), "off, by the switch or for this mode" if off else None)
+
+
+def _explain_function(fgraph: FunctionGraph) -> Explanation:
+    found = remarks.BY_GRAPH.get(fgraph)
+    ours = {type(node.op).__name__ for node in fgraph.apply_nodes if isinstance(node.op, KernelOp)}
+    note = None
+    if ours:  # from `model.logp()`, direct use, or another process
+        note = f"this function holds {', '.join(sorted(ours))} from before its compile or loading"
+    elif found is None:
+        note = "off when this function was compiled, or it was copied or loaded"
+    return Explanation(tuple(found or ()), note)
 
 
 def _outputs(target: Any) -> list[Variable]:
-    if isinstance(target, compat.Function):
-        updates = [i.update for i in target.maker.inputs if i.update is not None]
-        return [output.variable for output in target.maker.outputs] + updates
     if (pymc := sys.modules.get("pymc")) is not None and isinstance(target, pymc.Model):
         logp = pymc.pytensorf.rewrite_pregrad(target.logp())
         wrt = target.continuous_value_vars

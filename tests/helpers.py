@@ -1,0 +1,99 @@
+"""Compile a graph with and without the plugin, and look inside the result."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Constant
+
+import pytensor_fastpath as fastpath
+
+MODES = {
+    "python": Mode("py", "fast_run").excluding("fusion"),
+    "c": Mode("cvm", "fast_run"),
+    "numba": "NUMBA",
+    "jax": "JAX",
+}
+LITERAL = Mode("py", None)
+
+
+def compiled(inputs, outputs, backend="python"):
+    return pytensor.function(inputs, outputs, mode=MODES[backend], on_unused_input="ignore")
+
+
+def literal(inputs, outputs):
+    """Runs the graph as written, with no rewrites at all."""
+    return pytensor.function(inputs, outputs, mode=LITERAL, on_unused_input="ignore")
+
+
+def nodes(fgraph):
+    for node in fgraph.toposort():
+        yield node
+        if hasattr(node.op, "inner_outputs"):
+            yield from nodes(node.op.fgraph)
+
+
+def our_ops(fn):
+    ops = (getattr(node.op, "core_op", node.op) for node in nodes(fn.maker.fgraph))
+    return {type(op).__name__ for op in ops if "fastpath" in type(op).__module__}
+
+
+def largest_array(fn):
+    """The most elements that a constant or an intermediate of static shape holds."""
+    sizes = [0]
+    for node in nodes(fn.maker.fgraph):
+        for x in (*(i for i in node.inputs if isinstance(i, Constant)), *node.outputs):
+            shape = getattr(x.type, "shape", ())
+            sizes.append(0 if None in shape else int(np.prod(shape)))
+    return max(sizes)
+
+
+def assert_same(got, expected, rtol=None):
+    for a, b in zip(got, expected, strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if b.dtype.kind != "f":
+            np.testing.assert_array_equal(a, b)
+            continue
+        tolerance = rtol or (1e-11 if b.dtype == "float64" else 1e-5)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
+
+
+def check(values, outputs, backend="python"):
+    """Compile, and compare with the literal graph. `values` maps each input to its value."""
+    inputs, arrays = list(values), list(values.values())
+    before = [np.copy(array) for array in arrays]
+    fn = compiled(inputs, outputs, backend)
+    got = fn(*arrays)
+    np.testing.assert_equal(arrays, before)
+    assert_same(got, literal(inputs, outputs)(*arrays))
+    return fn
+
+
+def with_gradient(out, *wrt):
+    return [out, *pt.grad(pt.sin(out).sum(), wrt)]
+
+
+def like(value, static=True):
+    """A new input for `value`."""
+    value = np.asarray(value)
+    return pt.tensor(dtype=value.dtype.name, shape=value.shape if static else (None,) * value.ndim)
+
+
+def reasons(outputs, backend="python"):
+    declined = fastpath.explain(outputs, MODES[backend]).declined
+    return " ".join(f"{remark.message} {remark.remedy}" for remark in declined)
+
+
+def run_python(code, **environment):
+    """Run code in a fresh interpreter, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

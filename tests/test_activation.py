@@ -1,0 +1,127 @@
+"""The switch, the modes, the tags and the version guard."""
+
+import pickle
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.graph.basic import equal_computations
+from pytensor.graph.fg import FunctionGraph
+
+import pytensor_fastpath as fastpath
+from tests.helpers import MODES, compiled, our_ops, run_python
+
+PYTHON = MODES["python"]
+i, w = pt.lvector("i"), pt.dvector("w")
+PRODUCT = pt.eye(5)[i] @ w
+
+
+def fires(mode=PYTHON):
+    return bool(our_ops(pytensor.function([i, w], PRODUCT, mode=mode)))
+
+
+def test_the_switch():
+    assert fastpath.is_enabled() and fires()
+    fastpath.disable()
+    assert not fastpath.is_enabled() and not fires()
+    with fastpath.disabled():
+        pass
+    assert not fastpath.is_enabled()
+    fastpath.enable()
+    with pytest.raises(KeyError), fastpath.disabled():
+        assert not fires()
+        raise KeyError
+    assert fires()
+
+
+def test_mode_overrides_the_switch_but_not_the_tags():
+    fastpath.disable()
+    forced = fastpath.mode(PYTHON)
+    assert fires(forced)
+    assert fires(pickle.loads(pickle.dumps(forced)))
+    assert fires(fastpath.mode("JAX"))
+    assert not fires(forced.excluding("fastpath"))
+    assert not fires()
+
+
+def test_mode_says_what_it_takes():
+    with pytest.raises(TypeError, match="Mode or the name"):
+        fastpath.mode(3)
+
+
+@pytest.mark.parametrize("tag", ["fastpath", "fastpath_products", "fastpath_one_hot_product"])
+def test_tags_exclude(tag):
+    assert not fires(PYTHON.excluding(tag))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "FAST_COMPILE",
+        Mode("numba", None),
+        Mode("numba", "fast_compile"),
+        get_mode("FAST_COMPILE").including("fastpath"),
+        fastpath.mode("FAST_COMPILE"),
+    ],
+)
+def test_nothing_fires_without_fast_run(mode):
+    assert not fires(mode)
+
+
+@pytest.mark.parametrize("name", ["PYTORCH", "MLX"])
+def test_nothing_fires_on_other_backends(name):
+    assert not fastpath.explain(PRODUCT, name)
+
+
+def test_a_graph_with_nothing_to_rewrite_is_unchanged(backend, rng):
+    cost = pt.tanh(rng.normal(size=(300, 40)) @ w).sum() + (w[:, None] * w).sum(0).max()
+
+    def rewritten():
+        fgraph = FunctionGraph([w], [cost, pt.grad(cost, w)])
+        get_mode(MODES[backend]).excluding("inplace").optimizer.rewrite(fgraph)
+        return fgraph.outputs, fgraph.inputs
+
+    ours, our_inputs = rewritten()
+    with fastpath.disabled():
+        stock, stock_inputs = rewritten()
+    assert equal_computations(ours, stock, our_inputs, stock_inputs)
+
+
+def test_fires_inside_a_scan(backend):
+    steps = pytensor.scan(
+        lambda x, i: pt.tanh(pt.eye(3)[i] @ x),
+        outputs_info=[w],
+        non_sequences=[i],
+        n_steps=2,
+        return_updates=False,
+        mode=MODES[backend],
+    )
+    fn = compiled([i, w], steps[-1], backend)
+    np.testing.assert_allclose(fn([1, 2, 0], [1.0, 2, 3]), np.tanh(np.tanh([3, 1, 2])))
+
+
+def test_import_is_light():
+    code = "import sys, pytensor_fastpath; print({'pymc', 'jax', 'numba'} & set(sys.modules))"
+    assert run_python(code) == "set()"
+
+
+STATE = """
+    import warnings, pytensor
+    pytensor.__version__ = {version}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        import pytensor_fastpath as fastpath
+    print(fastpath.is_enabled(), sum("stays off" in str(w.message) for w in caught))
+"""
+# The same layout of PyTensor, under a number that was never tested.
+NEWER = "pytensor.__version__[0] + '.99.0'"
+
+
+@pytest.mark.parametrize(
+    ("version", "setting", "expected"),
+    [("pytensor.__version__", "0", "False 0"), (NEWER, "", "False 1"), (NEWER, "1", "True 0")],
+)
+def test_environment_and_version_guard(version, setting, expected):
+    assert run_python(STATE.format(version=version), PYTENSOR_FASTPATH=setting) == expected
