@@ -38,9 +38,10 @@ def nodes(fgraph):
             yield from nodes(node.op.fgraph)
 
 
-def our_ops(fn):
+def our_ops(fn, guards=False):
     ops = (getattr(node.op, "core_op", node.op) for node in nodes(fn.maker.fgraph))
-    return {type(op).__name__ for op in ops if "fastpath" in type(op).__module__}
+    names = {type(op).__name__ for op in ops if "fastpath" in type(op).__module__}
+    return names if guards else names - {"StrideGuard"}
 
 
 def largest_array(fn):

@@ -80,7 +80,7 @@ def test_a_graph_with_nothing_to_rewrite_is_unchanged(backend, rng):
 
     def rewritten():
         fgraph = FunctionGraph([w], [cost, pt.grad(cost, w)])
-        get_mode(MODES[backend]).excluding("inplace").optimizer.rewrite(fgraph)
+        get_mode(MODES[backend]).excluding("inplace", "fastpath_strides").optimizer.rewrite(fgraph)
         return fgraph.outputs, fgraph.inputs
 
     ours, our_inputs = rewritten()

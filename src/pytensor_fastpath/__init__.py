@@ -5,6 +5,7 @@ Importing the package switches them on.
 
 from pytensor_fastpath import activation
 from pytensor_fastpath.activation import mode
+from pytensor_fastpath.cumulative.ops import reverse_cumsum
 from pytensor_fastpath.products.functions import gather, scatter_add
 from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
 from pytensor_fastpath.tools.explain import explain
@@ -17,6 +18,7 @@ __all__ = [
     "gather",
     "is_enabled",
     "mode",
+    "reverse_cumsum",
     "scatter_add",
 ]
 

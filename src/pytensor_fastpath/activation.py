@@ -1,6 +1,7 @@
 """Gives each pass its place, and hooks Numba, JAX and PyMC once they are imported."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 from pytensor.compile.mode import Mode, get_mode, optdb
@@ -10,15 +11,17 @@ from wrapt import register_post_import_hook
 from pytensor_fastpath.passes import FORCED, RulePass, StageDatabase
 from pytensor_fastpath.rule import Stage
 
-# A family is a package with `rules.RULES` and `jax_forms`. The first rule that fires wins.
-FAMILIES = ("products",)
+# A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
+# `numba_forms`. The first rule that fires wins.
+FAMILIES = ("cumulative", "products", "strides")
 
 RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
 ]
 
-# Stock: canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2.
-POSITIONS = {Stage.EARLY: 0.85, Stage.LATE: 1.64}
+# Stock: canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2,
+# in-place rewrites from 50 to 70.
+POSITIONS = {Stage.EARLY: 0.85, Stage.LATE: 1.64, Stage.FINAL: 80}
 
 
 def mode(base: Mode | str | None = None) -> Mode:
@@ -54,6 +57,9 @@ def _hook_pymc(module: ModuleType) -> None:
 
 def _hook_numba(_: ModuleType) -> None:
     import_module(f"{__package__}.backends.numba_dispatch")
+    for family in FAMILIES:
+        if find_spec(name := f"{__package__}.{family}.numba_forms"):
+            import_module(name)
 
 
 def _hook_jax(_: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import pytensor
@@ -27,6 +28,11 @@ else:
     from pytensor.compile.rewriting import inline_ofg_node
 
     INDEX_READS = (subtensor.AdvancedSubtensor,)
+
+# Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
+NUMBA_COPIES_REVERSED = _OLD
+C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
+CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
 
 __all__ = ["Function", "inline_ofg_node"]
 
@@ -61,6 +67,10 @@ def active_mode(fgraph: FunctionGraph) -> Mode:
     if _OLD:
         return get_mode(pytensor.config.mode)
     return pytensor.graph.rewriting.basic.get_active_mode(fgraph)
+
+
+def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+    return node.op.infer_shape(*([None] if _OLD else []), node, shapes)
 
 
 def indices_of(node: Apply) -> list[Any]:

@@ -4,11 +4,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pytensor.graph.basic import Apply
+import pytensor
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.features import ReplaceValidate
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
+from pytensor.graph.utils import InconsistencyError
 from pytensor.link.basic import JITLinker
 
 from pytensor_fastpath import compat, remarks, switch
@@ -47,16 +49,22 @@ class RulePass(GraphRewriter):
         context = Context(fgraph, self.stage, self._backend(fgraph))
         if context.backend is None and self.stage is not Stage.MODEL:
             return
-        # A replacement may hold new work for a rule, as an inlined einsum does.
-        seen: set[Apply] = set()
+        # A replacement may make new work for a rule, as an opened einsum does.
+        offered: dict[Apply, list[Variable]] = {}
+        refusals: dict[tuple[Apply, Rule], Declined] = {}
         changed = True
         while changed:
-            nodes = [n for n in fgraph.toposort() if isinstance(n.op, self.tracks)]
             changed = False
-            for node in nodes:
-                if node not in seen and node in fgraph.apply_nodes:
-                    seen.add(node)
-                    changed |= self._rewrite(node, context)
+            for node in fgraph.toposort():
+                if not isinstance(node.op, self.tracks) or node not in fgraph.apply_nodes:
+                    continue
+                if offered.get(node) != node.inputs:
+                    offered[node] = list(node.inputs)
+                    changed |= self._rewrite(node, context, refusals)
+        for (node, rule), refusal in refusals.items():
+            # Until its last stage a rule may still fire, so only that refusal is news.
+            if node in fgraph.apply_nodes and self.stage is max(rule.stages):
+                remarks.report(fgraph, rule.family, rule.name, refusal, node.outputs[0])
 
     def _backend(self, fgraph: FunctionGraph) -> Backend | None:
         if self.stage is Stage.MODEL:
@@ -66,30 +74,38 @@ class RulePass(GraphRewriter):
             if backend.value in self.tags:
                 return backend
         linker = compat.active_mode(fgraph).linker
-        foreign = isinstance(linker, JITLinker) and not {"numba", "jax"}.intersection(
-            linker.required_rewrites
-        )
-        return None if foreign else Backend.C
+        if isinstance(linker, JITLinker):
+            ours = {"numba", "jax"}.intersection(linker.required_rewrites)
+            # One of ours without its tag is a default mode, seen from outside a compile.
+            return Backend.C if ours else None
+        compiles = pytensor.config.cxx and "py_only" not in linker.required_rewrites
+        return Backend.C if compiles else Backend.PYTHON
 
-    def _rewrite(self, node: Apply, context: Context) -> bool:
+    def _rewrite(
+        self, node: Apply, context: Context, refusals: dict[tuple[Apply, Rule], Declined]
+    ) -> bool:
         for rule in self.rules:
-            if not isinstance(node.op, rule.tracks):
-                continue
-            outcome = rule.transform(node, context)
-            if isinstance(outcome, Fired):
-                if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
-                    return False
-                remarks.report(context.fgraph, rule.family, rule.name, outcome, node.outputs[0])
-                pairs = list(zip(node.outputs, outcome.outputs, strict=True))
-                for old, new in pairs:
-                    if new.owner is not None:
-                        copy_stack_trace(old, new)
-                context.fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
-                return True
-            # Until its last stage a rule may still fire, so only that refusal is news.
-            if isinstance(outcome, Declined) and self.stage is max(rule.stages):
-                remarks.report(context.fgraph, rule.family, rule.name, outcome, node.outputs[0])
+            outcome = rule.transform(node, context) if isinstance(node.op, rule.tracks) else None
+            if isinstance(outcome, Declined):
+                refusals[node, rule] = outcome
+            elif isinstance(outcome, Fired):
+                return self._replace(node, context.fgraph, rule, outcome)
         return False
+
+    def _replace(self, node: Apply, fgraph: FunctionGraph, rule: Rule, fired: Fired) -> bool:
+        if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
+            return False
+        pairs = list(zip(node.outputs, fired.outputs, strict=True))
+        for old, new in pairs:
+            if new.owner is not None:
+                copy_stack_trace(old, new)
+        try:
+            fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
+        except InconsistencyError:
+            return False  # it would overwrite an array that is still needed
+        if fired.message is not None:
+            remarks.report(fgraph, rule.family, rule.name, fired, node.outputs[0])
+        return True
 
 
 def _awaits_logprob_inference(node: Apply) -> bool:

@@ -35,6 +35,21 @@ def scalar_value(x: Variable | int | None) -> Any:
         return None
 
 
+def is_whole(index: Any) -> bool:
+    """Whether an index is `:`."""
+    return isinstance(index, slice) and index.start is index.stop is index.step is None
+
+
+def static_slice(index: Any) -> slice | None:
+    """An index as a slice of plain numbers, if it is a slice with constant bounds."""
+    if not isinstance(index, slice):
+        return None
+    bounds = (index.start, index.stop, index.step)
+    if any(bound is not None and scalar_value(bound) is None for bound in bounds):
+        return None
+    return slice(*map(scalar_value, bounds))
+
+
 def varying_axes(x: Variable) -> tuple[int, ...]:
     """The axes along which `x` does not broadcast."""
     return tuple(axis for axis, length in enumerate(x.type.shape) if length != 1)

@@ -24,8 +24,8 @@ class Fired:
     """A rule's replacement for the outputs of a node."""
 
     outputs: Sequence[Variable]
-    message: str
-    operands: Sequence[Variable]
+    message: str | None = None  # None for tidying up, which is not worth a remark
+    operands: Sequence[Variable] = ()
     bytes_before: int | None = None
     bytes_after: int | None = None
 
@@ -78,7 +78,8 @@ def report(
     fgraph: FunctionGraph, family: str, rule: str, outcome: Fired | Declined, site: Variable
 ) -> None:
     if isinstance(outcome, Fired):
-        message, remedy, sizes = outcome.message, None, (outcome.bytes_before, outcome.bytes_after)
+        message, remedy = outcome.message or "", None
+        sizes = (outcome.bytes_before, outcome.bytes_after)
     else:
         message, remedy, sizes = outcome.reason, outcome.remedy, (None, None)
     shapes = tuple(operand.type.shape for operand in outcome.operands)

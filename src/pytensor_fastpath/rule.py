@@ -12,7 +12,8 @@ from pytensor_fastpath.remarks import Outcome
 
 
 class Backend(enum.Enum):
-    C = "c"  # also Python, which PyTensor mixes with C node by node
+    PYTHON = "python"
+    C = "c"
     NUMBA = "numba"
     JAX = "jax"
 
@@ -23,6 +24,11 @@ class Stage(enum.IntEnum):
     MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
     EARLY = enum.auto()  # before constants are folded
     LATE = enum.auto()  # on the canonical graph, before BLAS Ops appear
+    FINAL = enum.auto()  # after the in-place rewrites
+
+
+# Before `eye(k)` and its like are folded, and again for what canonicalize brings to light.
+BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY, Stage.LATE)
 
 
 @dataclass(frozen=True)

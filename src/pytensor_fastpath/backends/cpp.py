@@ -105,6 +105,9 @@ def _expression(node: ast.expr) -> str:
             return f"({_expression(test)} ? {_expression(body)} : {_expression(otherwise)})"
         case ast.Subscript(array, ast.Slice(lower, upper, None)) if lower and upper:
             return f"{_expression(array)}.slice({_list([lower, upper])})"
+        case ast.Subscript(array, ast.Tuple([ast.Slice(), *_] as slices)):
+            steps = (getattr(index, "step", None) or ast.Constant(1) for index in slices)
+            return f"{_expression(array)}.stepped({_list(steps)})"
         case ast.Subscript(array, ast.Tuple(indices)):
             return f"{_expression(array)}.at({_list(indices)})"
         case ast.Subscript(array, index):

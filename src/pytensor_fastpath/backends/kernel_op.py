@@ -35,7 +35,7 @@ def _runtime() -> str:
     return Path(__file__).with_name("runtime.hpp").read_text()
 
 
-def _view(variable: Variable, name: str) -> str:
+def c_view(variable: Variable, name: str) -> str:
     element = "bool_" if variable.dtype == "bool" else variable.dtype
     return f"fastpath::Array<fastpath::np::{element}, {variable.ndim}, false>::of({name})"
 
@@ -58,7 +58,7 @@ class KernelOp(PortableOp):
         self, node: Apply, name: str, inputs: Sequence[str], outputs: Sequence[str], sub: Any
     ) -> str:
         entry = self.program(node).entry
-        arguments = [_view(*pair) for pair in zip(node.inputs, inputs, strict=True)]
+        arguments = [c_view(*pair) for pair in zip(node.inputs, inputs, strict=True)]
         return _CALL.format(
             function=f"{name}::{entry.name}",
             arguments=", ".join(arguments),

@@ -28,6 +28,11 @@ def word_at(data: Array, start: int) -> Any:
     return data[start : start + 8].view(np.uint64)[0]
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """A contiguous product of two float matrices or two stacks of them, by BLAS."""
+    return np.ascontiguousarray(a @ b)
+
+
 def flat(x: Array) -> Array:
     """`x` as a contiguous vector, copied only if it must be."""
     return np.ascontiguousarray(x).reshape(x.size)

@@ -32,11 +32,47 @@ def _word_at(typing_context: Any, data: Any, start: Any) -> Any:
     return numba.uint64(data, numba.intp), generate
 
 
+@_jit
+def _is_by_columns(x: Any) -> bool:
+    return x.flags.f_contiguous or 0 < abs(x.strides[0]) < abs(x.strides[1])
+
+
+@_jit
+def _dot_packed(a: Any, b: Any, out: Any) -> None:
+    if _is_by_columns(b):
+        np.dot(a, np.asfortranarray(b), out)
+    else:
+        np.dot(a, np.ascontiguousarray(b), out)
+
+
+@_jit
+def _dot(a: Any, b: Any, out: Any) -> None:
+    # Numba copies an operand unless its type, not just its memory, is contiguous.
+    if a.size == 0 or b.size == 0:
+        out[:] = 0
+    elif _is_by_columns(a):
+        _dot_packed(np.asfortranarray(a), b, out)
+    else:
+        _dot_packed(np.ascontiguousarray(a), b, out)
+
+
+@_jit
+def _matmul(a: Any, b: Any) -> Any:
+    out = np.empty(tuple_setitem(a.shape, a.ndim - 1, b.shape[-1]), a.dtype)
+    if a.ndim == 2:
+        _dot(a, b, out)
+    else:
+        for i in range(len(out)):
+            _dot(a[i], b[i], out[i])
+    return out
+
+
 _PRIMITIVES = {
     "np": np,
     "simd_range": range,
     "with_length": tuple_setitem,
     "word_at": _word_at,
+    "matmul": _matmul,
     "flat": _jit(language.flat),
     "fold": _jit(language.fold),
 }
@@ -47,7 +83,7 @@ _ENVIRONMENT = digest(
 
 
 @cache
-def _compile(program: Program) -> tuple[Callable[..., Any], str]:
+def compile_program(program: Program) -> tuple[Callable[..., Any], str]:
     namespace = {"__name__": __name__, **_PRIMITIVES}
     exec(program.source, namespace)
     for function in program.functions:
@@ -57,4 +93,4 @@ def _compile(program: Program) -> tuple[Callable[..., Any], str]:
 
 @register_funcify_and_cache_key(KernelOp)
 def _funcify(op: KernelOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    return _compile(op.program(node))
+    return compile_program(op.program(node))

@@ -120,6 +120,20 @@ struct Array {
     return view;
   }
 
+  // x[::a, ::b], where each step is 1 or -1.
+  template <class... Ints>
+  Array<E, N, false> stepped(Ints... signs) const {
+    const npy_intp sign[N] = {npy_intp(signs)...};
+    Array<E, N, false> view{data, lengths, steps, owner};
+    for (int d = 0; d < N; d++) {
+      if (sign[d] >= 0 || size() == 0) continue;
+      char* last = reinterpret_cast<char*>(view.data) + (lengths.at(d) - 1) * steps.at(d);
+      view.data = reinterpret_cast<E*>(last);
+      view.steps.items[d] = -steps.at(d);
+    }
+    return view;
+  }
+
   Array<E, N, false> T() const {
     Array<E, N, false> view{data, {}, {}, owner};
     for (int d = 0; d < N; d++) {
@@ -147,6 +161,17 @@ struct Array {
   Array<Other, N, Contiguous> view(Other) const {
     static_assert(sizeof(Other) == sizeof(E), "a view keeps the size of the elements");
     return {reinterpret_cast<Other*>(data), lengths, steps, owner};
+  }
+
+  bool has_zero_stride() const {
+    for (int d = 0; d < N; d++)
+      if (steps.at(d) == 0 && lengths.at(d) > 1) return true;
+    return false;
+  }
+  // Whether the last two axes are a matrix that BLAS cannot read as it lies.
+  bool is_hostile() const {
+    const npy_intp a = steps.at(N - 2), b = steps.at(N - 1), item = sizeof(E);
+    return a <= 0 || b <= 0 || (a != item && b != item);
   }
 
   struct Flags {
@@ -228,16 +253,6 @@ Array<E, N, true> ascontiguousarray(Arena& arena, Array<E, N, Contiguous> x) {
   return Array<E, N, true>::of(copy).packed_as(x.lengths);
 }
 
-// NumPy brings its own BLAS, so this is fast whether or not PyTensor has one.
-template <class E, bool A, bool B>
-Array<E, 2, true> dot(Arena& arena, Array<E, 2, A> a, Array<E, 2, B> b) {
-  auto out = empty(arena, tuple(a.lengths.at(0), b.lengths.at(1)), E());
-  auto* left = reinterpret_cast<PyObject*>(arena.keep(a.to_numpy()));
-  auto* right = reinterpret_cast<PyObject*>(arena.keep(b.to_numpy()));
-  arena.keep(PyArray_MatrixProduct2(left, right, out.owner));
-  return out;
-}
-
 }  // namespace np
 
 template <class A, class B>
@@ -263,6 +278,29 @@ inline npy_uint64 word_at(Arena&, Array<npy_uint8, 1, true> bytes, npy_intp star
   npy_uint64 word;
   std::memcpy(&word, bytes.data + start, sizeof word);
   return word;
+}
+
+// An operand as BLAS can read it: the same memory, or else a copy in the nearest order.
+template <class E, int N, bool Contiguous>
+PyObject* for_blas(Arena& arena, Array<E, N, Contiguous> x) {
+  PyArrayObject* array = arena.keep(x.to_numpy());
+  const npy_intp a = x.steps.at(N - 2), b = x.steps.at(N - 1), item = sizeof(E);
+  const bool by_rows = b == item && a >= item * x.lengths.at(N - 1);
+  const bool by_columns = a == item && b >= item * x.lengths.at(N - 2);
+  if (!by_rows && !by_columns) {
+    const bool fortran = N == 2 && a != 0 && std::abs(a) < std::abs(b);
+    array = arena.keep(PyArray_NewCopy(array, fortran ? NPY_FORTRANORDER : NPY_CORDER));
+  }
+  return reinterpret_cast<PyObject*>(array);
+}
+
+// NumPy brings its own BLAS, so this is fast whether or not PyTensor has one.
+template <class E, int N, bool A, bool B>
+Array<E, N, true> matmul(Arena& arena, Array<E, N, A> a, Array<E, N, B> b) {
+  PyObject *left = for_blas(arena, a), *right = for_blas(arena, b);
+  PyObject* product = N == 2 ? PyArray_MatrixProduct2(left, right, nullptr)
+                             : PyNumber_MatrixMultiply(left, right);
+  return np::ascontiguousarray(arena, Array<E, N, false>::of(arena.keep(product)));
 }
 
 template <class View>

@@ -7,8 +7,9 @@ from math import isfinite
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.tensor.basic import Alloc
 
-from pytensor_fastpath.patterns import FLOATS, scalar_op_of, scalar_value, varying_axes
+from pytensor_fastpath.patterns import FLOATS, op_of, scalar_op_of, scalar_value, varying_axes
 
 # Flattening repeats shared subexpressions, which could otherwise take exponential time.
 _MAX_DEPTH = 6
@@ -43,15 +44,22 @@ class Factors:
             x = x / factor.astype(x.dtype)
         return x
 
+    def without(self, factor: Variable) -> "Factors":
+        """Divide by one of the factors above."""
+        n = self.above.index(factor)
+        return replace(self, above=self.above[:n] + self.above[n + 1 :])
+
     def splits(self) -> Iterator[tuple[Variable, "Factors"]]:
         """Each factor that may be a matrix, with the rest."""
-        for n, factor in enumerate(self.above):
+        for factor in self.above:
             if len(varying_axes(factor)) == 2:
-                yield factor, replace(self, above=self.above[:n] + self.above[n + 1 :])
+                yield factor, self.without(factor)
 
 
 def factorise(x: Variable, depth: int = _MAX_DEPTH) -> Factors:
     """Factors whose product in `x`'s dtype is `x`, though it may broadcast along more axes."""
+    if isinstance(op_of(x), Alloc):
+        return factorise(pt.atleast_Nd(x.owner.inputs[0], n=x.ndim), depth)
     op = scalar_op_of(x)
     if op is None or depth == 0:
         return Factors((x,))

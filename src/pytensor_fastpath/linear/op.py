@@ -23,6 +23,22 @@ def accumulator_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype({"f": "float64", "i": "int64", "u": "uint64"}[np.dtype(dtype).kind])
 
 
+def specialise_along(
+    kernel: Callable[..., Any], x: Variable, axis: int, **constants: Any
+) -> Program:
+    """Specialise a kernel that works along one axis of `x`."""
+    trailing = x.type.shape[axis + 1 :]
+    inner = 0 if None in trailing else prod(trailing)
+    return specialise(
+        kernel,
+        axis=axis,
+        inner=inner if inner <= _UNROLLED_ROW else 0,
+        dtype=np.dtype(x.dtype),
+        accumulator=accumulator_dtype(x.dtype),
+        **constants,
+    )
+
+
 class LinearMap(KernelOp):
     """Multiplies each vector along `axis` of the first input by a matrix that the rest encode."""
 
@@ -45,17 +61,7 @@ class LinearMap(KernelOp):
         return Apply(self, inputs, [pt.tensor(dtype=inputs[0].dtype, shape=shape)])
 
     def _specialise(self, kernel: Callable[..., Any], node: Apply, **constants: Any) -> Program:
-        x = node.inputs[0]
-        trailing = x.type.shape[self.axis + 1 :]
-        inner = 0 if None in trailing else prod(trailing)
-        return specialise(
-            kernel,
-            axis=self.axis,
-            inner=inner if inner <= _UNROLLED_ROW else 0,
-            dtype=np.dtype(x.dtype),
-            accumulator=accumulator_dtype(x.dtype),
-            **constants,
-        )
+        return specialise_along(kernel, node.inputs[0], self.axis, **constants)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [(*shapes[0][: self.axis], self.rows(node, shapes), *shapes[0][self.axis + 1 :])]

@@ -197,5 +197,5 @@ def _inline_einsum(node: Apply, context: Context, recognise: Recogniser) -> Outc
     use = Use(context, getattr(node.outputs[0], "dtype", "float64"), vectors=1)
     for x in node.inputs:
         if isinstance(x.type, DenseTensorType) and isinstance(describe(x, use, recognise), Operand):
-            return Fired(compat.inline_ofg_node(node), "einsum, opened", [x])
+            return Fired(compat.inline_ofg_node(node))
     return None

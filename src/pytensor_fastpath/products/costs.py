@@ -15,11 +15,12 @@ class Prices:
     node: float  # one more Op in the graph
 
 
-NATIVE_VECTOR = Prices(layer=5, entry=6, row=20, node=4000)
-# Against many vectors BLAS reuses each entry from registers, which a sparse loop cannot.
-NATIVE_MATRIX = Prices(layer=16, entry=24, row=16, node=2000)
-JAX_VECTOR = Prices(layer=20, entry=40, row=10, node=20_000)
-JAX_MATRIX = Prices(layer=40, entry=80, row=20, node=10_000)
+# About 1.3 times the measured figures, as other machines differ and ties go to stock.
+NATIVE_VECTOR = Prices(layer=5, entry=8, row=10, node=4000)
+# Against several vectors BLAS reuses each entry from registers, which a sparse loop cannot.
+NATIVE_MATRIX = Prices(layer=11, entry=23, row=4, node=2000)
+JAX_VECTOR = Prices(layer=13, entry=26, row=10, node=20_000)
+JAX_MATRIX = Prices(layer=13, entry=125, row=13, node=10_000)
 
 # A column with a greater share of entries than this is left to BLAS,
 DENSE_COLUMN = 0.25

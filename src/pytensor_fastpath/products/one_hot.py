@@ -16,10 +16,12 @@ from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.patterns import (
     FLOATS,
     INTEGERS,
+    is_whole,
     op_of,
     scalar_op_of,
     scalar_value,
     squeezed,
+    static_slice,
     unshuffled,
     varying_axes,
 )
@@ -85,25 +87,16 @@ def as_encoding(x: Variable) -> Encoding | None:
     return Encoding(replace(found.one_hot, labels=labels), found.axis)
 
 
-def _is_whole(index: Any) -> bool:
-    return isinstance(index, slice) and index.start is index.stop is index.step is None
-
-
 def _is_labels(index: Any) -> bool:
     return getattr(index, "dtype", None) in INTEGERS and index.ndim > 0
 
 
 def _sliced(one_hot: OneHot, levels: Any) -> OneHot | None:
     """The one-hot of a run of the levels, such as all but the first."""
-    if _is_whole(levels):
+    if is_whole(levels):
         return one_hot
-    if not isinstance(levels, slice) or (size := scalar_value(one_hot.size)) is None:
-        return None
-    bounds = (levels.start, levels.stop, levels.step)
-    if any(bound is not None and scalar_value(bound) is None for bound in bounds):
-        return None
-    kept = range(size)[slice(*map(scalar_value, bounds))]
-    if kept.step != 1:
+    size, bounds = scalar_value(one_hot.size), static_slice(levels)
+    if size is None or bounds is None or (kept := range(size)[bounds]).step != 1:
         return None
     labels = one_hot.labels.astype("int64") - kept.start
     return replace(one_hot, labels=labels, size=pt.constant(len(kept), dtype="int64"))
@@ -119,7 +112,7 @@ def _some_levels(x: Variable) -> Encoding | None:
         return None
     indices = [*compat.indices_of(x.owner), *[slice(None)] * source.ndim][: source.ndim]
     one_hot = _sliced(found.one_hot, indices.pop(found.axis))
-    return Encoding(one_hot, found.axis) if one_hot and all(map(_is_whole, indices)) else None
+    return Encoding(one_hot, found.axis) if one_hot and all(map(is_whole, indices)) else None
 
 
 def _indexed_table(x: Variable) -> Encoding | None:
@@ -148,7 +141,7 @@ def _rows_of(table: Variable, axis: int, labels: Variable) -> OneHot | None:
         return _rows_of(table.owner.inputs[0], axis, labels)
     if isinstance(op, Subtensor) and table.owner.inputs[0].ndim == 2:
         indices = [*compat.indices_of(table.owner), slice(None)]
-        whole = _rows_of(table.owner.inputs[0], axis, labels) if _is_whole(indices[axis]) else None
+        whole = _rows_of(table.owner.inputs[0], axis, labels) if is_whole(indices[axis]) else None
         return whole and _sliced(whole, indices[1 - axis])
     if isinstance(table, Constant) and table.data.size:
         return _rows_of_constant(table.data.T if axis else table.data, labels)

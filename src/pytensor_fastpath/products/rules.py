@@ -1,6 +1,7 @@
 """Products with a matrix that is mostly zeros become gathers, scatters and sparse loops."""
 
-from pytensor.graph.basic import Apply
+import numpy as np
+from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Sum
 
@@ -10,14 +11,12 @@ from pytensor_fastpath.products.batched import as_reshaped_one_hot, batched_gath
 from pytensor_fastpath.products.constant import as_sparse_constant
 from pytensor_fastpath.products.mutable import as_mask
 from pytensor_fastpath.products.one_hot import as_one_hot
+from pytensor_fastpath.products.ops import Gather, ScatterAdd
 from pytensor_fastpath.remarks import Fired, Outcome
-from pytensor_fastpath.rule import Context, Stage, rule
-
-# Before `eye(k)` is folded, and again for what canonicalize brings to light.
-_BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY, Stage.LATE)
+from pytensor_fastpath.rule import BEFORE_FOLDING, Context, Stage, rule
 
 
-@rule("products", tracks=PRODUCT_OPS, stages=_BEFORE_FOLDING)
+@rule("products", tracks=PRODUCT_OPS, stages=BEFORE_FOLDING)
 def one_hot_product(node: Apply, context: Context) -> Outcome:
     """eye(k)[i] @ x -> x[i], and eye(k)[i].T @ x -> sums of x by label"""
     return rewrite_product(
@@ -25,7 +24,7 @@ def one_hot_product(node: Apply, context: Context) -> Outcome:
     )
 
 
-@rule("products", tracks=[Blockwise, Sum], stages=_BEFORE_FOLDING)
+@rule("products", tracks=[Blockwise, Sum], stages=BEFORE_FOLDING)
 def batched_one_hot_product(node: Apply, context: Context) -> Outcome:
     """eye(k)[i] @ x -> x[i] for labels of two or more axes, and its gradient"""
     if (found := batched_gather(node) or batched_scatter(node)) is None:
@@ -47,4 +46,21 @@ def mutable_product(node: Apply, context: Context) -> Outcome:
     return rewrite_product(node, context, as_mask)
 
 
-RULES = [one_hot_product, batched_one_hot_product, sparse_constant_product, mutable_product]
+@rule("products", tracks=[Gather, ScatterAdd], stages=[Stage.LATE])
+def identity_labels(node: Apply, context: Context) -> Outcome:
+    """x[arange(len(x))] -> x"""
+    x, labels, _, *weights = node.inputs
+    length = x.type.shape[node.op.axis]
+    if weights or not isinstance(labels, Constant) or length is None or length != node.op.size:
+        return None
+    is_identity = labels.data.shape == (length,) and (labels.data == np.arange(length)).all()
+    return Fired([x]) if is_identity else None
+
+
+RULES = [
+    one_hot_product,
+    batched_one_hot_product,
+    sparse_constant_product,
+    mutable_product,
+    identity_labels,
+]

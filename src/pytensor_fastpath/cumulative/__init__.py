@@ -1,0 +1,1 @@
+"""Running sums, their gradients, and the matrices that hide them."""

@@ -1,0 +1,131 @@
+"""Running sums in either direction, in the kernel language (docs/kernels.md)."""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.backends.language import Array, Constants, fold, simd_range
+
+MISMATCH = "Shape mismatch in the gradient of a cumulative product"
+
+# From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
+LONG = 64
+
+
+class Given(Constants):
+    axis: int
+    ndim: int
+    inner: int  # the product of the later axes; 0 if not known at compile time
+    reverse: bool
+    inplace: bool
+    dtype: Any
+    accumulator: Any
+
+
+def _position(step: int, n: int) -> Any:
+    """Unsigned, so that Numba tests no index for a sign."""
+    return np.uint64(n - 1 - step if Given.reverse else step)
+
+
+def _along_rows(x: Array, out: Array) -> None:
+    n = x.shape[1]
+    blocked = n - n % 4 if n >= LONG else 0
+    for row in range(x.shape[0]):
+        total = Given.accumulator(0)
+        # Each addition waits for the one before. Sums within a block do not wait for the total.
+        for step in range(0, blocked, 4):
+            a = Given.accumulator(x[row, _position(step, n)])
+            b = a + Given.accumulator(x[row, _position(step + 1, n)])
+            c = b + Given.accumulator(x[row, _position(step + 2, n)])
+            d = c + Given.accumulator(x[row, _position(step + 3, n)])
+            out[row, _position(step, n)] = total + a
+            out[row, _position(step + 1, n)] = total + b
+            out[row, _position(step + 2, n)] = total + c
+            total += d
+            out[row, _position(step + 3, n)] = total
+        for step in range(blocked, n):
+            total += Given.accumulator(x[row, _position(step, n)])
+            out[row, _position(step, n)] = total
+
+
+def _down_columns(x: Array, out: Array, totals: Array) -> None:
+    n = x.shape[0]
+    inner = Given.inner if Given.inner else x.shape[1]
+    for c in range(inner):
+        totals[c] = 0
+    for step in range(n):
+        i = _position(step, n)
+        for c in simd_range(inner):
+            # One name for one array: a vectoriser gives up on two that turn out to overlap.
+            total = totals[c] + Given.accumulator(out[i, c] if Given.inplace else x[i, c])
+            totals[c] = total
+            out[i, c] = total
+
+
+def running_sum(x: Array) -> Array:
+    if Given.ndim == 2 and not Given.inplace:
+        if not x.flags.c_contiguous:
+            return _strided_running_sum(x)
+    source = fold(x, Given.axis)
+    out = source if Given.inplace else np.empty(source.shape, Given.dtype)
+    if Given.inner == 1:
+        rows = (source.shape[0], source.shape[1])
+        _along_rows(source.reshape(rows), out.reshape(rows))
+    else:
+        totals = np.empty(source.shape[2], Given.accumulator)
+        for o in range(source.shape[0]):
+            _down_columns(source[o], out[o], totals)
+    return out.reshape(x.shape)
+
+
+def _strided_running_sum(x: Array) -> Array:
+    out = np.empty(x.shape, Given.dtype)
+    if Given.axis == 1:
+        _along_rows(x, out)
+    else:
+        _down_columns(x, out, np.empty(x.shape[1], Given.accumulator))
+    return out
+
+
+def _mend_first_zero(x: Array, products: Array, g: Array, out: Array, c: int) -> None:
+    """A column's first zero gets the gradient of the products without it; later ones get none."""
+    n = x.shape[0]
+    seen = False
+    for i in range(n):
+        if x[i, c] != 0:
+            continue
+        total = np.float64(0)
+        if not seen:
+            product = np.float64(products[i - 1, c]) if i else 1.0
+            total = product * g[i, c]
+            for j in range(i + 1, n):
+                product *= x[j, c]
+                total += product * g[j, c]
+        seen = True
+        out[i, c] = total
+
+
+def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
+    for d in range(Given.ndim):
+        if g.shape[d] != x.shape[d] or products.shape[d] != x.shape[d]:
+            raise ValueError(MISMATCH)
+    factors = fold(x, Given.axis)
+    values = fold(products, Given.axis)
+    weights = fold(g, Given.axis)
+    n = factors.shape[1]
+    inner = Given.inner if Given.inner else factors.shape[2]
+    out = np.empty(factors.shape, Given.dtype)
+    totals = np.empty(inner, np.float64)
+    for o in range(factors.shape[0]):
+        zeros = 0
+        for c in range(inner):
+            totals[c] = 0
+        for step in range(n):
+            i = np.uint64(n - 1 - step)
+            for c in simd_range(inner):
+                totals[c] += np.float64(values[o, i, c]) * weights[o, i, c]
+                out[o, i, c] = totals[c] / factors[o, i, c]
+                zeros += np.int64(factors[o, i, c] == 0)
+        for c in range(inner if zeros else 0):
+            _mend_first_zero(factors[o], values[o], weights[o], out[o], c)
+    return out.reshape(x.shape)

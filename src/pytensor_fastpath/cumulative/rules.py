@@ -1,0 +1,144 @@
+"""Running sums lose their flips, get fast kernels, and replace the matrices that spell them."""
+
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor
+
+from pytensor_fastpath.cumulative.flips import (
+    flip,
+    mirrored,
+    reversing_slice,
+    running_sum_of,
+    sliced,
+)
+from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum
+from pytensor_fastpath.cumulative.steps import as_compared_steps, as_constant_steps
+from pytensor_fastpath.linear.factors import Factors, factorise
+from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
+from pytensor_fastpath.patterns import FLOATS, op_of
+from pytensor_fastpath.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, Stage, rule
+
+# Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
+_SUMMED_DTYPES = (*FLOATS, "int64")
+_COMPILING = (Stage.EARLY, Stage.LATE)
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=BEFORE_FOLDING)
+def comparison_product(node: Apply, context: Context) -> Outcome:
+    """(a[:, None] >= b) @ x -> cumsum(x in the order of b)[rank of a], and so for tril(ones)"""
+    return rewrite_product(node, context, as_compared_steps)
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILING)
+def staircase_product(node: Apply, context: Context) -> Outcome:
+    """The same, where the matrix is a constant."""
+    return rewrite_product(node, context, as_constant_steps)
+
+
+@rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILING)
+def flipped_cumsum(node: Apply, context: Context) -> Outcome:
+    """cumsum(x[::-1]) -> reverse_cumsum(x)[::-1], if a flip follows that cancels the new one"""
+    [x], [out], op = node.inputs, node.outputs, running_sum_of(node)
+    if op is None or x.dtype not in _SUMMED_DTYPES:
+        return None
+    flips = (reversing_slice(client, op.axis) for client in context.clients(out))
+    if not any(found and found[0] is out for found in flips):
+        return None
+    if (unflipped := mirrored(x, op.axis, context)) is None:
+        return None
+    result = flip(RunningSum(op.axis, not op.reverse)(unflipped), op.axis)
+    return Fired([result], "a running sum in the other direction replaces two flips", [x])
+
+
+@rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILING)
+def cancel_flips(node: Apply, context: Context) -> Outcome:
+    """running_sum[::-1][::-1] -> running_sum"""
+    flipped = node.inputs[isinstance(node.op, IncSubtensor)]
+    if not isinstance(op_of(flipped), Subtensor):
+        return None
+    sums = flipped.owner.inputs[0]
+    if not isinstance(op := op_of(sums), RunningSum):
+        return None
+    found = reversing_slice(node, op.axis)
+    if found is None or mirrored(flipped, op.axis, context) is not sums:
+        return None
+    index, length = found[1], sums.type.shape[op.axis]
+    if index[op.axis] == slice(None, None, -1):
+        return Fired([sliced(sums, index, op.axis, None)])
+    entries = None if length is None else range(length)[::-1][index[op.axis]]
+    return Fired([sliced(sums, index, op.axis, entries)]) if entries else None
+
+
+@rule("cumulative", tracks=[Elemwise], stages=_COMPILING)
+def cumprod_gradient(node: Apply, context: Context) -> Outcome:
+    """reverse_cumsum(cumprod(x) * g) / x -> the same, but right where x is zero"""
+    [out] = node.outputs
+    if not isinstance(node.op.scalar_op, ps.TrueDiv) or out.dtype not in FLOATS:
+        return None
+    numerator, denominator = node.inputs
+    above = factorise(numerator)
+    for sums in above.above:
+        if not (isinstance(op := op_of(sums), RunningSum) and op.reverse):
+            continue
+        terms, below = factorise(sums.owner.inputs[0]), factorise(denominator)
+        for products in terms.above:
+            if op_of(products) != CumOp(op.axis, "mul") or products.dtype != sums.dtype:
+                continue
+            [x] = products.owner.inputs
+            if x.type.broadcastable != sums.type.broadcastable:
+                continue
+            if x is not denominator and x not in below.above:
+                continue
+            rest = Factors() if x is denominator else below.without(x)
+            if any(products in factorise(factor).above for factor in terms.below):
+                return None  # as under a log: stock cancels the products, even if they underflow
+            g = _broadcast(terms.without(products), x)
+            gradient = CumprodGradient(op.axis)(x, products, g).astype(out.dtype)
+            others = above.without(sums) * Factors(rest.below, rest.above)
+            if others.times(gradient).type.broadcastable != out.type.broadcastable:
+                return None
+            return Fired([others.times(gradient)], "cumprod's gradient, right at zeros too", [x])
+    return None
+
+
+def _broadcast(factors: Factors, like: Variable) -> Variable:
+    product = factors.times(pt.ones((1,) * like.ndim, like.dtype))
+    fits = product.type.broadcastable == like.type.broadcastable
+    return product if fits else pt.second(like, product)
+
+
+@rule("cumulative", tracks=[CumOp], stages=[Stage.LATE])
+def cumsum_kernel(node: Apply, context: Context) -> Outcome:
+    """cumsum(x) -> the same, by a loop that runs at memory speed on any axis"""
+    [x], op = node.inputs, running_sum_of(node)
+    if op is None or context.backend not in (Backend.C, Backend.NUMBA):
+        return None
+    if x.dtype not in _SUMMED_DTYPES:
+        return Declined(f"there is no kernel for {x.dtype}", "cast to int64 or a float", [x])
+    return Fired([op(x)], "cumsum by a faster kernel", [x])
+
+
+@rule("cumulative", tracks=[RunningSum], stages=[Stage.FINAL])
+def running_sum_in_place(node: Apply, context: Context) -> Outcome:
+    """Overwrite a temporary that nothing else needs."""
+    [x] = node.inputs
+    if node.op.inplace or x.owner is None or not hasattr(context.fgraph, "destroy_handler"):
+        return None
+    if x.owner.op.view_map:
+        return None  # a view may be strided, and is then summed faster than it is copied
+    return Fired([RunningSum(node.op.axis, node.op.reverse, inplace=True)(x)])
+
+
+RULES = [
+    comparison_product,
+    staircase_product,
+    flipped_cumsum,
+    cancel_flips,
+    cumprod_gradient,
+    cumsum_kernel,
+    running_sum_in_place,
+]

@@ -1,0 +1,159 @@
+"""Triangles, changepoint matrices and risk sets, as operands: all are `rows[:, None] >= columns`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.basic import ARange, infer_static_shape
+
+from pytensor_fastpath.cumulative.analysis import Array, find_staircase
+from pytensor_fastpath.cumulative.ops import RunningSum
+from pytensor_fastpath.linear.factors import Factors
+from pytensor_fastpath.linear.operand import Operand, Scaled, Use
+from pytensor_fastpath.patterns import (
+    FLOATS,
+    INTEGERS,
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    squeezed,
+    static_bytes,
+    varying_axes,
+)
+from pytensor_fastpath.products import costs
+from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.remarks import Declined
+
+# Sorting and searching at run time beats comparing all pairs from about this many on each side.
+# `benchmarks/crossover.py` measures it.
+MIN_SIDE_TO_SORT = 64
+
+_TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
+
+
+@dataclass(frozen=True)
+class Steps(Operand):
+    """Entry (i, j) is 1 where rows[i] >= columns[j], and both are in range(size)."""
+
+    rows: Variable
+    columns: Variable
+    size: Variable | int
+
+    @property
+    def summary(self) -> str:
+        return "running sum (a triangle, changepoints or risk sets)"
+
+    @property
+    def stored_bytes(self) -> int | None:
+        rows, columns = static_bytes(self.rows), static_bytes(self.columns)
+        return None if rows is None or columns is None else rows + columns
+
+    def times(self, x: Variable, axis: int) -> Variable:
+        by_level = ScatterAdd(axis)(x, self.columns, self.size)
+        return Gather(axis)(RunningSum(axis)(by_level), self.rows, self.size)
+
+    def transposed_times(self, x: Variable, axis: int) -> Variable:
+        by_level = ScatterAdd(axis)(x, self.rows, self.size)
+        return Gather(axis)(RunningSum(axis, reverse=True)(by_level), self.columns, self.size)
+
+
+def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
+    if not isinstance(matrix, Constant) or matrix.data.size < costs.TINY_MATRIX:
+        return None
+    values = matrix.data.squeeze()
+    # Analyse the lower-triangular way round: a plain triangle then needs no labels, and a
+    # gradient's transposed matrix comes out as the same memory.
+    transposed = bool(values[0, -1] != 0 and values[-1, 0] == 0)
+    values = values.T if transposed else values
+    key = (find_staircase, values.ctypes.data, values.shape, values.strides, values.dtype)
+    if key not in use.context.memo:
+        use.context.memo[key] = values, find_staircase(values)
+    if (found := use.context.memo[key][1]) is None:
+        return None
+    scales = [_factors(found.row_scales), _factors(found.column_scales)]
+    if any(scales) and (use.binary_only or use.skips_zeros):
+        return None
+    prices = costs.prices(use.context.backend, use.vectors)
+    if prices.layer * (sum(values.shape) + 2 * found.size) + 3 * prices.node > values.size:
+        return _TOO_SMALL
+    steps: Operand = Steps(pt.constant(found.rows), pt.constant(found.columns), found.size)
+    steps = Scaled(steps, *scales) if any(scales) else steps
+    return steps.T if transposed else steps
+
+
+def _factors(scales: Array | None) -> Factors:
+    return Factors() if scales is None else Factors((pt.constant(scales),))
+
+
+def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
+    if (comparison := _comparison(matrix)) is None:
+        return None
+    greater, lesser, strict = comparison
+    axes = varying_axes(greater) + varying_axes(lesser)
+    if len(axes) != 2 or set(axes) != set(varying_axes(matrix)) or not varying_axes(greater):
+        return None
+    a, b = squeezed(greater), squeezed(lesser)
+    dtype = ps.upcast(a.dtype, b.dtype)
+    if a.ndim != 1 or dtype not in (*FLOATS, *INTEGERS) or "uint64" in (a.dtype, b.dtype):
+        return None
+    lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
+    if _is_counting(a) and _is_counting(b):
+        steps = _steps_by_counting(a.astype("int64"), b, strict)
+    elif min(lengths, default=MIN_SIDE_TO_SORT) < MIN_SIDE_TO_SORT:
+        # Constants are folded and judged as such, before a refusal here is reported.
+        return Declined(f"one side has under {MIN_SIDE_TO_SORT} values: comparing beats sorting")
+    else:
+        steps = _steps_by_sorting(a.astype(dtype), b.astype(dtype), strict)
+    return steps if axes[0] < axes[1] else steps.T
+
+
+def _comparison(x: Variable) -> tuple[Variable, Variable, bool] | None:
+    """`x` as greater >= lesser, or strictly so."""
+    op = scalar_op_of(x)
+    if isinstance(op, ps.GE | ps.GT | ps.LE | ps.LT):
+        a, b = x.owner.inputs if isinstance(op, ps.GE | ps.GT) else x.owner.inputs[::-1]
+        return a, b, isinstance(op, ps.GT | ps.LT)
+    subtracts = isinstance(op, ps.Sub) and scalar_value(x.owner.inputs[0]) == 1
+    if not (subtracts or (isinstance(op, ps.Invert) and x.dtype == "bool")):
+        return None
+    inner = x.owner.inputs[-1]  # `triu` is 1 - tri
+    while isinstance(scalar_op_of(inner), ps.Cast):
+        inner = inner.owner.inputs[0]
+    found = _comparison(inner)
+    if found is None or not all(side.dtype in INTEGERS for side in found[:2]):
+        return None  # a NaN fails a comparison and its opposite alike
+    return found[1], found[0], not found[2]
+
+
+def _is_counting(x: Variable) -> bool:
+    is_range = isinstance(op_of(x), ARange) and x.dtype in ("int32", "int64")
+    return is_range and scalar_value(x.owner.inputs[2]) == 1
+
+
+def _length(vector: Variable) -> Variable | int:
+    """Known now if it can be: the bounds of `tril`'s ranges are not folded yet."""
+    [length], [known] = infer_static_shape([vector.shape[0]])
+    return length if known is None else known
+
+
+def _steps_by_counting(a: Variable, b: Variable, strict: bool) -> Steps:
+    first, size = b.owner.inputs[0].astype("int64"), _length(b)
+    return Steps(pt.minimum(a - first - int(strict), size - 1), b - first, size)
+
+
+def _steps_by_sorting(a: Variable, b: Variable, strict: bool) -> Steps:
+    """Levels are places in the sorted values of the shorter side. NaN sorts last."""
+    n, k = a.type.shape[0], b.type.shape[0]
+    if n is not None and (k is None or n < k):
+        ordered, size = pt.sort(a), n
+        rows = pt.searchsorted(ordered, a, "left")
+        columns = pt.searchsorted(ordered, b, "right" if strict else "left")
+    else:
+        ordered, size = pt.sort(b), _length(b)
+        rows = pt.searchsorted(ordered, a, "left" if strict else "right") - 1
+        columns = pt.searchsorted(ordered, b, "left")
+    if a.dtype in FLOATS:
+        rows = pt.switch(pt.isnan(a), np.int64(-1), rows)
+    return Steps(rows, columns, size)

@@ -1,0 +1,1 @@
+"""Matrix products whose operands have strides that BLAS cannot read."""

@@ -1,0 +1,48 @@
+"""Products get a stride check wherever stock is slow or wrong on an operand they may receive."""
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.patterns import FLOATS, scalar_value
+from pytensor_fastpath.remarks import Fired, Outcome
+from pytensor_fastpath.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.strides.ops import FORMS, StrideGuard, form_of
+
+
+@rule("strides", tracks=list(FORMS), stages=[Stage.FINAL])
+def guard_strides(node: Apply, context: Context) -> Outcome:
+    """a[::-1] @ b -> (a @ b)[::-1], and likewise on any axis, decided by the strides at run time"""
+    numba_is_slow = context.backend is Backend.NUMBA and compat.NUMBA_COPIES_REVERSED
+    if not (context.backend is Backend.C or numba_is_slow):
+        return None
+    if node.outputs[0].dtype not in FLOATS or any(
+        x.dtype != node.outputs[0].dtype for x in node.inputs if x.ndim
+    ):
+        return None
+    form = form_of(node.op)
+    operands = [node.inputs[n] for n in form.operands]
+    if not any(_may_be_hostile(x, form.takes_reversed) for x in operands):
+        return None
+    kind = "broadcast" if form.takes_reversed else "reversed or strided"
+    outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
+    return Fired(outputs, f"{node.op} checks for {kind} operands as it runs", operands)
+
+
+def _may_be_hostile(x: Variable, takes_reversed: bool) -> bool:
+    """Follow views and in-place results back to whatever decides the strides."""
+    if isinstance(x, Constant):
+        steps = [step for step, n in zip(x.data.strides, x.data.shape, strict=True) if n > 1]
+        return any(step == 0 or (step < 0 and not takes_reversed) for step in steps)
+    if (node := x.owner) is None:
+        return True
+    if isinstance(node.op, Subtensor) and not takes_reversed:
+        steps = [getattr(index, "step", None) for index in compat.indices_of(node)]
+        if any(step is not None and scalar_value(step) != 1 for step in steps):
+            return True
+    aliased = [*node.op.view_map.get(x.index, ()), *node.op.destroy_map.get(x.index, ())]
+    sources = (node.inputs[n] for n in aliased)
+    return any(_may_be_hostile(s, takes_reversed) for s in sources if getattr(s, "ndim", 0))
+
+
+RULES = [guard_strides]
