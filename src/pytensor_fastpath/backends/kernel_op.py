@@ -43,12 +43,15 @@ def c_view(variable: Variable, name: str) -> str:
 class KernelOp(PortableOp):
     """An Op with one output. Subclasses give `program`, and a NumPy reference in `perform`."""
 
+    # Unless this is set, a compiler may reorder float sums, which lets it vectorise them.
+    keeps_order = False
+
     def program(self, node: Apply) -> Program:
         """The kernel, which takes the node's inputs and returns its output."""
         raise NotImplementedError
 
-    def c_support_code(self, **kwargs: Any) -> str:
-        return _runtime()
+    def c_support_code(self, **kwargs: Any) -> list[str]:
+        return [_runtime()]
 
     def c_support_code_apply(self, node: Apply, name: str) -> str:
         functions = cpp.translate(self.program(node))
@@ -67,8 +70,8 @@ class KernelOp(PortableOp):
         )
 
     def c_compile_args(self, **kwargs: Any) -> list[str]:
-        # Sums may be reordered, as under Numba. NaN and infinity keep their meaning.
-        return ["-std=c++17", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
+        reordering = ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
+        return ["-std=c++17", *([] if self.keeps_order else reordering)]
 
     def c_no_compile_args(self, **kwargs: Any) -> list[str]:
         return ["-fno-exceptions"]

@@ -19,6 +19,7 @@ from pytensor_fastpath.backends.specialise import Program
 
 # Exactly the liberties that the C form takes: reordered sums, and fused multiply-adds.
 _jit = numba_njit(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+_strict_jit = numba_njit(fastmath=False, error_model="numpy")
 
 
 @intrinsic
@@ -83,14 +84,16 @@ _ENVIRONMENT = digest(
 
 
 @cache
-def compile_program(program: Program) -> tuple[Callable[..., Any], str]:
+def compile_program(program: Program, keeps_order: bool) -> tuple[Callable[..., Any], str]:
     namespace = {"__name__": __name__, **_PRIMITIVES}
     exec(program.source, namespace)
+    jit = _strict_jit if keeps_order else _jit
     for function in program.functions:
-        namespace[function.name] = _jit(namespace[function.name])
-    return namespace[program.entry.name], digest(program.source, _ENVIRONMENT)
+        namespace[function.name] = jit(namespace[function.name])
+    key = digest(program.source, str(keeps_order), _ENVIRONMENT)
+    return namespace[program.entry.name], key
 
 
 @register_funcify_and_cache_key(KernelOp)
 def _funcify(op: KernelOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    return compile_program(op.program(node))
+    return compile_program(op.program(node), op.keeps_order)

@@ -10,6 +10,8 @@ MISMATCH = "Shape mismatch in the gradient of a cumulative product"
 
 # From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
 LONG = 64
+# Rows under this length are added four at a time.
+SHORT = 16
 
 
 class Given(Constants):
@@ -48,22 +50,32 @@ def _along_rows(x: Array, out: Array) -> None:
             out[row, _position(step, n)] = total
 
 
+def _add_rows(x: Array, out: Array, totals: Array, step: int, count: int) -> None:
+    n = x.shape[0]
+    for c in simd_range(Given.inner if Given.inner else x.shape[1]):
+        total = totals[c]
+        for offset in range(count):
+            i = _position(step + offset, n)
+            # One name for one array: a vectoriser gives up on two that turn out to overlap.
+            total += Given.accumulator(out[i, c] if Given.inplace else x[i, c])
+            out[i, c] = total
+        totals[c] = total
+
+
 def _down_columns(x: Array, out: Array, totals: Array) -> None:
     n = x.shape[0]
-    inner = Given.inner if Given.inner else x.shape[1]
-    for c in range(inner):
+    for c in range(totals.size):
         totals[c] = 0
-    for step in range(n):
-        i = _position(step, n)
-        for c in simd_range(inner):
-            # One name for one array: a vectoriser gives up on two that turn out to overlap.
-            total = totals[c] + Given.accumulator(out[i, c] if Given.inplace else x[i, c])
-            totals[c] = total
-            out[i, c] = total
+    # A short row is done before its totals are back from memory, so take several at once.
+    blocked = n - n % 4 if totals.size < SHORT else 0
+    for step in range(0, blocked, 4):
+        _add_rows(x, out, totals, step, 4)
+    for step in range(blocked, n):
+        _add_rows(x, out, totals, step, 1)
 
 
 def running_sum(x: Array) -> Array:
-    if Given.ndim == 2 and not Given.inplace:
+    if Given.ndim == 2 and not Given.inplace:  # noqa: SIM102 (pruned at compile time)
         if not x.flags.c_contiguous:
             return _strided_running_sum(x)
     source = fold(x, Given.axis)
@@ -117,7 +129,7 @@ def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
     out = np.empty(factors.shape, Given.dtype)
     totals = np.empty(inner, np.float64)
     for o in range(factors.shape[0]):
-        zeros = 0
+        zeros = np.int64(0)
         for c in range(inner):
             totals[c] = 0
         for step in range(n):

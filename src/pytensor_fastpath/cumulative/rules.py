@@ -64,9 +64,10 @@ def cancel_flips(node: Apply, context: Context) -> Outcome:
     if not isinstance(op := op_of(sums), RunningSum):
         return None
     found = reversing_slice(node, op.axis)
+    length = sums.type.shape[op.axis]
     if found is None or mirrored(flipped, op.axis, context) is not sums:
         return None
-    index, length = found[1], sums.type.shape[op.axis]
+    index = found[1]
     if index[op.axis] == slice(None, None, -1):
         return Fired([sliced(sums, index, op.axis, None)])
     entries = None if length is None else range(length)[::-1][index[op.axis]]

@@ -1,4 +1,4 @@
-"""Triangles, changepoint matrices and risk sets, as operands: all are `rows[:, None] >= columns`."""
+"""Triangles, changepoints and risk sets, as operands: all are `rows[:, None] >= columns`."""
 
 from dataclasses import dataclass
 

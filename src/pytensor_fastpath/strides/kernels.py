@@ -8,6 +8,9 @@ from pytensor_fastpath.backends.language import Array, Constants, flat, matmul, 
 
 MISMATCH = "Shape mismatch in a matrix product: the operands' lengths differ"
 
+# Under this length, starting a loop over a row costs more than copying it.
+SHORT_ROW = 8
+
 
 class Given(Constants):
     rows: int  # the axis of an operand's rows: 1 in a batch, else 0
@@ -49,9 +52,14 @@ def _packed(x: Array) -> Array:
 
 
 def _copy(x: Array, out: Array) -> None:
-    for i in range(x.shape[0]):
+    if x.shape[1] < SHORT_ROW:
         for j in range(x.shape[1]):
-            out[i, j] = x[i, j]
+            for i in range(x.shape[0]):
+                out[i, j] = x[i, j]
+    else:
+        for i in range(x.shape[0]):
+            for j in range(x.shape[1]):
+                out[i, j] = x[i, j]
 
 
 def _scale(out: Array, alpha: Any) -> None:

@@ -54,6 +54,7 @@ class StrideGuard(KernelOp):
     """
 
     __props__ = ("stock",)
+    keeps_order = True
 
     def __init__(self, stock: Op) -> None:
         self.stock = stock
@@ -112,7 +113,7 @@ class StrideGuard(KernelOp):
 
     def c_support_code(self, **kwargs: Any) -> list[str]:
         stock = [self.stock.c_support_code(**kwargs)] if isinstance(self.stock, COp) else []
-        return [*stock, super().c_support_code(**kwargs)]
+        return [*stock, *super().c_support_code(**kwargs)]
 
     def c_code_cache_version_apply(self, node: Apply) -> tuple[Any, ...]:
         ours = super().c_code_cache_version_apply(node)
