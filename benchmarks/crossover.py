@@ -4,11 +4,15 @@ Each figure is the time of a product and its transpose, per label or per stored 
 stock's time per entry of a dense matrix that fits in the cache, where stock is at its best.
 """
 
+from functools import partial
+from unittest.mock import patch
+
 import numpy as np
 import pytensor.tensor as pt
 from scipy import sparse
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
+from pytensor_fastpath.cumulative import steps
 from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
 
 N, K = 4000, 40
@@ -37,7 +41,29 @@ def call(form, vectors, backend):
     return compiled_call(lambda: (inputs, form(*inputs), values), backend, plugin=False)
 
 
+def comparison(n, k):
+    values = [normal(n), normal(k), normal(k) + 1]
+    a, b, x = inputs = [pt.vector(shape=value.shape) for value in values]
+    out = (a[:, None] >= b) @ x
+    return inputs, [out, pt.grad((out**2).sum(), x)], values
+
+
+def sorting(backends):
+    """The crossover for `MIN_SIDE_TO_SORT`, with that guard lifted."""
+    sizes = [(2000, 16), (2000, 64), (2000, 256), (64, 64), (256, 256)]
+    heading("Speed-up of sorting over comparing", "backend", *(f"{n} x {k}" for n, k in sizes))
+    for backend in backends:
+        ratios = []
+        for size in sizes:
+            with patch.object(steps, "MIN_SIDE_TO_SORT", 0), patch.object(steps, "MIN_PAIRS", 0):
+                build = partial(comparison, *size)
+                stock, ours = microseconds([compiled_call(build, backend, on) for on in (0, 1)])
+            ratios.append(stock / ours)
+        row(backend, *ratios)
+
+
 def run(backends):
+    sorting(backends)
     heading("Prices, in dense entries", "backend", "vectors", "layer", "entry", "row")
     for backend in backends:
         for vectors in ((), (4,), (64,)):

@@ -5,7 +5,7 @@ import os
 import warnings
 from importlib import import_module
 
-SUITES = ("products", "sampling", "compiling", "crossover")
+SUITES = ("products", "strides", "cumulative", "sampling", "compiling", "crossover")
 
 
 def main():

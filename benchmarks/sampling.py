@@ -1,15 +1,29 @@
-"""Whole models through nutpie: one chain of 1000 tuning steps and 1000 draws, compile aside."""
+"""Whole models through nutpie: one chain of 500 tuning steps and 500 draws, compile aside."""
 
 import time
 from contextlib import nullcontext
 
+import numpy as np
 import nutpie
+import pymc as pm
 from timing import heading, row
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.tools.demo import simulated_model
 
-MODELS = {"county dummies, 12,000 x 400": simulated_model}
+
+def cox_model():
+    rng = np.random.default_rng(0)
+    covariates = rng.normal(size=(2000, 8))
+    times, events = rng.exponential(np.exp(-covariates[:, 0])).round(3), rng.random(2000) < 0.7
+    with pm.Model() as model:
+        risk = covariates @ pm.Normal("b", shape=8)
+        at_risk = (times >= times[:, None]).astype(float) @ pm.math.exp(risk)
+        pm.Potential("partial", (events * (risk - pm.math.log(at_risk))).sum())
+    return model
+
+
+MODELS = {"county dummies, 12,000 x 400": simulated_model, "Cox risk sets, 2000 rows": cox_model}
 
 
 def seconds(build, plugin):
@@ -18,7 +32,7 @@ def seconds(build, plugin):
     options = {"chains": 1, "seed": 1, "progress_bar": False}
     nutpie.sample(model, draws=5, tune=5, **options)
     start = time.perf_counter()
-    nutpie.sample(model, draws=1000, tune=1000, **options)
+    nutpie.sample(model, draws=500, tune=500, **options)
     return time.perf_counter() - start
 
 

@@ -82,7 +82,7 @@ def test_spellings(product, shape, constant, rng):
 
 
 @pytest.mark.parametrize("compare", [pt.ge, pt.gt, pt.le, pt.lt])
-@pytest.mark.parametrize("shapes", [(None, None), (70, None), (70, 90), (90, 70)])
+@pytest.mark.parametrize("shapes", [(None, None), (150, None), (150, 190), (190, 150)])
 def test_comparisons_with_ties_and_nan(compare, shapes, rng):
     pool = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 2, 3]
     a, b = (rng.choice(pool, n or 9) for n in shapes)

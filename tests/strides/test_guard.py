@@ -11,7 +11,16 @@ from pytensor.tensor.blas import Gemv
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from tests.helpers import MODES, assert_same, check, compiled, like, our_ops, with_gradient
+from tests.helpers import (
+    MODES,
+    assert_same,
+    check,
+    compiled,
+    like,
+    our_ops,
+    run_python,
+    with_gradient,
+)
 
 LAYOUTS = [
     lambda x: x,
@@ -56,7 +65,7 @@ def test_every_layout(name, dtype, native, rng):
     inputs = [pt.tensor(dtype=dtype, shape=(None,) * len(shape)) for shape in shapes(2, 2, 2)]
     fn = compiled(inputs, product(*inputs), native)
     if name != "ger":  # 3.4 has no such Op
-        assert guarded(fn) == (native == "c" or compat.NUMBA_COPIES_REVERSED)
+        assert guarded(fn) == (native == "c" or name == "batched" or compat.NUMBA_COPIES_REVERSED)
     for size, first, second in itertools.product(SIZES, LAYOUTS, LAYOUTS):
         a, b, z = (rng.normal(size=shape).astype(dtype) for shape in shapes(*size))
         # Numba compiles anew for each layout type, so there all operands are strided.
@@ -101,6 +110,21 @@ def test_flips_in_the_graph_and_aliased_operands(backend, rng):
     a = like(values)
     out = pt.exp(a)[::-1] @ a[:, ::-1] + a
     check({a: values}, with_gradient(out, a), backend)
+
+
+def test_without_a_blas():
+    code = """
+        import numpy as np, pytensor, pytensor.tensor as pt, pytensor_fastpath
+        a, b, x = pt.dmatrix(), pt.dmatrix(), pt.dvector()
+        fn = pytensor.function([a, b, x], [a @ x, a @ b], mode=pytensor.compile.Mode("cvm"))
+        m = np.arange(6.0).reshape(2, 3)
+        for v in (m, m[::-1], np.broadcast_to(m[0], (2, 3))):
+            np.testing.assert_equal(fn(v, m.T, m[1]), [v @ m[1], v @ m.T])
+        print(sum(hasattr(thunk, "cthunk") and "Guard" in str(node.op)
+                  for thunk, node in zip(fn.vm.thunks, fn.vm.nodes)))
+    """
+    flags = f"blas__ldflags=,base_compiledir={pytensor.config.base_compiledir}"
+    assert run_python(code, PYTENSOR_FLAGS=flags) == "2"
 
 
 def test_reports_itself():

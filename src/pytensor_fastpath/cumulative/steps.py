@@ -29,6 +29,7 @@ from pytensor_fastpath.remarks import Declined
 # Sorting and searching at run time beats comparing all pairs from about this many on each side.
 # `benchmarks/crossover.py` measures it.
 MIN_SIDE_TO_SORT = 64
+MIN_PAIRS = 2**14
 
 _TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
 
@@ -101,9 +102,11 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
     if _is_counting(a) and _is_counting(b):
         steps = _steps_by_counting(a.astype("int64"), b, strict)
-    elif min(lengths, default=MIN_SIDE_TO_SORT) < MIN_SIDE_TO_SORT:
+    elif any(n < MIN_SIDE_TO_SORT for n in lengths) or (
+        len(lengths) == 2 and lengths[0] * lengths[1] < MIN_PAIRS
+    ):
         # Constants are folded and judged as such, before a refusal here is reported.
-        return Declined(f"one side has under {MIN_SIDE_TO_SORT} values: comparing beats sorting")
+        return Declined("with so few values on a side, comparing beats sorting")
     else:
         steps = _steps_by_sorting(a.astype(dtype), b.astype(dtype), strict)
     return steps if axes[0] < axes[1] else steps.T

@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.backends.language import Array, Constants, flat, matmul, simd_range
+from pytensor_fastpath.backends.language import Array, Constants, flat, fold, matmul, simd_range
 
 MISMATCH = "Shape mismatch in a matrix product: the operands' lengths differ"
-
-# Under this length, starting a loop over a row costs more than copying it.
-SHORT_ROW = 8
 
 
 class Given(Constants):
@@ -22,7 +19,7 @@ def _direction(stride: int, worthwhile: bool) -> int:
 
 
 def product(a: Array, b: Array) -> Array:
-    """Run BLAS on forward views, so that a flip costs a copy of the smaller array it touches."""
+    """Run BLAS on forward views, so that a flip costs a pass over the smaller array it touches."""
     m = a.shape[Given.rows]
     k = a.shape[Given.rows + 1]
     n = b.shape[Given.rows + 1]
@@ -33,33 +30,43 @@ def product(a: Array, b: Array) -> Array:
     inner = _direction(a.strides[Given.rows + 1] if m >= n else b.strides[Given.rows], True)
     if Given.rows:
         batch = matmul(a[:, ::rows, ::inner], b[:, ::inner, ::columns])
-        return _packed(batch[:, ::rows, ::columns])
+        return _flipped(batch, rows, columns)
     else:
-        return _packed(matmul(a[::rows, ::inner], b[::inner, ::columns])[::rows, ::columns])
+        return _flipped(matmul(a[::rows, ::inner], b[::inner, ::columns]), rows, columns)
 
 
-def _packed(x: Array) -> Array:
-    """A contiguous result. NumPy's own copy is slow on the short rows that are usual here."""
-    if x.flags.c_contiguous:
-        return np.ascontiguousarray(x)
-    out = np.empty(x.shape, x.dtype)
-    if Given.rows:
-        for i in range(x.shape[0]):
-            _copy(x[i], out[i])
+def _flipped(x: Array, rows: int, columns: int) -> Array:
+    """Flip in place, so that the result is contiguous."""
+    if rows < 0:
+        _reverse(fold(x, Given.rows))
+    if columns < 0:
+        _reverse(fold(x, Given.rows + 1))
+    return x
+
+
+def _reverse(x: Array) -> None:
+    # Starting a loop costs more than moving a short row, so those lengths are spelled out.
+    width = x.shape[2]
+    if width == 1:
+        _swap_rows(x, 1)
+    elif width == 2:
+        _swap_rows(x, 2)
+    elif width == 3:
+        _swap_rows(x, 3)
+    elif width == 4:
+        _swap_rows(x, 4)
     else:
-        _copy(x, out)
-    return out
+        _swap_rows(x, width)
 
 
-def _copy(x: Array, out: Array) -> None:
-    if x.shape[1] < SHORT_ROW:
-        for j in range(x.shape[1]):
-            for i in range(x.shape[0]):
-                out[i, j] = x[i, j]
-    else:
-        for i in range(x.shape[0]):
-            for j in range(x.shape[1]):
-                out[i, j] = x[i, j]
+def _swap_rows(x: Array, width: int) -> None:
+    for o in range(x.shape[0]):
+        for i in range(x.shape[1] // 2):
+            opposite = np.uint64(x.shape[1] - 1 - i)
+            for j in simd_range(width):
+                kept = x[o, i, j]
+                x[o, i, j] = x[o, opposite, j]
+                x[o, opposite, j] = kept
 
 
 def _scale(out: Array, alpha: Any) -> None:

@@ -14,6 +14,7 @@ from pytensor.link.numba.dispatch.basic import (
 from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.math import Dot
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.backends.kernel_op import digest
 from pytensor_fastpath.backends.numba_dispatch import compile_program
 from pytensor_fastpath.strides.ops import StrideGuard
@@ -31,12 +32,19 @@ def _stride_guard(op: StrideGuard, node: Apply, **kwargs: Any) -> tuple[Callable
 
     @overload(by_layout)
     def _choose(a: Any, b: Any) -> Any:
-        chosen = kernel if "A" in (a.layout, b.layout) else stock
+        strided = "A" in (a.layout, b.layout)
+        # Where stock reads other strides in place, the kernel takes only reversed operands.
+        always = compat.NUMBA_COPIES_REVERSED
 
-        def run(a: Any, b: Any) -> Any:
-            return chosen(a, b)
+        def run_stock(a: Any, b: Any) -> Any:
+            return stock(a, b)
 
-        return run
+        def run_either(a: Any, b: Any) -> Any:
+            if always or min(a.strides) < 0 or min(b.strides) < 0:
+                return kernel(a, b)
+            return stock(a, b)
+
+        return run_either if strided else run_stock
 
     @numba_njit
     def stride_guard(a: Any, b: Any) -> Any:

@@ -1,11 +1,13 @@
 """A stock product, behind a check of its operands' strides."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.link.c.op import COp
 from pytensor.tensor.blas import BatchedDot, Dot22, Dot22Scalar, Gemm, Gemv
 from pytensor.tensor.math import Dot
@@ -88,10 +90,11 @@ class StrideGuard(KernelOp):
         self, node: Apply, name: str, inputs: Sequence[str], outputs: Sequence[str], sub: Any
     ) -> str:
         kernel = super().c_code(node, name, inputs, outputs, sub)
-        if not isinstance(self.stock, COp):
-            return kernel  # stock would go through Python, which is slower on any strides
-        stock = self.stock.c_code(node, name, inputs, outputs, sub)
-        return f"if ({self._c_test(node, inputs)}) {{ {kernel} }} else {{ {stock}\n}}"
+        if isinstance(self.stock, COp):
+            with suppress(NotImplementedError, MethodNotDefined):
+                stock = self.stock.c_code(node, name, inputs, outputs, sub)
+                return f"if ({self._c_test(node, inputs)}) {{ {kernel} }} else {{ {stock}\n}}"
+        return kernel  # with no BLAS stock goes through Python, which is slower on any strides
 
     def _c_test(self, node: Apply, names: Sequence[str]) -> str:
         form = form_of(self.stock)
@@ -109,6 +112,8 @@ class StrideGuard(KernelOp):
         return self.stock.params_type  # an AttributeError means that there are none
 
     def get_params(self, node: Apply) -> Any:
+        if not isinstance(self.stock, COp):
+            raise MethodNotDefined("get_params")
         return self.stock.get_params(node)
 
     def c_support_code(self, **kwargs: Any) -> list[str]:

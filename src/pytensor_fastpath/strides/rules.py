@@ -1,6 +1,7 @@
 """Products get a stride check wherever stock is slow or wrong on an operand they may receive."""
 
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
@@ -13,8 +14,7 @@ from pytensor_fastpath.strides.ops import FORMS, StrideGuard, form_of
 @rule("strides", tracks=list(FORMS), stages=[Stage.FINAL])
 def guard_strides(node: Apply, context: Context) -> Outcome:
     """a[::-1] @ b -> (a @ b)[::-1], and likewise on any axis, decided by the strides at run time"""
-    numba_is_slow = context.backend is Backend.NUMBA and compat.NUMBA_COPIES_REVERSED
-    if not (context.backend is Backend.C or numba_is_slow):
+    if not _stock_is_slow(node, context.backend):
         return None
     if node.outputs[0].dtype not in FLOATS or any(
         x.dtype != node.outputs[0].dtype for x in node.inputs if x.ndim
@@ -27,6 +27,16 @@ def guard_strides(node: Apply, context: Context) -> Outcome:
     kind = "broadcast" if form.takes_reversed else "reversed or strided"
     outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
     return Fired(outputs, f"{node.op} checks for {kind} operands as it runs", operands)
+
+
+def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
+    if backend is not Backend.NUMBA:
+        return backend is Backend.C
+    if compat.NUMBA_COPIES_REVERSED:
+        return True
+    # Newer stock loses only a sixth, and only on batches. A transposed operand, as in a gradient,
+    # would have the kernel compiled on every run without ever being reversed.
+    return isinstance(node.op, BatchedDot) and all(x.owner is None for x in node.inputs)
 
 
 def _may_be_hostile(x: Variable, takes_reversed: bool) -> bool:
