@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from tests.helpers import compiled
+from tests.helpers import MODES, compiled
 
 DUMMIES = np.eye(100)[np.arange(1000) % 100]
 
@@ -17,7 +17,7 @@ def test_a_model():
         line = inspect.currentframe().f_lineno - 1
         mean += pm.Data("D", DUMMIES) @ pm.Normal("b", shape=100)
         pm.Normal("y", mean, observed=np.zeros(1000))
-    explanation = fastpath.explain(model)
+    explanation = fastpath.explain(model, MODES["python"])
     value = explanation.fired[0]
     assert (value.family, value.rule) == ("products", "sparse_constant_product")
     assert (value.shapes[0], value.bytes_before, value.bytes_after) == ((1000, 100), 800_000, 1000)
