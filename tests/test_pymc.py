@@ -120,3 +120,13 @@ def test_either_import_order(order):
         print(model.logp().dprint(file="str").count("Gather"))
     """
     assert int(run_python(code)) > 0
+
+
+def test_a_parameter_that_is_only_compared_has_a_zero_gradient(rng):
+    t = np.linspace(0, 1, 500)
+    with pm.Model() as model:
+        changes, steps = pm.Normal("changes", shape=80), pm.Normal("steps", shape=80)
+        pm.Normal("y", (pt.as_tensor(t)[:, None] >= changes) @ steps, observed=t)
+    gradient = pt.grad(model.datalogp, model.rvs_to_values[changes])
+    fn = compiled(model.value_vars, gradient)
+    assert not fn(rng.random(80), rng.random(80)).any()

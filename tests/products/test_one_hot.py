@@ -246,3 +246,10 @@ def test_declines_complex_numbers():
 def test_declines_two_blocks_of_unknown_width():
     joined = pt.concatenate([pt.dmatrix(), by_eye(pt.lvector()), pt.dmatrix()], axis=1)
     assert "specify_shape" in reasons(joined @ pt.dvector())
+
+
+def test_a_scaled_condition_still_hides_an_infinity():
+    i, keep, x = pt.lvector(), pt.vector(dtype="bool"), pt.dvector()
+    mask = pt.eq(i[:, None], pt.arange(3)) * keep[:, None]
+    values = {i: np.array([0, 1, 1]), keep: np.array([1, 0, 1], bool), x: np.array([1, np.inf, 2])}
+    check(values, [pt.where(mask, x[:, None], 0).sum(0)])

@@ -11,16 +11,25 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.cumulative.ops import RunningSum
-from pytensor_fastpath.patterns import is_whole, op_of, scalar_op_of, scalar_value, static_slice
+from pytensor_fastpath.patterns import (
+    FLOATS,
+    is_whole,
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    static_slice,
+)
 from pytensor_fastpath.rule import Context
 
+# Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
+_DTYPES = (*FLOATS, "int64")
 _MAX_DEPTH = 12
 _REVERSED = slice(None, None, -1)
 
 
 def running_sum_of(node: Apply) -> RunningSum | None:
-    """The node's Op as a `RunningSum`, if it is one or is stock's cumsum."""
-    if isinstance(node.op, CumOp) and node.op.mode == "add":
+    """The node's Op as a `RunningSum`, if it is one or is a stock cumsum that it can replace."""
+    if isinstance(node.op, CumOp) and node.op.mode == "add" and node.inputs[0].dtype in _DTYPES:
         return RunningSum(node.op.axis)
     return node.op if isinstance(node.op, RunningSum) else None
 

@@ -33,6 +33,10 @@ class RunningSum(LinearMap):
             self.destroy_map = {0: [0]}
 
     def make_node(self, x: Variable) -> Apply:
+        if x.dtype not in (*FLOATS, *INTEGERS):
+            raise TypeError(
+                f"x must hold integers, float32 or float64, not {x.dtype}; cast it first"
+            )
         return self._node([x], x.type.shape[self.axis])
 
     def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
@@ -95,8 +99,6 @@ def reverse_cumsum(x: Any, axis: int | None = None) -> Variable:
     With no axis, `x` is flattened first. The result is contiguous and has the dtype of `x`.
     """
     x = pt.as_tensor(x)
-    if x.dtype not in (*FLOATS, *INTEGERS):
-        raise TypeError(f"x must hold integers, float32 or float64, not {x.dtype}; cast it first")
     if axis is None:
         x, axis = x.ravel(), 0
     return RunningSum(normalize_axis_index(axis, x.ndim), reverse=True)(x)

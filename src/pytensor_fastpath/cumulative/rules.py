@@ -22,8 +22,6 @@ from pytensor_fastpath.patterns import FLOATS, op_of
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, Stage, rule
 
-# Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
-_SUMMED_DTYPES = (*FLOATS, "int64")
 _COMPILING = (Stage.EARLY, Stage.LATE)
 
 
@@ -43,7 +41,7 @@ def staircase_product(node: Apply, context: Context) -> Outcome:
 def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     """cumsum(x[::-1]) -> reverse_cumsum(x)[::-1], if a flip follows that cancels the new one"""
     [x], [out], op = node.inputs, node.outputs, running_sum_of(node)
-    if op is None or x.dtype not in _SUMMED_DTYPES:
+    if op is None:
         return None
     flips = (reversing_slice(client, op.axis) for client in context.clients(out))
     if not any(found and found[0] is out for found in flips):
@@ -116,9 +114,9 @@ def _broadcast(factors: Factors, like: Variable) -> Variable:
 def cumsum_kernel(node: Apply, context: Context) -> Outcome:
     """cumsum(x) -> the same, by a loop that runs at memory speed on any axis"""
     [x], op = node.inputs, running_sum_of(node)
-    if op is None or context.backend not in (Backend.C, Backend.NUMBA):
+    if node.op.mode != "add" or context.backend not in (Backend.C, Backend.NUMBA):
         return None
-    if x.dtype not in _SUMMED_DTYPES:
+    if op is None:
         return Declined(f"there is no kernel for {x.dtype}", "cast to int64 or a float", [x])
     return Fired([op(x)], "cumsum by a faster kernel", [x])
 

@@ -60,7 +60,7 @@ def _scaled(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
         if base is matrix or any(len(varying_axes(factor)) > 1 for factor in others):
             return None
         inner_use = through_product(use, matrix.dtype, others)
-        if inner_use is None or (others and use.binary_only):
+        if inner_use is None or (others and (use.binary_only or use.skips_zeros)):
             return None
         found = describe(base, inner_use, recognise)
         if not (isinstance(found, Operand) and others):

@@ -77,7 +77,7 @@ def factorise(x: Variable, depth: int = _MAX_DEPTH) -> Factors:
             return factors
         case ps.TrueDiv(), [numerator, denominator]:
             return inner(numerator) * Factors(below=(denominator,))
-        case ps.Neg(), [operand]:
+        case ps.Neg(), [operand] if not x.dtype.startswith("uint"):
             return inner(operand) * Factors((pt.constant(-1, dtype="int8"),))
         case ps.Second(), [_, value]:  # how a gradient broadcasts
             return inner(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor import config
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
@@ -67,15 +68,16 @@ class LinearMap(KernelOp):
         return [(*shapes[0][: self.axis], self.rows(node, shapes), *shapes[0][self.axis + 1 :])]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], *([x.dtype.startswith("float")] for x in node.inputs[1:])]
+        return [[x.ndim > 0] for x in node.inputs]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        structure = [
-            grad_not_implemented(self, n, x)
-            if x.dtype.startswith("float")
-            else DisconnectedType()()
-            for n, x in enumerate(inputs[1:], start=1)
-        ]
+        def by_structure(n: int, x: Variable) -> Variable:
+            if x.dtype.startswith("float"):
+                return grad_not_implemented(self, n, x)
+            # Labels may come from comparing a parameter, whose gradient is zero, not missing.
+            return x.zeros_like(config.floatX) if x.ndim else DisconnectedType()()
+
+        structure = [by_structure(n, x) for n, x in enumerate(inputs[1:], start=1)]
         gradient = self.transposed(cotangents[0], *inputs[1:])
         return [pt.specify_shape(gradient, inputs[0].type.shape), *structure]
 

@@ -84,7 +84,8 @@ class Explanation(Sequence[Remark]):
 
 
 def _shape(shape: remarks.Shape) -> str:
-    return "x".join("?" if length is None else str(length) for length in shape) or "scalar"
+    lengths = ("?" if length is None else str(length) for length in shape if length != 1)
+    return "x".join(lengths) or "scalar"
 
 
 def _size(count: int | None) -> str:
