@@ -6,6 +6,7 @@ Importing the package switches them on.
 from pytensor_fastpath import activation
 from pytensor_fastpath.activation import mode
 from pytensor_fastpath.cumulative.ops import reverse_cumsum
+from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.products.functions import gather, scatter_add
 from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
 from pytensor_fastpath.tools.explain import explain
@@ -20,6 +21,7 @@ __all__ = [
     "mode",
     "reverse_cumsum",
     "scatter_add",
+    "sqdist",
 ]
 
 activation.install()

@@ -8,10 +8,10 @@ from typing import Any
 import pytensor
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.gradient import DisconnectedType
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable, equal_computations
 from pytensor.graph.fg import FunctionGraph
-from pytensor.link.c.op import COp
-from pytensor.tensor import subtensor
+from pytensor.graph.op import Op
+from pytensor.tensor import special, subtensor
 from pytensor.tensor.type_other import MakeSlice, SliceType
 
 TESTED_VERSIONS = ((2, 38), (3, 4))
@@ -34,10 +34,18 @@ NUMBA_COPIES_REVERSED = _OLD
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
 
+# Ops that only one version has. An empty tuple matches nothing.
+SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
+LOGSUMEXP: tuple[type, ...] = () if _OLD else (special.LogSumExp,)
+_symbolic = None if _OLD else import_module("pytensor.tensor.symbolic")
+FUSIBLE_GRAPHS: tuple[type, ...] = (
+    (_symbolic.FusibleSymbolicOp, _symbolic.FusibleSymbolicOpDerivative) if _symbolic else ()
+)
+
 __all__ = ["Function", "inline_ofg_node"]
 
 
-class PortableOp(COp):
+class Portable(Op):
     """An Op that defines `output_shapes`, `pullback` and `pushforward` as 3.4 spells them."""
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
@@ -97,3 +105,21 @@ def join_parts(node: Apply) -> tuple[int | None, list[Variable]]:
         return node.op.axis, list(node.inputs)
     axis, *parts = node.inputs
     return (int(axis.data) % parts[0].ndim if isinstance(axis, Constant) else None), parts
+
+
+def max_or_minus_infinity(x: Variable, axis: Any) -> Variable:
+    """The maximum as softmax takes it, with its axes kept. On 2.38 an empty one raises."""
+    return x.max(axis, keepdims=True, **({} if _OLD else {"initial": float("-inf")}))
+
+
+def is_gradient_of(client: Apply, node: Apply) -> bool:
+    """Whether `client` is what differentiating the `OpFromGraph` in `node` makes."""
+    differentiate = node.op.L_op if _OLD else node.op.pullback
+    gradients = differentiate(node.inputs, node.outputs, client.inputs[-1:])
+    expected = next((g.owner.op for g in gradients if hasattr(g.type, "dtype")), None)
+    if not hasattr(expected, "inner_outputs") or len(expected.inner_outputs) != len(client.outputs):
+        return False
+    graphs = [(op.inner_outputs, op.inner_inputs) for op in (expected, client.op)]
+    return expected == client.op or equal_computations(
+        graphs[0][0], graphs[1][0], graphs[0][1], graphs[1][1]
+    )

@@ -33,6 +33,7 @@ class RulePass(GraphRewriter):
 
     def __init__(self, stage: Stage, rules: Sequence[Rule], tags: Sequence[str] = ()) -> None:
         self.stage = stage
+        self.names = {rule.name for rule in rules}
         self.rules = [rule for rule in rules if stage in rule.stages]
         self.tracks = tuple({op_type for rule in self.rules for op_type in rule.tracks})
         self.tags = frozenset(tags)
@@ -46,7 +47,7 @@ class RulePass(GraphRewriter):
         remarks.BY_GRAPH.setdefault(fgraph, [])
         if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             return
-        context = Context(fgraph, self.stage, self._backend(fgraph))
+        context = Context(fgraph, self.stage, self._backend(fgraph), runs=self.names.__contains__)
         if context.backend is None and self.stage is not Stage.MODEL:
             return
         # A replacement may make new work for a rule, as an opened einsum does.
@@ -61,6 +62,8 @@ class RulePass(GraphRewriter):
                 if offered.get(node) != node.inputs:
                     offered[node] = list(node.inputs)
                     changed |= self._rewrite(node, context, refusals)
+            if changed and any(rule.repeats for rule in self.rules):
+                offered.clear()
         for (node, rule), refusal in refusals.items():
             # Until its last stage a rule may still fire, so only that refusal is news.
             if node in fgraph.apply_nodes and self.stage is max(rule.stages):
@@ -89,13 +92,15 @@ class RulePass(GraphRewriter):
             if isinstance(outcome, Declined):
                 refusals[node, rule] = outcome
             elif isinstance(outcome, Fired):
-                return self._replace(node, context.fgraph, rule, outcome)
+                changed = self._replace(node, context.fgraph, rule, outcome)
+                context.version += changed
+                return changed
         return False
 
     def _replace(self, node: Apply, fgraph: FunctionGraph, rule: Rule, fired: Fired) -> bool:
         if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
             return False
-        pairs = list(zip(node.outputs, fired.outputs, strict=True))
+        pairs = list(zip(fired.replaces or node.outputs, fired.outputs, strict=True))
         for old, new in pairs:
             if new.owner is not None:
                 copy_stack_trace(old, new)

@@ -4,8 +4,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
 
@@ -33,6 +35,14 @@ def scalar_value(x: Variable | int | None) -> Any:
         return np.asarray(pt.get_underlying_scalar_constant_value(x)).item()
     except NotScalarConstantError:
         return None
+
+
+def is_zeros(x: Variable) -> bool:
+    if isinstance(scalar_op_of(x), ps.Second):
+        return is_zeros(x.owner.inputs[1])
+    if isinstance(op_of(x), Alloc):
+        return is_zeros(x.owner.inputs[0])
+    return not x.data.any() if isinstance(x, Constant) else scalar_value(x) == 0
 
 
 def is_whole(index: Any) -> bool:

@@ -28,6 +28,7 @@ class Fired:
     operands: Sequence[Variable] = ()
     bytes_before: int | None = None
     bytes_after: int | None = None
+    replaces: Sequence[Variable] | None = None  # in this order, if not the node's outputs
 
 
 @dataclass(frozen=True)

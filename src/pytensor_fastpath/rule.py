@@ -24,6 +24,7 @@ class Stage(enum.IntEnum):
     MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
     EARLY = enum.auto()  # before constants are folded
     LATE = enum.auto()  # on the canonical graph, before BLAS Ops appear
+    FUSION = enum.auto()  # right after that, on what those rules leave
     FINAL = enum.auto()  # after the in-place rewrites
 
 
@@ -31,12 +32,14 @@ class Stage(enum.IntEnum):
 BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY, Stage.LATE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     fgraph: FunctionGraph
     stage: Stage
     backend: Backend | None
     memo: dict[Any, Any] = field(default_factory=dict)  # shared by the rules of one pass
+    version: int = 0  # how often the pass has changed the graph
+    runs: Callable[[str], bool] = lambda name: True  # whether the mode has the rule of that name
 
     def clients(self, variable: Variable) -> list[Apply]:
         return [client for client, _ in self.fgraph.clients[variable]]
@@ -52,12 +55,13 @@ class Rule:
     tracks: tuple[type, ...]
     stages: tuple[Stage, ...]
     transform: Transform
+    repeats: bool = False  # it looks beyond the node, so any change offers the node again
 
 
 def rule(
-    family: str, tracks: Sequence[type], stages: Sequence[Stage]
+    family: str, tracks: Sequence[type], stages: Sequence[Stage], repeats: bool = False
 ) -> Callable[[Transform], Rule]:
     """Make a rule that sees the nodes whose Op is of a type in `tracks`."""
     return lambda transform: Rule(
-        family, transform.__name__, tuple(tracks), tuple(stages), transform
+        family, transform.__name__, tuple(tracks), tuple(stages), transform, repeats
     )

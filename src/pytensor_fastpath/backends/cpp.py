@@ -3,6 +3,7 @@
 import ast
 import json
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 
 from pytensor_fastpath.backends.specialise import Program
 
@@ -10,20 +11,29 @@ _OPERATORS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "/", ast.Mod: "%"},
     **{ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.LShift: "<<", ast.RShift: ">>"},
     **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
-    **{ast.And: "&&", ast.Or: "||", ast.Not: "!", ast.USub: "-"},
+    **{ast.And: "&&", ast.Or: "||", ast.Not: "!", ast.USub: "-", ast.Invert: "~"},
 }
 
 
 def translate(program: Program) -> str:
-    return "\n".join(line for f in program.functions for line in _function(f, f is program.entry))
+    *helpers, entry = program.functions
+    functions = [*helpers, _ReturnsArrays().visit(deepcopy(entry))]
+    return "\n".join(line for function in functions for line in _function(function))
 
 
-def _function(function: ast.FunctionDef, is_entry: bool) -> Iterator[str]:
+class _ReturnsArrays(ast.NodeTransformer):
+    def visit_Return(self, node: ast.Return) -> ast.Return:
+        assert node.value is not None
+        arrays = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+        return ast.Return(ast.Call(ast.Name("results"), arrays, []))
+
+
+def _function(function: ast.FunctionDef) -> Iterator[str]:
     names = [argument.arg for argument in function.args.args]
     yield f"template <{', '.join(f'class Type_{name}' for name in names)}>"
     parameters = ", ".join(f"Type_{name} {name}" for name in names)
-    result = "Results" if is_entry else "auto"
-    yield f"static inline {result} {function.name}(Arena& arena, {parameters}) {{"
+    linkage = "FASTPATH_INLINE" if function.decorator_list else "static inline"
+    yield f"{linkage} auto {function.name}(Arena& arena, {parameters}) {{"
     yield from _block(function.body, set(names))
     yield "}"
 
@@ -90,7 +100,7 @@ def _expression(node: ast.expr) -> str:
         case ast.Constant(int(value)):
             return f"npy_intp({value})"
         case ast.Constant(float(value)):
-            return value.hex()
+            return f"({value.hex().replace('inf', 'HUGE_VAL').replace('nan', 'double(NAN)')})"
         case ast.Name(name):
             return name
         case ast.Tuple(items):

@@ -7,17 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
+from pytensor.link.c.op import COp
 
 from pytensor_fastpath.backends import cpp
 from pytensor_fastpath.backends.specialise import Program
-from pytensor_fastpath.compat import PortableOp
+from pytensor_fastpath.backends.vectors import LIBRARY
+from pytensor_fastpath.compat import Portable
 
 _CALL = """
 try {{
     fastpath::Arena arena;
-    PyArrayObject* result = fastpath::{function}(arena, {arguments}).array;
-    Py_XDECREF({output});
-    {output} = result;
+    auto results = fastpath::{function}(arena, {arguments});
+    PyArrayObject** outputs[] = {{{outputs}}};
+    for (size_t n = 0; n < results.size(); n++) {{
+        Py_INCREF(results[n]);
+        Py_XDECREF(*outputs[n]);
+        *outputs[n] = results[n];
+    }}
 }} catch (const fastpath::Failure& failure) {{
     if (failure.type) PyErr_SetString(failure.type, failure.message);
 }}
@@ -32,7 +38,9 @@ def digest(*sources: str) -> str:
 
 @cache
 def _runtime() -> str:
-    return Path(__file__).with_name("runtime.hpp").read_text()
+    headers = (Path(__file__).with_name(name) for name in ("runtime.hpp", "vectors.hpp"))
+    library = " ".join(f"FASTPATH_LANEWISE({name})" for name in LIBRARY)
+    return "".join(map(Path.read_text, headers)) + f"namespace fastpath {{ {library} }}\n"
 
 
 def c_view(variable: Variable, name: str) -> str:
@@ -40,14 +48,14 @@ def c_view(variable: Variable, name: str) -> str:
     return f"fastpath::Array<fastpath::np::{element}, {variable.ndim}, false>::of({name})"
 
 
-class KernelOp(PortableOp):
-    """An Op with one output. Subclasses give `program`, and a NumPy reference in `perform`."""
+class KernelOp(Portable, COp):
+    """Subclasses give `program`, and a NumPy reference in `perform`."""
 
     # Unless this is set, a compiler may reorder float sums, which lets it vectorise them.
     keeps_order = False
 
     def program(self, node: Apply) -> Program:
-        """The kernel, which takes the node's inputs and returns its output."""
+        """The kernel, which takes the node's inputs and returns its output, or a tuple of them."""
         raise NotImplementedError
 
     def c_support_code(self, **kwargs: Any) -> list[str]:
@@ -65,13 +73,13 @@ class KernelOp(PortableOp):
         return _CALL.format(
             function=f"{name}::{entry.name}",
             arguments=", ".join(arguments),
-            output=outputs[0],
+            outputs=", ".join(f"&{output}" for output in outputs),
             fail=sub["fail"],
         )
 
     def c_compile_args(self, **kwargs: Any) -> list[str]:
         reordering = ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
-        return ["-std=c++17", *([] if self.keeps_order else reordering)]
+        return ["-std=c++17", *(["-ffp-contract=off"] if self.keeps_order else reordering)]
 
     def c_no_compile_args(self, **kwargs: Any) -> list[str]:
         return ["-fno-exceptions"]

@@ -3,15 +3,21 @@
 docs/kernels.md lists the subset. Each primitive here has a twin in `runtime.hpp`.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Array = np.ndarray[Any, Any]
+F = TypeVar("F")
 
 
 class Constants:
     """Subclass this to declare the values that kernels are specialised on, as annotations."""
+
+
+def inlined(function: F) -> F:
+    """Marks a helper that must be inlined, as one that takes vectors must to be fast."""
+    return function
 
 
 # A loop in which no iteration reads memory that another writes.
@@ -47,3 +53,8 @@ def fold(x: Array, axis: int) -> Array:
         elif d > axis:
             inner *= x.shape[d]
     return np.ascontiguousarray(x).reshape((outer, x.shape[axis], inner))
+
+
+def address(x: Array) -> int:
+    """Where the first entry lies in memory."""
+    return np.int64(x.ctypes.data)  # type: ignore[return-value]

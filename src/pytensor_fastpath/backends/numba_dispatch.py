@@ -13,13 +13,16 @@ from numba.extending import intrinsic
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pytensor_fastpath.backends import language
+from pytensor_fastpath.backends import language, numba_vectors
 from pytensor_fastpath.backends.kernel_op import KernelOp, digest
 from pytensor_fastpath.backends.specialise import Program
 
 # Exactly the liberties that the C form takes: reordered sums, and fused multiply-adds.
 _jit = numba_njit(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 _strict_jit = numba_njit(fastmath=False, error_model="numpy")
+_inlining_jit = numba.njit(
+    fastmath=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True
+)
 
 
 @intrinsic
@@ -76,10 +79,15 @@ _PRIMITIVES = {
     "matmul": _matmul,
     "flat": _jit(language.flat),
     "fold": _jit(language.fold),
+    "address": _jit(language.address),
+    "inlined": language.inlined,
+    **numba_vectors.PRIMITIVES,
 }
 # All that shapes a kernel's machine code, besides its own source.
 _ENVIRONMENT = digest(
-    inspect.getsource(language), Path(__file__).read_text(), str(numba.config.BOUNDSCHECK)
+    *map(inspect.getsource, (language, numba_vectors)),
+    Path(__file__).read_text(),
+    str((numba.config.BOUNDSCHECK, numba_vectors.VECTOR_BITS)),
 )
 
 
@@ -89,7 +97,8 @@ def compile_program(program: Program, keeps_order: bool) -> tuple[Callable[..., 
     exec(program.source, namespace)
     jit = _strict_jit if keeps_order else _jit
     for function in program.functions:
-        namespace[function.name] = jit(namespace[function.name])
+        wrap = _inlining_jit if function.decorator_list else jit
+        namespace[function.name] = wrap(namespace[function.name])
     key = digest(program.source, str(keeps_order), _ENVIRONMENT)
     return namespace[program.entry.name], key
 

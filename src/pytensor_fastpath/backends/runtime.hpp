@@ -207,12 +207,11 @@ struct Array {
   }
 };
 
-// What a kernel's entry returns: a new reference, whatever the layout of the view.
-struct Results {
-  PyArrayObject* array;
-  template <class E, int N, bool Contiguous>
-  Results(Array<E, N, Contiguous> view) : array(view.to_numpy()) {}
-};
+// What a kernel's entry returns: arrays that its arena owns, whatever the layout of the views.
+template <class... Views>
+std::vector<PyArrayObject*> results(Arena& arena, Views... views) {
+  return {arena.keep(views.to_numpy())...};
+}
 
 namespace np {
 
@@ -301,6 +300,11 @@ Array<E, N, true> matmul(Arena& arena, Array<E, N, A> a, Array<E, N, B> b) {
   PyObject* product = N == 2 ? PyArray_MatrixProduct2(left, right, nullptr)
                              : PyNumber_MatrixMultiply(left, right);
   return np::ascontiguousarray(arena, Array<E, N, false>::of(arena.keep(product)));
+}
+
+template <class View>
+npy_intp address(Arena&, View x) {
+  return reinterpret_cast<npy_intp>(x.data);
 }
 
 template <class View>

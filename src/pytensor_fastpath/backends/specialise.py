@@ -11,7 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.backends import language
+from pytensor_fastpath.backends import language, vectors
+
+_PRIMITIVES = (language.__name__, vectors.__name__)
+_source_of = cache(inspect.getsource)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ def specialise(kernel: Callable[..., Any], **constants: Any) -> Program:
     return Program(tuple(specialiser.functions.values()))
 
 
+def specialise_source(source: str, namespace: dict[str, Any], **constants: Any) -> Program:
+    """The same for a generated kernel, whose helpers and numbers are in `namespace`."""
+    specialiser = _Specialiser(constants)
+    specialiser.add_source(source, source, namespace)
+    return Program(tuple(specialiser.functions.values()))
+
+
 def _drop_unused_options(function: ast.FunctionDef) -> None:
     """A parameter with a default stands for an input that only some nodes have."""
     used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
@@ -49,31 +59,34 @@ def _drop_unused_options(function: ast.FunctionDef) -> None:
 class _Specialiser(ast.NodeTransformer):
     def __init__(self, constants: dict[str, Any]) -> None:
         self.constants = constants
-        self.functions: dict[Callable[..., Any], ast.FunctionDef] = {}
+        self.functions: dict[Any, ast.FunctionDef] = {}
         self.namespace: dict[str, Any] = {}
 
     def add(self, function: Callable[..., Any]) -> None:
-        if function in self.functions:
-            return
-        [definition] = ast.parse(inspect.getsource(function)).body
+        if function not in self.functions:
+            local = function.__code__.co_varnames
+            namespace = {k: v for k, v in function.__globals__.items() if k not in local}
+            self.add_source(function, _source_of(function), namespace)
+
+    def add_source(self, key: Any, source: str, namespace: dict[str, Any]) -> None:
+        [definition] = ast.parse(source).body
         assert isinstance(definition, ast.FunctionDef)
         if ast.get_docstring(definition):
             del definition.body[0]
         definition.returns = None
         for argument in definition.args.args:
             argument.annotation = None
-        outer, local = self.namespace, function.__code__.co_varnames
-        self.namespace = {k: v for k, v in function.__globals__.items() if k not in local}
+        outer, self.namespace = self.namespace, namespace
         self.generic_visit(definition)
         self.namespace = outer
         _drop_unused_options(definition)
-        self.functions[function] = ast.fix_missing_locations(definition)
+        self.functions[key] = ast.fix_missing_locations(definition)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         value = self.namespace.get(node.id)
         if isinstance(value, int | float | str):
             return ast.Constant(value)
-        if isinstance(value, FunctionType) and value.__module__ != language.__name__:
+        if isinstance(value, FunctionType) and value.__module__ not in _PRIMITIVES:
             self.add(value)
         return node
 

@@ -14,9 +14,8 @@ from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.patterns import (
     FLOATS,
     is_whole,
-    op_of,
+    is_zeros,
     scalar_op_of,
-    scalar_value,
     static_slice,
 )
 from pytensor_fastpath.rule import Context
@@ -56,15 +55,7 @@ def reversing_slice(node: Apply, axis: int) -> tuple[Variable, list[slice]] | No
     target, source = node.inputs[:2]
     fills = all(is_whole(entry) or static_slice(entry) == _REVERSED for entry in index)
     alike = (source.dtype, source.type.broadcastable) == (target.dtype, target.type.broadcastable)
-    return (source, index) if fills and alike and _is_zeros(target) else None
-
-
-def _is_zeros(x: Variable) -> bool:
-    if isinstance(scalar_op_of(x), ps.Second):
-        return _is_zeros(x.owner.inputs[1])
-    if isinstance(op_of(x), Alloc):
-        return _is_zeros(x.owner.inputs[0])
-    return not x.data.any() if isinstance(x, Constant) else scalar_value(x) == 0
+    return (source, index) if fills and alike and is_zeros(target) else None
 
 
 def sliced(x: Variable, index: list[slice], axis: int, entries: range | None) -> Variable:

@@ -1,0 +1,120 @@
+"""`exp`, `log` and their relatives for vectors, in the kernel language.
+
+They are accurate to 2 ulp, and right for infinities, NaN and subnormal numbers.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.backends.language import Constants, inlined
+from pytensor_fastpath.backends.vectors import (
+    Vector,
+    fused,
+    magnitude,
+    select,
+    shift_from_exponent,
+    shift_to_exponent,
+)
+
+INFINITY, NOT_A_NUMBER = float("inf"), float("nan")
+LOG2_E, SQRT_2 = 1.4426950408889634, 1.4142135623730951
+
+
+class Given(Constants):
+    dtype: Any
+    unit: float  # 2 ** (bits of the mantissa): the least number with no fractional bits
+    bias: float  # of the exponent
+    # log(2) in two parts. The first is so short that its product with any exponent is exact.
+    ln2_high: float
+    ln2_low: float
+    underflow: float  # exp is zero below this,
+    overflow: float  # and infinite at this
+    tiny: float  # a little above the subnormal numbers
+
+
+_FORMATS = {
+    "float64": (2.0**52, 1023.0, 0.6931471803691238, 1.9082149292705877e-10, -746.0, 710.0, 1e-300),
+    "float32": (2.0**23, 127.0, 0.693359375, -2.1219444005469057e-4, -104.0, 89.0, 1e-36),
+}
+
+
+def constants(dtype: str) -> dict[str, Any]:
+    return dict(zip(Given.__annotations__, (np.dtype(dtype), *_FORMATS[dtype]), strict=True))
+
+
+@inlined
+def _nearest_whole(x: Vector, scale: float) -> Vector:
+    return fused(x, scale, 1.5 * Given.unit) - 1.5 * Given.unit
+
+
+@inlined
+def _power_of_two(whole: Vector) -> Vector:
+    return shift_to_exponent(whole + (Given.unit + Given.bias))
+
+
+@inlined
+def vector_exp(x: Vector) -> Vector:
+    vanishes = x < Given.underflow  # set aside: an underflowing product is slow on some machines
+    bounded = select(vanishes, 0.0, select(x > Given.overflow, Given.overflow, x))
+    whole = _nearest_whole(bounded, LOG2_E)
+    r = fused(whole, -Given.ln2_low, fused(whole, -Given.ln2_high, bounded))
+    # Taylor's series after 1 + r, in pairs of terms, which halves the chain of dependent steps.
+    square = r * r
+    series = fused(r, 1.0 / 5040.0, 1.0 / 720.0)
+    if Given.dtype == np.float64:
+        tail = fused(r, 1.0 / 6227020800.0, 1.0 / 479001600.0)
+        tail = fused(tail, square, fused(r, 1.0 / 39916800.0, 1.0 / 3628800.0))
+        tail = fused(tail, square, fused(r, 1.0 / 362880.0, 1.0 / 40320.0))
+        series = fused(tail, square, series)
+    series = fused(series, square, fused(r, 1.0 / 120.0, 1.0 / 24.0))
+    series = fused(series, square, fused(r, 1.0 / 6.0, 0.5))
+    # In two factors, as one could reach neither the subnormal numbers nor the largest.
+    half = _nearest_whole(whole, 0.5)
+    scaled = (fused(series, square, r) + 1.0) * _power_of_two(half) * _power_of_two(whole - half)
+    return select(vanishes, 0.0, scaled)
+
+
+@inlined
+def vector_log(x: Vector) -> Vector:
+    is_tiny = x < Given.tiny
+    normal = x * select(is_tiny, 2.0 * Given.unit * 1024.0, 1.0)
+    whole = shift_from_exponent(normal * SQRT_2) - (Given.unit + Given.bias)
+    f = fused(normal * _power_of_two(2.0 - whole), 0.25, -1.0)
+    whole = whole - select(is_tiny, 63.0 if Given.dtype == np.float64 else 34.0, 0.0)
+    # log(1 + f) = 2 atanh(s), with the leading terms taken exactly from f.
+    s = f / (f + 2.0)
+    z = s * s
+    series = fused(z, 2.0 / 11.0, 2.0 / 9.0)
+    if Given.dtype == np.float64:
+        tail = fused(fused(z, 2.0 / 21.0, 2.0 / 19.0), z, 2.0 / 17.0)
+        tail = fused(fused(tail, z, 2.0 / 15.0), z, 2.0 / 13.0)
+        series = fused(tail, z * z, series)
+    series = z * fused(fused(fused(series, z, 2.0 / 7.0), z, 2.0 / 5.0), z, 2.0 / 3.0)
+    half_square = 0.5 * f * f
+    small = fused(s, half_square + series, whole * Given.ln2_low) - half_square
+    result = fused(whole, Given.ln2_high, f + small)
+    special = select(x == 0.0, -INFINITY, select(x < 0.0, NOT_A_NUMBER, x))
+    return select((x > 0.0) & (x < INFINITY), result, special)
+
+
+@inlined
+def vector_log1p(x: Vector) -> Vector:
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded
+    return vector_log(rounded) + select(lost == lost, lost, 0.0)
+
+
+@inlined
+def vector_maximum(a: Vector, b: Vector) -> Vector:
+    return select((a > b) | (a != a), a, b)
+
+
+@inlined
+def vector_minimum(a: Vector, b: Vector) -> Vector:
+    return select((a < b) | (a != a), a, b)
+
+
+@inlined
+def vector_softplus(x: Vector) -> Vector:
+    return select(x > 0.0, x, 0.0) + vector_log1p(vector_exp(-magnitude(x)))

@@ -1,0 +1,52 @@
+"""The kernel language's vectors: as many floats as one of the machine's registers holds.
+
+Vectors take `+ - * /` and comparisons, also with a plain number on one side. A comparison gives a
+mask, which takes `& | ^ ~`. No operation is reordered or fused unless it is written so, and thus
+the same formula gives the same bits wherever it stands.
+
+This module declares the primitives. `vectors.hpp` and `numba_vectors.py` define them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pytensor_fastpath.backends.language import Array
+
+Vector = Any
+Mask = Any
+
+# The most lanes that a vector has on any machine.
+MAX_LANES = 16
+
+
+def _declared(*arguments: Any) -> Any:
+    raise NotImplementedError("vectors exist only in compiled kernels")
+
+
+lane_count: Callable[[Array], int] = _declared  # of a vector of the array's dtype
+# On a contiguous array of one axis, from an offset: the next entries, or one entry in every lane.
+load: Callable[[Array, int], Vector] = _declared
+store: Callable[[Array, int, Vector], None] = _declared
+spread: Callable[[Array, int], Vector] = _declared
+splat: Callable[[Any], Vector] = _declared  # a float32 or float64 in every lane
+
+select: Callable[[Mask, Vector, Vector], Vector] = _declared
+fused: Callable[[Vector, Vector, Vector], Vector] = _declared  # a * b + c
+root: Callable[[Vector], Vector] = _declared
+magnitude: Callable[[Vector], Vector] = _declared
+to_single: Callable[[Vector], Vector] = _declared  # rounded to float32's precision
+# The bits, moved left or right by the width of the mantissa.
+shift_to_exponent: Callable[[Vector], Vector] = _declared
+shift_from_exponent: Callable[[Vector], Vector] = _declared  # and put in the mantissa of 2**width
+
+any_lane: Callable[[Mask], bool] = _declared
+lane_sum: Callable[[Vector], Any] = _declared
+
+# `lanewise_<name>` applies the C library's function to each lane of its one or two vectors.
+LIBRARY = {
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
+    **dict.fromkeys(("exp2", "expm1", "log2", "log10", "erf", "erfc", "lgamma", "tgamma"), 1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), 1),
+    **dict.fromkeys(("pow", "atan2", "fmod"), 2),
+}

@@ -1,0 +1,233 @@
+"""Rearranges formulas: masks hide their pairs, and factors leave the loops they do not need."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+
+from pytensor_fastpath.pairwise.terms import (
+    COLUMN,
+    CONDITIONS,
+    ONE,
+    OVER_FEATURES,
+    PAIR,
+    ROW,
+    ZERO,
+    Term,
+    as_condition,
+    constant,
+    negation,
+    swapped,
+    times,
+    walk,
+    where,
+)
+
+OFF_DIAGONAL = Term("neq", ROW, COLUMN)
+_MAX_MONOMIALS = 4
+
+Guards = tuple[Term, ...]
+Factor = tuple[Term, bool]  # True if it divides
+
+
+def guards(roots: Sequence[Term]) -> dict[Term, Guards]:
+    """For every term, the conditions on a pair that must all hold for it not to be masked out."""
+    found: dict[Term, Guards] = {}
+    for term in walk(roots):
+        args = [found[arg] for arg in term.args]
+        own: Guards = ()
+        if term.op in ("mul", "and"):
+            own = args[0] + args[1]
+        elif term.op in CONDITIONS:
+            own = (term,)
+        elif term.op == "leaf" and term.payload.has_zeros:
+            own = (as_condition(term),)
+        elif term.op in ("number", "div", "neg", "abs", "sqr", "single", "feature_sum"):
+            own = args[0]
+        elif term.op == "switch" and term.args[2].value == 0:
+            own = args[0] + args[1]
+        elif term.op == "switch" and term.args[1].value == 0:
+            own = (negation(term.args[0]), *args[2])
+        elif term.op in ("add", "sub", "switch"):
+            own = tuple(guard for guard in args[-1] if guard in args[-2])
+        found[term] = tuple(dict.fromkeys(guard for guard in own if guard.axes == PAIR))
+    return found
+
+
+def all_of(conditions: Sequence[Term]) -> Term:
+    return reduce(lambda a, b: Term("and", a, b), conditions)
+
+
+def hide_masked(root: Term) -> Term:
+    """Make every masked-out value exactly zero, whatever the other factors are there."""
+    guards_of = guards([root])
+
+    @cache
+    def hidden(term: Term, known: frozenset[Term]) -> Term:
+        if not term.args or term.op in CONDITIONS:
+            return term
+        multiplies = term.op in ("mul", "div") and "k" not in term.axes
+        new = [guard for guard in guards_of[term] if multiplies and guard not in known]
+        contexts = [known.union(new)] * len(term.args)
+        if term.op == "switch":
+            contexts[1] = known.union(guards_of[term.args[0]])
+        result = term.rebuilt(map(hidden, term.args, contexts))
+        return where(all_of(new), result) if new else result
+
+    return hidden(root, frozenset())
+
+
+def pull(root: Term, movable: Callable[[Term], bool]) -> tuple[tuple[Factor, ...], Term]:
+    """The movable leaves and constants that are factors of `root`, and what remains."""
+
+    @cache
+    def split(term: Term) -> tuple[tuple[Factor, ...], Term]:
+        if not term.args:
+            return (((term, False),), ONE) if movable(term) else ((), term)
+        outside: tuple[Factor, ...] = ()
+        if term.op in ("mul", "div", "add", "sub"):
+            (first, a), (second, b) = map(split, term.args)
+            if term.op == "mul":
+                outside, rest = first + second, times(a, b)
+            elif term.op == "div":
+                outside = first + tuple((factor, not divides) for factor, divides in second)
+                rest = a if b is ONE else Term("div", a, b)
+            elif Counter(first) == Counter(second):
+                outside, rest = first, Term(term.op, a, b)
+        elif term.op in ("neg", "feature_sum"):
+            outside, inner = split(term.args[0])
+            rest = Term(term.op, inner)
+        elif term.op == "switch" and term.args[2].value == 0:
+            outside, inner = split(term.args[1])
+            rest = where(term.args[0], inner)
+        if term.op == "feature_sum" and any("k" in factor.axes for factor, _ in outside):
+            return (), term
+        return (outside, rest) if outside else ((), term)
+
+    return split(root)
+
+
+def _monomials(root: Term) -> dict[Term, Term]:
+    """`root` as a sum of parts that vary by feature, each times a coefficient that does not."""
+
+    @cache
+    def expand(term: Term) -> tuple[tuple[Term, Term], ...]:
+        if "k" not in term.axes:
+            return ((ONE, term),)
+        found = [(term, ONE)]
+        if term.op == "neg":
+            found = [(part, Term("neg", c)) for part, c in expand(term.args[0])]
+        elif term.op == "mul":
+            left, right = map(expand, term.args)
+            found = [(times(p, q), times(c, d)) for p, c in left for q, d in right]
+        elif term.op == "div":
+            above, below = expand(term.args[0]), term.args[1]
+            if "k" in below.axes:
+                found = [(Term("div", part, below), c) for part, c in above]
+            else:
+                found = [(part, Term("div", c, below)) for part, c in above]
+        # A difference of a row and a column stays whole: apart, the two would cancel.
+        elif term.op in ("add", "sub") and all(arg.axes == term.axes for arg in term.args):
+            left, right = map(expand, term.args)
+            found = [*left, *((p, Term("neg", c) if term.op == "sub" else c) for p, c in right)]
+        merged: dict[Term, Term] = {}
+        for part, c in found:
+            merged[part] = Term("add", merged[part], c) if part in merged else c
+        plain = len(merged) > 1 and all(c is ONE for c in merged.values())
+        return ((term, ONE),) if plain or len(merged) > _MAX_MONOMIALS else tuple(merged.items())
+
+    return dict(expand(root))
+
+
+def _is_self_difference(term: Term) -> bool:
+    if term.op != "sub" or any(arg.op != "leaf" for arg in term.args):
+        return False
+    a, b = (arg.payload for arg in term.args)
+    return a.source == b.source and a.axes == swapped(b.axes) and len(term.args[0].axes & PAIR) == 1
+
+
+def vanishes_on_diagonal(root: Term) -> bool:
+    """Whether `root` has x[i] - x[j] as a factor."""
+    found: dict[Term, bool] = {}
+    for term in walk([root]):
+        inherits = term.op in ("neg", "abs", "sqr", "div", "single", *OVER_FEATURES)
+        found[term] = (
+            _is_self_difference(term)
+            or (term.op == "mul" and any(found[arg] for arg in term.args))
+            or (inherits and found[term.args[0]])
+        )
+    return found[root]
+
+
+def _factored(term: Term) -> list[tuple[Term, Term]]:
+    """The monomials. A self-distance's gradient is 0 / 0 on the diagonal, which counts as zero."""
+    return [
+        (part, where(OFF_DIAGONAL, c) if _divides(c) and vanishes_on_diagonal(part) else c)
+        for part, c in _monomials(term).items()
+    ]
+
+
+def _divides(term: Term) -> bool:
+    return any(
+        t.op in ("div", "pow") and t.args[-1 * (t.op == "div")].axes == PAIR for t in walk([term])
+    )
+
+
+def by_coefficients(term: Term) -> Term:
+    """The same value, with as little work as possible left to do for each feature."""
+    products = (times(c, part) for part, c in _factored(term))
+    return reduce(lambda a, b: Term("add", a, b), products)
+
+
+def feature_sum(term: Term) -> Term:
+    match _factored(term):
+        case [(part, coefficient)]:
+            return times(coefficient, Term("feature_sum", part))
+    return Term("feature_sum", by_coefficients(term))
+
+
+def is_symmetric(root: Term) -> bool:
+    """Whether exchanging i and j gives the same bits."""
+    numbers: dict[object, int] = {}
+
+    @cache
+    def number(term: Term, swap: bool) -> int:
+        payload, op, args = term.payload, term.op, term.args
+        if op == "leaf":
+            payload = payload.source, swapped(payload.axes) if swap else payload.axes
+        elif op == "index" and swap:
+            payload = swapped(payload)
+        elif op in ("sqr", "abs") and args[0].op == "sub":
+            op, args = f"{op} of a difference", args[0].args
+        parts = [number(arg, swap) for arg in args]
+        commutes = op in ("add", "mul", "eq", "neq", "and", "or") or op.endswith("difference")
+        key = op, payload, *(sorted(parts) if commutes else parts)
+        return numbers.setdefault(key, len(numbers))
+
+    return number(root, False) == number(root, True)
+
+
+def derivative(root: Term, by: Term) -> Term:
+    """Of a polynomial, by one of its leaves."""
+
+    def product(a: Term, b: Term) -> Term:
+        return ZERO if ZERO in (a, b) else times(a, b)
+
+    def total(a: Term, b: Term) -> Term:
+        return b if a is ZERO else a if b is ZERO else Term("add", a, b)
+
+    found: dict[Term, Term] = {}
+    for term in walk([root]):
+        slopes = [found[arg] for arg in term.args]
+        match term.op, term.args:
+            case "add", _:
+                slope = total(*slopes)
+            case "sub", _:
+                slope = total(slopes[0], product(constant(-1), slopes[1]))
+            case "mul", (a, b):
+                slope = total(product(slopes[0], b), product(a, slopes[1]))
+            case "sqr", (a,):
+                slope = product(product(constant(2), slopes[0]), a)
+            case _:
+                slope = ONE if term is by else ZERO
+        found[term] = slope
+    return found[root]

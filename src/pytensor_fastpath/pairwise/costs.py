@@ -1,0 +1,23 @@
+"""The thresholds of the pairwise rules. `benchmarks/crossover.py` measures them."""
+
+from pytensor_fastpath.backends.vectors import LIBRARY
+
+# Ops that run lane by lane, no faster than in stock, and those that gain from vectors.
+LIBRARY_CALLS = frozenset(LIBRARY) - {"floor", "ceil", "trunc", "rint"}
+VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid"))
+
+# Below this many pairs, times features, setting up the loop costs more than it saves.
+MIN_WORK = 2**12
+# Up to this many features are kept in registers, in the same loop as the rest of the formula.
+UNROLLED_FEATURES = 6
+# With fewer columns than this, the vectors run along the rows, if those are more.
+SHORT_SIDE = 64
+# A list of indices that takes fewer of the pairs than this is left to stock's indexing.
+MIN_INDEXED_SHARE = 0.2
+# A matrix that several passes need is kept between them: up to this size if it is a sum over many
+# features, and short of HUGE if it calls the C library.
+KEPT_PAIRS = 2**18
+# A constant of this many entries is not folded.
+HUGE = 2**23
+# From this many features, a sum of products goes to BLAS.
+MIN_FEATURES_FOR_BLAS = 16

@@ -1,0 +1,187 @@
+"""Evaluates a formula on whole arrays, a tile of rows at a time, with NumPy or with JAX."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from pytensor_fastpath.backends.vectors import LIBRARY
+from pytensor_fastpath.pairwise.layout import MISMATCH, Layout
+from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, RUNS, Sink, Term
+
+# About this many values of the largest term are alive at once.
+_NUMPY_TILE = 2**18
+
+
+def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
+    """Every elementwise op of a formula, in one array library."""
+    renamed = {
+        "erf": special.erf,
+        "erfc": special.erfc,
+        "lgamma": special.gammaln,
+        "tgamma": special.gamma,
+    }
+    return {
+        **{name: renamed.get(name) or getattr(xp, name) for name in LIBRARY},
+        **{
+            name: getattr(xp, name)
+            for name in ("abs", "sqrt", "exp", "log", "log1p", "maximum", "minimum")
+        },
+        **{
+            name: getattr(operator, name)
+            for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "xor")
+        },
+        **{"div": operator.truediv, "neq": operator.ne, "sqr": xp.square, "switch": xp.where},
+        **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
+        "sigmoid": special.expit,
+        "softplus": lambda x: xp.logaddexp(x, 0),
+        "single": lambda x: x.astype("float32").astype(x.dtype),
+    }
+
+
+class Tile:
+    """The values of terms for some rows. Axes are i and j, after k if the term has one.
+
+    A feature given by number is taken alone, so that few features make no array of three axes.
+    """
+
+    xp: Any = np
+    functions = functions(np, special)
+
+    def __init__(self, layout: Layout, inputs: Sequence[Any], rows: Any, dtype: Any) -> None:
+        self.layout, self.inputs, self.rows, self.dtype = layout, inputs, rows, dtype
+        self.shape = len(rows), layout.length([x.shape for x in inputs], "j")
+        self.values: dict[Any, Any] = {}
+
+    def value(self, term: Term, k: int | None = None) -> Any:
+        key = term, k if "k" in term.axes else None
+        if key not in self.values:
+            self.values[key] = self.compute(*key)
+        return self.values[key]
+
+    def compute(self, term: Term, k: int | None) -> Any:
+        xp = self.xp
+        if term.op == "constant":
+            return xp.asarray(term.value, self.dtype)
+        if term.op == "index":
+            index = self.rows[:, None] if term.payload == "i" else np.arange(self.shape[1])
+            return index.astype(self.dtype)
+        if term.op == "leaf":
+            return self.operand(term.payload.source, term.payload.axes.replace(PACKED, "ij"), k)
+        if term.op in OVER_FEATURES:
+            return self.over_features(term.args[0], term.op.removeprefix("feature_"))
+        args = [self.value(arg, k) for arg in term.args]
+        return args[0].astype(self.dtype) if term.op == "number" else self.functions[term.op](*args)
+
+    def operand(self, n: int, axes: str, k: int | None) -> Any:
+        x = self.inputs[n].astype(self.dtype)
+        if "k" in axes:
+            x = x.T if k is None else x[..., k]
+        return x[(..., *(slice(None) if axis in axes else None for axis in "ij"))]
+
+    def over_features(self, summand: Term, reduction: str) -> Any:
+        if count := self.layout.unrolled(summand):
+            total = self.value(summand, 0)
+            for k in range(1, count):
+                total = self.functions["add" if reduction == "sum" else "maximum"](
+                    total, self.value(summand, k)
+                )
+            return total
+        values = self.value(summand)
+        return (
+            values.sum(0, dtype=self.wide).astype(self.dtype)
+            if reduction == "sum"
+            else values.max(0)
+        )
+
+    @property
+    def wide(self) -> Any:
+        return np.float64
+
+    def result(self, sink: Sink) -> Any:
+        if "k" in sink.kept and (count := self.layout.unrolled(sink.term)):
+            return self.xp.stack(
+                [self._reduced(sink, self.value(sink.term, k)) for k in range(count)], -1
+            )
+        return (
+            self.keeping_features(sink)
+            if "k" in sink.kept
+            else self._reduced(sink, self.value(sink.term))
+        )
+
+    def keeping_features(self, sink: Sink) -> Any:
+        return self._reduced(sink, self.value(sink.term)).T
+
+    def _reduced(self, sink: Sink, values: Any) -> Any:
+        values = self.xp.broadcast_to(values, (*values.shape[:-2], *self.shape))
+        if sink.is_stored:
+            return values
+        axes = tuple(place for place, axis in ((-2, "i"), (-1, "j")) if axis not in sink.kept)
+        if sink.reduction == "sum":
+            return values.sum(axes, dtype=self.wide)
+        return getattr(values, sink.reduction)(axes, initial=IDENTITIES[sink.reduction])
+
+
+def in_runs(runs: Any, columns: int) -> Any:
+    return (runs[:, :1] <= np.arange(columns)) & (np.arange(columns) < runs[:, 1:])
+
+
+def unpacked(layout: Layout, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The inputs with packed vectors spread into matrices, and the mask of the runs, if any."""
+    layout.check([x.shape for x in inputs])
+    if RUNS not in layout.axes:
+        return list(inputs), None
+    mask = in_runs(inputs[-1], layout.length([x.shape for x in inputs], "j"))
+    if any(
+        axes == PACKED and len(x) != mask.sum() for x, axes in zip(inputs, layout.axes, strict=True)
+    ):
+        raise ValueError(MISMATCH.format("pairs"))
+    places = np.maximum(mask.cumsum().reshape(mask.shape) - 1, 0)
+    return [
+        x[places] if axes == PACKED else x
+        for x, axes in zip(inputs[:-1], layout.axes, strict=False)
+    ], mask
+
+
+def is_by_row(axes: str) -> bool:
+    return "i" in axes or axes == PACKED
+
+
+def row_size(layout: Layout, inputs: Sequence[Any]) -> int:
+    """The number of values of the largest term in one row."""
+    shapes = [x.shape for x in inputs]
+    features = [layout.length(shapes, "k", s) for s in layout.summands if not layout.unrolled(s)]
+    return max(1, layout.length(shapes, "j") * max(features, default=1))
+
+
+def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
+    inputs, mask = unpacked(layout, inputs)
+    n, step = (
+        layout.length([x.shape for x in inputs], "i"),
+        -(-_NUMPY_TILE // row_size(layout, inputs)),
+    )
+    pieces: list[list[Any]] = [[] for _ in layout.sinks]
+    for start in range(0, max(n, 1), step):
+        rows = np.arange(start, min(start + step, n))
+        own = [
+            x[rows] if is_by_row(axes) else x for x, axes in zip(inputs, layout.axes, strict=False)
+        ]
+        tile = Tile(layout, own, rows, layout.dtype)
+        for sink, found in zip(layout.sinks, pieces, strict=True):
+            found.append(tile.result(sink))
+            if len(found) > 1 and not is_by_row(sink.kept):
+                found[:] = [combined(np, sink, *found)]
+    results = [
+        np.concatenate(found) if is_by_row(s.kept) else found[0]
+        for s, found in zip(layout.sinks, pieces, strict=True)
+    ]
+    return [
+        np.asarray(x[mask] if s.kept == PACKED else x, s.dtype)
+        for s, x in zip(layout.sinks, results, strict=True)
+    ]
+
+
+def combined(xp: Any, sink: Sink, a: Any, b: Any) -> Any:
+    return {"sum": xp.add, "max": xp.maximum, "min": xp.minimum}[sink.reduction](a, b)

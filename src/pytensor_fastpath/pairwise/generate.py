@@ -1,0 +1,348 @@
+"""Makes the loop for a formula, in the kernel language.
+
+Columns are taken in blocks, whose operands are copied so that vectors run along them. For each tile
+of a few rows, the stages run in turn and hand their values on in scratch tiles: sums over many
+features, then the formula pair by pair, then the sums that keep many features. Few features need no
+stage of their own, and stay in registers.
+"""
+
+from functools import cache
+
+from pytensor_fastpath.backends import language, vector_math, vectors
+from pytensor_fastpath.backends.specialise import Program, specialise_source
+from pytensor_fastpath.pairwise import algebra, kernels
+from pytensor_fastpath.pairwise.emit import COMBINE, At, Loop, block, number
+from pytensor_fastpath.pairwise.kernels import ROWS
+from pytensor_fastpath.pairwise.layout import MISMATCH, NO_PAIRS, Layout, Place
+from pytensor_fastpath.pairwise.terms import (
+    IDENTITIES,
+    OVER_FEATURES,
+    PACKED,
+    PAIR,
+    RUNS,
+    Sink,
+    Term,
+    as_number,
+    feature_leaves,
+    walk,
+)
+
+_NAMESPACE = {**vars(language), **vars(vectors), **vars(vector_math), **vars(kernels)}
+_TILE = "i, rows, first, count, {}, pitch"
+_COLUMNS = "for j in range(0, count, lanes)"
+_ROWS = [At(str(r), f"row{r}") for r in range(ROWS)]
+# A narrower block would spend its time adding up the lanes of its rows' sums.
+_NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
+
+
+@cache
+def generate(layout: Layout) -> Program:
+    source = "\n".join(_Generator(layout).function())
+    return specialise_source(source, _NAMESPACE, **vector_math.constants(layout.dtype))
+
+
+def _length(place: Place) -> str:
+    return f"x{place[0]}.shape[{place[1]}]"
+
+
+class _Generator:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.sinks = layout, dict(enumerate(layout.sinks))
+        self.tiles: dict[Term, str] = {}
+        self.setup: list[str] = []
+        self.starts: list[str] = []  # of each block
+        self.looped_sums = [
+            t for t in layout.terms if t.op in OVER_FEATURES and self._loops(t.args[0])
+        ]
+        self.looped_sinks = {
+            n: s for n, s in self.sinks.items() if "k" in s.kept and self._loops(s.term)
+        }
+        self.mirrors = bool(self.looped_sums) and all(
+            sink.kept == "ij" and algebra.is_symmetric(layout.by_variable(sink.term))
+            for sink in layout.sinks
+        )
+
+    def _loops(self, summand: Term) -> bool:
+        return not self.layout.unrolled(summand)
+
+    def _features(self, summand: Term) -> str:
+        return f"d{self.layout.places('k', summand)[0][0]}"
+
+    def _scratch(self, name: str, rows: object) -> str:
+        self.setup.append(f"{name} = workspace({rows} * pitch)")
+        return name
+
+    def _tile(self, term: Term) -> str:
+        return self._scratch(f"tile{len(self.setup)}", ROWS)
+
+    def function(self) -> list[str]:
+        per_block, per_tile = self._operands()
+        results, flushes, writes = self._results()
+        tile = [*per_tile, *self._stages(), *writes]
+        tiles = block(
+            f"for i in range(top, min(top + CHUNK, n), {ROWS})",
+            [f"rows = min({ROWS}, n - i)", *tile],
+        )
+        chunks = block(
+            f"for top in range({'first' if self.mirrors else 0}, n, CHUNK)", tiles + flushes
+        )
+        blocks = [
+            "count = min(width, m - first)",
+            "count_from(first, count + MAX_LANES - 1, columns)",
+        ]
+        body = [
+            *self._lengths(),
+            *self.setup,
+            *block("for first in range(0, m, width)", [*blocks, *per_block, *self.starts, *chunks]),
+            f"return {', '.join(results)}",
+        ]
+        return block(
+            f"def pair_map({', '.join(f'x{n}' for n in range(len(self.layout.axes)))})", body
+        )
+
+    def _lengths(self) -> list[str]:
+        layout, lines = self.layout, []
+        for message, (first, *others) in layout.agreements():
+            if differ := " or ".join(f"{_length(first)} != {_length(other)}" for other in others):
+                lines += block(f"if {differ}", [f"raise ValueError({message!r})"])
+        for place in layout.non_empty():
+            lines += block(f"if {_length(place)} == 0", [f"raise ValueError({NO_PAIRS!r})"])
+        lines += [f"{name} = {_length(layout.places(axis)[0])}" for name, axis in ("ni", "mj")]
+        featured = {n: axes for n, axes in enumerate(layout.axes) if "k" in axes}
+        for n, axes in featured.items():
+            known = layout.shapes[n][-1]
+            lines.append(f"d{n} = {_length((n, len(axes) - 1)) if known is None else known}")
+        panels = " + ".join(f"d{n}" for n, axes in featured.items() if "j" in axes) or "0"
+        by_row = any("j" not in sink.kept for sink in self.looped_sinks.values())
+        least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
+        return [
+            *lines,
+            f"width = block_width({panels}, {least}, {_WIDEST_TO_MIRROR if self.mirrors else 'WIDEST'})",
+            "pitch = min(width, m + MAX_LANES - 1 - (m + MAX_LANES - 1) % MAX_LANES) + MAX_LANES",
+            "columns = workspace(pitch)",
+            "spare = workspace(MAX_LANES)",
+            "lanes = lane_count(columns)",
+            *([f"offsets = run_offsets(x{len(layout.axes) - 1})"] if RUNS in layout.axes else []),
+        ]
+
+    def _operands(self) -> tuple[list[str], list[str]]:
+        """What copies the operands for a block of columns, and for a tile."""
+        per_block, per_tile = [], []
+        for n, part in enumerate(self.layout.leaves):
+            axes = part.payload.axes
+            if axes not in ("jk", "ij"):
+                self.setup.append(f"flat{n} = flat(x{n})")
+            if axes == "j":
+                per_block.append(f"copy(flat{n}, first, count, {self._scratch(f'block{n}', 1)}, 0)")
+            elif axes == "jk":
+                panel = self._scratch(f"block{n}", f"d{n}")
+                per_block.append(f"pack_features(x{n}, first, count, {panel}, pitch)")
+            elif part.axes == PAIR:
+                self.tiles[part] = self._tile(part)
+                tile = _TILE.format(self.tiles[part])
+                per_tile.append(
+                    f"read_tile(x{n}, {tile})"
+                    if axes == "ij"
+                    else f"read_runs(flat{n}, {self._runs}, {tile})"
+                )
+            if axes == PACKED:
+                self.setup += block(
+                    f"if flat{n}.size != offsets[n]",
+                    [f"raise ValueError({MISMATCH.format('pairs')!r})"],
+                )
+        return per_block, per_tile
+
+    @property
+    def _runs(self) -> str:
+        return f"x{len(self.layout.axes) - 1}, offsets"
+
+    def _results(self) -> tuple[list[str], list[str], list[str]]:
+        """The returned expressions, what ends a chunk of rows, and what ends a tile."""
+        results, flushes, writes = [], [], []
+        for n, sink in self.sinks.items():
+            out = f"out{n}"
+            features = self._features(sink.term) if "k" in sink.kept else "1"
+            shape = [
+                {"i": "n", "j": "m", "k": features, PACKED: "offsets[n]"}[a] for a in sink.kept
+            ]
+            as_tuple = f"({''.join(f'{length}, ' for length in shape)})"
+            if sink.is_stored:
+                dtype = "bool_" if sink.dtype == "bool" else sink.dtype
+                self.setup.append(f"{out} = np.empty({as_tuple}, np.{dtype})")
+                tile = _TILE.format(self._scratch(f"sums{n}", ROWS))
+                writes.append(
+                    f"write_tile({out}, {tile})"
+                    if sink.kept == "ij"
+                    else f"write_runs({out}, {self._runs}, {tile})"
+                )
+                if self.mirrors:
+                    writes += block("if i >= first + count", [f"mirror_tile({out}, {tile})"])
+                results.append(out)
+                continue
+            identity = {"sum": "0.0", "max": "-INFINITY", "min": "INFINITY"}[sink.reduction]
+            self.setup.append(f"{out} = filled({' * '.join(shape) or 1}, {identity})")
+            results.append(f"{out}.reshape({as_tuple})")
+            if "j" in sink.kept:
+                sums = self._scratch(f"sums{n}", features)
+                if sink.reduction == "sum":
+                    flushes.append(f"add_columns({out}, {features}, first, count, {sums}, pitch)")
+                else:
+                    self.starts.append(f"copy({out}, first, count, {sums}, 0)")
+                    flushes.append(f"copy({sums}, 0, count, {out}, first)")
+        return results, flushes, writes
+
+    def _carried(self, summands: list[Term]) -> list[Term]:
+        """What a loop over features reads that does not vary by feature, and is yet to be made."""
+        found = walk(summands, stop=lambda term: "k" not in term.axes)
+        return [
+            t
+            for t in found
+            if "k" not in t.axes and t.args and "j" in t.axes and t not in self.tiles
+        ]
+
+    def _stages(self) -> list[str]:
+        lines = []
+        roots = [sink.term for sink in self.layout.sinks]
+        skip = [g for g in _common_guards(roots) if not set(walk([g])) & set(self.looped_sums)]
+        skips = (
+            skip
+            and self.looped_sums
+            and not any(s.is_stored or s.reduction != "sum" for s in self.layout.sinks)
+        )
+        search = self._search(algebra.all_of(skip)) if skips else None
+        for term in self.looped_sums:
+            if carried := self._carried([term.args[0]]):
+                lines += self._pair_stage({}, carried)
+            lines += self._feature_stage(term)
+        direct = {n: sink for n, sink in self.sinks.items() if n not in self.looped_sinks}
+        lines += self._pair_stage(
+            direct, self._carried([s.term for s in self.looped_sinks.values()])
+        )
+        groups: dict[frozenset[Term], dict[int, Sink]] = {}
+        for n, sink in self.looped_sinks.items():
+            groups.setdefault(frozenset(feature_leaves(sink.term)), {})[n] = sink
+        for group in groups.values():
+            lines += self._keeping_stage(group)
+        if self.looped_sums or groups:
+            lines[:0] = [f"{at.row} = min(i + {at.r}, n - 1)" for at in _ROWS]
+        return [*search, *block("if live", lines)] if search else lines
+
+    def _search(self, guard: Term) -> list[str]:
+        """Whether the mask leaves any pair of the tile."""
+        loop = Loop(self.layout, self.tiles, "j")
+        loop.inside.append(f"live = live or any_lane({loop.value(guard, At())})")
+        row = ["row = i + r", *loop.before, *block(_COLUMNS, loop.inside)]
+        return ["live = False", *block("for r in range(rows)", row)]
+
+    def _feature_stage(self, term: Term) -> list[str]:
+        """One sum over many features, for all rows of the tile at once."""
+        [summand], reduction = term.args, term.op.removeprefix("feature_")
+        loop, tile, d = (
+            Loop(self.layout, dict(self.tiles), "k"),
+            self._tile(term),
+            self._features(summand),
+        )
+        self.tiles[term], start = tile, number(IDENTITIES[reduction])
+        for at in _ROWS:
+            loop.inside.append(f"s{at.r} = {loop.accumulated(f's{at.r}', summand, at, reduction)}")
+        places = [(f"{tile}, {at.r} * pitch + j", f"s{at.r}") for at in _ROWS]
+        add = [f"{s} = {COMBINE[reduction].format(s, f'load({place})')}" for place, s in places]
+        column = [
+            *loop.before,
+            *(f"{s} = {start}" for _, s in places),
+            *block(f"for k in range(low, min(low + CHUNK, {d}))", loop.inside),
+            *block("if low > 0", add),
+            *(f"store({place}, {s})" for place, s in places),
+        ]
+        return block(f"for low in range(0, max({d}, 1), CHUNK)", block(_COLUMNS, column))
+
+    def _pair_stage(self, sinks: dict[int, Sink], carried: list[Term]) -> list[str]:
+        """The formula, one row of the tile at a time."""
+        loop = Loop(self.layout, dict(self.tiles), "j")
+        stores = {f"sums{n}": sink.term for n, sink in sinks.items() if sink.is_stored}
+        for term in carried:
+            self.tiles[term] = self._tile(term)
+            stores[self.tiles[term]] = as_number(term)
+        reduced = {n: sink for n, sink in sinks.items() if not sink.is_stored}
+        sums_only = all(sink.reduction == "sum" for sink in reduced.values())
+        guards = _common_guards([*stores.values(), *(s.term for s in reduced.values())])
+        guard = loop.value(algebra.all_of(guards), At()) if guards and sums_only else None
+        head, loop.inside = loop.inside, []
+        after = []
+        for n, sink in reduced.items():
+            for k in range(self.layout.unrolled(sink.term) if "k" in sink.kept else 1):
+                after += self._reduce(loop, n, sink, [At(k=str(k))], "real")
+        for tile, term in stores.items():
+            loop.inside.append(f"store({tile}, r * pitch + j, {loop.value(term, At())})")
+        body = ["real = load(columns, j) < first + count", *loop.inside]
+        if guard:
+            zeros = [f"store({tile}, r * pitch + j, {number(0.0)})" for tile in stores]
+            body = [*block(f"if any_lane({guard})", body), *block("else", zeros)]
+        row = ["row = i + r", *loop.before, *block(_COLUMNS, head + body), *after]
+        return block("for r in range(rows)", row) if sinks or carried else []
+
+    def _keeping_stage(self, sinks: dict[int, Sink]) -> list[str]:
+        """Sums over rows or columns for each of many features. Only the edges need a mask."""
+        whole, edge = (Loop(self.layout, self.tiles, "j") for _ in range(2))
+        edge.prefix = "e"
+        for at in _ROWS:
+            edge.inside.append(
+                f"real{at.r} = load(columns, j) < (first + count if {at.r} < rows else 0)"
+            )
+        after = []
+        for n, sink in sinks.items():
+            after += self._reduce(whole, n, sink, _ROWS, None)
+            self._reduce(edge, n, sink, _ROWS, "real{}")
+        body = [
+            *whole.before,
+            *(line for line in edge.before if line not in whole.before),
+            *block("for j in range(0, full, lanes)", whole.inside),
+            *block("for j in range(full, count, lanes)", edge.inside),
+            *after,
+        ]
+        features = self._features(next(iter(sinks.values())).term)
+        return [
+            f"full = count - count % lanes if rows == {ROWS} else 0",
+            *block(f"for k in range({features})", body),
+        ]
+
+    def _reduce(
+        self, loop: Loop, n: int, sink: Sink, rows: list[At], mask: str | None
+    ) -> list[str]:
+        """Take the sink's term in, for each of the rows. Returns what must follow the loop."""
+
+        def step(total: str, at: At) -> str:
+            new = loop.accumulated(total, sink.term, at, sink.reduction)
+            return f"select({mask.format(at.r)}, {new}, {total})" if mask else new
+
+        k = rows[0].k
+        if "j" in sink.kept:
+            place = f"sums{n}, {f'{k} * pitch + j' if 'k' in sink.kept else 'j'}"
+            total = loop.assign(f"load({place})")
+            for at in rows:
+                total = loop.assign(step(total, at))
+            loop.inside.append(f"store({place}, {total})")
+            return []
+        after = []
+        for at in rows:
+            total = f"total{n}_{at.r}_{k}"
+            loop.before.append(f"{total} = {number(IDENTITIES[sink.reduction])}")
+            loop.inside.append(f"{total} = {step(total, at)}")
+            place = {"": "0", "i": at.row, "k": k}.get(
+                sink.kept
+            ) or f"{at.row} * {self._features(sink.term)} + {k}"
+            out, sign = f"out{n}[np.uint64({place})]", 1.0 if sink.reduction == "max" else -1.0
+            if sink.reduction == "sum":
+                after.append(f"{out} += lane_sum({total})")
+            else:
+                after.append(f"{out} = extreme_lane({total}, {out}, {sign}, spare)")
+        return after
+
+
+def _common_guards(roots: list[Term]) -> list[Term]:
+    """The masks outside which all the terms are zero, and that are worth a test."""
+    guards = algebra.guards(roots)
+    first = guards[roots[0]] if roots else ()
+    return [
+        g for g in first if g is not algebra.OFF_DIAGONAL and all(g in guards[r] for r in roots)
+    ]

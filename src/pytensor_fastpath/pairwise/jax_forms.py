@@ -1,0 +1,139 @@
+"""The pairwise Ops in JAX. Tiles are recomputed in reverse mode, so its memory is linear too."""
+
+import os
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+from pytensor.graph.basic import Apply
+from pytensor.link.jax.dispatch.basic import jax_funcify
+
+from pytensor_fastpath.pairwise import algebra, evaluate
+from pytensor_fastpath.pairwise.evaluate import is_by_row
+from pytensor_fastpath.pairwise.factored import PowerProduct, by_arrays
+from pytensor_fastpath.pairwise.layout import Layout
+from pytensor_fastpath.pairwise.ops import PairMap
+from pytensor_fastpath.pairwise.terms import (
+    CONDITIONS,
+    OVER_FEATURES,
+    PACKED,
+    PAIR,
+    RUNS,
+    Term,
+)
+
+_TILE = int(os.environ.get("TILE", 2**17))
+
+
+def _frozen_unless(condition: Any, x: Any) -> Any:
+    return jnp.where(condition, x, jax.lax.stop_gradient(x))
+
+
+class _Tile(evaluate.Tile):
+    """`where` hides a NaN from the value, but not from JAX's derivative. So the operands of a
+    masked branch pass no gradient outside the mask."""
+
+    xp = jnp
+    functions = evaluate.functions(jnp, special)
+    mask: Any = None
+    unmasked: "_Tile"
+
+    @property
+    def wide(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(np.float64)
+
+    def compute(self, term: Term, k: int | None) -> Any:
+        if self.mask is not None and (term.op in (*OVER_FEATURES, *CONDITIONS) or not term.args):
+            value = self.unmasked.value(term, k)
+            return (
+                _frozen_unless(self.mask, value) if term.op in ("leaf", *OVER_FEATURES) else value
+            )
+        if term.op == "switch" and term.args[0].axes == PAIR:
+            condition = self.value(term.args[0])
+            a, b = term.args[1:]
+            if b.op == "constant":
+                return jnp.where(
+                    condition, self._within(condition, term.args[0]).value(a, k), self.value(b)
+                )
+            if a.op == "constant":
+                return jnp.where(
+                    condition, self.value(a), self._within(~condition, term).value(b, k)
+                )
+        value = super().compute(term, k)
+        if term.op in OVER_FEATURES and algebra.vanishes_on_diagonal(self.layout.by_variable(term)):
+            return _frozen_unless(self.value(algebra.OFF_DIAGONAL), value)
+        return value
+
+    def _within(self, mask: Any, key: Term) -> "_Tile":
+        if key not in self.values:
+            inner = self.values[key] = copy(self)
+            inner.values = {}
+            inner.unmasked = self if self.mask is None else self.unmasked
+            inner.mask = mask if self.mask is None else mask & self.mask
+        return self.values[key]
+
+
+def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
+    dtype = jax.dtypes.canonicalize_dtype(layout.dtype)
+    n = layout.length([x.shape for x in inputs], "i")
+    step = _rows_a_tile(n, max(1, _TILE // evaluate.row_size(layout, inputs)))
+    across = {place: sink for place, sink in enumerate(layout.sinks) if not is_by_row(sink.kept)}
+
+    def tile(start: Any, count: int) -> list[Any]:
+        own = [
+            jax.lax.dynamic_slice_in_dim(x, start, count) if is_by_row(axes) else x
+            for x, axes in zip(inputs, layout.axes, strict=False)
+        ]
+        values = _Tile(layout, own, start + jnp.arange(count), dtype)
+        return [values.result(sink) for sink in layout.sinks]
+
+    def advance(totals: dict[int, Any], start: Any) -> tuple[dict[int, Any], list[Any]]:
+        results = jax.checkpoint(tile, static_argnums=1, prevent_cse=False)(start, step)
+        totals = {
+            p: evaluate.combined(jnp, sink, totals[p], results[p]) for p, sink in across.items()
+        }
+        return totals, [None if place in across else x for place, x in enumerate(results)]
+
+    if n <= step:
+        return tile(0, n)
+    whole = n - n % step
+    rest = tile(whole, n % step)
+    totals, stacks = jax.lax.scan(advance, {p: rest[p] for p in across}, np.arange(0, whole, step))
+    return [
+        totals[p] if p in across else jnp.concatenate([stacks[p].reshape(whole, *x.shape[1:]), x])
+        for p, x in enumerate(rest)
+    ]
+
+
+def _rows_a_tile(n: int, most: int) -> int:
+    """A divisor of `n` if one is near, which spares a last, shorter tile."""
+    return next((rows for rows in range(most, most // 2, -1) if n % rows == 0), most)
+
+
+@jax_funcify.register(PairMap)
+def _pair_map(op: PairMap, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    layout = op.layout(node.inputs)
+
+    def pair_map(*inputs: Any) -> Any:
+        arrays = [jnp.asarray(x) for x in inputs]
+        if RUNS in layout.axes:
+            arrays[-1] = node.inputs[-1].data
+        arrays, mask = evaluate.unpacked(layout, arrays)
+        results = [
+            (x[mask] if sink.kept == PACKED else x).astype(
+                jax.dtypes.canonicalize_dtype(sink.dtype)
+            )
+            for sink, x in zip(layout.sinks, _by_tiles(layout, arrays), strict=True)
+        ]
+        return results if len(results) > 1 else results[0]
+
+    return pair_map
+
+
+@jax_funcify.register(PowerProduct)
+def _power_product(op: PowerProduct, **kwargs: Any) -> Callable[..., Any]:
+    return lambda x, y: by_arrays(jnp, jax.lax.cond, jax.lax.map, x, y, op.power)

@@ -1,0 +1,144 @@
+"""Spells out the Ops that hide a computation over pairs: einsum, softmax, logsumexp and ours."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from string import ascii_uppercase
+
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.einsum import Einsum
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.special import LogSoftmax, Softmax
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.pairwise.operands import View
+from pytensor_fastpath.pairwise.ops import arranged
+from pytensor_fastpath.pairwise.terms import PACKED, Term, walk
+from pytensor_fastpath.rule import Context
+
+OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Shape, Shape_i)
+
+_POLYNOMIAL: dict[str, Callable[..., Variable]] = {
+    "add": pt.add,
+    "sub": pt.sub,
+    "mul": pt.mul,
+    "sqr": pt.sqr,
+}
+
+
+def literal_polynomial(node: Apply) -> Variable:
+    summand, _, kept = node.op.polynomial(node.inputs)
+    values: dict[Term, Variable] = {}
+    for term in walk([summand]):
+        if term.op == "leaf":
+            values[term] = arranged(
+                term.payload._replace(source=term.payload.source.variable), "ijk"
+            )
+        elif term.op == "constant":
+            values[term] = pt.constant(term.value, dtype=node.op.dtype)
+        else:
+            values[term] = _POLYNOMIAL[term.op](*(values[arg] for arg in term.args))
+    summed = [place for place, axis in enumerate("ijk") if axis not in kept]
+    return values[summand].sum(summed).astype(node.outputs[0].dtype)
+
+
+def opened(
+    node: Apply, view_of: Callable[[Variable], View | None], context: Context
+) -> dict[Variable, Variable]:
+    """Replacements for the node's outputs, after those for its gradients. Empty if there are none."""
+    op, [x, *_], out = node.op, node.inputs, node.outputs[0]
+    if isinstance(op, Shape | Shape_i):
+        return _shape(node, view_of(x))
+    if isinstance(op, compat.SOFTMAX_GRADIENT):
+        weighted = x * node.inputs[1]
+        return {out: weighted - weighted.sum(op.axis, keepdims=True) * node.inputs[1]}
+    if isinstance(op, (Softmax, LogSoftmax, *compat.LOGSUMEXP)):
+        return _exponentials(node, context)
+    if isinstance(op, Einsum):
+        return _einsum(node, context)
+    if isinstance(op, compat.FUSIBLE_GRAPHS):
+        return dict(zip(node.outputs, compat.inline_ofg_node(node), strict=True))
+    return {}
+
+
+def _shape(node: Apply, view: View | None) -> dict[Variable, Variable]:
+    if view is None or PACKED in view.roles:
+        return {}
+    lengths = [
+        pt.as_tensor(view.lengths[role] if role else 1).astype("int64") for role in view.roles
+    ]
+    return {
+        node.outputs[0]: lengths[node.op.i] if isinstance(node.op, Shape_i) else pt.stack(lengths)
+    }
+
+
+def _gradients(node: Apply, context: Context) -> list[Apply]:
+    """The nodes that PyTensor made by differentiating an `OpFromGraph` with one output."""
+    found = []
+    for client in dict.fromkeys(context.clients(node.outputs[0])):
+        if isinstance(client.op, OpFromGraph) and client.inputs[:-1] == node.inputs + node.outputs:
+            if compat.is_gradient_of(client, node):
+                found.append(client)
+    return found
+
+
+def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:
+    [x], [out], axis = node.inputs, node.outputs, node.op.axis
+    largest = compat.max_or_minus_infinity(x, axis)
+    powers = pt.exp(x - largest)
+    total = powers.sum(axis, keepdims=True)
+    if isinstance(node.op, Softmax):
+        return {out: powers / total}
+    if isinstance(node.op, LogSoftmax):
+        return {out: x - largest - pt.log(total)}
+    new = {
+        g.outputs[0]: powers * (pt.expand_dims(g.inputs[-1], axis) / total)
+        for g in _gradients(node, context)
+    }
+    return new | {out: pt.switch(pt.isinf(largest), largest, pt.log(total) + largest).squeeze(axis)}
+
+
+def _einsum(node: Apply, context: Context) -> dict[Variable, Variable]:
+    left, arrow, result = node.op.subscripts.replace(" ", "").partition("->")
+    spare = (
+        max(x.ndim - len(s) + 3 for x, s in zip(node.inputs, left.split(","), strict=True))
+        if "..." in left
+        else 0
+    )
+    batch = ascii_uppercase[len(ascii_uppercase) - spare :]
+    words = [
+        s.replace("...", batch[len(batch) - (x.ndim - len(s) + 3) :])
+        for x, s in zip(node.inputs, left.split(","), strict=True)
+    ]
+    letters = sorted(set("".join(words)))
+    if not arrow:
+        result = "..." + "".join(
+            c for c in letters if "".join(words).count(c) == 1 and c not in batch
+        )
+    result = result.replace("...", batch)
+    if len(letters) > 3 or any(len(set(word)) < len(word) for word in words):
+        return {}
+    if not any(len(word) == len(letters) for word in words) or any(
+        1 in x.type.shape for x in node.inputs
+    ):
+        return {}
+
+    def contracted(operands: Sequence[tuple[Variable, str]], kept: str, dtype: str) -> Variable:
+        spread = (
+            x.dimshuffle([word.index(c) if c in word else "x" for c in letters])
+            for x, word in operands
+        )
+        total = reduce(pt.mul, spread).sum([n for n, c in enumerate(letters) if c not in kept])
+        return total.dimshuffle([sorted(kept).index(c) for c in kept]).astype(dtype)
+
+    operands, new = list(zip(node.inputs, words, strict=True)), {}
+    for gradient in _gradients(node, context):
+        if len(gradient.outputs) != len(operands):
+            return {}
+        for n, (old, (x, word)) in enumerate(zip(gradient.outputs, operands, strict=True)):
+            others = [*operands[:n], *operands[n + 1 :], (gradient.inputs[-1], result)]
+            if not set(word) <= set("".join(w for _, w in others)):
+                others.append((pt.ones_like(x), word))
+            new[old] = contracted(others, word, old.dtype)
+    return new | {node.outputs[0]: contracted(operands, result, node.outputs[0].dtype)}

@@ -1,0 +1,273 @@
+"""Turns a connected region of formulas into as few passes over the pairs as its order allows."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.basic import Eye
+
+from pytensor_fastpath.pairwise import algebra, costs
+from pytensor_fastpath.pairwise.factored import as_matrix_product
+from pytensor_fastpath.pairwise.operands import View, merged
+from pytensor_fastpath.pairwise.ops import arranged, fuse
+from pytensor_fastpath.pairwise.terms import (
+    OVER_FEATURES,
+    PACKED,
+    PAIR,
+    Sink,
+    Term,
+    as_number,
+    feature_leaves,
+    leaf,
+    leaves,
+    substituted,
+    transposed,
+    walk,
+    where,
+)
+from pytensor_fastpath.pairwise.views import Reading, size_of, spanning
+from pytensor_fastpath.patterns import FLOATS, op_of
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A variable that the rest of the graph needs, and how a pass gives it."""
+
+    variable: Variable
+    view: View  # its term is that of the sink, and its roles are those of the variable
+    kept: str  # by the sink. The graph sums over any that the variable lacks.
+    reduction: str = "sum"
+    needs_pairs: bool = False
+    factors: tuple[algebra.Factor, ...] = ()  # applied after the sum
+    level: int = 1  # how many passes run before it is known, its own included
+
+    @property
+    def is_stored(self) -> bool:
+        return self.kept in ("ij", PACKED)
+
+    @property
+    def T(self) -> "Exit":
+        kept = "".join(sorted(self.kept.translate(str.maketrans("ij", "ji"))))
+        factors = tuple((transposed(factor), divides) for factor, divides in self.factors)
+        return replace(self, view=self.view.T, kept=kept, factors=factors)
+
+
+@dataclass
+class Pass:
+    exits: list[Exit]
+    kept: list[Term] = field(default_factory=list)  # stored for later passes
+
+    @property
+    def terms(self) -> list[Term]:
+        return walk(exit.view.term for exit in self.exits)
+
+    @property
+    def runs(self) -> Variable | None:
+        return next((e.view.runs for e in self.exits if e.view.runs is not None), None)
+
+
+class Region:
+    """The formulas that are connected to `start`, and all that the graph needs of them."""
+
+    def __init__(self, reading: Reading, start: Variable) -> None:
+        self.reading = reading
+        self.members = _connected(reading, start)
+        self.views = [reading.views[x] for x in self.members if x in reading.views]
+        self.hides_pairs = False  # whether it avoids a NaN of stock's
+        self.levels: dict[Variable, int] = {}
+        self.exits: list[Exit] = []
+        for node in reading.order:
+            before = max((self._level(x) for x in node.inputs), default=0)
+            self.levels.update(dict.fromkeys(node.outputs, before))
+            if node.outputs and (found := self._exit(node.outputs[0])):
+                self.exits.append(found)
+                late = (self._latest(factor) for factor, _ in found.factors)
+                self.levels[found.variable] = max([found.level, *late])
+        self.terms = walk(exit.view.term for exit in self.exits)
+
+    @property
+    def dtype(self) -> str:
+        """float32, if that holds every value exactly that is not a float32 itself."""
+        sources = [term.payload.source for term in self.terms if term.op == "leaf"]
+        inputs = [x for member in self.members for x in member.owner.inputs]
+        wide = {x.dtype for x in (*self.members, *inputs) if hasattr(x, "dtype")} & {"float64"}
+        whole = [x for x in sources if x.dtype in ("int32", "int64", "uint32", "uint64")]
+        small = all(isinstance(x, Constant) and abs(x.data).max(initial=0) < 2**24 for x in whole)
+        bounded = all(max(map(abs, view.range or (0,))) < 2**24 for view in self.views)
+        return "float32" if not wide and small and bounded else "float64"
+
+    def _level(self, x: Variable) -> int:
+        if x not in self.levels:  # made for a formula, from variables of the graph
+            self.levels[x] = max(map(self._level, x.owner.inputs), default=0) if x.owner else 0
+        return self.levels[x]
+
+    def _latest(self, term: Term) -> int:
+        return max((self._level(part.payload.source) for part in leaves([term])), default=0)
+
+    def _exit(self, x: Variable) -> Exit | None:
+        if x not in self.members:
+            return None
+        if reduction := self.reading.reductions.get(x):
+            view = reduction.view
+            found = Exit(x, view, "".join(sorted(view.axes)), reduction.kind, reduction.needs_pairs)
+            if reduction.kind == "sum":
+                found = self._with_factors_outside(found)
+        elif self.reading.stored(x) and not isinstance(op_of(x), Eye):
+            view = self.reading.views[x]
+            found = Exit(x, view, "".join(sorted(view.axes)))
+        else:
+            return None
+        term = as_number(found.view.term)
+        if found.kept == PACKED:
+            term = where(self.reading.mask(view), term)
+        term = spanning(term, view, "ijk" if "k" in found.kept else "ij")
+        if "k" in found.kept:
+            term = algebra.by_coefficients(term)
+        hidden = algebra.hide_masked(term)
+        self.hides_pairs |= hidden is not term or algebra.OFF_DIAGONAL in walk([term])
+        return replace(found, view=replace(view, term=hidden), level=self._latest(hidden) + 1)
+
+    def _with_factors_outside(self, found: Exit) -> Exit:
+        """A gradient is often a sum times what an earlier sum gives. Apart, they share a pass."""
+        term = as_number(found.view.term)
+
+        def pulled(kept: str, lateness: int) -> Exit:
+            def movable(part: Term) -> bool:
+                if part.op == "constant":  # rows and columns then share their coefficients
+                    return "k" in kept and 2**-20 < abs(part.value or 0) < 2**20
+                return (
+                    part.op == "leaf" and part.axes <= set(kept) and self._latest(part) > lateness
+                )
+
+            factors, rest = algebra.pull(term, movable)
+            view = replace(found.view, term=rest)
+            return replace(found, view=view, kept=kept, factors=factors, level=self._latest(rest))
+
+        latest = self._latest(term)
+        sides = [""] if PAIR & set(found.kept) else ["", "i", "j"]
+        options = [pulled(found.kept, latest)]
+        options += [pulled(side + found.kept, 0) for side in sides if latest]
+        return min(options, key=lambda option: option.level)
+
+    def replacements(self) -> dict[Variable, Variable]:
+        """The new variables, late ones first: the others' replacements must reach into them."""
+        dtype, passes = self.dtype, _passes(self.exits)
+        known: dict[Term, Term] = {}
+        if any(exit.is_stored for exit in self.exits):
+            products = {term: as_matrix_product(term, dtype) for term in self.terms}
+            for term, product in products.items():
+                if product is not None:
+                    _remember(known, term, product)
+        results: dict[Variable, Variable] = {}
+        for n, current in enumerate(passes):
+            later = [p for p in passes[n:] if p.exits[0].level > current.exits[0].level]
+            kept = [t for t in _worth_keeping(current, later, dtype) if t not in known]
+            sinks = [_sink(exit) for exit in current.exits] + [
+                Sink(t, "ij", dtype=dtype) for t in kept
+            ]
+            sinks = [sink._replace(term=substituted(sink.term, known.get)) for sink in sinks]
+            lengths = merged(*(exit.view.lengths for exit in current.exits))
+            outputs = fuse(sinks, dtype, lengths, current.runs)
+            for exit, output in zip(current.exits, outputs, strict=False):
+                results[exit.variable] = _finished(exit, output)
+            for term, output in zip(kept, outputs[len(current.exits) :], strict=True):
+                _remember(known, term, output)
+        order = sorted((exit.variable for exit in self.exits), key=self._level)
+        return {x: results[x] for x in reversed(order)}
+
+
+def _remember(known: dict[Term, Term], term: Term, matrix: Variable) -> None:
+    known[term] = leaf(matrix, "ij")
+    known.setdefault(transposed(term), leaf(matrix, "ji"))
+
+
+def _connected(reading: Reading, start: Variable) -> dict[Variable, None]:
+    members, queue = {start: None}, [start]
+    for x in queue:
+        clients = (client for client, _ in reading.fgraph.clients[x])
+        users = [client.outputs[0] for client in clients if x in reading.absorbed.get(client, ())]
+        new = [y for y in (*reading.absorbed[x.owner], *users) if y not in members]
+        members |= dict.fromkeys(new)
+        queue += new
+    return members
+
+
+def _pair_terms(terms: Iterable[Term]) -> set[Term]:
+    """Those that tie a formula to one set of rows and one of columns."""
+    return {t for t in terms if t.axes >= PAIR and any(p.axes for p in leaves(t.args or [t]))}
+
+
+def _passes(exits: list[Exit]) -> list[Pass]:
+    by_level: dict[int, list[Pass]] = defaultdict(list)
+    # Packed vectors fix the direction, and stored matrices prefer their own.
+    for exit in sorted(exits, key=lambda e: (e.view.runs is None, not e.is_stored)):
+        options = [exit] if exit.view.runs is not None else [exit, exit.T]
+        if exit.view.axes == "ji":
+            options.reverse()
+        fits = (
+            (len(_pair_terms(set(walk([option.view.term])) & set(other.terms))), other, option)
+            for other in by_level[exit.level]
+            for option in options
+            if option.view.runs in (None, other.runs)
+        )
+        shared, best, option = max(fits, key=lambda fit: fit[0], default=(0, None, exit))
+        if best is not None and shared:
+            best.exits.append(option)
+        else:
+            by_level[exit.level].append(Pass([options[0]]))
+    return [_along_longer_side(p) for level in sorted(by_level) for p in by_level[level]]
+
+
+def _along_longer_side(current: Pass) -> Pass:
+    lengths = merged(*(exit.view.lengths for exit in current.exits))
+    rows, columns = lengths["i"], lengths["j"]
+    if current.runs is None and isinstance(columns, int) and columns < costs.SHORT_SIDE:
+        if not isinstance(rows, int) or rows > columns:
+            return Pass([exit.T for exit in current.exits])
+    return current
+
+
+def _worth_keeping(current: Pass, later: list[Pass], dtype: str) -> list[Term]:
+    """The dear matrices of this pass that a later one would compute again."""
+    size = size_of(current.exits[0].view, "ij")
+    stored = {sink.term for sink in map(_sink, current.exits) if sink[1:4] == ("ij", "sum", dtype)}
+
+    def is_dear(term: Term) -> bool:
+        if term.op in costs.LIBRARY_CALLS:
+            return size is None or size < costs.HUGE
+        if term.op not in OVER_FEATURES:
+            return False
+        sources = (part.payload for part in feature_leaves(term.args[0]))
+        lengths = [source.type.shape[axes.index("k")] for source, axes, _ in sources]
+        many = not any(n is not None and n <= costs.UNROLLED_FEATURES for n in lengths)
+        return many and (term in stored or (size is not None and size <= costs.KEPT_PAIRS))
+
+    dear = [term for term in current.terms if term.axes == PAIR and is_dear(term)]
+    either_way = {*dear, *map(transposed, dear)}
+    again = set(walk((e.view.term for p in later for e in p.exits), either_way.__contains__))
+    return [term for term in dear if term in again or transposed(term) in again]
+
+
+def _sink(exit: Exit) -> Sink:
+    dtype = exit.variable.dtype if exit.is_stored else "float64"
+    return Sink(exit.view.term, exit.kept, exit.reduction, dtype, exit.needs_pairs)
+
+
+def _finished(exit: Exit, total: Variable) -> Variable:
+    """The exit's variable from its sink's result."""
+    old, result = exit.variable, total
+    for factor, divides in exit.factors:
+        value = factor.value if factor.op == "constant" else arranged(factor.payload, exit.kept)
+        result = result / value if divides else result * value
+    masked = algebra.guards([exit.view.term])[exit.view.term]
+    if masked and any(factor.op == "leaf" for factor, _ in exit.factors):
+        result = pt.switch(pt.eq(total, 0), total, result)  # an infinite factor of no pairs at all
+    if exit.reduction != "sum" and old.dtype not in FLOATS:
+        result = result > 0  # of no pairs, an infinity
+    remaining = [role for role in exit.kept if role in exit.view.roles]
+    if len(remaining) < len(exit.kept):
+        result = result.sum(0)
+    order = [remaining.index(role) if role else "x" for role in exit.view.roles]
+    return result.astype(old.dtype).dimshuffle(order)

@@ -1,0 +1,147 @@
+"""Computations over all pairs run as fused loops, and `pm.gp` gets exact distances."""
+
+import pytensor.scalar as ps
+from pytensor.graph.basic import Apply
+from pytensor.graph.fg import Output
+from pytensor.tensor.basic import Eye
+from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.math import Dot
+
+from pytensor_fastpath.pairwise import costs, polarization
+from pytensor_fastpath.pairwise.functions import sqdist
+from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
+from pytensor_fastpath.pairwise.opening import OPAQUE, literal_polynomial, opened
+from pytensor_fastpath.pairwise.operands import Operands, View
+from pytensor_fastpath.pairwise.ops import PairPolynomial
+from pytensor_fastpath.pairwise.plan import Region
+from pytensor_fastpath.pairwise.terms import PAIR
+from pytensor_fastpath.pairwise.views import Reading, size_of
+from pytensor_fastpath.patterns import FLOATS, static_bytes, varying_axes
+from pytensor_fastpath.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rule import Backend, Context, Stage, rule
+
+_BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY)
+
+
+@rule("pairwise", tracks=[Elemwise], stages=_BEFORE_FOLDING)
+def exact_distances(node: Apply, context: Context) -> Outcome:
+    """|x|² + |y|² - 2 x @ y.T -> sqdist(x, y), where it is clipped at zero, as in pm.gp"""
+    [out] = node.outputs
+    if not isinstance(node.op.scalar_op, ps.Add) or out.dtype not in FLOATS:
+        return None
+    if not any(polarization.is_clip_at_zero(client) for client in context.clients(out)):
+        return None
+    if (points := polarization.as_points(out)) is None:
+        return None
+    return Fired(
+        [sqdist(*points).astype(out.dtype)],
+        "exact distances replace the polarization identity",
+        points,
+    )
+
+
+@rule("pairwise", tracks=[Elemwise, Eye], stages=_BEFORE_FOLDING)
+def hold_constants(node: Apply, context: Context) -> Outcome:
+    """a[:, None] - b -> the same, but not to be folded into a large constant just yet"""
+    if isinstance(node.op, HeldEye) or len(node.outputs) > 1 or not should_hold(node, context):
+        return None
+    if isinstance(node.op, Eye):
+        return Fired([HeldEye(node.op.dtype)(*node.inputs)])
+    return Fired([node.op(*(Held()(x) if varying_axes(x) else x for x in node.inputs))])
+
+
+@rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.LATE])
+def release_constants(node: Apply, context: Context) -> Outcome:
+    """Undo the above. Nothing folds constants between here and `fuse_pairs`."""
+    return Fired(node.inputs if isinstance(node.op, Held) else [Eye(node.op.dtype)(*node.inputs)])
+
+
+@rule("pairwise", tracks=[PairPolynomial], stages=[Stage.LATE])
+def open_distances(node: Apply, context: Context) -> Outcome:
+    """sqdist(x, y) -> ((x[:, None] - y[None]) ** 2).sum(-1), to be fused with what uses it"""
+    if any(1 in x.type.shape for x in node.inputs) or not context.runs("fuse_pairs"):
+        return None
+    return Fired([literal_polynomial(node)])
+
+
+def _reading(context: Context) -> Reading:
+    operands = context.memo.setdefault(Operands, Operands())
+    if context.memo.get(Reading, (None, None))[0] != context.version:
+        context.memo[Reading] = context.version, Reading(context.fgraph, operands)
+    return context.memo[Reading][1]
+
+
+def _is_large(view: View) -> bool:
+    size = size_of(view, "".join(view.lengths))
+    return size is None or size >= costs.MIN_WORK
+
+
+def _open_any(reading: Reading, context: Context) -> Fired | None:
+    for node in reading.order:
+        views = [reading.views[x] for x in node.inputs if x in reading.views]
+        if isinstance(node.op, OPAQUE) and any(map(_is_large, views)):
+            if new := opened(node, reading.views.get, context):
+                return Fired(list(new.values()), replaces=list(new))
+    return None
+
+
+@rule("pairwise", tracks=[Elemwise, CAReduce, Dot], stages=[Stage.FUSION], repeats=True)
+def fuse_pairs(node: Apply, context: Context) -> Outcome:
+    """f(x[:, None], y[None]).sum(axis) -> a loop over tiles, which stores no more than it must"""
+    out = node.outputs[0]
+    if len(varying_axes(out)) < 2:
+        return None
+    reading = _reading(context)
+    if client := reading.needed_whole.get(out):
+        user = "it is an output" if isinstance(client.op, Output) else f"{client.op} needs it whole"
+        return Declined(
+            f"an array of all pairs and features is built: {user}",
+            "reduce it first, or index its operands",
+            [out],
+        )
+    if out not in reading.views or out in reading.judged:
+        return None
+    if fired := _open_any(reading, context):
+        return fired
+    region = Region(reading, out)
+    reading.judged.update(region.members)
+    if not region.exits or not (verdict := _gains(region, context.backend)):
+        return None
+    largest = max(region.members, key=lambda x: (len(varying_axes(x)), static_bytes(x) or 0))
+    if isinstance(verdict, Declined):
+        return Declined(verdict.reason, verdict.remedy, [largest])
+    new = region.replacements()
+    stored = [exit.variable for exit in region.exits if exit.is_stored]
+    passes = len({exit.level for exit in region.exits})
+    message = f"{passes} fused pass{'es' * (passes > 1)} over the pairs"
+    if stored:
+        users = {
+            str(c.op) for x in stored for c in reading.stored(x) if not isinstance(c.op, Output)
+        }
+        message += f"; a matrix is stored for {', '.join(sorted(users)) or 'the output'}"
+    sizes = [static_bytes(x) for x in new]
+    after = None if None in sizes else sum(filter(None, sizes))
+    return Fired(list(new.values()), message, [largest], static_bytes(largest), after, list(new))
+
+
+def _gains(region: Region, backend: Backend | None) -> bool | Declined:
+    if not any(x.dtype in FLOATS for x in region.members):
+        return False
+    features = any("k" in term.axes for term in region.terms)
+    if region.hides_pairs and (
+        features or any(t.op in ("div", "log", "pow") for t in region.terms)
+    ):
+        return True
+    if not any(map(_is_large, region.views)):
+        return features and Declined("there are too few pairs for a fused loop to be faster")
+    if features:
+        return True
+    matrices = [t for t in region.terms if t.op == "leaf" and t.axes == PAIR]
+    stores = any(exit.is_stored for exit in region.exits)
+    calls = {term.op for term in region.terms}
+    if backend is Backend.JAX:
+        return not matrices and not stores
+    return bool(calls & costs.VECTOR_CALLS) or not (matrices or stores)
+
+
+RULES = [exact_distances, hold_constants, release_constants, open_distances, fuse_pairs]

@@ -1,0 +1,177 @@
+"""PyTensor's scalar Ops as terms."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import inf
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+
+from pytensor_fastpath.pairwise.terms import (
+    ONE,
+    PAIR,
+    ZERO,
+    Term,
+    as_condition,
+    as_number,
+    constant,
+    leaf,
+    negation,
+    times,
+    where,
+)
+from pytensor_fastpath.patterns import FLOATS
+
+# Whole numbers are computed as floats, so they must stay below this.
+EXACT = 2.0**53
+_MAX_POWER = 64
+
+Range = tuple[float, float]
+
+
+def _power(base: Term, exponent: Term) -> Term:
+    p = exponent.value
+    if p is None or not abs(p) <= _MAX_POWER or 2 * p != int(2 * p):
+        return Term("pow", base, exponent)
+    if p < 0:
+        return _power(Term("div", ONE, base), constant(-p)) if p == int(p) else _over_root(base, p)
+    if p != int(p):
+        return times(_power(base, constant(int(p))), Term("sqrt", base))
+    if p <= 1:
+        return base if p else ONE
+    square = Term("sqr", _power(base, constant(p // 2)))
+    return times(square, base) if p % 2 else square
+
+
+def _over_root(base: Term, p: float) -> Term:
+    return _power(Term("div", ONE, Term("sqrt", base)), constant(-2 * p))
+
+
+def _divided(a: Term, b: Term) -> Term:
+    if "k" not in a.axes | b.axes or b.args or b.axes >= PAIR or not a.axes >= PAIR:
+        return Term("div", a, b)
+    # A division for each pair and feature would take ten times as long as all else.
+    if b.op == "leaf":
+        return times(a, leaf(1 / b.payload.source.astype("float64"), b.payload.axes))
+    return times(a, constant(1 / b.value)) if b.value else Term("div", a, b)
+
+
+def _difference(a: Term, b: Term) -> Term:
+    if a is ONE and b.op == "number":
+        return as_number(negation(b.args[0]))
+    return Term("sub", a, b)
+
+
+def _sign(x: Term) -> Term:
+    return where(Term("lt", ZERO, x), ONE, where(Term("lt", x, ZERO), constant(-1), x))
+
+
+def _modulo(a: Term, b: Term) -> Term:
+    rest = Term("fmod", a, b)
+    differs = Term("xor", Term("lt", rest, ZERO), Term("lt", b, ZERO))
+    return where(Term("and", differs, as_condition(rest)), Term("add", rest, b), rest)
+
+
+def _rounded_away(x: Term) -> Term:
+    whole = Term("trunc", x)
+    rounds_up = Term("le", constant(0.5), Term("abs", Term("sub", x, whole)))
+    return where(rounds_up, Term("add", whole, _sign(x)), whole)
+
+
+def _named(name: str) -> Callable[..., Term]:
+    return lambda *args: Term(name, *args)
+
+
+def _chained(pair: Callable[[Term, Term], Term]) -> Callable[..., Term]:
+    return lambda *args: reduce(pair, args)
+
+
+_SAME_NAME = (
+    *(ps.Neg, ps.Abs, ps.Sqr, ps.Sqrt, ps.Exp, ps.Log, ps.Log1p, ps.Softplus),
+    *(ps.Sin, ps.Cos, ps.Tan, ps.Sinh, ps.Cosh, ps.Tanh, ps.Erf, ps.Erfc),
+    *(ps.Exp2, ps.Expm1, ps.Log2, ps.Log10, ps.Floor, ps.Ceil, ps.Trunc),
+    *(ps.LT, ps.LE, ps.EQ, ps.NEQ),
+)
+_INVERSES = (ps.ArcSin, ps.ArcCos, ps.ArcTan, ps.ArcSinh, ps.ArcCosh, ps.ArcTanh, ps.ArcTan2)
+_ON_NUMBERS: dict[type, Callable[..., Term]] = {
+    **{op: _named(op.__name__.lower()) for op in _SAME_NAME},
+    **{op: _named(op.__name__.lower().replace("arc", "a")) for op in _INVERSES},
+    **dict.fromkeys((ps.Identity, ps.Real, ps.Conj, ps.Cast), lambda x: x),
+    ps.Add: _chained(_named("add")),
+    ps.Mul: _chained(times),
+    ps.Maximum: _chained(_named("maximum")),
+    ps.Minimum: _chained(_named("minimum")),
+    ps.Sub: _difference,
+    ps.TrueDiv: _divided,
+    ps.Pow: _power,
+    ps.Mod: _modulo,
+    ps.Sign: _sign,
+    ps.Gamma: _named("tgamma"),
+    ps.GammaLn: _named("lgamma"),
+    ps.RoundHalfToEven: _named("rint"),
+    ps.RoundHalfAwayFromZero: _rounded_away,
+    ps.Reciprocal: lambda x: Term("div", ONE, x),
+    ps.Sigmoid: lambda x: Term("sigmoid", x),
+    ps.GT: lambda a, b: Term("lt", b, a),
+    ps.GE: lambda a, b: Term("le", b, a),
+    ps.IsNan: lambda x: Term("neq", x, x),
+    ps.IsInf: lambda x: Term("eq", Term("abs", x), constant(inf)),
+    ps.Second: lambda _, x: x,
+    ps.Switch: lambda c, a, b: where(as_condition(c), a, b),
+    ps.Clip: lambda x, low, high: where(
+        Term("lt", x, low), low, where(Term("lt", high, x), high, x)
+    ),
+}
+_ON_CONDITIONS: dict[type, Callable[..., Term]] = {
+    **dict.fromkeys((ps.AND, ps.Mul, ps.Minimum), _chained(_named("and"))),
+    **dict.fromkeys((ps.OR, ps.Add, ps.Maximum), _chained(_named("or"))),
+    ps.XOR: _named("xor"),
+    ps.Invert: negation,
+    ps.Cast: lambda x: x,
+}
+
+
+def as_term(op: Any, args: Sequence[Term], dtype: str) -> Term | None:
+    if dtype == "bool" and type(op) in _ON_CONDITIONS:
+        return _ON_CONDITIONS[type(op)](*map(as_condition, args))
+    build = _ON_NUMBERS.get(type(op))
+    return None if build is None else build(*map(as_number, args))
+
+
+def dtype_range(dtype: str) -> Range | None:
+    """None for floats."""
+    if dtype in FLOATS:
+        return None
+    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def is_exact(known: Range | None) -> bool:
+    return known is None or max(map(abs, known)) <= EXACT
+
+
+def whole_range(op: Any, ranges: Sequence[Range | None], dtype: str) -> Range | None:
+    """Bounds on an integer or boolean result, if floats compute it exactly, without wrapping."""
+    if dtype == "bool":
+        compares = isinstance(op, ps.LogicalComparison)
+        return None if compares and not any(map(is_exact, ranges)) else (0, 1)
+    known = [r for r in ranges[isinstance(op, ps.Switch | ps.Second) :] if r is not None]
+    if len(known) < len(ranges) - isinstance(op, ps.Switch | ps.Second):
+        return None
+    largest = [max(map(abs, r)) for r in known]
+    if isinstance(op, ps.Add):
+        low, high = map(sum, zip(*known, strict=True))
+    elif isinstance(op, ps.Sub):
+        low, high = known[0][0] - known[1][1], known[0][1] - known[1][0]
+    elif isinstance(op, ps.Mul | ps.Sqr | ps.Neg | ps.Abs):
+        high = np.prod(largest * (2 if isinstance(op, ps.Sqr) else 1), dtype=float)
+        signed = isinstance(op, ps.Neg) or any(r[0] < 0 for r in known)
+        low = -high if signed and not isinstance(op, ps.Sqr | ps.Abs) else 0
+    elif isinstance(op, ps.Cast | ps.Identity | ps.Switch | ps.Second | ps.Maximum | ps.Minimum):
+        low, high = min(r[0] for r in known), max(r[1] for r in known)
+    else:
+        return None
+    limits = np.iinfo(dtype)
+    return (
+        (low, high) if limits.min <= low and high <= limits.max and is_exact((low, high)) else None
+    )

@@ -1,0 +1,168 @@
+"""Formulas over a row i, a column j and a feature k: what every backend's loop is made from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
+
+PAIR = frozenset("ij")
+CONDITIONS = ("lt", "le", "eq", "neq", "and", "or", "xor", "not")
+OVER_FEATURES = ("feature_sum", "feature_max")
+# As an array's axes: one entry for each pair in the rows' runs, and the table of those runs.
+PACKED, RUNS = "p", "r"
+
+
+class Leaf(NamedTuple):
+    source: Any  # a variable; inside an Op, the number of an input
+    axes: str  # one letter for each of its axes
+    has_zeros: bool = False  # a constant whose zeros are structural
+
+
+class Term:
+    """One value of a formula. Equal terms are the same object.
+
+    The ops are "leaf", "constant", "index" (i or j itself), those over features, and the
+    elementwise ones that `evaluate.FUNCTIONS` lists. A condition is not a number: "number" makes
+    it one.
+    """
+
+    op: str
+    args: tuple["Term", ...]
+    payload: Any
+    axes: frozenset[str]
+    _known: ClassVar[WeakValueDictionary[Any, "Term"]] = WeakValueDictionary()
+
+    def __new__(cls, op: str, *args: "Term", payload: Any = None) -> "Term":
+        if (term := cls._known.get(key := (op, args, payload))) is None:
+            term = cls._known[key] = super().__new__(cls)
+            term.op, term.args, term.payload = key
+            own = payload.axes.replace(PACKED, "ij") if op == "leaf" else ""
+            axes = frozenset(payload if op == "index" else own).union(*(a.axes for a in args))
+            term.axes = axes - {"k"} if op in OVER_FEATURES else axes
+        return term
+
+    @property
+    def value(self) -> float | None:
+        return float(self.payload) if self.op == "constant" else None
+
+    def rebuilt(self, args: Iterable["Term"]) -> "Term":
+        return Term(self.op, *args, payload=self.payload)
+
+
+def constant(value: Any) -> Term:
+    return Term("constant", payload=repr(float(value)))  # as text, NaN equals itself
+
+
+def leaf(source: Any, axes: str, has_zeros: bool = False) -> Term:
+    return Term("leaf", payload=Leaf(source, axes, has_zeros))
+
+
+ZERO, ONE = constant(0), constant(1)
+ROW, COLUMN = Term("index", payload="i"), Term("index", payload="j")
+
+
+def times(a: Term, b: Term) -> Term:
+    if ONE in (a, b):
+        return b if a is ONE else a
+    return Term("sqr", a) if a is b else Term("mul", a, b)
+
+
+def where(condition: Term, a: Term, b: Term = ZERO) -> Term:
+    return Term("switch", condition, a, b)
+
+
+def as_number(term: Term) -> Term:
+    return Term("number", term) if term.op in CONDITIONS else term
+
+
+def as_condition(term: Term) -> Term:
+    if term.op == "number":
+        return term.args[0]
+    return term if term.op in CONDITIONS else Term("neq", term, ZERO)
+
+
+def negation(condition: Term) -> Term:
+    if condition.op in ("eq", "neq"):
+        return Term("eq" if condition.op == "neq" else "neq", *condition.args)
+    return condition.args[0] if condition.op == "not" else Term("not", condition)
+
+
+def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
+    """Every term once, operands first. The operands of those where `stop` holds are left out."""
+    seen: dict[Term, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        term, ready = stack.pop()
+        if ready or stop(term):
+            seen[term] = None
+        elif term not in seen:
+            stack += [(term, True), *((arg, False) for arg in reversed(term.args))]
+    return list(seen)
+
+
+def leaves(roots: Iterable[Term]) -> list[Term]:
+    return [term for term in walk(roots) if term.op == "leaf"]
+
+
+def feature_leaves(term: Term) -> list[Term]:
+    """The leaves that span the features which `term` varies along."""
+    found = walk([term], stop=lambda part: "k" not in part.axes)
+    return [part for part in found if part.op == "leaf" and "k" in part.axes]
+
+
+def substituted(root: Term, change: Callable[[Term], Term | None]) -> Term:
+    """`root`, with each term replaced for which `change` gives one."""
+    new: dict[Term, Term] = {}
+    for term in walk([root]):
+        new[term] = change(term) or term.rebuilt(new[arg] for arg in term.args)
+    return new[root]
+
+
+def swapped(axes: str) -> str:
+    return axes.translate(str.maketrans("ij", "ji"))
+
+
+def transposed(root: Term) -> Term:
+    """The same formula with rows and columns exchanged. It must hold no packed leaf."""
+
+    def swap(term: Term) -> Term | None:
+        if term.op == "leaf":
+            return Term("leaf", payload=term.payload._replace(axes=swapped(term.payload.axes)))
+        return Term("index", payload=swapped(term.payload)) if term.op == "index" else None
+
+    return substituted(root, swap)
+
+
+class Sink(NamedTuple):
+    """One result: a term, reduced over the axes that are not kept."""
+
+    term: Term
+    kept: str  # in the order i, j, k; or PACKED
+    reduction: str = "sum"  # or "max" or "min"
+    dtype: str = "float64"
+    needs_pairs: bool = False  # an empty reduction is an error
+
+    @property
+    def is_stored(self) -> bool:
+        return self.kept in ("ij", PACKED)
+
+
+IDENTITIES = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
+
+
+def encode(sinks: Sequence[Sink]) -> tuple[Any, ...]:
+    """The sinks in plain tuples, which compare, hash and pickle without recursion."""
+    places = {term: n for n, term in enumerate(walk(sink.term for sink in sinks))}
+    steps = tuple(
+        (t.op, tuple(map(places.get, t.args)), t.payload[:2] if t.op == "leaf" else t.payload)
+        for t in places
+    )
+    return steps, tuple((places[sink.term], *sink[1:]) for sink in sinks)
+
+
+def decode(formula: tuple[Any, ...]) -> list[Sink]:
+    steps, sinks = formula
+    terms: list[Term] = []
+    for op, args, payload in steps:
+        known = Leaf(*payload) if op == "leaf" else payload
+        terms.append(Term(op, *(terms[n] for n in args), payload=known))
+    return [Sink(terms[place], *rest) for place, *rest in sinks]

@@ -1,0 +1,391 @@
+"""Reads a graph: which variables are formulas over pairs, and which nodes reduce them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.tensor.basic import Alloc, Eye
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import All, Dot, Max, Min, Sum
+from pytensor.tensor.math import Any as AnyOf
+from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.subtensor import AdvancedIncSubtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.pairwise import analysis, costs, scalars
+from pytensor_fastpath.pairwise.algebra import feature_sum
+from pytensor_fastpath.pairwise.operands import Operands, Roles, View, merged, spanned_axes
+from pytensor_fastpath.pairwise.terms import (
+    COLUMN,
+    OVER_FEATURES,
+    PACKED,
+    ROW,
+    Term,
+    as_number,
+    constant,
+    leaf,
+    leaves,
+    times,
+    walk,
+    where,
+)
+from pytensor_fastpath.patterns import FLOATS, INTEGERS, is_zeros, scalar_value, varying_axes
+
+_DTYPES = (*FLOATS, *INTEGERS, "bool")
+_REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A variable as a formula reduced over the roles that it lacks."""
+
+    view: View  # with the roles of the result
+    kind: str
+    needs_pairs: bool = False
+
+
+def spanning(term: Term, view: View, roles: Iterable[str]) -> Term:
+    """`term`, plus zeros along any of the roles that no leaf gives the length of."""
+    spanned = {
+        axis
+        for part in walk([term], _has_own_features)
+        if part.op == "leaf"
+        for axis in part.payload.axes
+    }
+    spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
+    for role in roles:
+        if role not in spanned:
+            term = Term("add", term, leaf(pt.zeros((view.lengths[role],), "float32"), role))
+    return term
+
+
+def _has_own_features(term: Term) -> bool:
+    return term.op in OVER_FEATURES
+
+
+def size_of(view: View, roles: str) -> int | None:
+    lengths = [view.lengths.get(role) for role in roles]
+    return prod(lengths) if all(isinstance(n, int) for n in lengths) else None  # type: ignore[arg-type]
+
+
+class Reading:
+    """All formulas over pairs in one graph."""
+
+    def __init__(self, fgraph: FunctionGraph, operands: Operands) -> None:
+        self.fgraph, self.operands = fgraph, operands
+        self.order = fgraph.toposort()
+        self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
+        self.judged: set[Variable] = set()
+        self._literal: set[Variable] = set()
+        while self._read():
+            pass
+
+    def stored(self, x: Variable) -> list[Apply]:
+        """The clients that need a formula's values as an array."""
+        return [
+            client for client, _ in self.fgraph.clients[x] if x not in self.absorbed.get(client, ())
+        ]
+
+    def _read(self) -> bool:
+        """Returns whether to read again, as an array of three axes turned out to be needed."""
+        self.views: dict[Variable, View] = {}
+        self.reductions: dict[Variable, Reduction] = {}
+        self.absorbed: dict[Apply, list[Variable]] = {}  # the inputs that a node reads as formulas
+        for node in self.order:
+            if len(node.outputs) != 1 or getattr(node.outputs[0], "dtype", None) not in _DTYPES:
+                continue
+            [out], self._used = node.outputs, []
+            found = None if out in self._literal else self._lift(node)
+            if isinstance(found, View):
+                self.views[out] = self._rounded(found, out)
+            elif found:
+                self.reductions[out] = found
+            if found:
+                self.absorbed[node] = self._used
+        needed = [x for x, view in self.views.items() if len(view.axes) == 3 and self.stored(x)]
+        self.needed_whole |= {x: self.stored(x)[0] for x in needed if not self._literal}
+        for x in needed:
+            self._literal.add(x)
+            needed += [
+                y
+                for y in x.owner.inputs
+                if len(varying_axes(y)) == 3 and y in self.views and y not in self._literal
+            ]
+        return bool(needed)
+
+    def _lift(self, node: Apply) -> View | Reduction | None:
+        op = node.op
+        if isinstance(op, Elemwise):
+            return self._elemwise(node)
+        if isinstance(op, Dot):
+            return self._dot(node)
+        if isinstance(op, Eye):
+            return self._eye(node)
+        if isinstance(op, AdvancedIncSubtensor):
+            return self._scattered(node)
+        if not node.inputs or (view := self.views.get(node.inputs[0])) is None:
+            return None
+        self._used.append(node.inputs[0])
+        if isinstance(op, DimShuffle):
+            return replace(
+                view, roles=tuple(None if d == "x" else view.roles[d] for d in op.new_order)
+            )
+        if isinstance(op, SpecifyShape | Alloc):
+            return self._shaped(node, view)
+        if isinstance(op, compat.INDEX_READS):
+            return self._indexed(node, view)
+        return self._reduced(node, view) if type(op) in _REDUCTIONS else None
+
+    def _rounded(self, view: View, x: Variable) -> View:
+        """Among float64 values, a float32 one must be rounded before it is compared."""
+        if x.dtype != "float32" or view.term.op == "single":
+            return view
+        if any(_compares(client, self.fgraph) for client, _ in self.fgraph.clients[x]):
+            return replace(view, term=Term("single", view.term))
+        return view
+
+    def _elemwise(self, node: Apply) -> View | None:
+        op, [out] = node.op.scalar_op, node.outputs
+        if not all(x.dtype in _DTYPES for x in node.inputs):
+            return None
+        roles = self._roles(node)
+        if roles is None or (args := self._operands(node.inputs, roles)) is None:
+            return None
+        terms, ranges = [arg.term for arg in args], [arg.range for arg in args]
+        known = None
+        if (
+            out.dtype not in FLOATS
+            and (known := scalars.whole_range(op, ranges, out.dtype)) is None
+        ):
+            return self._wide_integers(op, args, roles)
+        if (term := scalars.as_term(op, terms, out.dtype)) is None:
+            return None
+        view = _combined(term, roles, args, known)
+        return None if self._is_better_folded(view) else view
+
+    def _roles(self, node: Apply) -> Roles | None:
+        axes = varying_axes(node.outputs[0])
+        views = [self.views[x] for x in node.inputs if x in self.views]
+        if not views and len(axes) not in (2, 3):
+            return None
+        spans = [spanned_axes(x) for x in node.inputs]
+        main = max(views, key=_precedence, default=None)
+        matrices = {span for span in spans if len(span) == 2}
+        # Points less points, where one set happens to be an outer product itself.
+        anew = len(axes) == 3 and len(matrices) > 1 and max(map(len, spans)) < 3
+        if main and not (
+            anew and isinstance(node.op.scalar_op, ps.Sub) and _precedence(main) < (False, 2, True)
+        ):
+            extra = [axis for axis in axes if main.roles[axis] is None]
+            if len(extra) > (len(main.axes) == 2):
+                return None
+            return tuple("k" if axis in extra else role for axis, role in enumerate(main.roles))
+        feature: frozenset[int] = frozenset()
+        if len(axes) == 3:
+            if len(matrices) != 2 or max(map(len, spans)) == 3:
+                return None
+            feature = frozenset.intersection(*matrices)
+        elif not any(spans) or not all(
+            len(s) < 2 or isinstance(x, Constant) for x, s in zip(node.inputs, spans, strict=True)
+        ):
+            return None
+        sides = iter("ij")
+        return tuple(
+            ("k" if d in feature else next(sides)) if d in axes else None
+            for d in range(node.outputs[0].ndim)
+        )
+
+    def _operands(self, inputs: Iterable[Variable], roles: Roles) -> list[View] | None:
+        args: list[View] = []
+        inputs = list(inputs)
+        runs = _first_runs(self.views[x] for x in inputs if x in self.views)
+        for x in inputs:
+            wanted = tuple(None if n == 1 else r for r, n in zip(roles, x.type.shape, strict=True))
+            view = self.views.get(x)
+            if view and view.roles != wanted and view.runs is None:
+                view = view.T
+            if view and view.roles == wanted and view.runs in (None, runs):
+                self._used.append(x)
+            elif (view := self.operands.view(x, wanted)) is None:
+                return None
+            args.append(view)
+        return args
+
+    def _wide_integers(self, op: Any, args: list[View], roles: Roles) -> View | None:
+        """Compare 64-bit integers by their halves, which floats hold exactly."""
+        if not isinstance(op, ps.LogicalComparison) or any(a.term.op != "leaf" for a in args):
+            return None
+        sources = [arg.term.payload for arg in args]
+        if any(source.dtype != "int64" for source, *_ in sources):
+            return None
+        high = Term("sub", *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
+        low = Term("sub", *(leaf(x % 2**32, axes) for x, axes, _ in sources))
+        term = scalars.as_term(op, [Term("add", high, low), constant(0)], "bool")
+        return term and _combined(term, roles, args, (0, 1))
+
+    def _is_better_folded(self, view: View) -> bool:
+        """Whether it is a constant that is dear to compute, and of a size that can be stored."""
+        if view.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
+            return False
+        size = size_of(view, "".join(view.lengths))
+        known = all(isinstance(part.payload.source, Constant) for part in leaves([view.term]))
+        return known and size is not None and size < costs.HUGE
+
+    def _reduced(self, node: Apply, view: View) -> View | Reduction | None:
+        [x], [out], kind = node.inputs, node.outputs, _REDUCTIONS[type(node.op)]
+        axes = range(x.ndim) if node.op.axis is None else node.op.axis
+        roles = tuple(role for axis, role in enumerate(view.roles) if axis not in axes)
+        gone, term = {view.roles[axis] for axis in axes}, as_number(view.term)
+        if out.dtype not in FLOATS and view.range != (0, 1):
+            return None
+        if kind == "sum" and out.dtype not in (*FLOATS, "int64", "uint64"):
+            return None
+        needs_pairs = isinstance(node.op, Max | Min) and not getattr(node.op, "initial", False)
+        result = replace(view, roles=roles)
+        if "k" in gone:
+            term = spanning(term, view, "k")
+            if kind != "sum" and not (needs_pairs and kind == "max"):
+                return None
+            term = feature_sum(term) if kind == "sum" else Term("feature_max", term)
+            result = replace(result, term=term)
+            if self._is_better_folded(result):
+                return None
+            counts = (
+                (0, size_of(view, "k") or 2**40) if view.range and kind == "sum" else view.range
+            )
+            lengths = {role: n for role, n in view.lengths.items() if role != "k"}
+            result = replace(result, range=None if out.dtype in FLOATS else counts, lengths=lengths)
+        if not gone & {"i", "j", PACKED}:
+            return result
+        if kind != "sum" and "k" in roles:
+            return None
+        if PACKED in gone:
+            term = where(
+                self.mask(view), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[kind])
+            )
+        return Reduction(replace(result, term=term), kind, needs_pairs)
+
+    def _dot(self, node: Apply) -> View | Reduction | None:
+        a, b = node.inputs
+        if not {a.dtype, b.dtype} <= set(_DTYPES) or node.outputs[0].dtype not in FLOATS:
+            return None
+        for matrix, vector, inner in ((a, b, 1), (b, a, 0)):
+            view = self.views.get(matrix)
+            if view and len(view.axes) == 2 and vector.type.shape[inner] == 1:
+                summed, kept = view.roles[inner], view.roles[1 - inner]
+                other = self.operands.view(vector, (summed, None) if inner else (None, summed))
+                assert other is not None
+                self._used.append(matrix)
+                term = times(as_number(view.term), as_number(other.term))
+                roles = (kept, None) if inner else (None, kept)
+                return Reduction(_combined(term, roles, [view, other], None), "sum")
+        if 1 in (a.type.shape[1], b.type.shape[0]) and len(varying_axes(node.outputs[0])) == 2:
+            if a.type.shape[1] == b.type.shape[0] and (
+                args := self._operands(node.inputs, ("i", "j"))
+            ):
+                return _combined(
+                    times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None
+                )
+        return None
+
+    def _eye(self, node: Apply) -> View | None:
+        offset = scalar_value(node.inputs[2])
+        if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
+            return None
+        mask = Term("eq", Term("add", ROW, constant(offset)) if offset else ROW, COLUMN)
+        known = [scalar_value(n) for n in node.inputs[:2]]
+        lengths = {
+            r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
+        }
+        term = mask if out.dtype == "bool" else as_number(mask)
+        return View(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
+
+    def _shaped(self, node: Apply, view: View) -> View | None:
+        [out] = node.outputs
+        roles = (None,) * (out.ndim - len(view.roles)) + view.roles
+        extra = [axis for axis in varying_axes(out) if roles[axis] is None]
+        if len(extra) > (len(view.axes) == 2) or PACKED in roles:
+            return None
+        roles = tuple("k" if axis in extra else role for axis, role in enumerate(roles))
+        static = {r: n for r, n in zip(roles, out.type.shape, strict=True) if r and n is not None}
+        if 1 in static.values():
+            return None
+        added = {"k": node.inputs[1 + axis] for axis in extra}
+        return replace(view, roles=roles, lengths=merged(view.lengths, static, added))
+
+    def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:
+        """The runs that a node's constant index lists, if it takes a good share of the pairs."""
+        index = compat.indices_of(node)
+        if len(shape) != 2 or not all(isinstance(n, int) and n > 1 for n in shape):
+            return None
+        if not all(isinstance(x, Constant) and hasattr(x, "dtype") for x in index):
+            return None
+        arrays = [x.data for x in index]
+        if len(arrays) == 1 and arrays[0].dtype == "bool" and arrays[0].shape == shape:
+            arrays = list(arrays[0].nonzero())
+        if len(arrays) != 2 or any(x.ndim != 1 or x.dtype == "bool" or x.size < 2 for x in arrays):
+            return None
+        if arrays[0].size < costs.MIN_INDEXED_SHARE * prod(shape):
+            return None
+        runs = analysis.runs_of_indices(arrays[0], arrays[1], shape)
+        return None if runs is None else self.operands.interned(runs)
+
+    def mask(self, view: View) -> Term:
+        assert view.runs is not None
+        return self.operands.runs_mask(np.asarray(view.runs.data))
+
+    def _indexed(self, node: Apply, view: View) -> View | None:
+        """matrix[triu_indices(n, 1)]"""
+        if view.roles == ("j", "i") and view.runs is None:
+            view = view.T
+        if view.roles != ("i", "j"):
+            return None
+        runs = self._runs(node, (view.lengths["i"], view.lengths["j"]))
+        if runs is None or view.runs not in (None, runs):
+            return None
+        return replace(view, roles=(PACKED,), runs=runs)
+
+    def _scattered(self, node: Apply) -> View | None:
+        """zeros[triu_indices(n, 1)].inc(values), the gradient of the above"""
+        zeros, values = node.inputs[:2]
+        if values.ndim != 1 or values.dtype != zeros.dtype or zeros.dtype not in FLOATS:
+            return None
+        if not is_zeros(zeros) or (runs := self._runs(node, zeros.type.shape)) is None:
+            return None
+        view = self.views.get(values)
+        if view is not None and view.runs is runs:
+            self._used.append(values)
+        elif (view := self.operands.view(values, (PACKED,))) is None:
+            return None
+        view = replace(view, runs=runs)
+        lengths = dict(zip("ij", zeros.type.shape, strict=True))
+        return View(where(self.mask(view), view.term), ("i", "j"), lengths, None, runs)
+
+
+def _precedence(view: View) -> tuple[bool, int, bool]:
+    """Whose roles an elementwise result takes."""
+    has_features = any(term.op in OVER_FEATURES for term in walk([view.term]))
+    return view.runs is not None, len(view.axes), has_features
+
+
+def _combined(term: Term, roles: Roles, args: list[View], known: scalars.Range | None) -> View:
+    runs = _first_runs(args)
+    return View(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
+
+
+def _compares(client: Apply, fgraph: FunctionGraph) -> bool:
+    if isinstance(client.op, DimShuffle):
+        return any(_compares(later, fgraph) for later, _ in fgraph.clients[client.outputs[0]])
+    if isinstance(client.op, CAReduce):
+        return not isinstance(client.op, Sum)
+    return isinstance(getattr(client.op, "scalar_op", None), ps.LogicalComparison | ps.Cast)
+
+
+def _first_runs(views: Iterable[View]) -> Variable | None:
+    return next((view.runs for view in views if view.runs is not None), None)
