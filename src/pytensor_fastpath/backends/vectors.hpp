@@ -149,7 +149,13 @@ FASTPATH_INLINE E lane_sum(Arena&, Vector<E> v) {
 }
 template <class Mask>
 FASTPATH_INLINE bool any_lane(Arena&, Mask mask) {
+#if defined(__AVX512DQ__)
+  return __builtin_ia32_cvtd2mask512(Raw<int, 64>::type(mask.raw)) != 0;
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return __builtin_ia32_movmskps256(Raw<float, 32>::type(mask.raw)) != 0;
+#else
   return add_halves<std::decay_t<decltype(mask.raw[0])>>(mask.raw) != 0;
+#endif
 }
 
 #define FASTPATH_LANEWISE(name)                                                       \

@@ -57,6 +57,24 @@ def all_of(conditions: Sequence[Term]) -> Term:
     return reduce(lambda a, b: Term("and", a, b), conditions)
 
 
+def _conjuncts(condition: Term) -> list[Term]:
+    if condition.op != "and":
+        return [condition]
+    return [part for arg in condition.args for part in _conjuncts(arg)]
+
+
+def sharing_reciprocals(roots: Sequence[Term]) -> list[Term]:
+    """Where 1 / b is computed anyway, a / b becomes a product."""
+    new: dict[Term, Term] = {}
+    found = walk(roots)
+    inverted = {term.args[1] for term in found if term.op == "div" and term.args[0] is ONE}
+    for term in found:
+        args = [new[arg] for arg in term.args]
+        shares = term.op == "div" and term.args[1] in inverted and term.args[1].axes >= PAIR
+        new[term] = times(args[0], Term("div", ONE, args[1])) if shares else term.rebuilt(args)
+    return [new[root] for root in roots]
+
+
 def hide_masked(root: Term) -> Term:
     """Make every masked-out value exactly zero, whatever the other factors are there."""
     guards_of = guards([root])
@@ -65,12 +83,15 @@ def hide_masked(root: Term) -> Term:
     def hidden(term: Term, known: frozenset[Term]) -> Term:
         if not term.args or term.op in CONDITIONS:
             return term
+        if term.op in ("number", "switch") and known.issuperset(_conjuncts(term.args[0])):
+            return ONE if term.op == "number" else hidden(term.args[1], known)
         multiplies = term.op in ("mul", "div") and "k" not in term.axes
         new = [guard for guard in guards_of[term] if multiplies and guard not in known]
         contexts = [known.union(new)] * len(term.args)
         if term.op == "switch":
             contexts[1] = known.union(guards_of[term.args[0]])
-        result = term.rebuilt(map(hidden, term.args, contexts))
+        args = list(map(hidden, term.args, contexts))
+        result = times(*args) if term.op == "mul" else term.rebuilt(args)
         return where(all_of(new), result) if new else result
 
     return hidden(root, frozenset())

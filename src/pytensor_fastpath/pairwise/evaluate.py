@@ -72,7 +72,9 @@ class Tile:
             return self.operand(term.payload.source, term.payload.axes.replace(PACKED, "ij"), k)
         if term.op in OVER_FEATURES:
             return self.over_features(term.args[0], term.op.removeprefix("feature_"))
-        args = [self.value(arg, k) for arg in term.args]
+        return self.apply(term, [self.value(arg, k) for arg in term.args])
+
+    def apply(self, term: Term, args: list[Any]) -> Any:
         return args[0].astype(self.dtype) if term.op == "number" else self.functions[term.op](*args)
 
     def operand(self, n: int, axes: str, k: int | None) -> Any:
@@ -149,7 +151,7 @@ def is_by_row(axes: str) -> bool:
     return "i" in axes or axes == PACKED
 
 
-def row_size(layout: Layout, inputs: Sequence[Any]) -> int:
+def _row_size(layout: Layout, inputs: Sequence[Any]) -> int:
     """The number of values of the largest term in one row."""
     shapes = [x.shape for x in inputs]
     features = [layout.length(shapes, "k", s) for s in layout.summands if not layout.unrolled(s)]
@@ -160,7 +162,7 @@ def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
     inputs, mask = unpacked(layout, inputs)
     n, step = (
         layout.length([x.shape for x in inputs], "i"),
-        -(-_NUMPY_TILE // row_size(layout, inputs)),
+        -(-_NUMPY_TILE // _row_size(layout, inputs)),
     )
     pieces: list[list[Any]] = [[] for _ in layout.sinks]
     for start in range(0, max(n, 1), step):

@@ -1,8 +1,8 @@
 """The pairwise Ops in JAX. Tiles are recomputed in reverse mode, so its memory is linear too."""
 
-import os
 from collections.abc import Callable
 from copy import copy
+from functools import reduce
 from typing import Any
 
 import jax
@@ -19,18 +19,27 @@ from pytensor_fastpath.pairwise.layout import Layout
 from pytensor_fastpath.pairwise.ops import PairMap
 from pytensor_fastpath.pairwise.terms import (
     CONDITIONS,
+    IDENTITIES,
     OVER_FEATURES,
     PACKED,
     PAIR,
     RUNS,
+    Sink,
     Term,
+    walk,
 )
 
-_TILE = int(os.environ.get("TILE", 2**17))
+_PAIRS_A_TILE = 2**18
+# XLA vectorises sums written out as additions, and is several times slower at reducing an axis.
+_UNROLLED = 16
 
 
 def _frozen_unless(condition: Any, x: Any) -> Any:
     return jnp.where(condition, x, jax.lax.stop_gradient(x))
+
+
+def _is_given(term: Term) -> bool:
+    return "k" not in term.axes or not term.args
 
 
 class _Tile(evaluate.Tile):
@@ -68,6 +77,61 @@ class _Tile(evaluate.Tile):
             return _frozen_unless(self.value(algebra.OFF_DIAGONAL), value)
         return value
 
+    def apply(self, term: Term, args: list[Any]) -> Any:
+        value = super().apply(term, args)
+        if term.op in ("mul", "sqr") and term in self.layout.compared:
+            # XLA would fuse the product into a sum in one pass, and perhaps not in another.
+            return jnp.where(value == value, value, jnp.nan)
+        return value
+
+    def over_features(self, summand: Term, reduction: str) -> Any:
+        if self.layout.unrolled(summand):
+            return super().over_features(summand, reduction)
+        return self._contracted(summand, "k", reduction)
+
+    def keeping_features(self, sink: Sink) -> Any:
+        sums = self._contracted(sink.term, "i" if "j" in sink.kept else "j", "sum")
+        return sums.sum(0, dtype=self.wide) if sink.kept == "k" else sums
+
+    def _contracted(self, summand: Term, axis: str, reduction: str) -> Any:
+        """Reduce one axis of three. The other two remain, in order."""
+        features = self.layout.length([x.shape for x in self.inputs], "k", summand)
+        lengths = dict(zip("ijk", (*self.shape, features), strict=True))
+        rest, parts = "ijk".replace(axis, ""), walk([summand], stop=_is_given)
+        fixed, stepped = {}, {}
+        for n, term in enumerate(parts):
+            if _is_given(term):
+                value = jnp.asarray(self.value(term))
+                value = value.reshape((1,) * (3 - value.ndim) + value.shape)
+                value = value.transpose(["kij".index(a) for a in axis + rest])
+                varies = axis in term.axes and len(value) == lengths[axis]
+                (stepped if varies else fixed)[n] = value if varies else value[0]
+
+        def summand_at(given: dict[int, Any]) -> Any:
+            values: dict[Term, Any] = {}
+            for n, term in enumerate(parts):
+                values[term] = (
+                    given[n] if n in given else self.apply(term, [values[a] for a in term.args])
+                )
+            return values[summand]
+
+        def take_in(total: Any, chunk: dict[int, Any], count: int) -> Any:
+            terms = (summand_at(fixed | {n: x[u] for n, x in chunk.items()}) for u in range(count))
+            combine = jnp.add if reduction == "sum" else jnp.maximum
+            return combine(total, reduce(combine, terms).astype(total.dtype)) if count else total
+
+        total = jnp.full([lengths[a] for a in rest], IDENTITIES[reduction], self.wide)
+        chunks, spare = divmod(lengths[axis], _UNROLLED)
+        total = take_in(total, {n: x[chunks * _UNROLLED :] for n, x in stepped.items()}, spare)
+        whole = {
+            n: x[: chunks * _UNROLLED].reshape(chunks, _UNROLLED, *x.shape[1:])
+            for n, x in stepped.items()
+        }
+        step = jax.checkpoint(
+            lambda so_far, chunk: (take_in(so_far, chunk, _UNROLLED), None), prevent_cse=False
+        )
+        return jax.lax.scan(step, total, whole, length=chunks)[0].astype(self.dtype)
+
     def _within(self, mask: Any, key: Term) -> "_Tile":
         if key not in self.values:
             inner = self.values[key] = copy(self)
@@ -80,7 +144,9 @@ class _Tile(evaluate.Tile):
 def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     dtype = jax.dtypes.canonicalize_dtype(layout.dtype)
     n = layout.length([x.shape for x in inputs], "i")
-    step = _rows_a_tile(n, max(1, _TILE // evaluate.row_size(layout, inputs)))
+    step = _rows_a_tile(
+        n, max(1, _PAIRS_A_TILE // max(1, layout.length([x.shape for x in inputs], "j")))
+    )
     across = {place: sink for place, sink in enumerate(layout.sinks) if not is_by_row(sink.kept)}
 
     def tile(start: Any, count: int) -> list[Any]:

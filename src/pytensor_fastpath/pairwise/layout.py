@@ -1,6 +1,7 @@
 """The shapes in a formula: where each length comes from, and which must agree."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from pytensor_fastpath.pairwise import costs
@@ -39,6 +40,12 @@ class Layout:
         self.summands = [term.args[0] for term in self.terms if term.op in OVER_FEATURES]
         self.summands += [sink.term for sink in sinks if "k" in sink.kept]
 
+    @cached_property
+    def compared(self) -> set[Term]:
+        """The terms whose every bit counts, as a maximum is found again by equality."""
+        roots = [sink.term for sink in self.sinks if sink.reduction != "sum"]
+        return set(walk(roots + [t for t in self.terms if t.op in ("eq", "feature_max")]))
+
     def by_variable(self, term: Term) -> Term:
         """The term with one source for all inputs that are the same variable."""
         sources = {p: leaf(self.twins[p.payload.source], p.payload.axes) for p in self.leaves}
@@ -50,11 +57,13 @@ class Layout:
         found = [(n, axes.index(axis)) for n, axes, _ in (p.payload for p in parts) if axis in axes]
         return sorted(found, key=lambda place: self.shapes[place[0]][place[1]] is None)
 
-    def agreements(self) -> list[tuple[str, list[Place]]]:
+    def agreements(self) -> list[tuple[str, tuple[Place, ...]]]:
         """The sets of places whose lengths must be equal, each with its error message."""
         found = [(axis, self.places(axis)) for axis in "ij"]
         found += [("k", self.places("k", summand)) for summand in self.summands]
-        return [(MISMATCH.format(NAMES[axis]), places) for axis, places in found]
+        return list(
+            dict.fromkeys((MISMATCH.format(NAMES[a]), tuple(places)) for a, places in found)
+        )
 
     def non_empty(self) -> list[Place]:
         """The places whose length must not be zero."""

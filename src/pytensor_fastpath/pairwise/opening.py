@@ -28,7 +28,12 @@ _POLYNOMIAL: dict[str, Callable[..., Variable]] = {
 
 
 def literal_polynomial(node: Apply) -> Variable:
-    summand, _, kept = node.op.polynomial(node.inputs)
+    layout = node.op.layout(node.inputs)
+    # A length of one must match the others, not broadcast against them.
+    shapes = (
+        [layout.length(layout.shapes, a, layout.summands[0]) for a in axes] for axes in layout.axes
+    )
+    summand, _, kept = node.op.polynomial(list(map(pt.specify_shape, node.inputs, shapes)))
     values: dict[Term, Variable] = {}
     for term in walk([summand]):
         if term.op == "leaf":

@@ -156,10 +156,10 @@ class Operands:
     def _mask(self, matrix: Any) -> Term | None:
         if (values := analysis.two_values(matrix)) is None:
             return None
-        low, high = map(constant, values)
+        low, high = (constant(value + 0) for value in values)  # a folded mask may hold -0.0
         if low is high:
             return low
-        for inside, outside in ((high, low), (low, high)):
+        for inside, outside in ((low, high), (high, low))[:: 1 if high.value == 0 else -1]:
             if (mask := self._region(matrix == inside.value)) is None:
                 continue
             if inside is ZERO:

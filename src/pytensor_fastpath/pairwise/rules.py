@@ -59,15 +59,16 @@ def release_constants(node: Apply, context: Context) -> Outcome:
 @rule("pairwise", tracks=[PairPolynomial], stages=[Stage.LATE])
 def open_distances(node: Apply, context: Context) -> Outcome:
     """sqdist(x, y) -> ((x[:, None] - y[None]) ** 2).sum(-1), to be fused with what uses it"""
-    if any(1 in x.type.shape for x in node.inputs) or not context.runs("fuse_pairs"):
+    if not context.runs("fuse_pairs"):
         return None
     return Fired([literal_polynomial(node)])
 
 
 def _reading(context: Context) -> Reading:
     operands = context.memo.setdefault(Operands, Operands())
+    packs = context.backend is not Backend.JAX  # which would compute the masked pairs too
     if context.memo.get(Reading, (None, None))[0] != context.version:
-        context.memo[Reading] = context.version, Reading(context.fgraph, operands)
+        context.memo[Reading] = context.version, Reading(context.fgraph, operands, packs)
     return context.memo[Reading][1]
 
 

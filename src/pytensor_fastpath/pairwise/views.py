@@ -77,7 +77,8 @@ def size_of(view: View, roles: str) -> int | None:
 class Reading:
     """All formulas over pairs in one graph."""
 
-    def __init__(self, fgraph: FunctionGraph, operands: Operands) -> None:
+    def __init__(self, fgraph: FunctionGraph, operands: Operands, packs: bool) -> None:
+        self.packs = packs  # whether to read a triangle's indices as a mask
         self.fgraph, self.operands = fgraph, operands
         self.order = fgraph.toposort()
         self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
@@ -322,7 +323,11 @@ class Reading:
     def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:
         """The runs that a node's constant index lists, if it takes a good share of the pairs."""
         index = compat.indices_of(node)
-        if len(shape) != 2 or not all(isinstance(n, int) and n > 1 for n in shape):
+        if (
+            not self.packs
+            or len(shape) != 2
+            or not all(isinstance(n, int) and n > 1 for n in shape)
+        ):
             return None
         if not all(isinstance(x, Constant) and hasattr(x, "dtype") for x in index):
             return None
