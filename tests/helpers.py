@@ -98,3 +98,9 @@ def run_python(code, **environment):
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def most_axes(fn):
+    """The most axes that an intermediate varies along."""
+    outputs = (x for node in nodes(fn.maker.fgraph) for x in node.outputs)
+    return max(sum(n != 1 for n in getattr(x.type, "shape", ())) for x in outputs)
