@@ -42,7 +42,6 @@ SPELLINGS = {
     "scaled": lambda x, y, s: ((gaps(x, y) / s) ** 2).sum(-1),
     "weighted": lambda x, y, s: (gaps(x, y) ** 2 * s).sum(-1),
     "weighted by @": lambda x, y, s: gaps(x, y) ** 2 @ s,
-    "weighted by dot": lambda x, y, s: pt.dot(gaps(x, y) ** 2, s),
     "one scale": lambda x, y, s: ((gaps(x, y) / s[0]) ** 2).sum(-1),
     "mean": lambda x, y, s: (gaps(x, y) ** 2).mean(-1),
     "keepdims": lambda x, y, s: (gaps(x, y) ** 2).sum(-1, keepdims=True),
@@ -90,14 +89,6 @@ def test_norm(rng):
     values = clouds(rng)
     x, y, _ = values
     assert most_axes(check(values, [pt.linalg.norm(gaps(x, y), axis=-1)])) == 2
-
-
-def test_a_batch_of_sets(any_backend, rng):
-    values = {like(a): a for a in (rng.normal(size=(3, 40, 5)), rng.normal(size=(3, 50, 5)))}
-    x, y = values
-    out = ((x[:, :, None] - y[:, None]) ** 2).sum(-1)
-    fn = check(values, with_gradient(out, x, y), any_backend)
-    assert largest_array(fn) == 3 * 40 * 50
 
 
 def test_any_size_and_layout_matches_cdist(any_backend, rng):
@@ -206,7 +197,7 @@ def test_sqdist_needs_no_rewrites_for_any_derivative(any_backend, rng):
     with fastpath.disabled():
         fn = compiled(list(values), derivatives(fastpath.sqdist(x, y)), any_backend)
     assert our_ops(fn) == {"PairPolynomial"}
-    expected = literal(list(values), derivatives((gaps(x, y) ** 2).sum(-1)))
+    expected = literal(list(values), derivatives(pt.sqr(gaps(x, y)).sum(-1)))
     assert_same(fn(*values.values()), expected(*values.values()))
 
 

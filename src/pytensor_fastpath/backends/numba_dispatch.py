@@ -1,5 +1,6 @@
 """The Numba form of every `KernelOp`. Imported along with PyTensor's own Numba dispatch."""
 
+import ast
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -91,14 +92,22 @@ _ENVIRONMENT = digest(
 )
 
 
+# Helpers that programs have in common are compiled once.
+_dispatchers: dict[Any, Callable[..., Any]] = {}
+
+
 @cache
 def compile_program(program: Program, keeps_order: bool) -> tuple[Callable[..., Any], str]:
     namespace = {"__name__": __name__, **_PRIMITIVES}
     exec(program.source, namespace)
     jit = _strict_jit if keeps_order else _jit
     for function in program.functions:
-        wrap = _inlining_jit if function.decorator_list else jit
-        namespace[function.name] = wrap(namespace[function.name])
+        source = namespace[function.name]
+        callees = tuple(namespace.get(name) for name in source.__code__.co_names)
+        identity = ast.dump(function), keeps_order, callees
+        if identity not in _dispatchers:
+            _dispatchers[identity] = (_inlining_jit if function.decorator_list else jit)(source)
+        namespace[function.name] = _dispatchers[identity]
     key = digest(program.source, str(keeps_order), _ENVIRONMENT)
     return namespace[program.entry.name], key
 

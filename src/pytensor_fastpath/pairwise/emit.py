@@ -1,6 +1,6 @@
 """Prints terms as statements on vectors, in the kernel language."""
 
-from itertools import count
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytensor_fastpath.backends.vectors import LIBRARY
@@ -45,16 +45,18 @@ class At(NamedTuple):
 class Loop:
     """The statements of one loop over `axis`. What does not vary along it goes before it."""
 
-    def __init__(self, layout: Layout, tiles: dict[Term, str], axis: str) -> None:
-        self.layout, self.axis, self.prefix = layout, axis, "v"
+    def __init__(
+        self, layout: Layout, tiles: dict[Term, str], axis: str, numbers: Iterator[int]
+    ) -> None:
+        self._numbers = numbers  # shared, since Numba gives a name one type in a whole function
+        self.layout, self.axis = layout, axis
         self.tiles = tiles  # the terms that an earlier loop left in a tile
         self.before: list[str] = []
         self.inside: list[str] = []
         self._names: dict[tuple[Term, str, str], str] = {}
-        self._numbers = count()
 
     def assign(self, expression: str, varies: bool = True) -> str:
-        name = f"{self.prefix}{self.axis}{next(self._numbers)}"
+        name = f"v{next(self._numbers)}"
         (self.inside if varies else self.before).append(f"{name} = {expression}")
         return name
 

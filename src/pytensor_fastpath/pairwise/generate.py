@@ -7,6 +7,7 @@ stage of their own, and stay in registers.
 """
 
 from functools import cache
+from itertools import count
 
 from pytensor_fastpath.backends import language, vector_math, vectors
 from pytensor_fastpath.backends.specialise import Program, specialise_source
@@ -30,6 +31,7 @@ from pytensor_fastpath.pairwise.terms import (
 _NAMESPACE = {**vars(language), **vars(vectors), **vars(vector_math), **vars(kernels)}
 _TILE = "i, rows, first, count, {}, pitch"
 _COLUMNS = "for j in range(0, count, lanes)"
+_REAL = "real = load(columns, j) < first + count"
 _ROWS = [At(str(r), f"row{r}") for r in range(ROWS)]
 # A narrower block would spend its time adding up the lanes of its rows' sums.
 _NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
@@ -49,6 +51,7 @@ class _Generator:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.sinks = layout, dict(enumerate(layout.sinks))
         self.tiles: dict[Term, str] = {}
+        self.numbers = count()
         self.setup: list[str] = []
         self.starts: list[str] = []  # of each block
         self.looped_sums = [
@@ -61,6 +64,9 @@ class _Generator:
             sink.kept == "ij" and algebra.is_symmetric(layout.by_variable(sink.term))
             for sink in layout.sinks
         )
+
+    def _loop(self, axis: str) -> Loop:
+        return Loop(self.layout, dict(self.tiles), axis, self.numbers)
 
     def _loops(self, summand: Term) -> bool:
         return not self.layout.unrolled(summand)
@@ -229,7 +235,7 @@ class _Generator:
 
     def _search(self, guard: Term) -> list[str]:
         """Whether the mask leaves any pair of the tile."""
-        loop = Loop(self.layout, self.tiles, "j")
+        loop = self._loop("j")
         loop.inside.append(f"live = live or any_lane({loop.value(guard, At())})")
         row = ["row = i + r", *loop.before, *block(_COLUMNS, loop.inside)]
         return ["live = False", *block("for r in range(rows)", row)]
@@ -238,7 +244,7 @@ class _Generator:
         """One sum over many features, for all rows of the tile at once."""
         [summand], reduction = term.args, term.op.removeprefix("feature_")
         loop, tile, d = (
-            Loop(self.layout, dict(self.tiles), "k"),
+            self._loop("k"),
             self._tile(term),
             self._features(summand),
         )
@@ -258,7 +264,7 @@ class _Generator:
 
     def _pair_stage(self, sinks: dict[int, Sink], carried: list[Term]) -> list[str]:
         """The formula, one row of the tile at a time."""
-        loop = Loop(self.layout, dict(self.tiles), "j")
+        loop = self._loop("j")
         stores = {f"sums{n}": sink.term for n, sink in sinks.items() if sink.is_stored}
         for term in carried:
             self.tiles[term] = self._tile(term)
@@ -274,7 +280,7 @@ class _Generator:
                 after += self._reduce(loop, n, sink, [At(k=str(k))], "real")
         for tile, term in stores.items():
             loop.inside.append(f"store({tile}, r * pitch + j, {loop.value(term, At())})")
-        body = ["real = load(columns, j) < first + count", *loop.inside]
+        body = [_REAL, *loop.inside]
         if guard:
             zeros = [f"store({tile}, r * pitch + j, {number(0.0)})" for tile in stores]
             body = [*block(f"if any_lane({guard})", body), *block("else", zeros)]
@@ -282,28 +288,23 @@ class _Generator:
         return block("for r in range(rows)", row) if sinks or carried else []
 
     def _keeping_stage(self, sinks: dict[int, Sink]) -> list[str]:
-        """Sums over rows or columns for each of many features. Only the edges need a mask."""
-        whole, edge = (Loop(self.layout, self.tiles, "j") for _ in range(2))
-        edge.prefix = "e"
-        for at in _ROWS:
-            edge.inside.append(
-                f"real{at.r} = load(columns, j) < (first + count if {at.r} < rows else 0)"
-            )
-        after = []
-        for n, sink in sinks.items():
-            after += self._reduce(whole, n, sink, _ROWS, None)
-            self._reduce(edge, n, sink, _ROWS, "real{}")
-        body = [
-            *whole.before,
-            *(line for line in edge.before if line not in whole.before),
-            *block("for j in range(0, full, lanes)", whole.inside),
-            *block("for j in range(full, count, lanes)", edge.inside),
-            *after,
-        ]
+        """Sums over rows or columns for each of many features. The edges go row by row."""
         features = self._features(next(iter(sinks.values())).term)
+
+        def sums(rows: list[At], columns: str, mask: str | None) -> list[str]:
+            loop = self._loop("j")
+            loop.inside += [_REAL] if mask else []
+            after = [
+                line for n, s in sinks.items() for line in self._reduce(loop, n, s, rows, mask)
+            ]
+            body = [*loop.before, *block(f"for j in range({columns}, lanes)", loop.inside), *after]
+            return block(f"for k in range({features})", body)
+
+        edges = ["row = i + r", *sums([At()], "full, count", "real")]
         return [
             f"full = count - count % lanes if rows == {ROWS} else 0",
-            *block(f"for k in range({features})", body),
+            *block("if full > 0", sums(_ROWS, "0, full", None)),
+            *block("for r in range(rows if full < count else 0)", edges),
         ]
 
     def _reduce(
@@ -313,7 +314,7 @@ class _Generator:
 
         def step(total: str, at: At) -> str:
             new = loop.accumulated(total, sink.term, at, sink.reduction)
-            return f"select({mask.format(at.r)}, {new}, {total})" if mask else new
+            return f"select({mask}, {new}, {total})" if mask else new
 
         k = rows[0].k
         if "j" in sink.kept:
@@ -325,7 +326,7 @@ class _Generator:
             return []
         after = []
         for at in rows:
-            total = f"total{n}_{at.r}_{k}"
+            total = f"total{next(self.numbers)}"
             loop.before.append(f"{total} = {number(IDENTITIES[sink.reduction])}")
             loop.inside.append(f"{total} = {step(total, at)}")
             place = {"": "0", "i": at.row, "k": k}.get(

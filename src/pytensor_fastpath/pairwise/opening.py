@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from string import ascii_uppercase
 
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.pairwise.operands import View
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import PACKED, Term, walk
+from pytensor_fastpath.patterns import FLOATS
 from pytensor_fastpath.rule import Context
 
-OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Shape, Shape_i)
+OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Blockwise, Shape, Shape_i)
 
 _POLYNOMIAL: dict[str, Callable[..., Variable]] = {
     "add": pt.add,
@@ -60,6 +62,8 @@ def opened(
         return {out: weighted - weighted.sum(op.axis, keepdims=True) * node.inputs[1]}
     if isinstance(op, (Softmax, LogSoftmax, *compat.LOGSUMEXP)):
         return _exponentials(node, context)
+    if isinstance(op, Blockwise):
+        return _batched_product(node)
     if isinstance(op, Einsum):
         return _einsum(node, context)
     if isinstance(op, compat.FUSIBLE_GRAPHS):
@@ -76,6 +80,19 @@ def _shape(node: Apply, view: View | None) -> dict[Variable, Variable]:
     return {
         node.outputs[0]: lengths[node.op.i] if isinstance(node.op, Shape_i) else pt.stack(lengths)
     }
+
+
+def _batched_product(node: Apply) -> dict[Variable, Variable]:
+    """A stack of matrices times vectors, as `differences ** 2 @ weights` is."""
+    [out] = node.outputs
+    if not is_dot(node) or out.dtype not in FLOATS:
+        return {}
+    a, b = node.inputs
+    if (a.type.shape[-1] == 1) != (b.type.shape[-2] == 1):
+        return {}  # a product would broadcast where this raises
+    if b.type.shape[-1] == 1:
+        return {out: (a * b.mT).sum(-1, keepdims=True)}
+    return {out: (a.mT * b).sum(-2, keepdims=True)} if a.type.shape[-2] == 1 else {}
 
 
 def _gradients(node: Apply, context: Context) -> list[Apply]:
@@ -104,24 +121,21 @@ def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:
     return new | {out: pt.switch(pt.isinf(largest), largest, pt.log(total) + largest).squeeze(axis)}
 
 
-def _einsum(node: Apply, context: Context) -> dict[Variable, Variable]:
+def _subscripts(node: Apply) -> tuple[list[str], str]:
+    """An einsum's letters for each operand and for the result, with no ellipsis."""
     left, arrow, result = node.op.subscripts.replace(" ", "").partition("->")
-    spare = (
-        max(x.ndim - len(s) + 3 for x, s in zip(node.inputs, left.split(","), strict=True))
-        if "..." in left
-        else 0
-    )
-    batch = ascii_uppercase[len(ascii_uppercase) - spare :]
-    words = [
-        s.replace("...", batch[len(batch) - (x.ndim - len(s) + 3) :])
-        for x, s in zip(node.inputs, left.split(","), strict=True)
-    ]
-    letters = sorted(set("".join(words)))
+    words = left.split(",")
+    hidden = [x.ndim - len(w.replace("...", "")) for x, w in zip(node.inputs, words, strict=True)]
+    batch = "0123456789"[: max(hidden)]
     if not arrow:
-        result = "..." + "".join(
-            c for c in letters if "".join(words).count(c) == 1 and c not in batch
-        )
-    result = result.replace("...", batch)
+        result = "..." + "".join(c for c in sorted(left) if c.isalpha() and left.count(c) == 1)
+    words = [w.replace("...", batch[len(batch) - n :]) for w, n in zip(words, hidden, strict=True)]
+    return words, result.replace("...", batch)
+
+
+def _einsum(node: Apply, context: Context) -> dict[Variable, Variable]:
+    words, result = _subscripts(node)
+    letters = sorted(set("".join(words)))
     if len(letters) > 3 or any(len(set(word)) < len(word) for word in words):
         return {}
     if not any(len(word) == len(letters) for word in words) or any(

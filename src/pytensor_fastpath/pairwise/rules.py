@@ -14,7 +14,7 @@ from pytensor_fastpath.pairwise.opening import OPAQUE, literal_polynomial, opene
 from pytensor_fastpath.pairwise.operands import Operands, View
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
-from pytensor_fastpath.pairwise.terms import PAIR
+from pytensor_fastpath.pairwise.terms import PAIR, has_features
 from pytensor_fastpath.pairwise.views import Reading, size_of
 from pytensor_fastpath.patterns import FLOATS, static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
@@ -79,10 +79,12 @@ def _is_large(view: View) -> bool:
 
 def _open_any(reading: Reading, context: Context) -> Fired | None:
     for node in reading.order:
-        views = [reading.views[x] for x in node.inputs if x in reading.views]
-        if isinstance(node.op, OPAQUE) and any(map(_is_large, views)):
-            if new := opened(node, reading.views.get, context):
-                return Fired(list(new.values()), replaces=list(new))
+        if not isinstance(node.op, OPAQUE):
+            continue
+        views = filter(None, map(reading.candidates.get, node.inputs))
+        wanted = any(_is_large(view) or has_features(view.term) for view in views)
+        if wanted and (new := opened(node, reading.candidates.get, context)):
+            return Fired(list(new.values()), replaces=list(new))
     return None
 
 
@@ -92,7 +94,10 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     out = node.outputs[0]
     if len(varying_axes(out)) < 2:
         return None
+    is_new = context.memo.get(Reading, (None,))[0] != context.version
     reading = _reading(context)
+    if is_new and (fired := _open_any(reading, context)):
+        return fired
     if client := reading.needed_whole.get(out):
         user = "it is an output" if isinstance(client.op, Output) else f"{client.op} needs it whole"
         return Declined(
@@ -102,8 +107,6 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
         )
     if out not in reading.views or out in reading.judged:
         return None
-    if fired := _open_any(reading, context):
-        return fired
     region = Region(reading, out)
     reading.judged.update(region.members)
     if not region.exits or not (verdict := _gains(region, context.backend)):

@@ -103,6 +103,10 @@ def leaves(roots: Iterable[Term]) -> list[Term]:
     return [term for term in walk(roots) if term.op == "leaf"]
 
 
+def has_features(root: Term) -> bool:
+    return any("k" in term.axes for term in walk([root]))
+
+
 def feature_leaves(term: Term) -> list[Term]:
     """The leaves that span the features which `term` varies along."""
     found = walk([term], stop=lambda part: "k" not in part.axes)

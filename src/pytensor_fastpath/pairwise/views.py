@@ -29,6 +29,7 @@ from pytensor_fastpath.pairwise.terms import (
     Term,
     as_number,
     constant,
+    has_features,
     leaf,
     leaves,
     times,
@@ -84,8 +85,10 @@ class Reading:
         self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
         self.judged: set[Variable] = set()
         self._literal: set[Variable] = set()
-        while self._read():
-            pass
+        again = self._read()
+        self.candidates = self.views  # before any array of three axes turned out to be needed
+        while again:
+            again = self._read()
 
     def stored(self, x: Variable) -> list[Apply]:
         """The clients that need a formula's values as an array."""
@@ -187,14 +190,18 @@ class Reading:
             if len(extra) > (len(main.axes) == 2):
                 return None
             return tuple("k" if axis in extra else role for axis, role in enumerate(main.roles))
+        if any(
+            len(s) == len(axes) and not isinstance(x, Constant)
+            for x, s in zip(node.inputs, spans, strict=True)
+        ):
+            return None
         feature: frozenset[int] = frozenset()
         if len(axes) == 3:
-            if len(matrices) != 2 or max(map(len, spans)) == 3:
+            folded = max(map(len, spans)) == 3
+            if not folded and len(matrices) != 2:
                 return None
-            feature = frozenset.intersection(*matrices)
-        elif not any(spans) or not all(
-            len(s) < 2 or isinstance(x, Constant) for x, s in zip(node.inputs, spans, strict=True)
-        ):
+            feature = frozenset(axes[-1:]) if folded else frozenset.intersection(*matrices)
+        elif not any(spans):
             return None
         sides = iter("ij")
         return tuple(
@@ -357,26 +364,33 @@ class Reading:
         return replace(view, roles=(PACKED,), runs=runs)
 
     def _scattered(self, node: Apply) -> View | None:
-        """zeros[triu_indices(n, 1)].inc(values), the gradient of the above"""
-        zeros, values = node.inputs[:2]
-        if values.ndim != 1 or values.dtype != zeros.dtype or zeros.dtype not in FLOATS:
+        """matrix[triu_indices(n, 1)].inc(values), the gradient of the above"""
+        base, values = node.inputs[:2]
+        if values.ndim != 1 or values.dtype != base.dtype or base.dtype not in FLOATS:
             return None
-        if not is_zeros(zeros) or (runs := self._runs(node, zeros.type.shape)) is None:
+        if not (base in self.views or is_zeros(base)):
+            return None
+        if (runs := self._runs(node, base.type.shape)) is None:
             return None
         view = self.views.get(values)
         if view is not None and view.runs is runs:
             self._used.append(values)
         elif (view := self.operands.view(values, (PACKED,))) is None:
             return None
-        view = replace(view, runs=runs)
-        lengths = dict(zip("ij", zeros.type.shape, strict=True))
-        return View(where(self.mask(view), view.term), ("i", "j"), lengths, None, runs)
+        bases = self._operands([base], ("i", "j"))
+        if bases is None or bases[0].runs not in (None, runs):
+            return None
+        old, mask = bases[0].term, self.mask(replace(view, runs=runs))
+        if node.op.set_instead_of_inc or old.value == 0:
+            term = where(mask, view.term, old)
+        else:
+            term = Term("add", old, where(mask, view.term))
+        return View(term, ("i", "j"), bases[0].lengths, None, runs)
 
 
 def _precedence(view: View) -> tuple[bool, int, bool]:
     """Whose roles an elementwise result takes."""
-    has_features = any(term.op in OVER_FEATURES for term in walk([view.term]))
-    return view.runs is not None, len(view.axes), has_features
+    return view.runs is not None, len(view.axes), has_features(view.term)
 
 
 def _combined(term: Term, roles: Roles, args: list[View], known: scalars.Range | None) -> View:
