@@ -6,6 +6,8 @@ Importing the package switches them on.
 from pytensor_fastpath import activation
 from pytensor_fastpath.activation import mode
 from pytensor_fastpath.cumulative.ops import reverse_cumsum
+from pytensor_fastpath.joins.ops import equal_pairs
+from pytensor_fastpath.loops.functions import map_sum
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.products.functions import gather, scatter_add
 from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
@@ -15,9 +17,11 @@ __all__ = [
     "disable",
     "disabled",
     "enable",
+    "equal_pairs",
     "explain",
     "gather",
     "is_enabled",
+    "map_sum",
     "mode",
     "reverse_cumsum",
     "scatter_add",

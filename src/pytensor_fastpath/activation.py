@@ -13,15 +13,21 @@ from pytensor_fastpath.rule import Stage
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
-FAMILIES = ("cumulative", "products", "pairwise", "strides")
+FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "strides")
 
 RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
 ]
 
-# Stock: canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2,
+# Stock: first scan rewrites at 0.05, canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2,
 # in-place rewrites from 50 to 70.
-POSITIONS = {Stage.EARLY: 0.85, Stage.LATE: 1.64, Stage.FUSION: 1.66, Stage.FINAL: 80}
+POSITIONS = {
+    Stage.FIRST: 0.02,
+    Stage.EARLY: 0.85,
+    Stage.LATE: 1.64,
+    Stage.FUSION: 1.66,
+    Stage.FINAL: 80,
+}
 
 
 def mode(base: Mode | str | None = None) -> Mode:

@@ -11,6 +11,7 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Constant, Variable, equal_computations
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
+from pytensor.graph.replace import clone_replace
 from pytensor.tensor import special, subtensor
 from pytensor.tensor.type_other import MakeSlice, SliceType
 
@@ -123,3 +124,10 @@ def is_gradient_of(client: Apply, node: Apply) -> bool:
     return expected == client.op or equal_computations(
         graphs[0][0], graphs[1][0], graphs[0][1], graphs[1][1]
     )
+
+
+def fresh_body(op: Any) -> tuple[list[Variable], list[Variable]]:
+    """A copy of an Op's inner inputs and outputs, on which new graphs can be built."""
+    inputs = [x.type() for x in op.inner_inputs]
+    given = dict(zip(op.inner_inputs, inputs, strict=True))
+    return inputs, list(clone_replace(op.inner_outputs, given) if _OLD else op.fgraph.bind(given))

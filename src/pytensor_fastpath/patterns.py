@@ -37,6 +37,13 @@ def scalar_value(x: Variable | int | None) -> Any:
         return None
 
 
+def uncast(x: Variable) -> Variable:
+    """`x` before any casts. They keep the values of a mask, though not of everything."""
+    while isinstance(scalar_op_of(x), ps.Cast):
+        x = x.owner.inputs[0]
+    return x
+
+
 def is_zeros(x: Variable) -> bool:
     if isinstance(scalar_op_of(x), ps.Second):
         return is_zeros(x.owner.inputs[1])

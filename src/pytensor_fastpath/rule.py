@@ -22,6 +22,7 @@ class Stage(enum.IntEnum):
     """When a rule runs, in order. `activation` gives each stage its place."""
 
     MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
+    FIRST = enum.auto()  # before stock rewrites any scan
     EARLY = enum.auto()  # before constants are folded
     LATE = enum.auto()  # on the canonical graph, before BLAS Ops appear
     FUSION = enum.auto()  # right after that, on what those rules leave

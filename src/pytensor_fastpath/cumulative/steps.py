@@ -20,6 +20,7 @@ from pytensor_fastpath.patterns import (
     scalar_value,
     squeezed,
     static_bytes,
+    uncast,
     varying_axes,
 )
 from pytensor_fastpath.products import costs
@@ -121,10 +122,7 @@ def _comparison(x: Variable) -> tuple[Variable, Variable, bool] | None:
     subtracts = isinstance(op, ps.Sub) and scalar_value(x.owner.inputs[0]) == 1
     if not (subtracts or (isinstance(op, ps.Invert) and x.dtype == "bool")):
         return None
-    inner = x.owner.inputs[-1]  # `triu` is 1 - tri
-    while isinstance(scalar_op_of(inner), ps.Cast):
-        inner = inner.owner.inputs[0]
-    found = _comparison(inner)
+    found = _comparison(uncast(x.owner.inputs[-1]))  # `triu` is 1 - tri
     if found is None or not all(side.dtype in INTEGERS for side in found[:2]):
         return None  # a NaN fails a comparison and its opposite alike
     return found[1], found[0], not found[2]

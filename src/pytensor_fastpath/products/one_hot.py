@@ -22,6 +22,7 @@ from pytensor_fastpath.patterns import (
     scalar_value,
     squeezed,
     static_slice,
+    uncast,
     unshuffled,
     varying_axes,
 )
@@ -104,9 +105,7 @@ def _sliced(one_hot: OneHot, levels: Any) -> OneHot | None:
 
 def _some_levels(x: Variable) -> Encoding | None:
     """one_hot[:, 1:]"""
-    source = x.owner.inputs[0]
-    while isinstance(scalar_op_of(source), ps.Cast):
-        source = source.owner.inputs[0]
+    source = uncast(x.owner.inputs[0])
     found = as_encoding(source)
     if found is None:
         return None

@@ -1,0 +1,1 @@
+"""Masks of equal keys, as joins: time and memory follow the keys and their matches."""

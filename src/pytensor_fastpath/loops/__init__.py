@@ -1,0 +1,1 @@
+"""Scans whose steps are independent run vectorised, and sums over steps store none."""

@@ -1,0 +1,177 @@
+"""Turns the graph of one step into that of many, and sums it over the steps without storing them."""
+
+from collections.abc import Sequence
+
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.traversal import toposort
+from pytensor.ifelse import IfElse
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subtensor
+from pytensor.tensor.type import DenseTensorType
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.linear.spellings import is_dot
+from pytensor_fastpath.patterns import FLOATS, op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.products.ops import WrapLabels
+
+_SHAPED = (Alloc, Reshape, SpecifyShape)  # by their inputs after the first
+_INDEXED = (Subtensor, IncSubtensor, AdvancedIncSubtensor, *compat.INDEX_READS)
+
+
+class NotVectorisable(Exception):
+    """Its message completes "the steps cannot run at once, as"."""
+
+
+class Batch:
+    """The values of a step's variables in all steps. Those that vary gain a first axis."""
+
+    def __init__(self, sequences: dict[Variable, Variable], count: Variable) -> None:
+        self.count = count
+        self.varying = dict(sequences)
+        self.fixed: dict[Variable, Variable] = {}  # shapes of those that vary, and what they give
+        self.built: list[Variable] = []  # what `total` needs for every step
+
+    def add(self, outputs: Sequence[Variable]) -> None:
+        for node in toposort(outputs, blockers=list(self.varying)):
+            if any(x in self.varying for x in node.inputs):
+                self._vectorise(node)
+            elif any(x in self.fixed for x in node.inputs):
+                new = node.clone_with_new_inputs(
+                    [self._value(x) for x in node.inputs], strict=False
+                )
+                self.fixed.update(zip(node.outputs, new.outputs, strict=True))
+
+    def _value(self, x: Variable) -> Variable:
+        return self.varying[x] if x in self.varying else self.fixed.get(x, x)
+
+    def stacked(self, x: Variable) -> Variable:
+        value = self._value(x)
+        return value if x in self.varying else pt.alloc(value, self.count, *value.shape)
+
+    def _vectorise(self, node: Apply) -> None:
+        op, inputs = node.op, [self._value(x) for x in node.inputs]
+        if isinstance(op, Shape | Shape_i):
+            [x] = inputs
+            lengths = [
+                x.shape[d] if n is None else pt.constant(n, dtype="int64")
+                for d, n in enumerate(x.type.shape)
+            ][1:]
+            self.fixed[node.outputs[0]] = (
+                lengths[op.i] if isinstance(op, Shape_i) else pt.as_tensor(lengths, dtype="int64")
+            )
+            return
+        self._check(node)
+        if isinstance(op, ScalarFromTensor | TensorFromScalar):
+            outputs = inputs
+        elif isinstance(op, CheckAndRaise):
+            outputs = self._checked(node, inputs)
+        elif isinstance(op, _INDEXED):
+            outputs = [self._indexed(node, inputs)]
+        else:
+            outputs = _by_stock(node, inputs)
+        self.varying.update(zip(node.outputs, outputs, strict=False))
+
+    def _check(self, node: Apply) -> None:
+        op = node.op
+        if isinstance(op, IfElse):
+            raise NotVectorisable("a branch that is not taken must not run")
+        if isinstance(op, _SHAPED) and any(x in self.varying for x in node.inputs[1:]):
+            raise NotVectorisable("a shape differs from step to step")
+        plain = all(isinstance(x.type, DenseTensorType) for x in node.outputs)
+        if not (plain or isinstance(op, ScalarFromTensor)):
+            raise NotVectorisable(f"they use {op}")
+
+    def _checked(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
+        conditions = (
+            pt.all(x) if old in self.varying else x
+            for old, x in zip(node.inputs[1:], inputs[1:], strict=True)
+        )
+        return [node.op(self.stacked(node.inputs[0]), *conditions)]
+
+    def _indexed(self, node: Apply, inputs: list[Variable]) -> Variable:
+        index = compat.indices_of(node)
+        bounds = [b for s in index if isinstance(s, slice) for b in (s.start, s.stop, s.step)]
+        masks = [x for x in index if getattr(x, "dtype", None) == "bool"]
+        if any(isinstance(x, Variable) and x in self.varying for x in bounds + masks):
+            raise NotVectorisable("a shape differs from step to step")
+        source, first = node.inputs[0], index[0] if index else None
+        if isinstance(node.op, Subtensor) and isinstance(first, Variable) and first in self.varying:
+            if source not in self.varying and not any(x in self.varying for x in node.inputs[2:]):
+                # Plain indexing checks its bounds, and Numba's fused indexing does not.
+                rest = compat.indices_of(node.op.make_node(inputs[0], first, *inputs[2:]))[1:]
+                labels = WrapLabels(clamps=True)(self.varying[first], inputs[0].shape[0])
+                return inputs[0][(slice(None), *rest)][labels] if rest else inputs[0][labels]
+        return _by_stock(node, inputs)[0]
+
+    def total(self, x: Variable) -> Variable:
+        """The sum of `x` over the steps, in 64 bits."""
+        wide = {"f": "float64", "c": "complex128", "u": "uint64"}.get(x.dtype[0], "int64")
+        if x not in self.varying:
+            value = self._value(x).astype(wide)
+            return pt.switch(pt.eq(self.count, 0), 0, value * self.count.astype(wide)).astype(wide)
+        return self._total(self.varying[x], wide)
+
+    def _total(self, x: Variable, wide: str) -> Variable:
+        op, inputs = op_of(x), x.owner.inputs if x.owner else []
+        if x.dtype in FLOATS and x.type.shape[0] != 1 and x.ndim > 1:
+            if isinstance(op, DimShuffle) and op.new_order[0] == 0:
+                order = [axis if axis == "x" else axis - 1 for axis in op.new_order[1:]]
+                return self._total(inputs[0], wide).dimshuffle(order)
+            if isinstance(scalar_op_of(x), ps.Add) and all(
+                y.type.shape[0] != 1 and y.dtype == x.dtype for y in inputs
+            ):
+                return pt.add(*(self._total(y, wide) for y in inputs))
+            if (product := _as_one_product(x)) is not None:
+                self.built += inputs
+                return product.astype(wide)
+        self.built.append(x)
+        return x.sum(0, dtype=wide)
+
+
+def _by_stock(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    try:
+        result = _vectorize_node(node.op, node, *inputs)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise NotVectorisable(f"they use {node.op}") from error
+    outputs = list(result.outputs if isinstance(result, Apply) else result)
+    # Stock's last resort loops over any Op, even one whose result changes its shape.
+    if isinstance(op_of(outputs[0]), Blockwise) and not isinstance(
+        node.op, (Blockwise, Join, MakeVector, *_SHAPED, *_INDEXED)
+    ):
+        if not (
+            getattr(node.op, "gufunc_signature", None) or isinstance(node.op, compat.FUSIBLE_GRAPHS)
+        ):
+            raise NotVectorisable(f"they use {node.op}")
+    return outputs
+
+
+def _as_one_product(x: Variable) -> Variable | None:
+    """The sum over the steps of their outer products, as one matrix product."""
+    if (
+        x.owner is None
+        or len(x.owner.inputs) != 2
+        or any(y.type.shape[0] == 1 for y in x.owner.inputs)
+    ):
+        return None
+    a, b = x.owner.inputs
+    if a.dtype != b.dtype:
+        return None
+    if is_dot(x.owner) and x.ndim == 3 and a.type.shape[2] == b.type.shape[1] == 1:
+        return pt.dot(a.squeeze(2).T, b.squeeze(1))
+    own = [[axis for axis in varying_axes(y) if axis] for y in (a, b)]
+    if (
+        not isinstance(scalar_op_of(x), ps.Mul)
+        or set(own[0]) & set(own[1])
+        or max(map(len, own)) != 1
+    ):
+        return None
+    left, right = (y.dimshuffle(0, *(axes or ["x"])) for y, axes in zip((a, b), own, strict=True))
+    places = {axes[0]: side for side, axes in enumerate(own) if axes}
+    return pt.dot(left.T, right).dimshuffle([places.get(axis, "x") for axis in range(1, x.ndim)])
