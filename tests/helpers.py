@@ -22,13 +22,20 @@ MODES = {
 LITERAL = Mode("py", None)
 
 
+def _function(inputs, outputs, mode):
+    # Inner graphs would go to the C compiler even in a Python mode, which takes long.
+    interpreted = mode in (MODES["python"], LITERAL)
+    with pytensor.config.change_flags(cxx="" if interpreted else pytensor.config.cxx):
+        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+
+
 def compiled(inputs, outputs, backend="python"):
-    return pytensor.function(inputs, outputs, mode=MODES[backend], on_unused_input="ignore")
+    return _function(inputs, outputs, MODES[backend])
 
 
 def literal(inputs, outputs):
     """Runs the graph as written, with no rewrites at all."""
-    return pytensor.function(inputs, outputs, mode=LITERAL, on_unused_input="ignore")
+    return _function(inputs, outputs, LITERAL)
 
 
 def nodes(fgraph):

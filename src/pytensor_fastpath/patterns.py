@@ -100,6 +100,11 @@ def along(vector: Variable, axis: int, ndim: int) -> Variable:
     return vector.dimshuffle([0 if d == axis else "x" for d in range(ndim)])
 
 
+def shape_of(x: Variable) -> list[Any]:
+    """The lengths of the axes, as plain numbers where they are known."""
+    return [x.shape[axis] if n is None else n for axis, n in enumerate(x.type.shape)]
+
+
 def static_bytes(x: Variable) -> int | None:
     if None in x.type.shape:
         return None

@@ -11,14 +11,13 @@ from pytensor.scan.utils import expand_empty
 from pytensor_fastpath import compat
 from pytensor_fastpath.loops.mapping import finished_sum, with_type_of
 from pytensor_fastpath.loops.steps import Clients, sums_of
+from pytensor_fastpath.patterns import shape_of
 
 
 def wide_zeros(step: Variable) -> Variable:
     """Zeros to add the steps to. Shape inference gives their shape without running a step."""
     dtype = {"f": "float64", "c": "complex128", "u": "uint64"}.get(step.dtype[0], "int64")
-    return pt.zeros(
-        [step.shape[d] if n is None else n for d, n in enumerate(step.type.shape)], dtype
-    )
+    return pt.zeros(shape_of(step), dtype)
 
 
 def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:

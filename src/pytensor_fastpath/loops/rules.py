@@ -4,9 +4,10 @@ from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan
 from pytensor.tensor.subtensor import Subtensor
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.loops.accumulating import accumulated
 from pytensor_fastpath.loops.mapping import Mapping
-from pytensor_fastpath.loops.sequences import Counter, first_index
+from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.steps import Steps, read_steps, sums_of
 from pytensor_fastpath.loops.vectorise import NotVectorisable
 from pytensor_fastpath.patterns import static_slice
@@ -38,8 +39,10 @@ def _needs_few_steps(steps: Steps, context: Context) -> bool:
     readers = [client for sums, others in uses for client in sums + others]
 
     def reads_few(client: Apply) -> bool:
-        bounds = static_slice(first_index(client.outputs[0]))
-        return isinstance(client.op, Subtensor) and (bounds is None or bounds.stop is not None)
+        if not isinstance(client.op, Subtensor):
+            return False
+        bounds = static_slice(compat.indices_of(client)[0])
+        return bounds is None or bounds.stop is not None
 
     return not steps.totals and bool(readers) and all(map(reads_few, readers))
 

@@ -11,7 +11,14 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import is_zeros, op_of, scalar_op_of, scalar_value, static_slice
+from pytensor_fastpath.patterns import (
+    is_zeros,
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    shape_of,
+    static_slice,
+)
 
 REVERSED = slice(None, None, -1)
 
@@ -152,6 +159,11 @@ def _broadcast_row(x: Variable) -> Variable | None:
 
 def only_last_row(x: Variable) -> Variable | None:
     """The last row of an array whose others are zeros, as the gradient of `x[-1]` is."""
+    if is_zeros(x):
+        return pt.zeros(shape_of(x)[1:], x.dtype)
+    if isinstance(scalar_op_of(x), ps.Add):
+        rows = [only_last_row(operand) for operand in x.owner.inputs]
+        return None if any(row is None for row in rows) else pt.add(*rows)
     if not isinstance(op_of(x), IncSubtensor) or not is_zeros(x.owner.inputs[0]):
         return None
     index, values = first_index(x), x.owner.inputs[1]

@@ -1,0 +1,219 @@
+import jax
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pymc.sampling.jax import get_jaxified_graph
+from pytensor.ifelse import ifelse
+from pytensor.scan.op import Scan
+from pytensor.scan.utils import until
+from pytensor.scan.views import reduce
+
+import pytensor_fastpath as fastpath
+from tests.helpers import (
+    MODES,
+    assert_same,
+    check,
+    compiled,
+    largest_array,
+    like,
+    nodes,
+    our_ops,
+    reasons,
+    with_gradient,
+)
+
+
+def scan(*arguments, **options):
+    return pytensor.scan(*arguments, **options, return_updates=False)
+
+
+def scans(fn):
+    return [node for node in nodes(fn.maker.fgraph) if isinstance(node.op, Scan)]
+
+
+def data(rng, static=True, n=7):
+    arrays = rng.normal(size=(n, 3)), rng.normal(size=n), rng.normal(size=3)
+    return {like(x, static): x for x in arrays}
+
+
+def two_outputs(X, y, w):
+    first, second = scan(lambda x, t: (x * w * t, pt.exp(x @ w)), [X, y])
+    return first.sum(0) * second.mean() + second[:3]
+
+
+SPELLINGS = {
+    "sum": lambda X, y, w: scan(
+        lambda x, t, w: t * pt.softplus(x @ w), [X, y], non_sequences=[w]
+    ).sum(0),
+    "mean": lambda X, y, w: scan(lambda x, t: pt.outer(pt.tanh(x * w), x) * t, [X, y]).mean(0),
+    "all axes": lambda X, y, w: scan(lambda x, t: pt.sin(x * w + t), [X, y]).sum(),
+    "map": lambda X, y, w: pytensor.map(
+        lambda x, t: (x * w).max() + t, [X, y], return_updates=False
+    ),
+    "two outputs": two_outputs,
+    "total": lambda X, y, w: scan(lambda x, t, s: s + pt.sin(x * w) * t, [X, y], [w**2])[-1],
+    "falling total": lambda X, y, w: scan(lambda x, t, s: s - x @ w + t, [X, y], [pt.zeros(())])[
+        -1
+    ],
+    "reduce": lambda X, y, w: reduce(
+        lambda x, t, s: pt.exp(x @ w) * t + s, [X, y], pt.zeros(()), return_updates=False
+    ),
+    "backwards": lambda X, y, w: scan(lambda x, t: x * w * t, [X, y], go_backwards=True),
+    "n_steps": lambda X, y, w: scan(
+        lambda x, t: x * w * t, [X, y], n_steps=4, go_backwards=True
+    ).sum(0),
+    "shortest": lambda X, y, w: scan(lambda x, t: x * w * t, [X, y[:5]]).sum(0),
+    "by index": lambda X, y, w: scan(
+        lambda i: X[i] @ w * y[i] + X[i, 1], [pt.arange(X.shape[0])]
+    ).sum(),
+    "invariant": lambda X, y, w: scan(lambda x: w * X.sum() * y.sum(), [X]).sum(0),
+    "shapes": lambda X, y, w: scan(
+        lambda x, t: pt.concatenate([x * w, [t]]).reshape((2, -1)).mean(1), [X, y]
+    ).sum(0),
+    "solve": lambda X, y, w: scan(
+        lambda x, t: pt.linalg.solve(pt.eye(3) + pt.outer(x, x), w) * t, [X, y]
+    ).sum(0),
+    "logp": lambda X, y, w: scan(
+        lambda x, t: pm.logp(pm.Normal.dist(x @ w, pt.exp(w[0])), t), [X, y]
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_no_scan_is_left_in_value_or_gradient(spelling, static, rng):
+    values = data(rng, static)
+    assert not scans(check(values, with_gradient(SPELLINGS[spelling](*values), *values)))
+
+
+def test_a_running_total_whose_steps_are_used_is_a_cumsum(rng):
+    values = data(rng)
+    X, _, w = values
+    assert not scans(check(values, [scan(lambda x, s: s + x * w, [X], [w])]))
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_large_steps_go_in_chunks(static, any_backend, rng):
+    points, scales = rng.normal(size=(1500, 30)), rng.normal(size=30)
+    X, w = like(points, static), like(scales, static)
+    squares, peaks = scan(lambda x: (pt.tanh(pt.outer(x, x * w)), pt.outer(x, w).max(1).sum()), [X])
+    fn = compiled([X, w], [squares.sum(0), peaks], any_backend)
+    assert "Chunked" in our_ops(fn)
+    products = points[:, :, None] * (points * scales)[:, None]
+    assert_same(
+        fn(points, scales), [np.tanh(products).sum(0), (points[:, :, None] * scales).max(2).sum(1)]
+    )
+
+
+def test_gradients_store_no_steps(backend, rng):
+    points, scales = rng.normal(size=(1500, 30)), rng.normal(size=30)
+    X, w = like(points), like(scales)
+    total = scan(lambda x: pt.sin(pt.outer(x, x * w)), [X]).sum()
+    fn = compiled([X, w], [total, pt.grad(total, w)], backend)
+    assert largest_array(fn) <= points.size
+    products = points[:, :, None] * points[:, None]
+    assert_same(
+        fn(points, scales),
+        [np.sin(products * scales).sum(), (np.cos(products * scales) * products).sum((0, 1))],
+    )
+
+
+def test_jax_stores_no_steps_in_reverse_mode():
+    X, w = pt.matrix(shape=(20_000, 50)), pt.vector(shape=(50,))
+    fn = get_jaxified_graph([X, w], [scan(lambda x: pt.sin(pt.outer(x, w).cumsum(1)), [X]).sum()])
+    gradient = jax.jit(jax.grad(lambda w, X: fn(X, w)[0])).lower(np.ones(50), np.ones((20_000, 50)))
+    assert gradient.compile().memory_analysis().temp_size_in_bytes < 20_000 * 2500
+
+
+def test_no_steps_sum_to_zeros_of_the_steps_shape(any_backend):
+    X = pt.dmatrix()
+    fn = compiled([X], scan(lambda x: pt.exp(pt.outer(x, x)), [X]).sum(0), any_backend)
+    assert_same([fn(np.ones((0, 3)))], [np.zeros((3, 3))])
+
+
+def test_too_many_steps_and_bad_indices_still_raise(raising_backend):
+    x, n = pt.dvector(), pt.lscalar()
+    with pytest.raises((ValueError, AssertionError)):
+        compiled([x, n], scan(pt.exp, [x], n_steps=n).sum(), raising_backend)(np.ones(3), 4)
+    with pytest.raises(IndexError):
+        compiled([x, n], scan(lambda i: x[i], [pt.arange(n)]).sum(), raising_backend)(np.ones(3), 4)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bool", "float32"])
+def test_sums_keep_their_dtype(dtype):
+    value = np.full((300, 2), 100).astype(dtype)
+    X = like(value)
+    total = scan(lambda x, s: s + x, [X], [pt.zeros(2, dtype)])[-1]
+    check({X: value}, [scan(lambda x: x * x, [X]).sum(0), total])
+
+
+DECLINED = {
+    "may stop early": lambda y: scan(lambda t: (t, until(t > 0)), [y]).sum(),
+    "several earlier steps": lambda y: scan(
+        lambda t, a, b: a + b + t, [y], [{"initial": y[:2], "taps": [-2, -1]}]
+    )[-1],
+    "depends on the one before": lambda y: scan(lambda t, s: 0.5 * s + t, [y], [y[0]])[-1],
+    "other than by adding": lambda y: scan(lambda t, s: s + t * s, [y], [y[0]])[-1],
+    "only some of the steps": lambda y: scan(lambda r: r.cumsum(), [pt.outer(y, y)])[1],
+    "must not run": lambda y: scan(lambda t: ifelse(t > 0, t, -t), [y]).sum(),
+    "shape differs": lambda y: scan(lambda i: y[:i].sum(), [pt.arange(7)]).sum(),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_declines(reason, rng):
+    values = data(rng)
+    out = DECLINED[reason](list(values)[1])
+    assert scans(check(values, [out]))
+    assert reason in reasons(out)
+
+
+def test_a_branch_that_is_not_taken_does_not_run():
+    i, x = pt.lvector(), pt.dvector()
+    total = scan(lambda k: ifelse(k < x.shape[0], x[k], x[0] * 0), [i]).sum()
+    assert compiled([i, x], total, "c")([0, 99, 1], [1.0, 2]) == 3
+
+
+def test_draws_stay_the_same_and_are_not_stored(any_backend):
+    def total_and_function():
+        generator, means = pytensor.shared(np.random.default_rng(3)), pt.matrix(shape=(50, 4))
+
+        def draw(mean, state):
+            following, value = pt.random.normal(mean, rng=state).owner.outputs
+            return value, following
+
+        draws, last = scan(draw, [means], [None, generator])
+        fn = pytensor.function(
+            [means], draws.sum(0), updates={generator: last}, mode=MODES[any_backend]
+        )
+        return [np.array(fn(np.ones((50, 4)))) for _ in range(2)], fn
+
+    with fastpath.disabled():
+        expected, _ = total_and_function()
+    got, fn = total_and_function()
+    assert_same(got, expected)
+    assert [node.op.info.n_nit_sot for node in scans(fn)] == [0]
+
+
+@pytest.mark.parametrize("inner", ["all", "earlier"])
+@pytest.mark.parametrize("backend", ["c", "numba"])
+def test_lennard_jones_as_nested_scans(inner, backend, rng):
+    points = rng.normal(size=(12, 3)) * 3
+    x = like(points)
+
+    def pair(a, b):
+        r2 = ((a - b) ** 2).sum()
+        return 4 * (r2**-6 - r2**-3)
+
+    def row(i):
+        if inner == "earlier":
+            return scan(lambda b: pair(x[i], b), [x[:i]]).sum()
+        return scan(lambda j: pt.switch(j < i, pair(x[i], x[j]), 0), [pt.arange(12)]).sum()
+
+    fn = compiled([x], scan(row, [pt.arange(1, 12)]).sum(), backend)
+    assert len(scans(fn)) == (inner == "earlier")
+    np.testing.assert_allclose(
+        fn(points), sum(pair(points[i], points[j]) for i in range(12) for j in range(i))
+    )
