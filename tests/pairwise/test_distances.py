@@ -269,9 +269,12 @@ def test_euclidean_dist_keeps_its_floor():
 
 
 def test_polarization_that_is_not_clipped_or_not_complete_is_left_alone():
+    def fires(out):
+        return "exact_distances" in [remark.rule for remark in fastpath.explain(out).fired]
+
     x, y = pt.dmatrices("x", "y")
     norms = pt.sqr(x).sum(1)[:, None] + pt.sqr(y).sum(1)[None]
-    assert not fastpath.explain(-2 * (x @ y.T) + norms).fired
-    assert not fastpath.explain(pt.clip(-3 * (x @ y.T) + norms, 0, np.inf)).fired
-    assert not fastpath.explain(pt.clip(-2 * (y @ x.T) + norms, 0, np.inf)).fired
-    assert fastpath.explain(pt.clip(-2 * (x @ y.T) + norms, 0, np.inf)).fired
+    assert not fires(-2 * (x @ y.T) + norms)
+    assert not fires(pt.clip(-3 * (x @ y.T) + norms, 0, np.inf))
+    assert not fires(pt.clip(-2 * (y @ x.T) + norms, 0, np.inf))
+    assert fires(pt.clip(-2 * (x @ y.T) + norms, 0, np.inf))

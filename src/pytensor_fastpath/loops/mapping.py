@@ -6,7 +6,6 @@ from math import prod
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs
 from pytensor.scan.op import Scan
 
@@ -84,11 +83,7 @@ class Mapping:
         given = truncated_graph_inputs(outputs, list(rows.values()))
         outside = [x for x in given if x not in rows.values() and not isinstance(x, Constant)]
         stand_ins = [x.type() for x in outside]
-        body = (
-            graph_replace(outputs, list(zip(outside, stand_ins, strict=True)))
-            if outside
-            else outputs
-        )
+        body = _rebound(outputs, dict(zip(outside, stand_ins, strict=True)))
         op = Chunked(
             [step.type(), *rows.values(), *stand_ins],
             body,
@@ -152,7 +147,7 @@ def _vectorise_inner_scans(steps: Steps) -> None:
         return
     inputs = [x.type() for x in (*rows, *outside)]
     given = dict(zip((*rows, *outside), inputs, strict=True))
-    body = FunctionGraph(inputs, graph_replace(values, given, strict=False), clone=False)
+    body = FunctionGraph(inputs, _rebound(values, given), clone=False)
     counter = Counter({})
     for node in body.toposort():
         if not isinstance(node.op, Scan) or node not in body.apply_nodes:
@@ -163,9 +158,20 @@ def _vectorise_inner_scans(steps: Steps) -> None:
         if not mapping._fits():
             raise NotVectorisable("they hold a scan whose own steps may be large")
         body.replace_all(mapping.replacements().items(), import_missing=True)
-    new = graph_replace(body.outputs, {new: old for old, new in given.items()}, strict=False)
+    new = _rebound(body.outputs, {new: old for old, new in given.items()})
     steps.maps = dict(zip(steps.maps, new, strict=False))
     starts = [start for _, start in steps.totals.values()]
     steps.totals = dict(
         zip(steps.totals, zip(new[len(steps.maps) :], starts, strict=True), strict=True)
     )
+
+
+def _rebound(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
+    """The graph on other inputs, of which one may well be an ancestor of another."""
+    new = dict(given)
+    for node in toposort(outputs, blockers=list(given)):
+        copy = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
+        new.update(
+            (old, x) for old, x in zip(node.outputs, copy.outputs, strict=True) if old not in given
+        )
+    return [new.get(x, x) for x in outputs]

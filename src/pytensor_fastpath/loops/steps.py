@@ -15,8 +15,11 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.loops.sequences import Count, Counter, first_index
-from pytensor_fastpath.patterns import scalar_op_of, scalar_value, static_slice
+from pytensor_fastpath.patterns import FLOATS, is_zeros, scalar_op_of, scalar_value, static_slice
 from pytensor_fastpath.remarks import Declined
+
+# A narrower total of integers may wrap, and one of booleans is no sum.
+_TOTALS = (*FLOATS, "int64", "complex64", "complex128")
 
 
 @dataclass
@@ -88,12 +91,10 @@ def _share(new: Variable, old: Variable) -> Variable | None:
     if isinstance(new.owner and new.owner.op, SpecifyShape):
         return _share(new.owner.inputs[0], old)
     op = scalar_op_of(new)
-    if not isinstance(op, ps.Add | ps.Sub) or new.dtype != old.dtype or new.dtype == "bool":
+    if not isinstance(op, ps.Add | ps.Sub) or new.dtype != old.dtype or new.dtype not in _TOTALS:
         return None
     terms = [x.astype(new.dtype) for x in new.owner.inputs]
     if isinstance(op, ps.Sub):
-        if new.dtype.startswith("uint"):
-            return None
         terms[1] = -terms[1]
     for n, term in enumerate(terms):
         others = terms[:n] + terms[n + 1 :]
@@ -117,7 +118,7 @@ def _read_cotangents(
     taps, buffers = op.inner_mitmot(inputs), op.outer_mitmot(node.inputs)
     for n, (new, buffer) in enumerate(zip(op.inner_mitmot_outs(outputs), buffers, strict=True)):
         source, flipped = counter.rows(buffer)
-        cotangent = sequences.only_last_row(source) if flipped else None
+        cotangent = sequences.only_last_row(source) if flipped or is_zeros(source) else None
         if cotangent is None or _share(new, taps[2 * n + 1]) is not taps[2 * n]:
             return False
         outside[taps[2 * n]] = steps.constants[op.outer_mitmot_outs(node.outputs)[n]] = cotangent

@@ -171,6 +171,8 @@ class Reading:
         if (term := scalars.as_term(op, terms, out.dtype)) is None:
             return None
         view = _combined(term, roles, args, known)
+        if not set(view.axes) <= {PACKED, *view.lengths}:
+            return None  # an operand has since turned out to have length one
         return None if self._is_better_folded(view) else view
 
     def _roles(self, node: Apply) -> Roles | None:

@@ -1,0 +1,306 @@
+"""Random graphs that mix and nest the spellings of every family, with their near misses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from hypothesis import strategies as st
+from pytensor.ifelse import ifelse
+from pytensor.tensor.extra_ops import to_one_hot
+
+import pytensor_fastpath as fastpath
+
+FAMILIES = ("products", "cumulative", "strides", "pairwise", "joins", "loops")
+LENGTHS = (0, 1, 2, 3, 9, 17, 17, 33, 70, 70, 150, 170)
+WHOLE = ("int64", "int32", "int16", "int8", "uint8", "uint32", "uint64")
+
+
+@dataclass
+class Case:
+    values: dict
+    outputs: list
+    story: list  # the choices that made it
+    seed: int
+
+    def __repr__(self):
+        return f"Case(seed={self.seed}, {' '.join(map(str, self.story))})"
+
+
+def scan(*arguments, **options):
+    return pytensor.scan(*arguments, **options, return_updates=False)
+
+
+class Builder:
+    def __init__(self, seed, families, static=None):
+        self.rng, self.families = np.random.default_rng(seed), families
+        self.values, self.story, self.vectors, self.matrices = {}, [], {}, {}
+        self.static = self.pick(True, True, False) if static is None else static
+        self.dtypes = self.pick(*[["float64"]] * 4, ["float32"], ["float64", "float32"])
+        self.non_finite, self.faulty = self.chance(0.12), self.chance(0.08)
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def choose(self, **options):
+        name = self.pick(*options)
+        self.story.append(name)
+        return options[name]()
+
+    # Inputs
+
+    def given(self, value, constant=0.2):
+        if self.chance(constant):
+            return pt.constant(value)
+        layout = self.pick("C", "C", "F", "reversed", "stepped") if value.ndim else "C"
+        if layout == "F":
+            value = np.asfortranarray(value)
+        elif layout == "reversed":
+            value = np.flip(np.flip(value, 0).copy(), 0)
+        elif layout == "stepped":
+            value = np.repeat(value, 2, -1)[..., ::2]
+        shape = value.shape if self.static else (None,) * value.ndim
+        self.values[x := pt.tensor(dtype=value.dtype.name, shape=shape)] = value
+        return x
+
+    def floats(self, *shape, constant=0.1):
+        if shape and self.faulty and not self.static and self.chance(0.15):
+            shape, constant = (shape[0] + 2, *shape[1:]), 0
+        value = np.asarray(self.rng.normal(size=shape), self.pick(*self.dtypes))
+        if self.non_finite and value.size and self.chance(0.4):
+            value.flat[self.rng.integers(value.size)] = self.pick(np.inf, -np.inf, np.nan, 0)
+        return self.given(value, constant)
+
+    def labels(self, n, k, constant=0.3):
+        value = self.rng.integers(max(k, 1), size=n)
+        if n and self.chance(0.3):
+            value[0] = k if self.faulty else -1
+        return self.given(value.astype(self.pick("int64", "int32", "int16")), constant)
+
+    def keys(self, n, dtype, constant):
+        value = self.rng.integers(-3 * (dtype[0] != "u"), 25, size=n).astype(dtype)
+        if dtype in ("int64", "uint64") and self.chance(0.3):
+            value *= 2**55 + 1
+        if dtype[0] == "f" and n and self.non_finite:
+            value[0] = self.pick(np.nan, np.inf, -0.0)
+        return self.given(value, constant)
+
+    def key_pair(self, n, m):
+        dtype, constant = self.pick(*WHOLE, "int64", "float64", "float32"), self.pick(0, 0, 1, 0.5)
+        other = self.pick("int32", "float64") if self.chance(0.15) and dtype != "uint64" else dtype
+        return self.keys(n, dtype, constant)[:, None], self.keys(m, other, constant)[None]
+
+    def vector(self, n):
+        if self.vectors.get(n) and self.chance(0.7):
+            return self.pick(*self.vectors[n])
+        return self.floats(n)
+
+    # Matrices
+
+    def one_hot(self, n, m):
+        return self.choose(
+            eye=lambda: pt.eye(m)[self.labels(n, m)],
+            dropped=lambda: pt.eye(m + 1)[self.labels(n, m + 1)][:, 1:],
+            eq=lambda: pt.eq(self.labels(n, m)[:, None], pt.arange(m)),
+            shifted=lambda: pt.eq(self.labels(n, m)[:, None], pt.arange(1, m + 1)),
+            spaced=lambda: pt.eq(self.labels(n, m)[:, None], pt.arange(0, 2 * m, 2)),
+            to_one_hot=lambda: to_one_hot(self.labels(n, m), m),
+            mutable=lambda: self.given(self.rng.random((n, m)) < 0.2, 0),
+        )
+
+    def design(self, n, m):
+        rng = self.rng
+        dummies = (rng.integers(max(m, 1), size=(n, 1)) == np.arange(m)) * 1.0
+        matrix = self.choose(
+            dummies=lambda: dummies.astype(self.pick("bool", "int8", "float32", "float64")),
+            slopes=lambda: dummies * rng.normal(size=(n, 1)),
+            centred=lambda: dummies - dummies.sum(0) / max(n, 1),
+            mixed=lambda: np.where(np.arange(m) < 2, rng.normal(size=(n, m)), dummies),
+            sparse=lambda: rng.normal(size=(n, m)) * (rng.random((n, m)) < 0.02),
+        )
+        return pt.constant(matrix)
+
+    def staircase(self, n, m):
+        shift = self.pick(0, -1, 2)
+        return self.choose(
+            tril=lambda: pt.tril(pt.ones((n, m)), shift),
+            triu=lambda: pt.triu(pt.ones((n, m), "int8"), shift),
+            folded=lambda: pt.constant(np.tri(n, m, shift)[self.rng.permutation(n)]),
+            compared=lambda: self.pick(pt.ge, pt.gt, pt.le, pt.lt)(*self.key_pair(n, m)),
+            band=lambda: pt.constant(np.tri(n, m, 3) - np.tri(n, m, -3)),
+        )
+
+    def pairs(self, n, m):
+        d = self.pick(0, 1, 2, 3, 3, 8, 20)
+        x = self.floats(n, d, constant=0.25)
+        y = x if n == m and self.chance(0.7) else self.floats(m, d)
+        gaps, scale = x[:, None] - y[None], lambda *shape: 1 + self.floats(*shape) ** 2
+        base = self.choose(
+            squares=lambda: (gaps**2).sum(-1),
+            scaled=lambda: ((gaps / scale(d)) ** 2).mean(-1) if d else gaps.sum(-1),
+            by_row=lambda: (gaps * gaps / scale(n)[:, None, None]).sum(2),
+            root=lambda: pt.sqrt((gaps**2).sum(-1)),
+            manhattan=lambda: abs(gaps).sum(-1),
+            products=lambda: ((x[:, None] * y[None]) ** 2).sum(-1),
+            einsum=lambda: pt.einsum("ijk,ijk->ij", gaps, gaps),
+            sqdist=lambda: fastpath.sqdist(x, y),
+            line=lambda: (self.vector(n)[:, None] - self.vector(m)) ** 2,
+        )
+        return self.choose(
+            plain=lambda: base / 10,
+            gaussian=lambda: pt.exp(-base / scale()),
+            inverse=lambda: (base + self.pick(0, 1)) ** self.pick(-1, -0.5) / 100,
+            logistic=lambda: pt.sigmoid(base - self.vector(m)) * self.vector(n)[:, None],
+            waves=lambda: pt.sin(base) + pt.log1p(base),
+            stored=lambda: pt.softplus(base) * self.floats(n, m),
+        )
+
+    def mask(self, n, m):
+        return self.choose(
+            steps=lambda: self.staircase(n, m),
+            equal=lambda: pt.eq(*self.key_pair(n, m)),
+            hollow=lambda: 1 - pt.eye(n, m),
+            random=lambda: self.given(self.rng.random((n, m)) < 0.5, 0.5),
+        )
+
+    def matrix(self, n, m, family, depth=2):
+        if self.matrices.get((n, m)) and self.chance(0.3):
+            return self.pick(*self.matrices[n, m])
+        if depth and self.chance(0.45):
+            inner = lambda: self.matrix(n, m, family, depth - 1)  # noqa: E731
+            return self.choose(
+                T=lambda: self.matrix(m, n, family, depth - 1).T,
+                cast=lambda: inner().astype(self.dtypes[0]),
+                rows=lambda: inner() * self.vector(n)[:, None],
+                columns=lambda: inner() / (2 + self.floats(m) ** 2),
+                masked=lambda: inner() * self.mask(n, m),
+                hidden=lambda: pt.where(self.mask(n, m), inner(), self.pick(0, 0, 1)),
+                tril=lambda: pt.tril(inner(), -1),
+                added=lambda: inner() + self.matrix(n, m, self.pick(*self.families), 0),
+            )
+        found = {
+            "products": lambda: self.pick(self.one_hot, self.design)(n, m),
+            "cumulative": lambda: self.staircase(n, m),
+            "pairwise": lambda: self.pairs(n, m),
+            "joins": lambda: self.pick(pt.eq, pt.eq, pt.eq, pt.neq)(*self.key_pair(n, m)),
+        }.get(family, lambda: self.floats(n, m)[:: self.pick(1, -1), :: self.pick(1, -1)])()
+        self.matrices.setdefault((n, m), []).append(found)
+        return found
+
+    # Each of these gives a vector of length n.
+
+    def product(self, n, m, family):
+        A, x = self.matrix(n, m, family), self.vector(m)
+        if self.chance(0.1):
+            x = self.keys(m, self.pick("int8", "int32", "bool"), 0)
+        return self.choose(
+            dot=lambda: pt.dot(A, x),
+            matmul=lambda: A @ x,
+            left=lambda: x @ A.T,
+            wide=lambda: (A @ self.floats(m, 3)).sum(1),
+            batch=lambda: pt.tanh(A @ self.floats(2, m, 2)).sum((0, 2)),
+            multiplied=lambda: (A * x).sum(1),
+            selected=lambda: pt.where(A > 0.5, x, 0).sum(1),
+            einsum=lambda: pt.einsum("ij,j->i", A, x),
+            total=lambda: (A * x).sum() * self.vector(n),
+        )
+
+    def tokens(self, n, m, family):
+        labels = self.given(self.rng.integers(max(m, 1), size=(n, 2)))
+        return pt.tanh(pt.eye(m)[labels] @ self.floats(m, 3)).sum((1, 2))
+
+    def reduction(self, n, m, family):
+        A = self.matrix(n, m, family).astype(self.dtypes[0]) + self.floats(m) / 7
+        i, j = np.triu_indices(n, 1, m)
+        return self.choose(
+            sum=lambda: A.sum(1),
+            max=lambda: A.max(1),
+            min=lambda: A.T.min(0),
+            logsumexp=lambda: pt.logsumexp(A, axis=1),
+            softmax=lambda: pt.special.softmax(A, axis=0) @ self.vector(m),
+            triangle=lambda: pt.sin(A[i, j] + self.floats(len(i))).sum() * self.vector(n),
+        )
+
+    def join(self, n, m, family):
+        mask, u, v = pt.eq(*self.key_pair(n, m)), self.vector(n), self.vector(m)
+        return self.choose(
+            count=lambda: mask.sum(1) * u,
+            any=lambda: mask.any(1) * u + mask.any(0).sum(),
+            index=lambda: u * pt.sin((u[:, None] - v)[mask]).cumsum().sum() / (1 + n * m),
+            nonzero=lambda: u * (v[mask.nonzero()[1]].cumsum() * mask.nonzero()[0]).sum() / 1e6,
+        )
+
+    def running(self, n, m, family):
+        x = self.vector(n)
+        return self.choose(
+            cumsum=lambda: x.cumsum(),
+            reverse=lambda: pt.exp(x[::-1] / 9).cumsum()[::-1],
+            nested=lambda: (x[::-1].cumsum() * self.vector(n)).cumsum()[::-1] / (1 + n),
+            cumprod=lambda: pt.tanh(3 * x).cumprod(),
+            axis=lambda: self.floats(n, m)[:, ::-1].cumsum(self.pick(0, 1))[::-1] @ self.vector(m),
+            whole=lambda: self.keys(n, self.pick("int64", "int32"), 0)[::-1].cumsum()[::-1] > x,
+        )
+
+    def loop(self, n, m, family):
+        X, y, w = self.floats(m, n), self.vector(m), self.vector(n)
+        step = self.choose(
+            rows=lambda: lambda x, t: pt.sin(x * w) * t,
+            inner=lambda: lambda x, t: pt.tanh(x @ w + t) * x,
+            outer=lambda: lambda x, t: pt.outer(x, w + t).sum(0),
+            fixed=lambda: lambda x, t: w**2,
+            nested=lambda: lambda x, t: scan(lambda a: pt.cos(a * t), [x[:3]]).sum() * w,
+            branch=lambda: lambda x, t: ifelse(t > 0, x * w, x - w),
+        )
+        options = self.pick({}, {}, {"go_backwards": True}, {"n_steps": (m + 1) // 2})
+        start = w.astype("float64")
+        return self.choose(
+            summed=lambda: scan(step, [X, y], **options).sum(0),
+            mean=lambda: scan(step, [X, y], **options).mean(0),
+            stacked=lambda: scan(step, [X, y], **options).cumsum(0).sum(0) / m,
+            carried=lambda: scan(lambda x, t, s: s + step(x, t), [X, y], [start], **options)[-1],
+            decaying=lambda: scan(lambda x, t, s: s / 2 + step(x, t), [X, y], [start])[-1],
+            trace=lambda: scan(lambda x, t, s: s - step(x, t), [X, y], [start]).mean(0),
+            map_sum=lambda: fastpath.map_sum(lambda row: step(*row), (X, y)),
+        )
+
+    def stage(self, n, m):
+        family = self.pick(*self.families)
+        self.story.append(f"| {family} {n}x{m}")
+        makers = {
+            "products": [self.product] * 6 + [self.tokens],
+            "cumulative": [self.product, self.running],
+            "pairwise": [self.product, self.reduction],
+            "joins": [self.product, self.join],
+            "loops": [self.loop],
+        }.get(family, [self.product])
+        if family == "loops":  # stock gives no steps the wrong shape, and interprets each step
+            m = min(max(m, 1), 9)
+        result = self.pick(*makers)(n, m, family).astype(self.pick(*self.dtypes))
+        self.vectors.setdefault(n, []).append(result / (1 + m))
+        return result
+
+
+def build(seed, families=FAMILIES, static=None):
+    """The case for a seed, or None if PyTensor itself refuses to build it."""
+    builder = Builder(seed, families, static)
+    n = builder.pick(*LENGTHS)
+    m = n if builder.chance(0.35) else builder.pick(*LENGTHS)
+    try:
+        results = [builder.stage(*(n, m)[:: (-1) ** k]) for k in range(builder.pick(1, 1, 2, 3))]
+        outputs = results if builder.chance(0.3) else results[-1:]
+        if builder.chance(0.7):
+            wrt = [x for x in builder.values if x.dtype.startswith("float")]
+            cost = pt.sqrt(1 + outputs[-1] ** 2).sum()
+            gradients = pt.grad(cost, wrt, disconnected_inputs="ignore", return_disconnected="none")
+            outputs = outputs + [x for x in gradients if x is not None][:3]
+    except (ValueError, TypeError, IndexError, NotImplementedError, AssertionError):
+        return None
+    return Case(builder.values, outputs, builder.story, seed)
+
+
+def cases(families=FAMILIES, static=None):
+    seeds = st.integers(0, 2**32 - 1)
+    return seeds.map(lambda seed: build(seed, families, static)).filter(bool)
