@@ -11,7 +11,11 @@ from pytensor_fastpath.loops.functions import map_sum
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.products.functions import gather, scatter_add
 from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
+from pytensor_fastpath.switch import load_ipython_extension as load_ipython_extension
+from pytensor_fastpath.switch import unload_ipython_extension as unload_ipython_extension
 from pytensor_fastpath.tools.explain import explain
+from pytensor_fastpath.tools.freeze import freeze
+from pytensor_fastpath.tools.verify import verify
 
 __all__ = [
     "disable",
@@ -19,6 +23,7 @@ __all__ = [
     "enable",
     "equal_pairs",
     "explain",
+    "freeze",
     "gather",
     "is_enabled",
     "map_sum",
@@ -26,6 +31,7 @@ __all__ = [
     "reverse_cumsum",
     "scatter_add",
     "sqdist",
+    "verify",
 ]
 
 activation.install()

@@ -3,14 +3,43 @@
 import argparse
 import sys
 from importlib.util import find_spec
+from pathlib import Path
+
+from pytensor_fastpath.tools import startup
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m pytensor_fastpath")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="sample a simulated model with the plugin off and on")
     demo.add_argument("--draws", type=int, default=1000, help="draws a chain, after as many tuning")
+    run = commands.add_parser("run", help="run a Python script with the plugin on")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, default=[])
+    autoload = commands.add_parser(
+        "autoload", help="import the plugin along with PyTensor, everywhere in this environment"
+    )
+    autoload.add_argument(
+        "state", nargs="?", choices=["on", "off"], help="without it, show the state"
+    )
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     arguments = parser.parse_args()
+    if arguments.command == "run":
+        if not Path(arguments.script).is_file() or arguments.script.endswith(".ipynb"):
+            parser.error(f"run takes the path of a Python script, and {arguments.script} is none")
+        return startup.run_script(arguments.script, arguments.arguments)
+    if arguments.command == "autoload":
+        try:
+            if arguments.state:
+                startup.set_autoload(arguments.state == "on")
+        except OSError as error:
+            parser.exit(1, f"Cannot change {error.filename}: {error.strerror}\n")
+        print(f"autoload is {'on' if startup.autoload_file().exists() else 'off'} in {sys.prefix}")
+        return 0
     if arguments.draws < 50:
         parser.error("--draws must be at least 50")
     if find_spec("pymc") is None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import pytensor
 
@@ -31,7 +31,7 @@ def _initial_state() -> bool:
     return False
 
 
-_enabled = _initial_state()
+_enabled = _AT_IMPORT = _initial_state()
 
 
 def enable() -> None:
@@ -52,11 +52,25 @@ def is_enabled() -> bool:
 
 
 @contextmanager
-def disabled() -> Iterator[None]:
-    """Switch the rewrites off, for the whole process, until the block ends."""
+def set_to(state: bool) -> Iterator[None]:
     global _enabled
-    previous, _enabled = _enabled, False
+    previous, _enabled = _enabled, state
     try:
         yield
     finally:
         _enabled = previous
+
+
+def disabled() -> AbstractContextManager[None]:
+    """Switch the rewrites off, for the whole process, until the block ends."""
+    return set_to(False)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext pytensor_fastpath` leaves the switch as a first import does."""
+    global _enabled
+    _enabled = _AT_IMPORT
+
+
+def unload_ipython_extension(shell: object) -> None:
+    disable()

@@ -200,3 +200,9 @@ def test_a_nested_sum_without_a_kernel_is_left_alone(dtype):
     x = like(value)
     out = x[::-1].cumsum().real.astype("float64").cumsum()[::-1]
     check({x: value}, [out])
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_flipped_sum_of_a_repeated_value_is_turned_once(length):
+    x = pt.dscalar()
+    check({x: 2.0}, [pt.full(length, x)[::-1].cumsum()[::-1]])

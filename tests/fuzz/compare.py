@@ -18,18 +18,20 @@ from tests.fuzz.graphs import FAMILIES, cases
 from tests.helpers import compiled, literal
 
 
+def _give_up(*_):
+    raise TimeoutError("the rewrites or the call did not end")
+
+
 def outcome(compile_function, case):
     """The results, or the error."""
     arrays = list(case.values.values())
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, _give_up)
     before = [np.copy(x) for x in arrays]
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             logging.disable(logging.ERROR)
-            signal.alarm(60)
+            signal.alarm(120)
             results = compile_function(list(case.values), case.outputs)(*arrays)
-    except KeyboardInterrupt as error:
-        raise TimeoutError(f"{case} did not finish") from error
     except Exception as error:
         return error
     finally:

@@ -49,7 +49,7 @@ REDUCTIONS = {
     "logsumexp": lambda k, a, b: pt.logsumexp(k, axis=1),
     "logsumexp of all": lambda k, a, b: pt.logsumexp(k),
     "softmax": lambda k, a, b: pt.special.softmax(k, axis=1) @ b,
-    "log_softmax": lambda k, a, b: (pt.special.log_softmax(k, axis=0) * b).mean(0),
+    "log_softmax": lambda k, a, b: (pt.special.log_softmax(k, axis=0) * k).mean(0),
     "normalised": lambda k, a, b: (k**2 / (k**2).sum(1, keepdims=True)) @ b,
     "min": lambda k, a, b: k.min(1),
     "max": lambda k, a, b: k.max(0),

@@ -48,7 +48,12 @@ def flipped_cumsum(node: Apply, context: Context) -> Outcome:
         return None
     if (unflipped := mirrored(x, op.axis, context)) is None:
         return None
-    result = flip(RunningSum(op.axis, not op.reverse)(unflipped), op.axis)
+    # A constant is as easily mirrored back, which would never end.
+    turned = context.memo.setdefault(RunningSum, set())
+    if out in turned:
+        return None
+    turned.add(sums := RunningSum(op.axis, not op.reverse)(unflipped))
+    result = flip(sums, op.axis)
     return Fired([result], "a running sum in the other direction replaces two flips", [x])
 
 

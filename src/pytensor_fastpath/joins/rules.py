@@ -1,11 +1,13 @@
 """Masks of equal keys become joins."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
@@ -95,6 +97,10 @@ def index_by_matches(node: Apply, context: Context) -> Outcome:
     return Fired([result], _LISTED, [grid], static_bytes(grid))
 
 
+def _entries_of(pairs: Pairs, x: Variable) -> Variable:
+    return entries(pt.atleast_2d(x), *pairs)
+
+
 def _at_pairs(x: Variable, context: Context) -> tuple[Variable, Pairs] | None:
     """If the matrix `x` is zero but at the pairs of a join: its values there, and those pairs."""
     if isinstance(op_of(x), AdvancedIncSubtensor) and is_zeros(x.owner.inputs[0]):
@@ -103,6 +109,11 @@ def _at_pairs(x: Variable, context: Context) -> tuple[Variable, Pairs] | None:
         if not isinstance(pairs, tuple) or pairs[0].owner.op.size is not None:
             return None
         return pt.broadcast_to(values.astype(x.dtype), pairs[0].shape), pairs
+    if isinstance(op_of(x), DimShuffle) and tuple(op_of(x).new_order) == (1, 0):
+        if (term := _at_pairs(x.owner.inputs[0], context)) is None:
+            return None
+        values, (rows, columns, lengths) = term
+        return values, (columns, rows, lengths[::-1])
     if isinstance(scalar_op_of(x), ps.Add):
         found = [_at_pairs(operand, context) for operand in x.owner.inputs]
         terms = [term for term in found if term is not None]
@@ -112,10 +123,7 @@ def _at_pairs(x: Variable, context: Context) -> tuple[Variable, Pairs] | None:
         return (pt.add(*(values for values, _ in terms)), terms[0][1]) if same else None
     for factor, others in factorise(x).splits():
         if factor is not x and (term := _at_pairs(factor, context)):
-            values, pairs = term
-            return others.map(lambda other: entries(pt.atleast_2d(other), *pairs)).times(
-                values
-            ), pairs
+            return others.map(partial(_entries_of, term[1])).times(term[0]), term[1]
     return None
 
 
@@ -129,8 +137,8 @@ def scatter_by_matches(node: Apply, context: Context) -> Outcome:
         return None
     values, pairs = found
     if out.ndim:
-        kept = 1 - axes[0]
-        values = ScatterAdd(0)(values, pairs[kept], pairs[kept].owner.inputs[kept].shape[0])
+        places = pairs[1 - axes[0]]
+        values = ScatterAdd(0)(values, places, places.owner.inputs[places.index].shape[0])
     result = (values if out.ndim else values.sum()).astype(out.dtype)
     return Fired([result], "sums over the pairs of a join", [x], static_bytes(x))
 

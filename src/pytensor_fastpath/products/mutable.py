@@ -65,5 +65,5 @@ def _missed_structure(matrix: Variable, remedy: str) -> Declined | None:
     name = f"matrix {matrix.name!r}" if matrix.name else "matrix"
     return Declined(
         f"the {name} is pm.Data or a shared variable, so it may change",
-        f"make it a plain array, or {remedy}",
+        f"sample fastpath.freeze(model), make it a plain array, or {remedy}",
     )

@@ -1,7 +1,6 @@
 """`explain`: what the rewrites do to a model, a graph or a function."""
 
 import html
-import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor_fastpath import compat, remarks
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.remarks import Remark
+from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients
 
 _HEADINGS = ("", "rule", "operands", "memory", "where", "what")
 
@@ -130,14 +130,9 @@ def _explain_function(fgraph: FunctionGraph) -> Explanation:
 
 
 def _outputs(target: Any) -> list[Variable]:
-    if (pymc := sys.modules.get("pymc")) is not None and isinstance(target, pymc.Model):
-        logp = pymc.pytensorf.rewrite_pregrad(target.logp())
-        wrt = target.continuous_value_vars
-        return [logp, *pytensor.grad(logp, wrt, disconnected_inputs="ignore")]
-    outputs = list(target) if isinstance(target, list | tuple) else [target]
-    if not outputs or not all(isinstance(output, Variable) for output in outputs):
-        raise TypeError(
-            "explain takes a PyMC model, a PyTensor variable, a list of variables or a compiled "
-            f"function, not {type(target).__name__}"
-        )
-    return outputs
+    if is_model(target):
+        return logp_and_gradients(target)
+    return as_variables(
+        target,
+        "explain takes a PyMC model, a PyTensor variable, a list of variables or a compiled function",
+    )
