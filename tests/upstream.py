@@ -47,6 +47,8 @@ def main(checkout, *arguments):
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         shutil.copytree(tests, directory / "tests")  # apart from its package, which would win
+        if (settings := Path(checkout, "conftest.py")).exists():
+            shutil.copy(settings, directory)
         (directory / "recorder.py").write_text(RECORDER)
         on = outcomes(directory, arguments, True)
         failed = [test for test, (outcome, *_) in on.items() if outcome == "failed"]

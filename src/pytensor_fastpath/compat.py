@@ -38,6 +38,12 @@ CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.bla
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
 LOGSUMEXP: tuple[type, ...] = () if _OLD else (special.LogSumExp,)
+# On 2.38, stock's own rewrites fail on a batch of determinants.
+UNBATCHABLE: tuple[type, ...] = (
+    tuple(getattr(import_module("pytensor.tensor.nlinalg"), name) for name in ("Det", "SLogDet"))
+    if _OLD
+    else ()
+)
 _symbolic = None if _OLD else import_module("pytensor.tensor.symbolic")
 FUSIBLE_GRAPHS: tuple[type, ...] = (
     (_symbolic.FusibleSymbolicOp, _symbolic.FusibleSymbolicOpDerivative) if _symbolic else ()

@@ -31,6 +31,11 @@ def scan(*arguments, **options):
     return pytensor.scan(*arguments, **options, return_updates=False)
 
 
+def polarization(x, y):
+    norms = pt.sqr(x).sum(1)[:, None] + pt.sqr(y).sum(1)[None]
+    return 1 + pt.clip(-2 * (x @ y.T) + norms, 0, np.inf)
+
+
 class Builder:
     def __init__(self, seed, families, static=None):
         self.rng, self.families = np.random.default_rng(seed), families
@@ -147,6 +152,7 @@ class Builder:
             products=lambda: ((x[:, None] * y[None]) ** 2).sum(-1),
             einsum=lambda: pt.einsum("ijk,ijk->ij", gaps, gaps),
             sqdist=lambda: fastpath.sqdist(x, y),
+            gp=lambda: polarization(x, y),
             line=lambda: (self.vector(n)[:, None] - self.vector(m)) ** 2,
         )
         return self.choose(
@@ -252,7 +258,7 @@ class Builder:
             outer=lambda: lambda x, t: pt.outer(x, w + t).sum(0),
             fixed=lambda: lambda x, t: w**2,
             nested=lambda: lambda x, t: scan(lambda a: pt.cos(a * t), [x[:3]]).sum() * w,
-            branch=lambda: lambda x, t: ifelse(t > 0, x * w, x - w),
+            branch=lambda: lambda x, t: ifelse(x.sum() > 0, x * w, x - t),
         )
         options = self.pick({}, {}, {"go_backwards": True}, {"n_steps": (m + 1) // 2})
         start = w.astype("float64")

@@ -189,3 +189,17 @@ def test_a_model_follows_its_keys(backend, rng):
     pm.set_data({"a": a.get_value()[::-1]}, model)
     mask = a.get_value()[:, None] == b.get_value()
     np.testing.assert_allclose(fn(v)[1], (1 - mask @ v) @ mask)
+
+
+def test_indices_may_reach_only_part_of_a_grid():
+    i, x = pt.lvector(), pt.dvector()
+    taken = pt.exp(x[:, None] * x)[equal(i, i).nonzero()]
+    check({i: np.array([0, 5, 0]), x: np.arange(5.0)}, with_gradient(taken, x))
+
+
+def test_two_keys(rng):
+    arrays = [rng.choice([0, 1, 2, np.nan], n) for n in (40, 50, 40, 50)]
+    values = {like(x): x for x in arrays}
+    a, b, c, d = values
+    mask = equal(a, b) & equal(d, c).T
+    assert most_axes(check(values, [*mask.nonzero(), mask.T.sum(1), mask.any(1)])) == 1

@@ -79,3 +79,9 @@ def test_unequal_lengths_raise(any_backend):
 def test_map_sum_names_what_is_wrong(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fastpath.map_sum(*arguments)
+
+
+def test_a_shape_that_the_values_give():
+    starts, x = pt.lvector(), pt.dvector()
+    total = fastpath.map_sum(lambda ends: x[ends[0] : ends[1]], (starts, starts + 2))
+    assert compiled([starts, x], total)([0, 1], [1.0, 2, 4]).tolist() == [3, 6]

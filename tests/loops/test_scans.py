@@ -20,7 +20,6 @@ from tests.helpers import (
     like,
     nodes,
     our_ops,
-    reasons,
     with_gradient,
 )
 
@@ -64,6 +63,8 @@ SPELLINGS = {
     "n_steps": lambda X, y, w: scan(
         lambda x, t: x * w * t, [X, y], n_steps=4, go_backwards=True
     ).sum(0),
+    "part of the last": lambda X, y, w: scan(lambda x, t, s: s + x * t, [X, y], [w])[-1, 0],
+    "then by row": lambda X, y, w: (scan(lambda x, t: pt.exp(x * t), [X, y]) * w).max(1).sum(),
     "shortest": lambda X, y, w: scan(lambda x, t: x * w * t, [X, y[:5]]).sum(0),
     "by index": lambda X, y, w: scan(
         lambda i: X[i] @ w * y[i] + X[i, 1], [pt.arange(X.shape[0])]
@@ -110,14 +111,12 @@ def test_large_steps_go_in_chunks(static, any_backend, rng):
 def test_gradients_store_no_steps(backend, rng):
     points, scales = rng.normal(size=(1500, 30)), rng.normal(size=30)
     X, w = like(points), like(scales)
-    total = scan(lambda x: pt.sin(pt.outer(x, x * w)), [X]).sum()
+    total = (0.5 * scan(lambda x: pt.tanh(pt.outer(x, x * w)), [X])).sum(1).sum()
     fn = compiled([X, w], [total, pt.grad(total, w)], backend)
     assert largest_array(fn) <= points.size
     products = points[:, :, None] * points[:, None]
-    assert_same(
-        fn(points, scales),
-        [np.sin(products * scales).sum(), (np.cos(products * scales) * products).sum((0, 1))],
-    )
+    steps = np.tanh(products * scales)
+    assert_same(fn(points, scales), [steps.sum() / 2, ((1 - steps**2) * products).sum((0, 1)) / 2])
 
 
 def test_jax_stores_no_steps_in_reverse_mode():
@@ -157,6 +156,10 @@ DECLINED = {
     "depends on the one before": lambda y: scan(lambda t, s: 0.5 * s + t, [y], [y[0]])[-1],
     "other than by adding": lambda y: scan(lambda t, s: s + t * s, [y], [y[0]])[-1],
     "only some of the steps": lambda y: scan(lambda r: r.cumsum(), [pt.outer(y, y)])[1],
+    "only some": lambda y: scan(lambda t, s: s + t * y, [y], [y])[-2:],
+    "truncated": lambda y: pt.grad(
+        scan(lambda t: pt.sin(t * y), [y], truncate_gradient=2)[-1].sum(), y
+    ),
     "must not run": lambda y: scan(lambda t: ifelse(t > 0, t, -t), [y]).sum(),
     "shape differs": lambda y: scan(lambda i: y[:i].sum(), [pt.arange(7)]).sum(),
 }
@@ -167,7 +170,7 @@ def test_declines(reason, rng):
     values = data(rng)
     out = DECLINED[reason](list(values)[1])
     assert scans(check(values, [out]))
-    assert reason in reasons(out)
+    assert any(reason in remark.message for remark in fastpath.explain(out))
 
 
 def test_a_branch_that_is_not_taken_does_not_run():
@@ -217,3 +220,43 @@ def test_lennard_jones_as_nested_scans(inner, backend, rng):
     np.testing.assert_allclose(
         fn(points), sum(pair(points[i], points[j]) for i in range(12) for j in range(i))
     )
+
+
+def test_a_bad_parameter_spoils_only_its_own_step():
+    scales = pt.dvector()
+    steps = scan(lambda s: pm.logp(pm.Normal.dist(0, s), 0.0), [scales])
+    got = pm.pytensorf.compile([scales], steps, mode=MODES["python"])([1, -1, 1.0])
+    np.testing.assert_allclose(got, [-0.91893853, -np.inf, -0.91893853])
+    with pytest.raises(pm.logprob.utils.ParameterValueError):
+        compiled([scales], steps)([1, -1, 1.0])
+
+
+def test_no_steps_of_a_reshape_or_a_recurrence(raising_backend):
+    T, x = pt.dtensor3(), pt.dvector()
+    errors = scan(lambda t, s: (s / 2 + t, (s - t) ** 2), [x], [pt.ones(()), None])[1]
+    fn = compiled([T, x], [scan(lambda r: r.ravel(), [T]).sum(), errors.sum()], raising_backend)
+    assert fn(np.ones((0, 3, 4)), np.ones(0)) == [0, 0]
+    assert fn(np.ones((2, 3, 4)), np.zeros(2)) == [24, 1.25]
+
+
+STEPS_ON_LENGTHS = {
+    "roll": lambda r: pt.roll(r[0], 1) * r,
+    "argmax": lambda r: r.ravel()[r.argmax()],
+    "convolve": lambda r: pt.signal.convolve1d(r[0], r[1]),
+    "determinant": lambda r: pt.linalg.slogdet(r)[1],
+    "stack": lambda r: pt.stack([r[0, 0], 2.0]) ** 2,
+}
+
+
+@pytest.mark.parametrize("step", STEPS_ON_LENGTHS)
+@pytest.mark.parametrize("backend", ["python", "jax"])
+def test_steps_that_compute_with_lengths(step, backend, rng):
+    value = rng.normal(size=(7, 3, 3))
+    T = like(value)
+    check({T: value}, with_gradient(scan(STEPS_ON_LENGTHS[step], [T]).sum(), T), backend)
+
+
+def test_the_gradient_of_fewer_steps_than_rows(rng):
+    values = {like(x, False): x for x in (rng.normal(size=(7, 3)), rng.normal(size=(3, 2)))}
+    X, W = values
+    check(values, with_gradient(scan(lambda r: r @ W, [X], n_steps=4).sum(0), X, W))

@@ -337,3 +337,29 @@ def test_errors_survive(any_backend):
 def test_cheap_stored_broadcasts_are_left_to_stock(rng):
     a, b = pt.dvectors("a", "b")
     assert not our_ops(compiled([a, b], a[:, None] * b + 1))
+
+
+def test_a_cutoff_that_multiplies_does_not_hide_a_nan(raising_backend):
+    x = pt.dmatrix()
+    total = ((squared(x, x) < 1) * pt.exp(-squared(x, x))).sum()
+    assert np.isnan(compiled([x], total, raising_backend)([[0.0], [np.nan]]))
+
+
+def test_a_subnormal_divisor_is_not_inverted():
+    a, b = pt.dvectors("a", "b")
+    k = pt.exp(-((a[:, None] - b) ** 2))
+    check(
+        {a: np.array([26.9, 0]), b: np.zeros(2)},
+        [((k / 2) / (k + k)).sum(), (1 / (k + k) > 1).sum()],
+    )
+
+
+def test_the_gradient_over_no_pairs_is_zero():
+    a, b = pt.dvectors("a", "b")
+    cost = pt.log(((a[:, None] - b) ** 2).sum(1)).sum()
+    assert compiled([a, b], pt.grad(cost, a))(np.ones(2), np.ones(0)).tolist() == [0, 0]
+
+
+def test_a_decomposition_of_a_kernel_matrix(rng):
+    x = pt.dvector()
+    check({x: rng.normal(size=5)}, [pt.linalg.eigh(pt.exp(-((x[:, None] - x) ** 2)))[0]])

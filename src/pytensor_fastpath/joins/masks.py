@@ -1,8 +1,10 @@
 """`eq(a[:, None], b)`, as two vectors of keys and as an operand of products."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.joins.ops import FirstMatches, key_dtype
@@ -46,9 +48,30 @@ class Matches(Operand):
         return Gather(axis)(ScatterAdd(axis)(x, into, size), out_of, size)
 
 
+def _on_both_keys(first: Matches, second: Matches) -> Matches:
+    """One key that numbers the combinations. Each side has its own for "matches nothing"."""
+    (a, b), (c, d) = (FirstMatches()(keys.rows, keys.columns) for keys in (first, second))
+    size = b.shape[0]
+    return Matches(
+        pt.switch((a < 0) | (c < 0), -1, a * size + c),
+        pt.switch((b < 0) | (d < 0), -2, b * size + d),
+    )
+
+
 def as_keys(mask: Variable, backend: Backend | None) -> Matches | Declined | None:
     """The keys along the first and the second varying axis of a mask, through transposes."""
     source, axes = unshuffled(mask)
+    if (
+        len(axes) == 2
+        and source.dtype == "bool"
+        and isinstance(scalar_op_of(source), ps.AND | ps.Mul)
+    ):
+        found = [as_keys(part, backend) for part in source.owner.inputs]
+        parts = [part for part in found if isinstance(part, Matches)]
+        if len(parts) < len(found):
+            return None
+        both = reduce(_on_both_keys, parts)
+        return both if axes[0] < axes[1] else Matches(both.columns, both.rows)
     if len(axes) != 2 or not isinstance(scalar_op_of(source), ps.EQ):
         return None
     sides = sorted(source.owner.inputs, key=varying_axes, reverse=axes[0] > axes[1])

@@ -23,6 +23,7 @@ from pytensor_fastpath.patterns import (
     is_zeros,
     op_of,
     scalar_op_of,
+    shape_of,
     static_bytes,
     uncast,
     varying_axes,
@@ -138,7 +139,7 @@ def scatter_by_matches(node: Apply, context: Context) -> Outcome:
     values, pairs = found
     if out.ndim:
         places = pairs[1 - axes[0]]
-        values = ScatterAdd(0)(values, places, places.owner.inputs[places.index].shape[0])
+        values = ScatterAdd(0)(values, places, shape_of(x)[1 - axes[0]])
     result = (values if out.ndim else values.sum()).astype(out.dtype)
     return Fired([result], "sums over the pairs of a join", [x], static_bytes(x))
 

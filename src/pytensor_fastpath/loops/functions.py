@@ -11,8 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.type import RandomType
 
-from pytensor_fastpath.loops.accumulating import wide_zeros
-from pytensor_fastpath.patterns import shape_of
+from pytensor_fastpath.loops.accumulating import first_or_zeros, wide_zeros
 
 _UNEQUAL = "the leaves of map_sum's data must be equally long"
 
@@ -85,8 +84,7 @@ def map_sum(fn: Callable[..., Any], data: Any, rng: Variable | None = None) -> A
         )
         return [*(total + x for total, x in zip(totals, new, strict=False)), *new[len(values) :]]
 
-    stand_ins = [pt.zeros(shape_of(x)[1:], x.dtype) for x in sequences]
-    zeros = [wide_zeros(x) for x in bound(values, [*stand_ins, *states])]
+    zeros = [wide_zeros(x) for x in bound(values, [*map(first_or_zeros, sequences), *states])]
     outputs = pytensor.scan(
         step, sequences, [*zeros, *states], n_steps=sequences[0].shape[0], return_updates=False
     )

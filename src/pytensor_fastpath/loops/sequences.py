@@ -6,7 +6,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import Alloc, ScalarFromTensor
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
@@ -48,10 +48,12 @@ def first_index(x: Variable) -> Any:
 
 
 class Counter:
-    """Works out lengths. `stacks` holds those of the outputs of scans that are gone."""
+    """Works out lengths, and remembers the outputs of scans that are gone for their gradients."""
 
-    def __init__(self, stacks: dict[Variable, Count]) -> None:
-        self.stacks = stacks
+    def __init__(self) -> None:
+        self.stacks: dict[Variable, Count] = {}
+        # One row of such an output, from the rows of these sequences.
+        self.recipes: dict[Variable, tuple[Variable, dict[Variable, Variable]]] = {}
 
     def count(self, n: Any) -> Count:
         if (known := scalar_value(n)) is not None:
@@ -145,6 +147,10 @@ def _broadcast_row(x: Variable) -> Variable | None:
         return _broadcast_row(pt.atleast_Nd(inputs[0], n=x.ndim))
     if x.type.shape[0] == 1:
         return x.squeeze(0)
+    if isinstance(op, DimShuffle) and op.new_order[0] == 0:
+        row = _broadcast_row(inputs[0])
+        order = [axis if axis == "x" else axis - 1 for axis in op.new_order[1:]]
+        return None if row is None else row.dimshuffle(order)
     if isinstance(scalar_op_of(x), ps.Second):
         return _broadcast_row(inputs[1])
     if isinstance(op, Elemwise) and len(x.owner.outputs) == 1:
@@ -166,14 +172,14 @@ def only_last_row(x: Variable) -> Variable | None:
         return None if any(row is None for row in rows) else pt.add(*rows)
     if not isinstance(op_of(x), IncSubtensor) or not is_zeros(x.owner.inputs[0]):
         return None
-    index, values = first_index(x), x.owner.inputs[1]
+    (index, *rest), values = compat.indices_of(x.owner), x.owner.inputs[1]
     if isinstance(index, slice):
-        is_tail = static_slice(index) == slice(1, None) and values.ndim == x.ndim
+        is_tail = static_slice(index) == slice(1, None) and values.ndim == x.ndim and not rest
         return only_last_row(values) if is_tail else None
-    if index is None or scalar_value(index) != -1:
+    if scalar_value(index) != -1:
         return None
-    same = values.type.broadcastable == x.type.broadcastable[1:]
-    return (values if same else pt.broadcast_to(values, x.shape[1:])).astype(x.dtype)
+    zeros = pt.zeros(shape_of(x)[1:], x.dtype)
+    return zeros[tuple(rest)].inc(values) if rest else (zeros + values).astype(x.dtype)
 
 
 def first_row(buffer: Variable) -> Variable:

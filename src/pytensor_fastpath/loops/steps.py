@@ -1,25 +1,25 @@
-"""Reads a scan as independent steps, and finds out how each of its results is used."""
+"""Reads a scan as independent steps."""
 
 from dataclasses import dataclass, field
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.math import Sum
-from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
-from pytensor.tensor.subtensor import Subtensor
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.shape import SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.loops import sequences
-from pytensor_fastpath.loops.sequences import Count, Counter, first_index
-from pytensor_fastpath.patterns import FLOATS, is_zeros, scalar_op_of, scalar_value, static_slice
-from pytensor_fastpath.remarks import Declined
+from pytensor_fastpath.loops.sequences import Count, Counter
+from pytensor_fastpath.patterns import FLOATS, is_zeros, scalar_op_of
 
 # A narrower total of integers may wrap, and one of booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
+_RECURRENT = "a step depends on the one before, other than by adding to a total"
+
+
+class NotVectorisable(Exception):
+    """Says why the steps of a scan cannot run at once."""
 
 
 @dataclass
@@ -35,40 +35,44 @@ class Steps:
     constants: dict[Variable, Variable] = field(default_factory=dict)  # by output: its every row
 
 
-def read_steps(node: Apply, counter: Counter) -> Steps | Declined:
+def read_steps(node: Apply, counter: Counter) -> Steps:
     op, info = node.op, node.op.info
     if info.as_while:
-        return Declined("the scan may stop early")
+        raise NotVectorisable("the scan may stop early")
     if info.mit_sot_in_slices or any(taps != (0, 1) for taps in info.mit_mot_in_slices):
-        return Declined("a step reads several earlier steps")
+        raise NotVectorisable("a step reads several earlier steps")
     if op.inner_untraced_sit_sot(op.inner_inputs):
-        return Declined("the steps draw random numbers, or update a shared variable")
+        raise NotVectorisable("the steps draw random numbers, or update a shared variable")
+    if op.truncate_gradient != -1:
+        raise NotVectorisable("the scan's gradient is truncated")
     inputs, outputs = compat.fresh_body(op)
     outside = dict(zip(op.inner_non_seqs(inputs), op.outer_non_seqs(node.inputs), strict=True))
     steps = Steps(counter.count(node.inputs[0]), {}, False)
-    carries = op.inner_sitsot(inputs)
-    shares = [
-        _share(new, old) for new, old in zip(op.inner_sitsot_outs(outputs), carries, strict=True)
-    ]
-    values = op.inner_nitsot_outs(outputs)
-    if not _read_cotangents(node, inputs, outputs, counter, steps, outside) or any(
-        x is None for x in shares
-    ):
-        return Declined("a step depends on the one before, other than by adding to a total")
+    carries, values = op.inner_sitsot(inputs), op.inner_nitsot_outs(outputs)
+    shares = list(map(_share, op.inner_sitsot_outs(outputs), carries))
+    if None in shares or not _read_cotangents(node, inputs, outputs, counter, steps, outside):
+        raise NotVectorisable(_RECURRENT)
     used = set(ancestors([*shares, *values]))
     if used & {*carries, *op.inner_mitmot(inputs)[1::2]}:
-        return Declined("a step depends on the one before, other than by adding to a total")
+        raise NotVectorisable(_RECURRENT)
     rows = {}
     for row, sequence in zip(op.inner_seqs(inputs), op.outer_seqs(node.inputs), strict=True):
         if row in used and (repeated := sequences.repeated_row(sequence)) is not None:
             outside[row] = repeated
         elif row in used:
-            rows[row] = counter.rows(_cut(sequence, steps.count, counter))
+            source, flipped = counter.rows(_cut(sequence, steps.count, counter))
+            if source in counter.recipes:
+                value, sources = counter.recipes[source]
+                own = {old: old.type() for old in sources}
+                [outside[row]] = rebound([value], own)
+                rows |= {own[old]: (x, flipped) for old, x in sources.items()}
+            else:
+                rows[row] = source, flipped
     steps.backwards = bool(rows) and all(flipped for _, flipped in rows.values())
     for row, (source, flipped) in rows.items():
         steps.sequences[row] = source[::-1] if flipped != steps.backwards else source
     known = {old: old.type.filter_variable(new) for old, new in outside.items() if old in used}
-    bound = graph_replace([*shares, *values], known) if known else [*shares, *values]
+    bound = rebound([*shares, *values], known)
     starts = map(sequences.first_row, op.outer_sitsot(node.inputs))
     steps.totals = dict(
         zip(op.outer_sitsot_outs(node.outputs), zip(bound, starts, strict=False), strict=True)
@@ -125,35 +129,12 @@ def _read_cotangents(
     return True
 
 
-Clients = dict[Variable, list[tuple[Apply, int]]]
-
-
-def _reads_only_shape(client: Apply, place: int, clients: Clients) -> bool:
-    if isinstance(client.op, Shape | Shape_i):
-        return True
-    if isinstance(getattr(client.op, "scalar_op", None), ps.Second):
-        return place == 0
-    is_view = isinstance(client.op, Subtensor | DimShuffle | SpecifyShape) and place == 0
-    return is_view and all(_reads_only_shape(*use, clients) for use in clients[client.outputs[0]])
-
-
-def sums_of(stack: Variable, clients: Clients) -> tuple[list[Apply], list[Apply]]:
-    """The clients that sum over the steps, and the others that read the values."""
-    readers = [use[0] for use in clients[stack] if not _reads_only_shape(*use, clients)]
-    sums = [c for c in readers if isinstance(c.op, Sum) and (c.op.axis is None or 0 in c.op.axis)]
-    return sums, [client for client in readers if client not in sums]
-
-
-def lasts_of(trace: Variable, clients: Clients) -> tuple[list[Variable], bool]:
-    """The variables that are a trace's last row, and whether anything reads the others."""
-    lasts, reads_more = [], False
-    for client, place in clients[trace]:
-        index = first_index(client.outputs[0]) if isinstance(client.op, Subtensor) else None
-        if static_slice(index) == slice(1, None):
-            found, more = lasts_of(client.outputs[0], clients)
-            lasts, reads_more = lasts + found, reads_more or more
-        elif isinstance(index, Variable | int) and scalar_value(index) == -1:
-            lasts.append(client.outputs[0])
-        elif not _reads_only_shape(client, place, clients):
-            reads_more = True
-    return lasts, reads_more
+def rebound(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
+    """The graph on other inputs, of which one may well be an ancestor of another."""
+    new = dict(given)
+    for node in toposort(outputs, blockers=list(given)):
+        if any(x in new for x in node.inputs):
+            copy = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
+            pairs = zip(node.outputs, copy.outputs, strict=True)
+            new.update((old, x) for old, x in pairs if old not in given)
+    return [new.get(x, x) for x in outputs]

@@ -1,6 +1,7 @@
 """Turns the graph of one step into that of many, and sums it over the steps without storing them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -8,25 +9,30 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.traversal import toposort
 from pytensor.ifelse import IfElse
-from pytensor.raise_op import CheckAndRaise
+from pytensor.raise_op import Assert, CheckAndRaise
 from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subtensor
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.patterns import FLOATS, op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.loops.steps import NotVectorisable
+from pytensor_fastpath.patterns import FLOATS, along, op_of, scalar_op_of, shape_of, varying_axes
 from pytensor_fastpath.products.ops import WrapLabels
 
 _SHAPED = (Alloc, Reshape, SpecifyShape)  # by their inputs after the first
 _INDEXED = (Subtensor, IncSubtensor, AdvancedIncSubtensor, *compat.INDEX_READS)
+# Vectorised, these take no length as a value, which JAX would trace.
+_TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
 
 
-class NotVectorisable(Exception):
-    """Its message completes "the steps cannot run at once, as"."""
+def wide_dtype(x: Variable) -> str:
+    """The dtype in which the steps are added up."""
+    return {"f": "float64", "c": "complex128", "u": "uint64"}.get(x.dtype[0], "int64")
 
 
 class Batch:
@@ -37,6 +43,7 @@ class Batch:
         self.varying = dict(sequences)
         self.fixed: dict[Variable, Variable] = {}  # shapes of those that vary, and what they give
         self.built: list[Variable] = []  # what `total` needs for every step
+        self.needs_lengths: str | None = None  # an Op that JAX may not run on unknown lengths
 
     def add(self, outputs: Sequence[Variable]) -> None:
         for node in toposort(outputs, blockers=list(self.varying)):
@@ -58,11 +65,7 @@ class Batch:
     def _vectorise(self, node: Apply) -> None:
         op, inputs = node.op, [self._value(x) for x in node.inputs]
         if isinstance(op, Shape | Shape_i):
-            [x] = inputs
-            lengths = [
-                x.shape[d] if n is None else pt.constant(n, dtype="int64")
-                for d, n in enumerate(x.type.shape)
-            ][1:]
+            lengths = [pt.as_tensor(n).astype("int64") for n in shape_of(inputs[0])[1:]]
             self.fixed[node.outputs[0]] = (
                 lengths[op.i] if isinstance(op, Shape_i) else pt.as_tensor(lengths, dtype="int64")
             )
@@ -74,9 +77,18 @@ class Batch:
             outputs = self._checked(node, inputs)
         elif isinstance(op, _INDEXED):
             outputs = [self._indexed(node, inputs)]
+        elif isinstance(op, Reshape):
+            outputs = [_reshaped(node, *inputs)]
         else:
             outputs = _by_stock(node, inputs)
-        self.varying.update(zip(node.outputs, outputs, strict=False))
+        if not (isinstance(op, _TRACEABLE) or is_dot(node) or outputs is inputs):
+            self.needs_lengths = _name(op)
+        for old, new in zip(node.outputs, outputs, strict=False):
+            known = (None, *getattr(old.type, "shape", ()))
+            lost = any(
+                n is not None and m is None for n, m in zip(known, new.type.shape, strict=True)
+            )
+            self.varying[old] = pt.specify_shape(new, known) if lost else new
 
     def _check(self, node: Apply) -> None:
         op = node.op
@@ -85,15 +97,24 @@ class Batch:
         if isinstance(op, _SHAPED) and any(x in self.varying for x in node.inputs[1:]):
             raise NotVectorisable("a shape differs from step to step")
         plain = all(isinstance(x.type, DenseTensorType) for x in node.outputs)
-        if not (plain or isinstance(op, ScalarFromTensor)):
-            raise NotVectorisable(f"they use {op}")
+        batches = not isinstance(getattr(op, "core_op", op), compat.UNBATCHABLE)
+        if not (plain or isinstance(op, ScalarFromTensor)) or not batches:
+            raise _unbatchable(op)
 
     def _checked(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
-        conditions = (
-            pt.all(x) if old in self.varying else x
-            for old, x in zip(node.inputs[1:], inputs[1:], strict=True)
+        value = self.stacked(node.inputs[0])
+        conditions = list(zip(node.inputs[1:], inputs[1:], strict=True))
+        checked = node.op(
+            value, *(pt.all(x) if old in self.varying else x for old, x in conditions)
         )
-        return [node.op(self.stacked(node.inputs[0]), *conditions)]
+        by_step = [x for old, x in conditions if old in self.varying]
+        if not by_step or type(node.op) in (CheckAndRaise, Assert):
+            return [checked]
+        # PyMC makes its checks return -inf, which must not reach the steps that pass.
+        passes = pt.all([pt.neq(x, 0) for x in by_step], axis=0)
+        shared = [x for old, x in conditions if old not in self.varying]
+        passed = node.op(value, *shared) if shared else value
+        return [pt.switch(along(passes, 0, value.ndim), passed, checked)]
 
     def _indexed(self, node: Apply, inputs: list[Variable]) -> Variable:
         index = compat.indices_of(node)
@@ -102,17 +123,17 @@ class Batch:
         if any(isinstance(x, Variable) and x in self.varying for x in bounds + masks):
             raise NotVectorisable("a shape differs from step to step")
         source, first = node.inputs[0], index[0] if index else None
-        if isinstance(node.op, Subtensor) and isinstance(first, Variable) and first in self.varying:
-            if source not in self.varying and not any(x in self.varying for x in node.inputs[2:]):
-                # Plain indexing checks its bounds, and Numba's fused indexing does not.
-                rest = compat.indices_of(node.op.make_node(inputs[0], first, *inputs[2:]))[1:]
-                labels = WrapLabels(clamps=True)(self.varying[first], inputs[0].shape[0])
-                return inputs[0][(slice(None), *rest)][labels] if rest else inputs[0][labels]
+        only_first = [x for x in node.inputs if x in self.varying] == [first]
+        if isinstance(node.op, Subtensor) and only_first and first is not source:
+            # Plain indexing checks its bounds, and Numba's fused indexing does not.
+            rest = compat.indices_of(node.op.make_node(inputs[0], first, *inputs[2:]))[1:]
+            labels = WrapLabels(clamps=True)(self.varying[first], inputs[0].shape[0])
+            return inputs[0][(slice(None), *rest)][labels] if rest else inputs[0][labels]
         return _by_stock(node, inputs)[0]
 
     def total(self, x: Variable) -> Variable:
         """The sum of `x` over the steps, in 64 bits."""
-        wide = {"f": "float64", "c": "complex128", "u": "uint64"}.get(x.dtype[0], "int64")
+        wide = wide_dtype(x)
         if x not in self.varying:
             value = self._value(x).astype(wide)
             return pt.switch(pt.eq(self.count, 0), 0, value * self.count.astype(wide)).astype(wide)
@@ -132,23 +153,40 @@ class Batch:
                 self.built += inputs
                 return product.astype(wide)
         self.built.append(x)
-        return x.sum(0, dtype=wide)
+        return x.sum(0).astype(wide)
+
+
+def _name(op: Any) -> str:
+    return type(getattr(op, "core_op", op)).__name__
+
+
+def _unbatchable(op: Any) -> NotVectorisable:
+    return NotVectorisable(f"{_name(op)} cannot run on all steps at once")
+
+
+def _reshaped(node: Apply, x: Variable, shape: Variable) -> Variable:
+    """With no steps there is no telling what a length of -1 stands for, so work that out first."""
+    known = node.outputs[0].type.shape
+    rest = pt.prod(x.shape[1:]) // pt.maximum(abs(pt.prod(shape)), 1)
+    lengths = [
+        pt.switch(pt.eq(shape[d], -1), rest, shape[d]) if n is None else n
+        for d, n in enumerate(known)
+    ]
+    return x.reshape([shape_of(x)[0], *lengths])
 
 
 def _by_stock(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    op = node.op
     try:
-        result = _vectorize_node(node.op, node, *inputs)
+        result = _vectorize_node(op, node, *inputs)
     except (NotImplementedError, TypeError, ValueError) as error:
-        raise NotVectorisable(f"they use {node.op}") from error
+        raise _unbatchable(op) from error
     outputs = list(result.outputs if isinstance(result, Apply) else result)
     # Stock's last resort loops over any Op, even one whose result changes its shape.
-    if isinstance(op_of(outputs[0]), Blockwise) and not isinstance(
-        node.op, (Blockwise, Join, MakeVector, *_SHAPED, *_INDEXED)
-    ):
-        if not (
-            getattr(node.op, "gufunc_signature", None) or isinstance(node.op, compat.FUSIBLE_GRAPHS)
-        ):
-            raise NotVectorisable(f"they use {node.op}")
+    fixed_shape = (Blockwise, Join, MakeVector, *_SHAPED, *_INDEXED, *compat.FUSIBLE_GRAPHS)
+    is_safe = isinstance(op, fixed_shape) or getattr(op, "gufunc_signature", None)
+    if isinstance(op_of(outputs[0]), Blockwise) and not is_safe:
+        raise _unbatchable(op)
     return outputs
 
 

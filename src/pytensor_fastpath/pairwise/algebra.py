@@ -29,8 +29,13 @@ Guards = tuple[Term, ...]
 Factor = tuple[Term, bool]  # True if it divides
 
 
-def guards(roots: Sequence[Term]) -> dict[Term, Guards]:
-    """For every term, the conditions on a pair that must all hold for it not to be masked out."""
+def guards(
+    roots: Sequence[Term], is_mask: Callable[[Term], bool] = lambda _: False
+) -> dict[Term, Guards]:
+    """For every term, the conditions on a pair that must all hold for it not to be masked out.
+
+    Those of a `where` always count, and those that multiply if `is_mask` says so.
+    """
     found: dict[Term, Guards] = {}
     for term in walk(roots):
         args = [found[arg] for arg in term.args]
@@ -41,7 +46,9 @@ def guards(roots: Sequence[Term]) -> dict[Term, Guards]:
             own = (term,)
         elif term.op == "leaf" and term.payload.has_zeros:
             own = (as_condition(term),)
-        elif term.op in ("number", "div", "neg", "abs", "sqr", "single", "feature_sum"):
+        elif term.op == "number":
+            own = tuple(filter(is_mask, args[0]))
+        elif term.op in ("div", "neg", "abs", "sqr", "single", "feature_sum"):
             own = args[0]
         elif term.op == "switch" and term.args[2].value == 0:
             own = args[0] + args[1]
@@ -64,20 +71,20 @@ def _conjuncts(condition: Term) -> list[Term]:
 
 
 def sharing_reciprocals(roots: Sequence[Term]) -> list[Term]:
-    """Where 1 / b is computed anyway, a / b becomes a product."""
+    """Where 1 / sqrt(b) is computed anyway, which cannot overflow, a / sqrt(b) is a product."""
     new: dict[Term, Term] = {}
     found = walk(roots)
     inverted = {term.args[1] for term in found if term.op == "div" and term.args[0] is ONE}
     for term in found:
         args = [new[arg] for arg in term.args]
-        shares = term.op == "div" and term.args[1] in inverted and term.args[1].axes >= PAIR
+        shares = term.op == "div" and term.args[1] in inverted and term.args[1].op == "sqrt"
         new[term] = times(args[0], Term("div", ONE, args[1])) if shares else term.rebuilt(args)
     return [new[root] for root in roots]
 
 
-def hide_masked(root: Term) -> Term:
+def hide_masked(root: Term, is_mask: Callable[[Term], bool]) -> Term:
     """Make every masked-out value exactly zero, whatever the other factors are there."""
-    guards_of = guards([root])
+    guards_of = guards([root], is_mask)
 
     @cache
     def hidden(term: Term, known: frozenset[Term]) -> Term:

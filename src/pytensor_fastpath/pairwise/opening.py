@@ -84,7 +84,7 @@ def _shape(node: Apply, view: View | None) -> dict[Variable, Variable]:
 
 def _batched_product(node: Apply) -> dict[Variable, Variable]:
     """A stack of matrices times vectors, as `differences ** 2 @ weights` is."""
-    [out] = node.outputs
+    out = node.outputs[0]
     if not is_dot(node) or out.dtype not in FLOATS:
         return {}
     a, b = node.inputs

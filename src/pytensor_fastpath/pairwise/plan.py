@@ -10,6 +10,7 @@ from pytensor.tensor.basic import Eye
 
 from pytensor_fastpath.pairwise import algebra, costs
 from pytensor_fastpath.pairwise.factored import as_matrix_product
+from pytensor_fastpath.pairwise.holding import will_fold
 from pytensor_fastpath.pairwise.operands import View, merged
 from pytensor_fastpath.pairwise.ops import arranged, fuse
 from pytensor_fastpath.pairwise.terms import (
@@ -129,7 +130,7 @@ class Region:
         term = spanning(term, view, "ijk" if "k" in found.kept else "ij")
         if "k" in found.kept:
             term = algebra.by_coefficients(term)
-        hidden = algebra.hide_masked(term)
+        hidden = algebra.hide_masked(term, _is_structural)
         self.hides_pairs |= hidden is not term or algebra.OFF_DIAGONAL in walk([term])
         return replace(found, view=replace(view, term=hidden), level=self._latest(hidden) + 1)
 
@@ -180,6 +181,12 @@ class Region:
                 _remember(known, term, output)
         order = sorted((exit.variable for exit in self.exits), key=self._level)
         return {x: results[x] for x in reversed(order)}
+
+
+def _is_structural(condition: Term) -> bool:
+    """A comparison of floats fails at a NaN, which a product with it must still show."""
+    sources = (part.payload.source for part in leaves([condition]))
+    return all(x.dtype not in FLOATS or will_fold(x) for x in sources)
 
 
 def _remember(known: dict[Term, Term], term: Term, matrix: Variable) -> None:
@@ -265,9 +272,13 @@ def _finished(exit: Exit, total: Variable) -> Variable:
     for factor, divides in exit.factors:
         value = factor.value if factor.op == "constant" else arranged(factor.payload, exit.kept)
         result = result / value if divides else result * value
-    masked = algebra.guards([exit.view.term])[exit.view.term]
-    if masked and any(factor.op == "leaf" for factor, _ in exit.factors):
-        result = pt.switch(pt.eq(total, 0), total, result)  # an infinite factor of no pairs at all
+    if any(factor.op == "leaf" for factor, _ in exit.factors):
+        # An infinite factor must not meet the zero of a sum over no pairs at all.
+        lengths = [n for role, n in exit.view.lengths.items() if role in PAIR - set(exit.kept)]
+        if algebra.guards([exit.view.term])[exit.view.term]:
+            result = pt.switch(pt.eq(total, 0), total, result)
+        elif not all(isinstance(n, int) and n for n in lengths):
+            result = pt.switch(pt.all(pt.stack(lengths)), result, total)
     if exit.reduction != "sum" and old.dtype not in FLOATS:
         result = result > 0  # of no pairs, an infinity
     remaining = [role for role in exit.kept if role in exit.view.roles]

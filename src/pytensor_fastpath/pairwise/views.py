@@ -326,7 +326,7 @@ class Reading:
         static = {r: n for r, n in zip(roles, out.type.shape, strict=True) if r and n is not None}
         if 1 in static.values():
             return None
-        added = {"k": node.inputs[1 + axis] for axis in extra}
+        added = {"k": node.inputs[1 + extra[0]]} if extra else {}
         return replace(view, roles=roles, lengths=merged(view.lengths, static, added))
 
     def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:

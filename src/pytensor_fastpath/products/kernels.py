@@ -19,7 +19,7 @@ from pytensor_fastpath.backends.language import (
 )
 
 MISMATCH = "Shape mismatch in a matrix product: the operand's length differs from the matrix's"
-BAD_LABEL = "A label is out of bounds for the number of categories"
+BAD_LABEL = "An index or label is out of bounds for its axis"
 NEGATIVE_SIZE = "The number of categories is negative"
 
 # Neighbours often share a label. Spread over copies, their additions need not wait for each other.
