@@ -5,17 +5,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
+import loops
+import pairwise
 from products import Design
 from timing import compiled_call, heading, row
 
-DESIGNS = {"one-hot, 12,000 x 400": (12_000, 0, [400]), "dense, 12,000 x 50": (12_000, 50, [])}
+GRAPHS = {
+    "one-hot, 12,000 x 400": lambda: Design(12_000, 0, [400]).as_written,
+    "Gaussian sum, 500 x 64": lambda: partial(pairwise.gaussian_sum, 500, 64),
+    "summed scan": lambda: partial(loops.graph, loops.by_scan),
+    "dense, 12,000 x 50": lambda: Design(12_000, 50, []).as_written,
+}
 
 
 def first_call(name, backend, plugin):
-    design = Design(*DESIGNS[name])
+    build = GRAPHS[name]()
     start = time.perf_counter()
-    compiled_call(design.as_written, backend, plugin)()
+    compiled_call(build, backend, plugin)()
     return time.perf_counter() - start
 
 
@@ -24,14 +32,14 @@ def cold_and_cached(name, backend, plugin):
         flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}"
         command = [sys.executable, "-W", "ignore", __file__, name, backend, str(int(plugin))]
         environment = os.environ | {"PYTENSOR_FLAGS": flags}
-        times = [float(subprocess.check_output(command, env=environment)) for _ in range(3)]
-    return times[0], min(times[1:])
+        times = [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+    return times
 
 
 def run(backends):
-    columns = ("design", "backend", "stock cold", "stock cached", "plugin cold", "plugin cached")
+    columns = ("graph", "backend", "stock cold", "stock cached", "plugin cold", "plugin cached")
     heading("Compiling, seconds", *columns)
-    for name in DESIGNS:
+    for name in GRAPHS:
         for backend in backends:
             times = (t for plugin in (False, True) for t in cold_and_cached(name, backend, plugin))
             row(name, backend, *times)

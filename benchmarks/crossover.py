@@ -1,18 +1,23 @@
-"""The prices in `products/costs.py`: our loops, in units of one entry of a dense product.
+"""The measurements behind the rules' thresholds.
 
-Each figure is the time of a product and its transpose, per label or per stored entry, over
-stock's time per entry of a dense matrix that fits in the cache, where stock is at its best.
+The first table forces each rule to fire, around the size at which it starts to. The second gives
+the prices in `products/costs.py`: the time of a product and its transpose, per label or per stored
+entry, over stock's time per entry of a dense matrix that fits in the cache.
 """
 
+from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import pytensor.tensor as pt
+from pairwise import gaussian_sum
 from scipy import sparse
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
 from pytensor_fastpath.cumulative import steps
+from pytensor_fastpath.joins import masks
+from pytensor_fastpath.pairwise import costs
 from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
 
 N, K = 4000, 40
@@ -41,29 +46,54 @@ def call(form, vectors, backend):
     return compiled_call(lambda: (inputs, form(*inputs), values), backend, plugin=False)
 
 
-def comparison(n, k):
-    values = [normal(n), normal(k), normal(k) + 1]
-    a, b, x = inputs = [pt.vector(shape=value.shape) for value in values]
-    out = (a[:, None] >= b) @ x
+def product(compare, n, k):
+    values = [labels(n, 100) * 7919, labels(k, 100) * 7919, normal(k)]
+    a, b, x = inputs = [pt.tensor(dtype=value.dtype.name, shape=value.shape) for value in values]
+    out = compare(a[:, None], b) @ x
     return inputs, [out, pt.grad((out**2).sum(), x)], values
 
 
-def sorting(backends):
-    """The crossover for `MIN_SIDE_TO_SORT`, with that guard lifted."""
-    sizes = [(2000, 16), (2000, 64), (2000, 256), (64, 64), (256, 256)]
-    heading("Speed-up of sorting over comparing", "backend", *(f"{n} x {k}" for n, k in sizes))
-    for backend in backends:
-        ratios = []
-        for size in sizes:
-            with patch.object(steps, "MIN_SIDE_TO_SORT", 0), patch.object(steps, "MIN_PAIRS", 0):
-                build = partial(comparison, *size)
-                stock, ours = microseconds([compiled_call(build, backend, on) for on in (0, 1)])
-            ratios.append(stock / ours)
-        row(backend, *ratios)
+def outer_sum(formula, n, k):
+    a, b = pt.vector(shape=(n,)), pt.vector(shape=(k,))
+    total = pt.log1p(formula(a[:, None] - b).sum(1)).sum()
+    return [a, b], [total, pt.grad(total, b)], [normal(n), normal(k) + 1]
+
+
+def gaussian(gaps):
+    return pt.exp(-(gaps**2))
+
+
+GUARDS = [
+    *((steps, "MIN_SIDE_TO_SORT"), (steps, "MIN_PAIRS"), (costs, "MIN_WORK")),
+    *((masks, "NATIVE_LOOKUP"), (masks, "JAX_LOOKUP")),
+]
+SIZES = {
+    "sorting": (partial(product, pt.ge), [(2000, 64), (2000, 256), (128, 128), (512, 512)]),
+    "join": (partial(product, pt.eq), [(2000, 8), (2000, 256), (16, 16), (512, 512)]),
+    "distances": (gaussian_sum, [(16, 3), (40, 3), (16, 16)]),
+    "exp of gaps": (partial(outer_sum, gaussian), [(32, 32), (64, 64), (2000, 3)]),
+    "squared gaps": (partial(outer_sum, pt.sqr), [(64, 64), (2000, 3), (500, 500)]),
+}
+
+
+def forced(backends):
+    heading("Speed-up of a rule that is made to fire", "rule", "size", *backends)
+    with ExitStack() as lifted:
+        for guard in GUARDS:
+            lifted.enter_context(patch.object(*guard, 0))
+        for name, (build, sizes) in SIZES.items():
+            for size in sizes:
+                pairs = (
+                    [compiled_call(partial(build, *size), b, on) for on in (0, 1)] for b in backends
+                )
+                ratios = (
+                    np.divide(*microseconds(calls, rounds=3, seconds=0.02)) for calls in pairs
+                )
+                row(name, "{} x {}".format(*size), *ratios)
 
 
 def run(backends):
-    sorting(backends)
+    forced(backends)
     heading("Prices, in dense entries", "backend", "vectors", "layer", "entry", "row")
     for backend in backends:
         for vectors in ((), (4,), (64,)):

@@ -5,7 +5,18 @@ import os
 import warnings
 from importlib import import_module
 
-SUITES = ("products", "strides", "cumulative", "sampling", "compiling", "crossover")
+SUITES = (
+    "headline",
+    "products",
+    "strides",
+    "cumulative",
+    "pairwise",
+    "joins",
+    "loops",
+    "sampling",
+    "compiling",
+    "crossover",
+)
 
 
 def main():
@@ -15,7 +26,12 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
-    for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+    for variable in (
+        "OPENBLAS_NUM_THREADS",
+        "OMP_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "POLARS_MAX_THREADS",
+    ):
         os.environ.setdefault(variable, "1")
     warnings.filterwarnings("ignore", ".*could not link to a BLAS")
     pytensor = import_module("pytensor")

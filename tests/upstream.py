@@ -2,7 +2,7 @@
 
     python tests/upstream.py CHECKOUT [PYTEST ARGUMENTS]
 
-The checkout's tests run against the installed package. Those that fail run again without the plugin.
+The checkout's tests run against the installed package. Failures run again without the plugin.
 """
 
 import os
@@ -57,9 +57,8 @@ def main(checkout, *arguments):
     differences = [test for test in failed if off.get(test, ("",))[0] != "failed"]
     for test in differences:
         print("only with the plugin:", test, *on[test][1:])
-    print(
-        f"{len(on)} tests; {len(failed) - len(differences)} fail either way; {len(differences)} differ"
-    )
+    common = len(failed) - len(differences)
+    print(f"{len(on)} tests; {common} fail either way; {len(differences)} differ")
     return bool(differences) or not on
 
 

@@ -19,8 +19,8 @@ RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
 ]
 
-# Stock: first scan rewrites at 0.05, canonicalize at 1, stabilize at 1.5, scans up to 1.62, BLAS at 1.7, specialize at 2,
-# in-place rewrites from 50 to 70.
+# Stock: scans at 0.05, canonicalize at 1, stabilize at 1.5, scans again up to 1.62, BLAS at 1.7,
+# specialize at 2, and in-place rewrites from 50 to 70.
 POSITIONS = {
     Stage.FIRST: 0.02,
     Stage.EARLY: 0.85,

@@ -123,7 +123,7 @@ def is_gradient_of(client: Apply, node: Apply) -> bool:
     """Whether `client` is what differentiating the `OpFromGraph` in `node` makes."""
     differentiate = node.op.L_op if _OLD else node.op.pullback
     gradients = differentiate(node.inputs, node.outputs, client.inputs[-1:])
-    expected = next((g.owner.op for g in gradients if hasattr(g.type, "dtype")), None)
+    expected: Any = next((g.owner.op for g in gradients if hasattr(g.type, "dtype")), None)
     if not hasattr(expected, "inner_outputs") or len(expected.inner_outputs) != len(client.outputs):
         return False
     graphs = [(op.inner_outputs, op.inner_inputs) for op in (expected, client.op)]

@@ -101,7 +101,7 @@ def test_any_size_and_layout_matches_cdist(any_backend, rng):
 
 def test_a_set_against_itself_takes_half_the_work(rng):
     x = pt.dmatrix()
-    [node] = [n for n in compiled([x], (gaps(x, x) ** 2).sum(-1), "c").maker.fgraph.apply_nodes]
+    [node] = compiled([x], (gaps(x, x) ** 2).sum(-1), "c").maker.fgraph.apply_nodes
     assert "mirror_tile" in node.op.program(node).source
 
 

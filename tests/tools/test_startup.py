@@ -55,7 +55,8 @@ def test_autoload_waits_for_pytensor_and_can_be_undone(package, tmp_path, capsys
         print("pytensor" in sys.modules)
         import {package}
         import pytensor.tensor as pt
-        print(sys.modules["pytensor_fastpath"].explain(pt.eye(9)[pt.lvector()] @ pt.vector()).fired[0].rule)
+        product = pt.eye(9)[pt.lvector()] @ pt.vector()
+        print(sys.modules["pytensor_fastpath"].explain(product).fired[0].rule)
     """)
     assert printed.split() == ["False", "one_hot_product"]
     assert (autoload("off"), autoload("off"), list(tmp_path.iterdir())) == ("off", "off", [])

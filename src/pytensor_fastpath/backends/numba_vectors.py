@@ -76,7 +76,9 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
-def _operator(function: Any, operand: type, result: type, emit: Callable[..., Any]) -> None:
+def _operator(
+    function: Any, operand: type[_Lanes], result: type[_Lanes], emit: Callable[..., Any]
+) -> None:
     def typer(*kinds: Any) -> Any:
         return next((result(k.dtype) for k in kinds if isinstance(k, operand)), None)
 
@@ -94,22 +96,20 @@ def _instruction(name: str, *leading: str) -> Callable[..., Any]:
     return lambda builder, kind, *operands: getattr(builder, name)(*leading, *operands)
 
 
-for _function, _name in (
-    *((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")),
-    *((operator.truediv, "fdiv"), (operator.neg, "fneg")),
+for _name, _instruction_name in (
+    ("add", "fadd"),
+    ("sub", "fsub"),
+    ("mul", "fmul"),
+    ("truediv", "fdiv"),
+    ("neg", "fneg"),
 ):
-    _operator(_function, Vector, Vector, _instruction(_name))
-for _function, _name in (
-    *((operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.ge, ">=")),
-    (operator.eq, "=="),
-):
-    _operator(_function, Vector, Mask, _instruction("fcmp_ordered", _name))
+    _operator(getattr(operator, _name), Vector, Vector, _instruction(_instruction_name))
+for _name, _sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="), ("eq", "==")):
+    _operator(getattr(operator, _name), Vector, Mask, _instruction("fcmp_ordered", _sign))
 _operator(operator.ne, Vector, Mask, _instruction("fcmp_unordered", "!="))
-for _function, _name in (
-    *((operator.and_, "and_"), (operator.or_, "or_"), (operator.xor, "xor")),
-    (operator.invert, "not_"),
-):
-    _operator(_function, Mask, Mask, _instruction(_name))
+for _name in ("and_", "or_", "xor"):
+    _operator(getattr(operator, _name), Mask, Mask, _instruction(_name))
+_operator(operator.invert, Mask, Mask, _instruction("not_"))
 
 
 def _primitive(

@@ -120,12 +120,12 @@ def equal_pairs(a: Array, b: Array) -> Any:
     out = np.empty((2, total), np.int64)
     count = np.int64(0)
     for i in range(a.size):
-        j = firsts[i]
-        while j >= 0 and count < total:
+        match = firsts[i]
+        while match >= 0 and count < total:
             out[0, count] = i
-            out[1, count] = j
+            out[1, count] = match
             count += 1
-            j = np.int64(following[np.uint64(j)]) - 1
+            match = np.int64(following[np.uint64(match)]) - 1
     for padding in range(count, total):
         out[0, padding] = 0
         out[1, padding] = 0

@@ -63,7 +63,8 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
         allow_gc=op.allow_gc,
     )
     results = new_op(*node.inputs[: 1 + place], *zeros, *node.inputs[1 + place :], return_list=True)
-    reductions, kept = {}, dict(zip(node.outputs, results, strict=False))
+    reductions: dict[Variable, Variable] = {}
+    kept = dict(zip(node.outputs, results, strict=False))
     for out, total, start in zip(summed, results[len(kept) :], zeros, strict=True):
         reductions |= {n.outputs[0]: finished_sum(n, total) for n in uses[out].reduced}
         kept[out] = pt.zeros((count, *start.shape), out.dtype)  # only its shape is read

@@ -65,7 +65,8 @@ def map_sum(fn: Callable[..., Any], data: Any, rng: Variable | None = None) -> A
     """
     if rng is not None and not isinstance(getattr(rng, "type", None), RandomType):
         raise TypeError(
-            f"rng must be a PyTensor generator, such as pytensor.shared(np.random.default_rng()), not {type(rng).__name__}"
+            f"rng must be a PyTensor generator, such as pytensor.shared(default_rng()), "
+            f"not {type(rng).__name__}"
         )
     sequences, states = _sequences(data), [] if rng is None else [rng]
     rows = [pt.tensor(dtype=x.dtype, shape=x.type.shape[1:]) for x in sequences]

@@ -82,7 +82,8 @@ class Mapping:
         steps, results = self.steps, self._at_once if self.fits else self._in_chunks()
         sums = dict(zip(self.summed, results, strict=False))
         stacks = dict(zip(self.stacked, results[len(sums) :], strict=True))
-        reductions, arrays = {}, {}
+        reductions: dict[Variable, Variable] = {}
+        arrays: dict[Variable, Variable] = {}
         for out, value in reversed(self.values.items()):
             stack = stacks[value] if value in stacks else self.whole.stacked(value)
             stack = stack[::-1] if steps.backwards else stack

@@ -7,7 +7,7 @@ import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 
-# The entries that a chunk's largest array may hold. `benchmarks/crossover.py` measures it.
+# The entries that a chunk's largest array may hold. A few such arrays fit in the last cache.
 CHUNK_ENTRIES = 2**19
 
 

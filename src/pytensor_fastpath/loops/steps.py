@@ -45,6 +45,8 @@ def read_steps(node: Apply, counter: Counter) -> Steps:
         raise NotVectorisable("the steps draw random numbers, or update a shared variable")
     if op.truncate_gradient != -1:
         raise NotVectorisable("the scan's gradient is truncated")
+    if any(0 in getattr(x.type, "shape", ()) for x in op.inner_inputs):
+        raise NotVectorisable("the steps are empty")  # stock cannot batch their products
     inputs, outputs = compat.fresh_body(op)
     outside = dict(zip(op.inner_non_seqs(inputs), op.outer_non_seqs(node.inputs), strict=True))
     steps = Steps(counter.count(node.inputs[0]), {}, False)
@@ -55,7 +57,7 @@ def read_steps(node: Apply, counter: Counter) -> Steps:
     used = set(ancestors([*shares, *values]))
     if used & {*carries, *op.inner_mitmot(inputs)[1::2]}:
         raise NotVectorisable(_RECURRENT)
-    rows = {}
+    rows: dict[Variable, tuple[Variable, bool]] = {}
     for row, sequence in zip(op.inner_seqs(inputs), op.outer_seqs(node.inputs), strict=True):
         if row in used and (repeated := sequences.repeated_row(sequence)) is not None:
             outside[row] = repeated

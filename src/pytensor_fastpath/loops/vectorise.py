@@ -1,4 +1,4 @@
-"""Turns the graph of one step into that of many, and sums it over the steps without storing them."""
+"""Turns the graph of one step into that of many, and sums that over the steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -192,24 +192,18 @@ def _by_stock(node: Apply, inputs: list[Variable]) -> list[Variable]:
 
 def _as_one_product(x: Variable) -> Variable | None:
     """The sum over the steps of their outer products, as one matrix product."""
-    if (
-        x.owner is None
-        or len(x.owner.inputs) != 2
-        or any(y.type.shape[0] == 1 for y in x.owner.inputs)
-    ):
+    if x.owner is None or not (is_dot(x.owner) or isinstance(scalar_op_of(x), ps.Mul)):
         return None
-    a, b = x.owner.inputs
-    if a.dtype != b.dtype:
+    a, b, *more = x.owner.inputs * (2 if len(x.owner.inputs) == 1 else 1)
+    if more or a.dtype != b.dtype or 1 in (a.type.shape[0], b.type.shape[0]):
         return None
     if is_dot(x.owner) and x.ndim == 3 and a.type.shape[2] == b.type.shape[1] == 1:
         return pt.dot(a.squeeze(2).T, b.squeeze(1))
     own = [[axis for axis in varying_axes(y) if axis] for y in (a, b)]
-    if (
-        not isinstance(scalar_op_of(x), ps.Mul)
-        or set(own[0]) & set(own[1])
-        or max(map(len, own)) != 1
-    ):
+    if is_dot(x.owner) or set(own[0]) & set(own[1]) or max(map(len, own)) != 1:
         return None
-    left, right = (y.dimshuffle(0, *(axes or ["x"])) for y, axes in zip((a, b), own, strict=True))
+    left, right = (
+        y.dimshuffle(0, axes[0] if axes else "x") for y, axes in zip((a, b), own, strict=True)
+    )
     places = {axes[0]: side for side, axes in enumerate(own) if axes}
     return pt.dot(left.T, right).dimshuffle([places.get(axis, "x") for axis in range(1, x.ndim)])

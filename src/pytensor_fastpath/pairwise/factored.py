@@ -38,7 +38,7 @@ def _raised(value: Any) -> Any:
 
 
 def _is_safe(entries: Array) -> bool:
-    unsafe = 0
+    unsafe = np.int64(0)
     for n in simd_range(entries.size):
         size = abs(entries[n])
         unsafe |= np.int64((size != 0) & (not (size >= Given.least and size <= Given.most)))
@@ -83,7 +83,7 @@ def by_arrays(
 
 
 class PowerProduct(KernelOp):
-    """`x**power @ (y**power).T`. If a power would overflow or underflow, the products come first."""
+    """`x**power @ (y**power).T`. If a power would leave the range, the products come first."""
 
     __props__ = ("power",)
     keeps_order = True
@@ -102,7 +102,8 @@ class PowerProduct(KernelOp):
         def each(function: Callable[[Any], Any], rows: Any) -> Any:
             return np.array([function(row) for row in rows], rows.dtype)
 
-        outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), each, *inputs, self.power)
+        x, y = inputs
+        outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), each, x, y, self.power)
 
     def program(self, node: Apply) -> Program:
         dtype = np.dtype(node.inputs[0].dtype)

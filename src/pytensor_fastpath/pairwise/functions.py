@@ -32,8 +32,8 @@ def sqdist(x: Any, y: Any = None) -> Variable:
     dtype = "float32" if x.dtype == y.dtype == "float32" else "float64"
     if x.ndim == y.ndim == 2:
         return _matrix(x, y, dtype)
-    cores = (pt.matrix(dtype=dtype) for _ in range(2))
-    return Blockwise(_matrix(*cores, dtype).owner.op)(x.astype(dtype), y.astype(dtype))
+    core = _matrix(pt.matrix(dtype=dtype), pt.matrix(dtype=dtype), dtype)
+    return Blockwise(core.owner.op)(x.astype(dtype), y.astype(dtype))
 
 
 def _matrix(x: Variable, y: Variable, dtype: str) -> Variable:

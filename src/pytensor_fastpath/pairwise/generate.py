@@ -121,9 +121,10 @@ class _Generator:
         panels = " + ".join(f"d{n}" for n, axes in featured.items() if "j" in axes) or "0"
         by_row = any("j" not in sink.kept for sink in self.looped_sinks.values())
         least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
+        most = _WIDEST_TO_MIRROR if self.mirrors else kernels.WIDEST
         return [
             *lines,
-            f"width = block_width({panels}, {least}, {_WIDEST_TO_MIRROR if self.mirrors else 'WIDEST'})",
+            f"width = block_width({panels}, {least}, {most})",
             "pitch = min(width, m + MAX_LANES - 1 - (m + MAX_LANES - 1) % MAX_LANES) + MAX_LANES",
             "columns = workspace(pitch)",
             "spare = workspace(MAX_LANES)",

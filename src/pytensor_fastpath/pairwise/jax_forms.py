@@ -98,7 +98,8 @@ class _Tile(evaluate.Tile):
         features = self.layout.length([x.shape for x in self.inputs], "k", summand)
         lengths = dict(zip("ijk", (*self.shape, features), strict=True))
         rest, parts = "ijk".replace(axis, ""), walk([summand], stop=_is_given)
-        fixed, stepped = {}, {}
+        fixed: dict[int, Any] = {}
+        stepped: dict[int, Any] = {}
         for n, term in enumerate(parts):
             if _is_given(term):
                 value = jnp.asarray(self.value(term))

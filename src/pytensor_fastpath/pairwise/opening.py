@@ -53,13 +53,13 @@ def literal_polynomial(node: Apply) -> Variable:
 def opened(
     node: Apply, view_of: Callable[[Variable], View | None], context: Context
 ) -> dict[Variable, Variable]:
-    """Replacements for the node's outputs, after those for its gradients. Empty if there are none."""
+    """Replacements for the node's gradients and then for its outputs, if there are any."""
     op, [x, *_], out = node.op, node.inputs, node.outputs[0]
     if isinstance(op, Shape | Shape_i):
         return _shape(node, view_of(x))
     if isinstance(op, compat.SOFTMAX_GRADIENT):
         weighted = x * node.inputs[1]
-        return {out: weighted - weighted.sum(op.axis, keepdims=True) * node.inputs[1]}
+        return {out: weighted - weighted.sum(node.op.axis, keepdims=True) * node.inputs[1]}
     if isinstance(op, (Softmax, LogSoftmax, *compat.LOGSUMEXP)):
         return _exponentials(node, context)
     if isinstance(op, Blockwise):
@@ -97,12 +97,13 @@ def _batched_product(node: Apply) -> dict[Variable, Variable]:
 
 def _gradients(node: Apply, context: Context) -> list[Apply]:
     """The nodes that PyTensor made by differentiating an `OpFromGraph` with one output."""
-    found = []
-    for client in dict.fromkeys(context.clients(node.outputs[0])):
-        if isinstance(client.op, OpFromGraph) and client.inputs[:-1] == node.inputs + node.outputs:
-            if compat.is_gradient_of(client, node):
-                found.append(client)
-    return found
+    return [
+        client
+        for client in dict.fromkeys(context.clients(node.outputs[0]))
+        if isinstance(client.op, OpFromGraph)
+        and client.inputs[:-1] == node.inputs + node.outputs
+        and compat.is_gradient_of(client, node)
+    ]
 
 
 def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:

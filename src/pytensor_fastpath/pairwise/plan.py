@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
@@ -58,7 +58,6 @@ class Exit:
 @dataclass
 class Pass:
     exits: list[Exit]
-    kept: list[Term] = field(default_factory=list)  # stored for later passes
 
     @property
     def terms(self) -> list[Term]:
@@ -234,10 +233,10 @@ def _passes(exits: list[Exit]) -> list[Pass]:
 def _along_longer_side(current: Pass) -> Pass:
     lengths = merged(*(exit.view.lengths for exit in current.exits))
     rows, columns = lengths["i"], lengths["j"]
-    if current.runs is None and isinstance(columns, int) and columns < costs.SHORT_SIDE:
-        if not isinstance(rows, int) or rows > columns:
-            return Pass([exit.T for exit in current.exits])
-    return current
+    if current.runs is not None or not isinstance(columns, int) or columns >= costs.SHORT_SIDE:
+        return current
+    turns = not isinstance(rows, int) or rows > columns
+    return Pass([exit.T for exit in current.exits]) if turns else current
 
 
 def _worth_keeping(current: Pass, later: list[Pass], dtype: str) -> list[Term]:

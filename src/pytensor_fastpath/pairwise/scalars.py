@@ -158,6 +158,8 @@ def whole_range(op: Any, ranges: Sequence[Range | None], dtype: str) -> Range | 
     known = [r for r in ranges[isinstance(op, ps.Switch | ps.Second) :] if r is not None]
     if len(known) < len(ranges) - isinstance(op, ps.Switch | ps.Second):
         return None
+    low: float
+    high: float
     largest = [max(map(abs, r)) for r in known]
     if isinstance(op, ps.Add):
         low, high = map(sum, zip(*known, strict=True))

@@ -84,6 +84,7 @@ class Reading:
         self.order = fgraph.toposort()
         self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
         self.judged: set[Variable] = set()
+        self._used: list[Variable] = []  # by the node being read
         self._literal: set[Variable] = set()
         again = self._read()
         self.candidates = self.views  # before any array of three axes turned out to be needed
@@ -237,7 +238,7 @@ class Reading:
         high = Term("sub", *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
         low = Term("sub", *(leaf(x % 2**32, axes) for x, axes, _ in sources))
         term = scalars.as_term(op, [Term("add", high, low), constant(0)], "bool")
-        return term and _combined(term, roles, args, (0, 1))
+        return None if term is None else _combined(term, roles, args, (0, 1))
 
     def _is_better_folded(self, view: View) -> bool:
         """Whether it is a constant that is dear to compute, and of a size that can be stored."""
@@ -295,14 +296,13 @@ class Reading:
                 term = times(as_number(view.term), as_number(other.term))
                 roles = (kept, None) if inner else (None, kept)
                 return Reduction(_combined(term, roles, [view, other], None), "sum")
-        if 1 in (a.type.shape[1], b.type.shape[0]) and len(varying_axes(node.outputs[0])) == 2:
-            if a.type.shape[1] == b.type.shape[0] and (
-                args := self._operands(node.inputs, ("i", "j"))
-            ):
-                return _combined(
-                    times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None
-                )
-        return None
+        is_outer = a.type.shape[1] == b.type.shape[0] == 1 and varying_axes(node.outputs[0]) == (
+            0,
+            1,
+        )
+        if not is_outer or (args := self._operands(node.inputs, ("i", "j"))) is None:
+            return None
+        return _combined(times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None)
 
     def _eye(self, node: Apply) -> View | None:
         offset = scalar_value(node.inputs[2])

@@ -134,5 +134,6 @@ def _outputs(target: Any) -> list[Variable]:
         return logp_and_gradients(target)
     return as_variables(
         target,
-        "explain takes a PyMC model, a PyTensor variable, a list of variables or a compiled function",
+        "explain takes a PyMC model, a PyTensor variable, a list of variables "
+        "or a compiled function",
     )

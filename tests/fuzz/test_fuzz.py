@@ -1,0 +1,49 @@
+from unittest.mock import patch
+
+import pytest
+
+from pytensor_fastpath.cumulative import steps
+from pytensor_fastpath.joins import masks
+from pytensor_fastpath.loops import sequences
+from pytensor_fastpath.pairwise import scalars
+from pytensor_fastpath.products import one_hot
+from tests.fuzz.compare import fuzz
+
+
+def test_random_graphs_agree(any_backend):
+    graphs = 120 if any_backend == "python" else 4
+    assert fuzz(graphs, any_backend) >= 0.9 * graphs
+
+
+def ignores_strictness(a, b, strict, original=steps._steps_by_sorting):
+    return original(a, b, False)
+
+
+def forgets_flips(self, x, original=sequences.Counter.rows):
+    return original(self, x)[0], False
+
+
+def rounds_powers(base, exponent, original=scalars._power):
+    return original(base, scalars.constant(round(exponent.value or 1)))
+
+
+# The family that should show a fault, and where to plant it.
+FAULTS = {
+    "products": (one_hot, "WrapLabels", lambda clamps: lambda labels, size: labels.astype("int64")),
+    "cumulative": (steps, "_steps_by_sorting", ignores_strictness),
+    "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
+    "joins": (masks.Matches, "transposed_times", masks.Matches.times),
+    "loops": (sequences.Counter, "rows", forgets_flips),
+}
+
+
+@pytest.mark.parametrize("family", FAULTS)
+def test_a_planted_fault_is_caught(family):
+    owner, name, fault = FAULTS[family]
+    planted = (
+        patch.dict(owner, {name: fault})
+        if isinstance(owner, dict)
+        else patch.object(owner, name, fault)
+    )
+    with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
+        fuzz(400, families=[family])

@@ -1,0 +1,59 @@
+"""A small graph for each of our Ops. `python -m tests.stored.examples` stores this release's."""
+
+import pickle
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
+from pytensor_fastpath.pairwise.holding import Held, HeldEye
+from pytensor_fastpath.products.ops import SparseDot
+from tests.helpers import MODES, compiled
+
+FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)
+
+
+def graph():
+    """Inputs, their values, and outputs that need every Op once they are rewritten for C."""
+    i, w, X, mask = pt.lvector("i"), pt.dvector("w"), pt.dmatrix("X"), pt.matrix("m", dtype="bool")
+    points = np.arange(12.0).reshape(3, 4) / 7
+    values = [np.array([2, 0, 2]), np.array([1.0, 2, 3]), points, np.tri(3, dtype=bool)]
+    outputs = [
+        fastpath.scatter_add(fastpath.gather(w, i), i, 3),
+        SparseDot(0).apply(np.tri(3) * 2, w),
+        mask @ w,
+        fastpath.reverse_cumsum(w),
+        pt.grad(w.cumprod().sum(), w),
+        pt.grad(pt.exp(-fastpath.sqdist(X)).sum(), X),
+        ((X[:, None] * X) ** 2).sum(-1),
+        pt.eq(i[:, None], i).any(1),
+        *fastpath.equal_pairs(i, i),
+        fastpath.map_sum(lambda row: pt.sin(row).max(), X),
+        X[::-1] @ X.T,
+    ]
+    return [i, w, X, mask], values, outputs
+
+
+def stored():
+    inputs, values, outputs = graph()
+    _, w, X, _ = inputs
+    fn = pytensor.function(inputs, outputs, mode=MODES["c"], name="stored")
+    # These are in graphs only, as in one that `model.logp()` returns.
+    unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
+    return {
+        "function": fn,
+        "graph": (inputs, outputs + unrewritten),
+        "values": values,
+        "expected": compiled(inputs, outputs + unrewritten)(*values),
+    }
+
+
+if __name__ == "__main__":
+    pytensor.config.traceback__limit = 0
+    FOLDER.mkdir(exist_ok=True)
+    with open(FOLDER / f"{version('pytensor-fastpath')}.pickle", "xb") as file:
+        pickle.dump(stored(), file)

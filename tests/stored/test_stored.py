@@ -1,0 +1,49 @@
+"""What was pickled with any release loads, in a process that has not imported the plugin."""
+
+import pickle
+
+import pytest
+from pytensor.graph.op import Op
+
+from tests.helpers import compiled, our_ops, run_python
+from tests.stored.examples import FOLDER, graph
+
+LOAD = """
+    import pickle, sys
+    import numpy as np, pytensor
+    assert "pytensor_fastpath" not in sys.modules
+    stored = pickle.loads(open({path!r}, "rb").read())
+    functions = [stored["function"]]
+    if "graph" in stored:
+        with pytensor.config.change_flags(cxx=""):
+            functions.append(pytensor.function(*stored["graph"], mode="FAST_COMPILE"))
+    for function in functions:
+        for got, expected in zip(function(*stored["values"]), stored["expected"]):
+            np.testing.assert_allclose(got, expected, atol=1e-12)
+            print("same")
+"""
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
+def test_released_pickles_load(path):
+    assert run_python(LOAD.format(path=str(path))).count("same") == 2 * 12 + 2
+
+
+def test_every_op_is_in_a_stored_pickle():
+    def concrete(op):
+        own = {op.__name__} if op.__module__.startswith("pytensor_fastpath") else set()
+        return own.union(*map(concrete, op.__subclasses__()))
+
+    bases = {"Portable", "KernelOp", "LinearMap", "_LabelMap", "_Join"}
+    stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
+    assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
+
+
+@pytest.mark.parametrize("backend", ["numba", "jax"])
+def test_compiled_functions_load(backend, tmp_path):
+    inputs, values, outputs = graph()
+    fn = compiled(inputs, [outputs[n] for n in (0, 5, 7, 10)], backend)
+    assert {"PairMap", "FirstMatches", "Chunked"} <= our_ops(fn)
+    stored = {"function": fn, "values": values, "expected": fn(*values)}
+    (path := tmp_path / "function").write_bytes(pickle.dumps(stored))
+    assert run_python(LOAD.format(path=str(path))).count("same") == 4
