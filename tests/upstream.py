@@ -35,7 +35,13 @@ def outcomes(directory, arguments, plugin, wanted=""):
     log.touch()
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "recorder", *arguments]
     command += ["--continue-on-collection-errors", *(["-p", "pytensor_fastpath"] * plugin)]
-    environment = os.environ | {"OUTCOMES": str(log), "WANTED": str(wanted)}
+    # Loading the plugin fixes PyTensor's flags before the checkout's conftest can set them.
+    flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},on_opt_error=raise,on_shape_error=raise"
+    environment = os.environ | {
+        "PYTENSOR_FLAGS": flags,
+        "OUTCOMES": str(log),
+        "WANTED": str(wanted),
+    }
     subprocess.run(command, cwd=directory, env=environment, check=False)
     rows = (line.split("\t", 2) for line in log.read_text().splitlines())
     return {name: (outcome, *reason) for outcome, name, *reason in rows}

@@ -35,6 +35,9 @@ NUMBA_COPIES_REVERSED = _OLD
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
 
+# Whether a scan of no steps raises if only its last state is read.
+LAST_STATE_NEEDS_A_STEP = _OLD
+
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
 LOGSUMEXP: tuple[type, ...] = () if _OLD else (special.LogSumExp,)

@@ -70,7 +70,10 @@ def fault(case, backend):
     with fastpath.disabled():
         if difference(got, outcome(literal, case), single) is None:
             return None
-        return difference(got, outcome(lambda *graph: compiled(*graph, backend), case), single)
+        stock = outcome(lambda *graph: compiled(*graph, backend), case)
+    # That is a fault in stock's rewrites, not an error that it means to raise.
+    is_broken = isinstance(stock, TypeError) and not isinstance(got, Exception)
+    return None if is_broken else difference(got, stock, single)
 
 
 @contextmanager

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
+from pytensor.scan.utils import expand_empty
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.loops.mapping import finished_sum, with_type_of
+from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.steps import rebound
 from pytensor_fastpath.loops.uses import Clients, readers, uses_of_map
 from pytensor_fastpath.loops.vectorise import wide_dtype
@@ -27,20 +29,20 @@ def wide_zeros(step: Variable) -> Variable:
 
 def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
     """Replacements for the outputs that are only summed, and for all others. Empty if none is."""
-    op, count = node.op, node.inputs[0]
+    op = node.op
     inputs, outputs = compat.fresh_body(op)
     values = dict(
         zip(op.outer_nitsot_outs(node.outputs), op.inner_nitsot_outs(outputs), strict=True)
     )
+    known_count = Counter().count(node.inputs[0]).unknown is None
     uses = {out: uses_of_map(readers(out, clients)) for out in values}
     summed = {out: x for out, x in values.items() if uses[out].reduced and not uses[out].others}
-    if not summed:
+    if not summed or (compat.LAST_STATE_NEEDS_A_STEP and not known_count):
         return {}
-    states = op.outer_untraced_sit_sot(node.inputs)
     first = [
         *map(first_or_zeros, op.outer_seqs(node.inputs)),
         *(buffer[0] for buffer in op.outer_sitsot(node.inputs)),
-        *states,
+        *op.outer_untraced_sit_sot(node.inputs),
         *op.outer_non_seqs(node.inputs),
     ]
     steps = rebound(list(summed.values()), dict(zip(inputs, first, strict=True)))
@@ -52,20 +54,25 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
     sums = [
         with_type_of(total, total + x) for total, x in zip(totals, summed.values(), strict=True)
     ]
-    # The totals become the last of the states that a scan carries without a trace.
-    place = len(inputs) - op.info.n_non_seqs
+    carried = len(op.info.sit_sot_in_slices)
+    place = op.info.n_seqs + carried
     new_op = Scan(
         [*inputs[:place], *totals, *inputs[place:]],
-        [*outputs, *sums],
-        replace(op.info, n_untraced_sit_sot=len(states) + len(sums)),
+        [*outputs[:carried], *sums, *outputs[carried:]],
+        replace(op.info, sit_sot_in_slices=op.info.sit_sot_in_slices + ((-1,),) * len(sums)),
         mode=op.mode,
         name=op.name,
         allow_gc=op.allow_gc,
     )
-    results = new_op(*node.inputs[: 1 + place], *zeros, *node.inputs[1 + place :], return_list=True)
+    buffers = [expand_empty(x[None], node.inputs[0]) for x in zeros]  # stock shrinks them
+    results = new_op(
+        *node.inputs[: 1 + place], *buffers, *node.inputs[1 + place :], return_list=True
+    )
+    traces = [results.pop(carried) for _ in sums]
     reductions: dict[Variable, Variable] = {}
-    kept = dict(zip(node.outputs, results, strict=False))
-    for out, total, start in zip(summed, results[len(kept) :], zeros, strict=True):
-        reductions |= {n.outputs[0]: finished_sum(n, total) for n in uses[out].reduced}
+    kept = dict(zip(node.outputs, results, strict=True))
+    for out, trace, start in zip(summed, traces, zeros, strict=True):
+        reductions |= {n.outputs[0]: finished_sum(n, trace[-1]) for n in uses[out].reduced}
+        count = op.outer_nitsot(node.inputs)[list(values).index(out)]
         kept[out] = pt.zeros((count, *start.shape), out.dtype)  # only its shape is read
     return {old: with_type_of(old, new) for old, new in (reductions | kept).items()}

@@ -1,11 +1,12 @@
 """The Op that runs a vectorised body on a chunk of steps at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.exceptions import ShapeError
 
 # The entries that a chunk's largest array may hold. A few such arrays fit in the last cache.
 CHUNK_ENTRIES = 2**19
@@ -38,6 +39,10 @@ class Chunked(OpFromGraph):
     @property
     def _counts(self) -> tuple[int, int]:
         return self.n_sequences, self.n_sums
+
+    def infer_shape(self, *arguments: Any) -> NoReturn:
+        # On 2.38, stock's version leaks the inner graph's variables into the outer one's shapes.
+        raise ShapeError("the shapes are read from the results")
 
     def chunk(self, inputs: Sequence[Any], start: int, stop: int) -> list[Any]:
         end = 1 + self.n_sequences

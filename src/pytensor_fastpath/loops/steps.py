@@ -50,6 +50,8 @@ def read_steps(node: Apply, counter: Counter) -> Steps:
     inputs, outputs = compat.fresh_body(op)
     outside = dict(zip(op.inner_non_seqs(inputs), op.outer_non_seqs(node.inputs), strict=True))
     steps = Steps(counter.count(node.inputs[0]), {}, False)
+    if any(counter.count(length) != steps.count for length in op.outer_nitsot(node.inputs)):
+        raise NotVectorisable("a result may have more or fewer rows than there are steps")
     carries, values = op.inner_sitsot(inputs), op.inner_nitsot_outs(outputs)
     shares = list(map(_share, op.inner_sitsot_outs(outputs), carries))
     if None in shares or not _read_cotangents(node, inputs, outputs, counter, steps, outside):
@@ -125,7 +127,12 @@ def _read_cotangents(
     for n, (new, buffer) in enumerate(zip(op.inner_mitmot_outs(outputs), buffers, strict=True)):
         source, flipped = counter.rows(buffer)
         cotangent = sequences.only_last_row(source) if flipped or is_zeros(source) else None
-        if cotangent is None or _share(new, taps[2 * n + 1]) is not taps[2 * n]:
+        share = _share(new, taps[2 * n + 1])
+        # A total of integers passes no gradient on.
+        stays_zero = is_zeros(source) and (
+            new is taps[2 * n + 1] or is_zeros(new if share is None else share)
+        )
+        if cotangent is None or not (share is taps[2 * n] or stays_zero):
             return False
         outside[taps[2 * n]] = steps.constants[op.outer_mitmot_outs(node.outputs)[n]] = cotangent
     return True

@@ -44,8 +44,13 @@ def _needs_no_values(client: Apply, place: int, clients: Clients, recomputed: bo
     if isinstance(getattr(client.op, "scalar_op", None), ps.Second):
         return place == 0
     if isinstance(client.op, Scan):
-        is_gradient = (client.op.name or "").startswith("grad_of")
-        return recomputed and is_gradient and 1 <= place <= client.op.info.n_seqs
+        op = client.op
+        if not 1 <= place <= op.info.n_seqs:
+            return False
+        is_gradient = (op.name or "").startswith("grad_of")
+        return (recomputed and is_gradient) or not readers(
+            op.inner_inputs[place - 1], op.fgraph.clients
+        )
     if not (isinstance(client.op, Subtensor | DimShuffle | SpecifyShape) and place == 0):
         return False
     return all(_needs_no_values(*use, clients, recomputed) for use in clients[client.outputs[0]])
@@ -53,7 +58,9 @@ def _needs_no_values(client: Apply, place: int, clients: Clients, recomputed: bo
 
 def readers(stack: Variable, clients: Clients, recomputed: bool = False) -> list[Apply]:
     """With `recomputed`, the gradient's scan is none: it will work the steps out again."""
-    return [use[0] for use in clients[stack] if not _needs_no_values(*use, clients, recomputed)]
+    return [
+        use[0] for use in clients.get(stack, ()) if not _needs_no_values(*use, clients, recomputed)
+    ]
 
 
 def uses_of_map(nodes: list[Apply]) -> Uses:

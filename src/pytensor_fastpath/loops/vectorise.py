@@ -10,7 +10,7 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.traversal import toposort
 from pytensor.ifelse import IfElse
 from pytensor.raise_op import Assert, CheckAndRaise
-from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, Split, TensorFromScalar
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -24,7 +24,7 @@ from pytensor_fastpath.loops.steps import NotVectorisable
 from pytensor_fastpath.patterns import FLOATS, along, op_of, scalar_op_of, shape_of, varying_axes
 from pytensor_fastpath.products.ops import WrapLabels
 
-_SHAPED = (Alloc, Reshape, SpecifyShape)  # by their inputs after the first
+_SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
 _INDEXED = (Subtensor, IncSubtensor, AdvancedIncSubtensor, *compat.INDEX_READS)
 # Vectorised, these take no length as a value, which JAX would trace.
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
