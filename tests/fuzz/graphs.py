@@ -247,7 +247,7 @@ class Builder:
             nested=lambda: (x[::-1].cumsum() * self.vector(n)).cumsum()[::-1] / (1 + n),
             cumprod=lambda: pt.tanh(3 * x).cumprod(),
             axis=lambda: self.floats(n, m)[:, ::-1].cumsum(self.pick(0, 1))[::-1] @ self.vector(m),
-            whole=lambda: self.keys(n, self.pick("int64", "int32"), 0)[::-1].cumsum()[::-1] > x,
+            whole=lambda: self.keys(n, self.pick("int64", "int32"), 0)[::-1].cumsum()[::-1] % 7 * x,
         )
 
     def loop(self, n, m, family):

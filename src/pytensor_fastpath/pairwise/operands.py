@@ -151,7 +151,7 @@ class Operands:
         found = self._gaps(data) if data.ndim == 3 else self._mask(data) or self._gaps(data)
         if found or data.ndim == 3:
             return found
-        return leaf(self.interned(data), "ij", has_zeros=not data.all())
+        return leaf(self.interned(data), "ij", has_zeros=0 in (analysis.two_values(data) or ()))
 
     def _mask(self, matrix: Any) -> Term | None:
         if (values := analysis.two_values(matrix)) is None:

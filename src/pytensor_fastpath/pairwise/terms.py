@@ -14,7 +14,7 @@ PACKED, RUNS = "p", "r"
 class Leaf(NamedTuple):
     source: Any  # a variable; inside an Op, the number of an input
     axes: str  # one letter for each of its axes
-    has_zeros: bool = False  # a constant whose zeros are structural
+    has_zeros: bool = False  # a constant mask, whose zeros are structural
 
 
 class Term:
