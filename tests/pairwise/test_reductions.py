@@ -129,7 +129,7 @@ def test_a_function_without_a_kernel_gets_its_matrix(rng):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("backend", ["c", "numba"])
-def test_exp_and_log_are_within_two_ulp_everywhere(dtype, backend, rng):
+def test_vector_functions_are_accurate_everywhere(dtype, backend, rng):
     limits = np.finfo(dtype)
     edges = [
         0,
@@ -146,7 +146,7 @@ def test_exp_and_log_are_within_two_ulp_everywhere(dtype, backend, rng):
     low, high = np.log(float(limits.smallest_subnormal)), np.log(float(limits.max))
     exponents = np.r_[rng.uniform(low - 2, high + 1, 20_000), rng.normal(size=20_000), high, low]
     a, b = pt.vector(dtype=dtype), pt.vector(dtype=dtype)
-    functions = ("exp", "log", "log1p")
+    functions = ("exp", "log", "log1p", "tanh")
     fn = compiled([a, b], [getattr(pt, name)(a[:, None] - b) for name in functions], backend)
     assert our_ops(fn) == {"PairMap"}
     with np.errstate(all="ignore"):
@@ -155,7 +155,9 @@ def test_exp_and_log_are_within_two_ulp_everywhere(dtype, backend, rng):
             exact = getattr(np, name)(points.astype(np.longdouble))
             rounded, finite = exact.astype(dtype), np.isfinite(exact.astype(dtype))
             np.testing.assert_array_equal(got[0][~finite], rounded[~finite])
-            assert (abs(got[0] - exact) / abs(np.spacing(rounded)))[finite].max() <= 2
+            assert (abs(got[0] - exact) / abs(np.spacing(rounded)))[finite].max() <= 2 + 2 * (
+                name == "tanh"
+            )
 
 
 TRIANGLE = np.array([[0.0, 0], [3, 4], [1, 0]])
@@ -363,3 +365,20 @@ def test_the_gradient_over_no_pairs_is_zero():
 def test_a_decomposition_of_a_kernel_matrix(rng):
     x = pt.dvector()
     check({x: rng.normal(size=5)}, [pt.linalg.eigh(pt.exp(-((x[:, None] - x) ** 2)))[0]])
+
+
+def test_the_tanh_of_a_large_matrix(rng):
+    value = rng.normal(size=(300, 300))
+    x, small = like(value), pt.matrix(shape=(30, 30))
+    assert our_ops(check({x: value}, with_gradient(pt.tanh(x), x))) == {"PairMap"}
+    assert not our_ops(compiled([small], pt.tanh(small)))
+
+
+@pytest.mark.parametrize("powers", [(-12, -6), (-3, -2), (-1, -5)])
+def test_inverse_powers_of_distances(powers, rng):
+    values = operands(rng)
+    d = pt.sqrt(squared(*list(values)[:2]))
+    outputs = with_gradient(
+        (d ** powers[0] - d ** powers[1] + 1 / d).sum(1) * 1e-14, *list(values)[:2]
+    )
+    check(values, outputs)

@@ -1,6 +1,6 @@
 """`exp`, `log` and their relatives for vectors, in the kernel language.
 
-They are accurate to 2 ulp, and right for infinities, NaN and subnormal numbers.
+`exp` and `log` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities, NaN and subnormal numbers.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from pytensor_fastpath.backends.language import Constants, inlined
 from pytensor_fastpath.backends.vectors import (
     Vector,
+    any_lane,
     fused,
     magnitude,
     select,
@@ -30,12 +31,22 @@ class Given(Constants):
     ln2_low: float
     underflow: float  # exp is zero below this,
     overflow: float  # and infinite at this
+    ordinary: float  # up to this size, exp is a normal number
     tiny: float  # a little above the subnormal numbers
 
 
 _FORMATS = {
-    "float64": (2.0**52, 1023.0, 0.6931471803691238, 1.9082149292705877e-10, -746.0, 710.0, 1e-300),
-    "float32": (2.0**23, 127.0, 0.693359375, -2.1219444005469057e-4, -104.0, 89.0, 1e-36),
+    "float64": (
+        2.0**52,
+        1023.0,
+        0.6931471803691238,
+        1.9082149292705877e-10,
+        -746.0,
+        710.0,
+        700.0,
+        1e-300,
+    ),
+    "float32": (2.0**23, 127.0, 0.693359375, -2.1219444005469057e-4, -104.0, 89.0, 86.0, 1e-36),
 }
 
 
@@ -54,12 +65,10 @@ def _power_of_two(whole: Vector) -> Vector:
 
 
 @inlined
-def vector_exp(x: Vector) -> Vector:
-    vanishes = x < Given.underflow  # set aside: an underflowing product is slow on some machines
-    bounded = select(vanishes, 0.0, select(x > Given.overflow, Given.overflow, x))
-    whole = _nearest_whole(bounded, LOG2_E)
-    r = fused(whole, -Given.ln2_low, fused(whole, -Given.ln2_high, bounded))
-    # Taylor's series after 1 + r, in pairs of terms, which halves the chain of dependent steps.
+def _expm1_of_rest(x: Vector, whole: Vector) -> Vector:
+    """exp(r) - 1, for r = x - whole * log(2), which is at most log(2) / 2 in size."""
+    r = fused(whole, -Given.ln2_low, fused(whole, -Given.ln2_high, x))
+    # Taylor's series in pairs of terms, which halves the chain of dependent steps.
     square = r * r
     series = fused(r, 1.0 / 5040.0, 1.0 / 720.0)
     if Given.dtype == np.float64:
@@ -69,10 +78,37 @@ def vector_exp(x: Vector) -> Vector:
         series = fused(tail, square, series)
     series = fused(series, square, fused(r, 1.0 / 120.0, 1.0 / 24.0))
     series = fused(series, square, fused(r, 1.0 / 6.0, 0.5))
+    return fused(series, square, r)
+
+
+@inlined
+def _exp_of_any(x: Vector) -> Vector:
+    vanishes = x < Given.underflow  # set aside: an underflowing product is slow on some machines
+    bounded = select(vanishes, 0.0, select(x > Given.overflow, Given.overflow, x))
+    whole = _nearest_whole(bounded, LOG2_E)
     # In two factors, as one could reach neither the subnormal numbers nor the largest.
     half = _nearest_whole(whole, 0.5)
-    scaled = (fused(series, square, r) + 1.0) * _power_of_two(half) * _power_of_two(whole - half)
-    return select(vanishes, 0.0, scaled)
+    scaled = (_expm1_of_rest(bounded, whole) + 1.0) * _power_of_two(half)
+    return select(vanishes, 0.0, scaled * _power_of_two(whole - half))
+
+
+@inlined
+def vector_exp(x: Vector) -> Vector:
+    if any_lane(magnitude(x) > Given.ordinary):
+        return _exp_of_any(x)
+    whole = _nearest_whole(x, LOG2_E)
+    scale = _power_of_two(whole)
+    return fused(_expm1_of_rest(x, whole), scale, scale)
+
+
+@inlined
+def vector_tanh(x: Vector) -> Vector:
+    doubled = 2.0 * select(magnitude(x) > 20.0, 20.0, magnitude(x))
+    whole = _nearest_whole(doubled, LOG2_E)
+    scale = _power_of_two(whole)
+    expm1 = fused(_expm1_of_rest(doubled, whole), scale, scale - 1.0)
+    size = expm1 / (expm1 + 2.0)
+    return select(x > 0.0, size, select(x < 0.0, -size, x))
 
 
 @inlined

@@ -45,7 +45,7 @@ lane_sum: Callable[[Vector], Any] = _declared
 # `lanewise_<name>` applies the C library's function to each lane of its one or two vectors.
 LIBRARY = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1),
-    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 1),
     **dict.fromkeys(("exp2", "expm1", "log2", "log10", "erf", "erfc", "lgamma", "tgamma"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), 1),
     **dict.fromkeys(("pow", "atan2", "fmod"), 2),

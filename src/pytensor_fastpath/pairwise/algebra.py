@@ -70,16 +70,42 @@ def _conjuncts(condition: Term) -> list[Term]:
     return [part for arg in condition.args for part in _conjuncts(arg)]
 
 
-def sharing_reciprocals(roots: Sequence[Term]) -> list[Term]:
-    """Where 1 / sqrt(b) is computed anyway, which cannot overflow, a / sqrt(b) is a product."""
-    new: dict[Term, Term] = {}
+def without_roots(roots: Sequence[Term]) -> list[Term]:
+    """Where a distance's inverse powers are taken, do without its root if they come out even.
+
+    Each term becomes an even part, times one inverse root at most.
+    """
     found = walk(roots)
-    inverted = {term.args[1] for term in found if term.op == "div" and term.args[0] is ONE}
+    inverses = [t.args[0] for t in found if t.op == "sqr" and _is_inverse_distance(t.args[0])]
+    if not inverses:
+        return list(roots)
+    inverse = inverses[0]
+    distance = inverse.args[1]
+    squared = Term("div", ONE, distance.args[0])
+    parts: dict[Term, tuple[Term, bool]] = {}
+
+    def whole(term: Term) -> Term:
+        even, is_odd = parts[term]
+        return times(even, inverse) if is_odd else even
+
     for term in found:
-        args = [new[arg] for arg in term.args]
-        shares = term.op == "div" and term.args[1] in inverted and term.args[1].op == "sqrt"
-        new[term] = times(args[0], Term("div", ONE, args[1])) if shares else term.rebuilt(args)
-    return [new[root] for root in roots]
+        args = [parts[arg] for arg in term.args]
+        divides = term.op == "div" and term.args[1] is distance
+        if "k" not in term.axes and (divides or term.op in ("mul", "sqr")):
+            (a, a_odd), (b, b_odd) = args[0], (ONE, True) if divides else args[-1]
+            parts[term] = times(times(a, b), squared if a_odd and b_odd else ONE), a_odd != b_odd
+        elif term.op in ("add", "sub", "neg") and all(is_odd for _, is_odd in args):
+            parts[term] = term.rebuilt(even for even, _ in args), True
+        else:
+            parts[term] = term.rebuilt(map(whole, term.args)), False
+    return list(map(whole, roots))
+
+
+def _is_inverse_distance(term: Term) -> bool:
+    if term.op != "div" or term.args[0] is not ONE or term.args[1].op != "sqrt":
+        return False
+    total = term.args[1].args[0]
+    return total.op == "feature_sum" and total.args[0].op == "sqr"  # so never negative
 
 
 def hide_masked(root: Term, is_mask: Callable[[Term], bool]) -> Term:

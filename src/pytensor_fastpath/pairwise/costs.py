@@ -4,10 +4,12 @@ from pytensor_fastpath.backends.vectors import LIBRARY
 
 # Ops that run lane by lane, no faster than in stock, and those that gain from vectors.
 LIBRARY_CALLS = frozenset(LIBRARY) - {"floor", "ceil", "trunc", "rint"}
-VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid"))
+VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid", "tanh"))
 
 # Below this many pairs, times features, setting up the loop costs more than it saves.
 MIN_WORK = 2**12
+# From this size, the `tanh` of any matrix is taken with vectors.
+MIN_TANH = 2**16
 # Up to this many features are kept in registers, in the same loop as the rest of the formula.
 UNROLLED_FEATURES = 6
 # With fewer columns than this, the vectors run along the rows, if those are more.

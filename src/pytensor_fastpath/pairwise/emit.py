@@ -13,7 +13,7 @@ _SPELLINGS = {
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}"},
     **{"sqr": "{0} * {0}", "abs": "magnitude({})", "sqrt": "root({})"},
     **{"switch": "select({}, {}, {})", "number": "select({}, 1.0, 0.0)"},
-    **{name: f"vector_{name}({{}})" for name in ("exp", "log", "log1p", "softplus")},
+    **{name: f"vector_{name}({{}})" for name in ("exp", "log", "log1p", "softplus", "tanh")},
     **{name: f"vector_{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     **{name: f"lanewise_{name}({', '.join(['{}'] * n)})" for name, n in LIBRARY.items()},
     "sigmoid": "1.0 / (1.0 + vector_exp(-{}))",

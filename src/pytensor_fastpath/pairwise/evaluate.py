@@ -27,7 +27,7 @@ def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
         **{name: renamed.get(name) or getattr(xp, name) for name in LIBRARY},
         **{
             name: getattr(xp, name)
-            for name in ("abs", "sqrt", "exp", "log", "log1p", "maximum", "minimum")
+            for name in ("abs", "sqrt", "exp", "log", "log1p", "tanh", "maximum", "minimum")
         },
         **{
             name: getattr(operator, name)

@@ -85,7 +85,7 @@ class Region:
                 self.exits.append(found)
                 late = (self._latest(factor) for factor, _ in found.factors)
                 self.levels[found.variable] = max([found.level, *late])
-        roots = algebra.sharing_reciprocals([exit.view.term for exit in self.exits])
+        roots = algebra.without_roots([exit.view.term for exit in self.exits])
         self.exits = [
             replace(e, view=replace(e.view, term=t)) for e, t in zip(self.exits, roots, strict=True)
         ]

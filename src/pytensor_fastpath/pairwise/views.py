@@ -193,10 +193,8 @@ class Reading:
             if len(extra) > (len(main.axes) == 2):
                 return None
             return tuple("k" if axis in extra else role for axis, role in enumerate(main.roles))
-        if any(
-            len(s) == len(axes) and not isinstance(x, Constant)
-            for x, s in zip(node.inputs, spans, strict=True)
-        ):
+        whole = [x for x, span in zip(node.inputs, spans, strict=True) if len(span) == len(axes)]
+        if not all(isinstance(x, Constant) for x in whole) and not _is_large_tanh(node):
             return None
         feature: frozenset[int] = frozenset()
         if len(axes) == 3:
@@ -388,6 +386,13 @@ class Reading:
         else:
             term = Term("add", old, where(mask, view.term))
         return View(term, ("i", "j"), bases[0].lengths, None, runs)
+
+
+def _is_large_tanh(node: Apply) -> bool:
+    """The C library's `tanh` is so slow that even a plain matrix gains from a pass of its own."""
+    [out] = node.outputs
+    is_tanh = isinstance(node.op.scalar_op, ps.Tanh) and len(varying_axes(out)) == 2
+    return is_tanh and None not in out.type.shape and prod(out.type.shape) >= costs.MIN_TANH
 
 
 def _precedence(view: View) -> tuple[bool, int, bool]:
