@@ -1,6 +1,7 @@
 """`exp`, `log` and their relatives for vectors, in the kernel language.
 
-`exp` and `log` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities, NaN and subnormal numbers.
+`exp` and `log` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities, NaN and
+subnormal numbers.
 """
 
 from typing import Any

@@ -61,6 +61,10 @@ def open_distances(node: Apply, context: Context) -> Outcome:
     """sqdist(x, y) -> ((x[:, None] - y[None]) ** 2).sum(-1), to be fused with what uses it"""
     if not context.runs("fuse_pairs"):
         return None
+    layout = node.op.layout(node.inputs)
+    n, m, features = (layout.length(layout.shapes, axis, layout.summands[0]) for axis in "ijk")
+    if context.backend is Backend.JAX and features == 1 and n and m and n * m < costs.HUGE:
+        return None  # spelled out, the gradient of a one-dimensional GP is slower there
     return Fired([literal_polynomial(node)])
 
 
