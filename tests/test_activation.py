@@ -76,7 +76,7 @@ def test_nothing_fires_on_other_backends(name):
 
 
 def test_a_graph_with_nothing_to_rewrite_is_unchanged(backend, rng):
-    cost = pt.tanh(rng.normal(size=(300, 40)) @ w).sum() + (w[:, None] * w).sum(0).max()
+    cost = pt.tanh(rng.normal(size=(300, 40)) @ w).sum() + (w[:, None] * w).prod(0).max()
 
     def rewritten():
         fgraph = FunctionGraph([w], [cost, pt.grad(cost, w)])

@@ -156,7 +156,8 @@ def test_near_misses(matrix):
 
 def test_the_opposite_of_a_float_comparison_is_left_alone():
     t, x = pt.dvector(), pt.dvector()
-    assert not our_ops(check({t: np.array([1, np.nan]), x: np.ones(2)}, [~(t < t[:, None]) @ x]))
+    fn = check({t: np.array([1, np.nan]), x: np.ones(2)}, [~(t < t[:, None]) @ x])
+    assert "RunningSum" not in our_ops(fn)
 
 
 def test_declines_small_matrices():

@@ -217,8 +217,6 @@ def test_integer_products(any_backend):
 
 
 NEAR_MISSES = {
-    "levels with gaps": lambda i, w: pt.eq(i[:, None], 2 * np.arange(K)) @ w,
-    "fractional levels": lambda i, w: pt.eq(i[:, None], pt.arange(0.5, K)) @ w,
     "table with a 2": lambda i, w: pt.as_tensor(2 * np.eye(K))[i] @ w,
     "table with two ones": lambda i, w: pt.as_tensor(np.eye(K) + np.eye(K, k=-1))[i] @ w,
     "reversed levels": lambda i, w: pt.eye(K)[i, ::-1] @ w,
@@ -237,6 +235,13 @@ def test_near_misses_keep_their_answer(name, labels, rng):
     i, w = like(labels), pt.dvector()
     fn = check({i: labels, w: rng.normal(size=K)}, [NEAR_MISSES[name](i, w)])
     assert not our_ops(fn) & {"Gather", "ScatterAdd"}
+
+
+@pytest.mark.parametrize("levels", [2 * np.arange(K), pt.arange(0.5, K)])
+def test_levels_that_do_not_count_up_are_keys_not_labels(levels, labels, rng):
+    i, w = like(labels), pt.dvector()
+    fn = check({i: labels, w: rng.normal(size=K)}, [pt.eq(i[:, None], levels) @ w])
+    assert "FirstMatches" in our_ops(fn)
 
 
 def test_declines_complex_numbers():

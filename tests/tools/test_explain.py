@@ -27,7 +27,7 @@ def test_a_model():
     for shown in (str(explanation), explanation._repr_html_()):
         assert "2 fired, 2 declined" in shown
         assert "800.0 kB" in shown
-        assert "Remedy: make it a plain array" in shown
+        assert "Remedy: sample fastpath.freeze(model), make it a plain array" in shown
 
 
 def test_a_function_and_the_switch():
