@@ -65,6 +65,7 @@ def gaussian(gaps):
 
 GUARDS = [
     *((steps, "MIN_SIDE_TO_SORT"), (steps, "MIN_PAIRS"), (costs, "MIN_WORK")),
+    *((costs, "MIN_JAX_PAIRS"), (costs, "MIN_NUMBA_PAIRS")),
     *((masks, "NATIVE_LOOKUP"), (masks, "JAX_LOOKUP")),
 ]
 SIZES = {

@@ -336,6 +336,12 @@ def test_errors_survive(any_backend):
         fn(np.ones(2), np.ones(0), np.ones(0))
 
 
+def test_a_cheap_sum_of_few_pairs_is_left_to_numba():
+    for length, fires in ((500, False), (2000, True)):
+        a = pt.vector(shape=(length,))
+        assert bool(fastpath.explain(pt.sqr(a[:, None] - a).sum(1), "NUMBA").fired) == fires
+
+
 def test_cheap_stored_broadcasts_are_left_to_stock(rng):
     a, b = pt.dvectors("a", "b")
     assert not our_ops(compiled([a, b], a[:, None] * b + 1))

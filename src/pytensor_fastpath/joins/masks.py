@@ -17,7 +17,7 @@ from pytensor_fastpath.rule import Backend
 
 # A look-up costs as much as this many comparisons. JAX sorts, which costs more.
 # `benchmarks/crossover.py` measures it.
-NATIVE_LOOKUP, JAX_LOOKUP = 8, 200
+NATIVE_LOOKUP, JAX_LOOKUP = 10, 32
 
 
 @dataclass(frozen=True)

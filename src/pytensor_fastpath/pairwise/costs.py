@@ -8,6 +8,11 @@ VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid", "tanh"))
 
 # Below this many pairs, times features, setting up the loop costs more than it saves.
 MIN_WORK = 2**12
+# With fewer pairs than this, it takes 16 times as much work.
+MIN_PAIRS = 2**10
+# Without features, stock's own fusion is as fast below these: on JAX for any formula, and on Numba
+# for one that gains nothing from vectors.
+MIN_JAX_PAIRS, MIN_NUMBA_PAIRS = 5000, 2**20
 # From this size, the `tanh` of any matrix is taken with vectors.
 MIN_TANH = 2**16
 # Up to this many features are kept in registers, in the same loop as the rest of the formula.

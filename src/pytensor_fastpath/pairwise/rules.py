@@ -140,16 +140,20 @@ def _gains(region: Region, backend: Backend | None) -> bool | Declined:
         features or any(t.op in ("div", "log", "pow") for t in region.terms)
     ):
         return True
-    if not any(map(_is_large, region.views)):
-        return features and Declined("there are too few pairs for a fused loop to be faster")
+    pairs = size_of(max(region.views, key=lambda view: len(view.lengths)), "ij") or costs.HUGE
     if features:
-        return True
-    matrices = [t for t in region.terms if t.op == "leaf" and t.axes == PAIR]
-    stores = any(exit.is_stored for exit in region.exits)
-    calls = {term.op for term in region.terms}
+        work = max(size_of(view, "".join(view.lengths)) or costs.HUGE for view in region.views)
+        enough = work >= costs.MIN_WORK * (1 if pairs >= costs.MIN_PAIRS else 16)
+        return enough or Declined("there are too few pairs for a fused loop to be faster")
+    matrices = any(term.op == "leaf" and term.axes == PAIR for term in region.terms)
+    stores_nothing = not (matrices or any(exit.is_stored for exit in region.exits))
     if backend is Backend.JAX:
-        return not matrices and not stores
-    return bool(calls & costs.VECTOR_CALLS) or not (matrices or stores)
+        return stores_nothing and pairs >= costs.MIN_JAX_PAIRS
+    if any(term.op in costs.VECTOR_CALLS for term in region.terms):
+        return pairs >= costs.MIN_WORK
+    return stores_nothing and pairs >= (
+        costs.MIN_NUMBA_PAIRS if backend is Backend.NUMBA else costs.MIN_WORK
+    )
 
 
 RULES = [exact_distances, hold_constants, release_constants, open_distances, fuse_pairs]
