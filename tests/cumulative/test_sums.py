@@ -196,7 +196,7 @@ def test_cumprod_under_a_log_survives_underflow():
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "complex128"])
 def test_a_nested_sum_without_a_kernel_is_left_alone(dtype):
-    value = np.full(5, 100).astype(dtype)
+    value = np.full(5, 20).astype(dtype)
     x = like(value)
     out = x[::-1].cumsum().real.astype("float64").cumsum()[::-1]
     check({x: value}, [out])

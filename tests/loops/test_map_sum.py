@@ -4,12 +4,15 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from tests.helpers import MODES, assert_same, compiled, like, literal
 from tests.loops.test_scans import scans
 
 
 @pytest.mark.parametrize("static", [True, False])
 def test_nested_data_and_results_with_gradients(static, any_backend, rng):
+    if compat.VERSION < (3,) and any_backend == "jax" and not static:
+        pytest.skip("this gradient slices the integer total's trace by a length that JAX traces")
     arrays = rng.normal(size=(9, 3)), rng.normal(size=9), rng.normal(size=3)
     X, y, w = (like(x, static) for x in arrays)
     calls = []

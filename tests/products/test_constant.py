@@ -162,7 +162,7 @@ def test_one_such_column_is_left_dense():
 
 
 def test_a_dense_matrix_is_no_near_miss():
-    assert not fastpath.explain(normal(50) @ pt.dvector())
+    assert not fastpath.explain(normal(50) @ pt.dvector()).declined
 
 
 @pytest.mark.parametrize("matrix", [dummies(5, rows=300)[:, 1:], normal(50) * (normal(50) > 0.8)])
