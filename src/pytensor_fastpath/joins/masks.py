@@ -17,7 +17,7 @@ from pytensor_fastpath.rule import Backend
 
 # A look-up costs as much as this many comparisons. JAX sorts, which costs more.
 # `benchmarks/crossover.py` measures it.
-NATIVE_LOOKUP, JAX_LOOKUP = 10, 32
+NATIVE_LOOKUP, JAX_LOOKUP = 8, 32
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def as_keys(mask: Variable, backend: Backend | None) -> Matches | Declined | Non
             [a, b],
         )
     price = JAX_LOOKUP if backend is Backend.JAX else NATIVE_LOOKUP
-    if sum(price / n for n in (*a.type.shape, *b.type.shape) if n) > 1:
+    if sum(price / n for n in (*a.type.shape, *b.type.shape) if n) >= 1:
         return Declined("with so few keys on a side, comparing beats looking up", None, [a, b])
     return Matches(a, b)
 
