@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytensor.tensor as pt
 from scipy.spatial.distance import cdist
 from timing import assert_agree, compiled_call, heading, microseconds, normal, row
@@ -49,11 +50,15 @@ def by_keops(x, y):
 
     pykeops.set_verbose(False)
     d = x.shape[1]
-    kernel = f"Exp(-SqDist(x, y) / IntCst({2 * d}))"
-    both = Genred(f"Concat({kernel}, {kernel} * (y - x))", [f"x = Vi({d})", f"y = Vj({d})"], axis=1)
+    kernel = "Exp(s * SqDist(x, y))"
+    both = Genred(
+        f"Concat({kernel}, {kernel} * (y - x))",
+        [f"x = Vi({d})", f"y = Vj({d})", "s = Pm(1)"],
+        axis=1,
+    )
 
     def call():
-        sums = both(x, y, backend="CPU")
+        sums = both(x, y, np.array([-0.5 / d]), backend="CPU")
         return sums[:, 0].sum(), sums[:, 1:] / d
 
     return call

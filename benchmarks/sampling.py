@@ -23,7 +23,10 @@ def cox_model():
     return model
 
 
-MODELS = {"county dummies, 12,000 x 400": simulated_model, "Cox risk sets, 2000 rows": cox_model}
+MODELS = {
+    "county dummies, 12,000 x 400": lambda: simulated_model(12_000, 400),
+    "Cox risk sets, 2000 rows": cox_model,
+}
 
 
 def seconds(build, plugin):

@@ -11,18 +11,19 @@ import pymc as pm
 from pytensor_fastpath import switch
 from pytensor_fastpath.tools.explain import explain
 
-HOMES, COUNTIES = 12_000, 400
+# Small enough for stock to finish in half a minute, even without a BLAS.
+HOMES, COUNTIES = 5000, 250
 # Two runs' posterior means should differ by under this many standard errors, for every parameter.
 AGREEMENT = 5
 
 
-def simulated_model() -> pm.Model:
+def simulated_model(homes: int = HOMES, counties: int = COUNTIES) -> pm.Model:
     rng = np.random.default_rng(0)
-    county = rng.integers(COUNTIES, size=HOMES)
-    radon = rng.normal(rng.normal(1, 0.5, COUNTIES)[county], 0.8)
-    dummies = np.eye(COUNTIES)[county]
+    county = rng.integers(counties, size=homes)
+    radon = rng.normal(rng.normal(1, 0.5, counties)[county], 0.8)
+    dummies = np.eye(counties)[county]
     with pm.Model() as model:
-        level = pm.Normal("level", pm.Normal("mean"), pm.HalfNormal("spread"), shape=COUNTIES)
+        level = pm.Normal("level", pm.Normal("mean"), pm.HalfNormal("spread"), shape=counties)
         pm.Normal("radon", dummies @ level, pm.HalfNormal("noise"), observed=radon)
     return model
 
