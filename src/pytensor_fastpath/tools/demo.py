@@ -17,7 +17,7 @@ HOMES, COUNTIES = 5000, 250
 AGREEMENT = 5
 
 
-def simulated_model(homes: int = HOMES, counties: int = COUNTIES) -> pm.Model:
+def simulated_model(homes: int, counties: int) -> pm.Model:
     rng = np.random.default_rng(0)
     county = rng.integers(counties, size=homes)
     radon = rng.normal(rng.normal(1, 0.5, counties)[county], 0.8)
@@ -32,7 +32,7 @@ def _sample(label: str, draws: int) -> tuple[Any, float, float]:
     """The posterior, the seconds spent sampling, and those spent on all else."""
     print(f"\nSampling with the plugin {label}", flush=True)
     start = time.perf_counter()
-    with simulated_model():
+    with simulated_model(HOMES, COUNTIES):
         result = pm.sample(
             draws, tune=draws, chains=2, cores=1, random_seed=1, compute_convergence_checks=False
         )
@@ -69,5 +69,5 @@ def run(draws: int) -> int:
     print(f"Sampling is {stock_seconds / our_seconds:.1f} times faster.")
     verdict = "agree" if gap < AGREEMENT else "DISAGREE"
     print(f"The posteriors {verdict}: means differ by at most {gap:.1f} Monte Carlo errors.\n")
-    print(explain(simulated_model()))
+    print(explain(simulated_model(HOMES, COUNTIES)))
     return 0 if gap < AGREEMENT else 1
