@@ -11,8 +11,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
 
-FLOATS = ("float32", "float64")
-INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+REVERSED = slice(None, None, -1)
 
 
 def op_of(x: Variable) -> Any:

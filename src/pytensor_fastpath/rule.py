@@ -3,12 +3,14 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 
 from pytensor_fastpath.remarks import Outcome
+
+T = TypeVar("T")
 
 
 class Backend(enum.Enum):
@@ -44,6 +46,14 @@ class Context:
 
     def clients(self, variable: Variable) -> list[Apply]:
         return [client for client, _ in self.fgraph.clients[variable]]
+
+    def analysed(self, analyse: Callable[..., T], values: Any, *options: Any) -> T:
+        """`analyse(values, *options)`, once a pass: a gradient's matrix is the same memory."""
+        key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, options)
+        if key not in self.memo:
+            # Holding on to the values keeps their address from being reused.
+            self.memo[key] = values, analyse(values, *options)
+        return self.memo[key][1]
 
 
 Transform = Callable[[Apply, Context], Outcome]

@@ -11,19 +11,13 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.cumulative.ops import RunningSum
-from pytensor_fastpath.patterns import (
-    FLOATS,
-    is_whole,
-    is_zeros,
-    scalar_op_of,
-    static_slice,
-)
+from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.patterns import REVERSED, is_whole, is_zeros, scalar_op_of, static_slice
 from pytensor_fastpath.rule import Context
 
 # Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
 _DTYPES = (*FLOATS, "int64")
 _MAX_DEPTH = 12
-_REVERSED = slice(None, None, -1)
 
 
 def running_sum_of(node: Apply) -> RunningSum | None:
@@ -34,7 +28,7 @@ def running_sum_of(node: Apply) -> RunningSum | None:
 
 
 def flip(x: Variable, axis: int) -> Variable:
-    return x[(slice(None),) * axis + (_REVERSED,)]
+    return x[(slice(None),) * axis + (REVERSED,)]
 
 
 def reversing_slice(node: Apply, axis: int) -> tuple[Variable, list[slice]] | None:
@@ -53,7 +47,7 @@ def reversing_slice(node: Apply, axis: int) -> tuple[Variable, list[slice]] | No
     if isinstance(node.op, Subtensor):
         return node.inputs[0], index
     target, source = node.inputs[:2]
-    fills = all(is_whole(entry) or static_slice(entry) == _REVERSED for entry in index)
+    fills = all(is_whole(entry) or static_slice(entry) == REVERSED for entry in index)
     alike = (source.dtype, source.type.broadcastable) == (target.dtype, target.type.broadcastable)
     return (source, index) if fills and alike and is_zeros(target) else None
 
@@ -76,7 +70,7 @@ def mirrored(x: Variable, axis: int, context: Context, depth: int = _MAX_DEPTH) 
         return None
     if found := reversing_slice(node, axis):
         source, index = found
-        if index[axis] == _REVERSED:
+        if index[axis] == REVERSED:
             return sliced(source, index, axis, None)
         length = source.type.shape[axis]
         entries = None if length is None else range(length)[index[axis]][::-1]

@@ -11,12 +11,12 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.cumulative import kernels
-from pytensor_fastpath.linear.op import LinearMap, accumulator_dtype, specialise_along
-from pytensor_fastpath.patterns import FLOATS, INTEGERS
+from pytensor_fastpath.dtypes import require_numbers, wide_dtype
+from pytensor_fastpath.linear.op import LinearMap, specialise_along
 
 
 def _reverse_sums(x: Any, axis: int) -> Any:
-    return np.flip(np.cumsum(np.flip(x, axis), axis, accumulator_dtype(x.dtype)), axis)
+    return np.flip(np.cumsum(np.flip(x, axis), axis, wide_dtype(x.dtype)), axis)
 
 
 class RunningSum(LinearMap):
@@ -33,10 +33,7 @@ class RunningSum(LinearMap):
             self.destroy_map = {0: [0]}
 
     def make_node(self, x: Variable) -> Apply:
-        if x.dtype not in (*FLOATS, *INTEGERS):
-            raise TypeError(
-                f"x must hold integers, float32 or float64, not {x.dtype}; cast it first"
-            )
+        require_numbers(x)
         return self._node([x], x.type.shape[self.axis])
 
     def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
@@ -50,7 +47,7 @@ class RunningSum(LinearMap):
         if self.reverse:
             sums = _reverse_sums(x, self.axis)
         else:
-            sums = np.cumsum(x, self.axis, accumulator_dtype(x.dtype))
+            sums = np.cumsum(x, self.axis, wide_dtype(x.dtype))
         outputs[0][0] = sums.astype(x.dtype, order="C")
 
     def program(self, node: Apply) -> Program:

@@ -16,9 +16,10 @@ from pytensor_fastpath.cumulative.flips import (
 )
 from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum
 from pytensor_fastpath.cumulative.steps import as_compared_steps, as_constant_steps
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.factors import Factors, factorise
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
-from pytensor_fastpath.patterns import FLOATS, op_of
+from pytensor_fastpath.patterns import REVERSED, op_of
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, Stage, rule
 
@@ -71,7 +72,7 @@ def cancel_flips(node: Apply, context: Context) -> Outcome:
     if found is None or mirrored(flipped, op.axis, context) is not sums:
         return None
     index = found[1]
-    if index[op.axis] == slice(None, None, -1):
+    if index[op.axis] == REVERSED:
         return Fired([sliced(sums, index, op.axis, None)])
     entries = None if length is None else range(length)[::-1][index[op.axis]]
     return Fired([sliced(sums, index, op.axis, entries)]) if entries else None

@@ -10,11 +10,10 @@ from pytensor.tensor.basic import ARange, infer_static_shape
 
 from pytensor_fastpath.cumulative.analysis import Array, find_staircase
 from pytensor_fastpath.cumulative.ops import RunningSum
+from pytensor_fastpath.dtypes import FLOATS, INTEGERS, NUMBERS
 from pytensor_fastpath.linear.factors import Factors
 from pytensor_fastpath.linear.operand import Operand, Scaled, Use
 from pytensor_fastpath.patterns import (
-    FLOATS,
-    INTEGERS,
     op_of,
     scalar_op_of,
     scalar_value,
@@ -69,10 +68,7 @@ def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     # gradient's transposed matrix comes out as the same memory.
     transposed = bool(values[0, -1] != 0 and values[-1, 0] == 0)
     values = values.T if transposed else values
-    key = (find_staircase, values.ctypes.data, values.shape, values.strides, values.dtype)
-    if key not in use.context.memo:
-        use.context.memo[key] = values, find_staircase(values)
-    if (found := use.context.memo[key][1]) is None:
+    if (found := use.context.analysed(find_staircase, values)) is None:
         return None
     scales = [_factors(found.row_scales), _factors(found.column_scales)]
     if any(scales) and (use.binary_only or use.skips_zeros):
@@ -98,7 +94,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
         return None
     a, b = squeezed(greater), squeezed(lesser)
     dtype = ps.upcast(a.dtype, b.dtype)
-    if a.ndim != 1 or dtype not in (*FLOATS, *INTEGERS) or "uint64" in (a.dtype, b.dtype):
+    if a.ndim != 1 or dtype not in NUMBERS or "uint64" in (a.dtype, b.dtype):
         return None
     lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
     if _is_counting(a) and _is_counting(b):

@@ -16,13 +16,13 @@ from pytensor.tensor.exceptions import ShapeError
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
+from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.joins import kernels
-from pytensor_fastpath.patterns import FLOATS, INTEGERS
 
 
 def key_dtype(a: str, b: str) -> str | None:
     """A dtype of 64 bits in which keys are equal just where `eq` finds them so."""
-    if not {a, b} <= {*FLOATS, *INTEGERS, "bool"}:
+    if not {a, b} <= {*NUMBERS, "bool"}:
         return None
     if {a, b} & set(FLOATS):
         return "float64"

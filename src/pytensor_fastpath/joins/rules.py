@@ -13,13 +13,13 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.joins.entries import entries
 from pytensor_fastpath.joins.masks import Matches, as_keys, as_matches
 from pytensor_fastpath.joins.ops import EqualPairs, FirstMatches
 from pytensor_fastpath.linear.factors import factorise
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.patterns import (
-    FLOATS,
     is_zeros,
     op_of,
     scalar_op_of,
@@ -57,9 +57,8 @@ def any_match(node: Apply, context: Context) -> Outcome:
 
 def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | None:
     """The pairs that an index lists: it is a mask of equal keys, or its `nonzero`."""
-    if len(index) == 2 and isinstance(
-        op_of(index[0]) if isinstance(index[0], Variable) else None, EqualPairs
-    ):
+    is_two_arrays = len(index) == 2 and isinstance(index[0], Variable)
+    if is_two_arrays and isinstance(op_of(index[0]), EqualPairs):
         return (index[0], index[1], ()) if index[0].owner.outputs == list(index) else None
     if len(index) != 1 or getattr(index[0], "ndim", None) != 2 or index[0].dtype != "bool":
         return None

@@ -8,10 +8,10 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import Join
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.factors import Factors, factorise
 from pytensor_fastpath.linear.operand import Blocks, Dense, Operand, Recogniser, Scaled, Use
 from pytensor_fastpath.patterns import (
-    FLOATS,
     op_of,
     scalar_op_of,
     scalar_value,

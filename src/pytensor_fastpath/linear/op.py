@@ -15,13 +15,10 @@ from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
+from pytensor_fastpath.dtypes import wide_dtype
 
 # Rows up to this length are unrolled. Longer ones share a kernel, which spares compiles.
 _UNROLLED_ROW = 8
-
-
-def accumulator_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype({"f": "float64", "i": "int64", "u": "uint64"}[np.dtype(dtype).kind])
 
 
 def specialise_along(
@@ -35,7 +32,7 @@ def specialise_along(
         axis=axis,
         inner=inner if inner <= _UNROLLED_ROW else 0,
         dtype=np.dtype(x.dtype),
-        accumulator=accumulator_dtype(x.dtype),
+        accumulator=np.dtype(wide_dtype(x.dtype)),
         **constants,
     )
 

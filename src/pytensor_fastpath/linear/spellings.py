@@ -15,18 +15,11 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear.describe import describe, through_product
 from pytensor_fastpath.linear.factors import Factors, as_selection, factorise
 from pytensor_fastpath.linear.operand import Operand, Recogniser, Use
-from pytensor_fastpath.patterns import (
-    FLOATS,
-    INTEGERS,
-    along,
-    scalar_value,
-    squeezed,
-    static_bytes,
-    varying_axes,
-)
+from pytensor_fastpath.patterns import along, scalar_value, squeezed, static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import Context, Stage
 
@@ -55,7 +48,7 @@ def rewrite_product(node: Apply, context: Context, recognise: Recogniser) -> Out
         if found is None:
             continue
         operands = (product.matrix, *product.others)
-        if product.use.dtype not in (*FLOATS, *INTEGERS):
+        if product.use.dtype not in NUMBERS:
             found = Declined(f"there is no kernel for {product.use.dtype}")
         if isinstance(found, Operand):
             sizes = static_bytes(product.matrix), found.stored_bytes

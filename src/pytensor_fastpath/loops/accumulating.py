@@ -8,11 +8,11 @@ from pytensor.scan.op import Scan
 from pytensor.scan.utils import expand_empty
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.loops.mapping import finished_sum, with_type_of
 from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.steps import rebound
 from pytensor_fastpath.loops.uses import Clients, readers, uses_of_map
-from pytensor_fastpath.loops.vectorise import wide_dtype
 from pytensor_fastpath.patterns import shape_of
 
 
@@ -24,7 +24,7 @@ def first_or_zeros(sequence: Variable) -> Variable:
 
 def wide_zeros(step: Variable) -> Variable:
     """Zeros to add the steps to. Shape inference gives their shape without running a step."""
-    return pt.zeros(shape_of(step), wide_dtype(step))
+    return pt.zeros(shape_of(step), wide_dtype(step.dtype))
 
 
 def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
@@ -47,7 +47,7 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
     ]
     steps = rebound(list(summed.values()), dict(zip(inputs, first, strict=True)))
     zeros = [
-        with_type_of(x.astype(wide_dtype(x)), wide_zeros(step))
+        with_type_of(x.astype(wide_dtype(x.dtype)), wide_zeros(step))
         for x, step in zip(summed.values(), steps, strict=True)
     ]
     totals = [x.type() for x in zeros]

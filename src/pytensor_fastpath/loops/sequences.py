@@ -12,6 +12,7 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.patterns import (
+    REVERSED,
     is_zeros,
     op_of,
     scalar_op_of,
@@ -19,8 +20,6 @@ from pytensor_fastpath.patterns import (
     shape_of,
     static_slice,
 )
-
-REVERSED = slice(None, None, -1)
 
 
 class Count(NamedTuple):

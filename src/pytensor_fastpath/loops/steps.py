@@ -9,9 +9,10 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import SpecifyShape
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.loops.sequences import Count, Counter
-from pytensor_fastpath.patterns import FLOATS, is_zeros, scalar_op_of
+from pytensor_fastpath.patterns import is_zeros, scalar_op_of
 
 # A narrower total of integers may wrap, and one of booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")

@@ -19,20 +19,16 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subten
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS, wide_dtype
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.loops.steps import NotVectorisable
-from pytensor_fastpath.patterns import FLOATS, along, op_of, scalar_op_of, shape_of, varying_axes
+from pytensor_fastpath.patterns import along, op_of, scalar_op_of, shape_of, varying_axes
 from pytensor_fastpath.products.ops import WrapLabels
 
 _SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
 _INDEXED = (Subtensor, IncSubtensor, AdvancedIncSubtensor, *compat.INDEX_READS)
 # Vectorised, these take no length as a value, which JAX would trace.
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
-
-
-def wide_dtype(x: Variable) -> str:
-    """The dtype in which the steps are added up."""
-    return {"f": "float64", "c": "complex128", "u": "uint64"}.get(x.dtype[0], "int64")
 
 
 class Batch:
@@ -133,7 +129,7 @@ class Batch:
 
     def total(self, x: Variable) -> Variable:
         """The sum of `x` over the steps, in 64 bits."""
-        wide = wide_dtype(x)
+        wide = wide_dtype(x.dtype)
         if x not in self.varying:
             value = self._value(x).astype(wide)
             return pt.switch(pt.eq(self.count, 0), 0, value * self.count.astype(wide)).astype(wide)

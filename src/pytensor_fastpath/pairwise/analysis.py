@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.pairwise import costs
+
 Array = np.ndarray[Any, Any]
 
 
@@ -16,9 +18,16 @@ def find_runs(mask: Array) -> Array | None:
     return np.c_[starts, stops].astype("int64") if (stops - starts == counts).all() else None
 
 
-def runs_of_indices(rows: Array, columns: Array, shape: tuple[int, int]) -> Array | None:
-    """The same for a list of entries, which must come row by row, as `triu_indices` gives them."""
-    if not (rows.size and rows.shape == columns.shape and min(rows.min(), columns.min()) >= 0):
+def runs_of_index(index: list[Array], shape: tuple[int, ...]) -> Array | None:
+    """The same for an index that takes a good share of a matrix row by row, as `triu_indices`."""
+    if len(index) == 1 and index[0].dtype == bool and index[0].shape == shape:
+        index = list(index[0].nonzero())
+    if len(index) != 2 or any(x.ndim != 1 or x.dtype == bool or x.size < 2 for x in index):
+        return None
+    rows, columns = index
+    if rows.size < costs.MIN_INDEXED_SHARE * shape[0] * shape[1]:
+        return None
+    if rows.shape != columns.shape or min(rows.min(), columns.min()) < 0:
         return None
     rows, columns = rows.astype("int64"), columns.astype("int64")
     if rows.max() >= shape[0] or columns.max() >= shape[1]:

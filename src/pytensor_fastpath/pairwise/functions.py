@@ -6,9 +6,9 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.blockwise import Blockwise
 
+from pytensor_fastpath.dtypes import require_numbers
 from pytensor_fastpath.pairwise.ops import Slot, polynomial_sum
 from pytensor_fastpath.pairwise.terms import Term, leaf
-from pytensor_fastpath.patterns import FLOATS, INTEGERS
 
 
 def sqdist(x: Any, y: Any = None) -> Variable:
@@ -24,8 +24,7 @@ def sqdist(x: Any, y: Any = None) -> Variable:
             raise TypeError(
                 f"{name} must have a row for each point; for one feature, pass {name}[:, None]"
             )
-        if points.dtype not in (*FLOATS, *INTEGERS):
-            raise TypeError(f"{name} must hold integers, float32 or float64, not {points.dtype}")
+        require_numbers(points, name)
     features = x.type.shape[-1], y.type.shape[-1]
     if None not in features and features[0] != features[1]:
         raise ValueError(f"x has {features[0]} features and y has {features[1]}")

@@ -12,11 +12,11 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.pairwise.operands import View
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import PACKED, Term, walk
-from pytensor_fastpath.patterns import FLOATS
 from pytensor_fastpath.rule import Context
 
 OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Blockwise, Shape, Shape_i)

@@ -1,7 +1,9 @@
 """What enters a formula from outside: vectors, stored matrices, and constants with a structure."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from pytensor_fastpath.pairwise.algebra import OFF_DIAGONAL
 from pytensor_fastpath.pairwise.terms import (
     COLUMN,
     ONE,
+    OVER_FEATURES,
     PACKED,
     ZERO,
     Term,
@@ -24,9 +27,11 @@ from pytensor_fastpath.pairwise.terms import (
     as_number,
     constant,
     leaf,
+    leaves,
     negation,
     swapped,
     transposed,
+    walk,
     where,
 )
 from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
@@ -54,6 +59,26 @@ class View:
         roles = tuple(role and swapped(role) for role in self.roles)
         lengths = {swapped(role): n for role, n in self.lengths.items()}
         return replace(self, term=transposed(self.term), roles=roles, lengths=lengths)
+
+
+def spanning(term: Term, view: View, roles: Iterable[str]) -> Term:
+    """`term`, plus zeros along any of the roles that no leaf gives the length of."""
+    spanned = {
+        axis
+        for part in walk([term], lambda part: part.op in OVER_FEATURES)
+        if part.op == "leaf"
+        for axis in part.payload.axes
+    }
+    spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
+    for role in roles:
+        if role not in spanned:
+            term = Term("add", term, leaf(pt.zeros((view.lengths[role],), "float32"), role))
+    return term
+
+
+def size_of(view: View, roles: str) -> int | None:
+    lengths = [view.lengths.get(role) for role in roles]
+    return prod(lengths) if all(isinstance(n, int) for n in lengths) else None  # type: ignore[arg-type]
 
 
 def merged(*all_lengths: Lengths) -> Lengths:

@@ -8,10 +8,11 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.basic import Eye
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise import algebra, costs
 from pytensor_fastpath.pairwise.factored import as_matrix_product
 from pytensor_fastpath.pairwise.holding import will_fold
-from pytensor_fastpath.pairwise.operands import View, merged
+from pytensor_fastpath.pairwise.operands import View, merged, size_of, spanning
 from pytensor_fastpath.pairwise.ops import arranged, fuse
 from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
@@ -24,12 +25,13 @@ from pytensor_fastpath.pairwise.terms import (
     leaf,
     leaves,
     substituted,
+    swapped,
     transposed,
     walk,
     where,
 )
-from pytensor_fastpath.pairwise.views import Reading, size_of, spanning
-from pytensor_fastpath.patterns import FLOATS, op_of
+from pytensor_fastpath.pairwise.views import Reading
+from pytensor_fastpath.patterns import op_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Exit:
 
     @property
     def T(self) -> "Exit":
-        kept = "".join(sorted(self.kept.translate(str.maketrans("ij", "ji"))))
+        kept = "".join(sorted(swapped(self.kept)))
         factors = tuple((transposed(factor), divides) for factor, divides in self.factors)
         return replace(self, view=self.view.T, kept=kept, factors=factors)
 

@@ -7,23 +7,24 @@ from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise import costs, polarization
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
 from pytensor_fastpath.pairwise.opening import OPAQUE, literal_polynomial, opened
-from pytensor_fastpath.pairwise.operands import Operands, View
+from pytensor_fastpath.pairwise.operands import Operands, View, size_of
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
 from pytensor_fastpath.pairwise.terms import PAIR, has_features
-from pytensor_fastpath.pairwise.views import Reading, size_of
-from pytensor_fastpath.patterns import FLOATS, static_bytes, varying_axes
+from pytensor_fastpath.pairwise.views import Reading
+from pytensor_fastpath.patterns import static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import Backend, Context, Stage, rule
 
-_BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY)
+_UNFOLDED = (Stage.MODEL, Stage.EARLY)
 
 
-@rule("pairwise", tracks=[Elemwise], stages=_BEFORE_FOLDING)
+@rule("pairwise", tracks=[Elemwise], stages=_UNFOLDED)
 def exact_distances(node: Apply, context: Context) -> Outcome:
     """|x|² + |y|² - 2 x @ y.T -> sqdist(x, y), where it is clipped at zero, as in pm.gp"""
     [out] = node.outputs
@@ -40,7 +41,7 @@ def exact_distances(node: Apply, context: Context) -> Outcome:
     )
 
 
-@rule("pairwise", tracks=[Elemwise, Eye], stages=_BEFORE_FOLDING)
+@rule("pairwise", tracks=[Elemwise, Eye], stages=_UNFOLDED)
 def hold_constants(node: Apply, context: Context) -> Outcome:
     """a[:, None] - b -> the same, but not to be folded into a large constant just yet"""
     if isinstance(node.op, HeldEye) or len(node.outputs) > 1 or not should_hold(node, context):

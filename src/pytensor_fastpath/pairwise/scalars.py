@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise.terms import (
     ONE,
     PAIR,
@@ -21,7 +22,6 @@ from pytensor_fastpath.pairwise.terms import (
     times,
     where,
 )
-from pytensor_fastpath.patterns import FLOATS
 
 # Whole numbers are computed as floats, so they must stay below this.
 EXACT = 2.0**53

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.basic import Alloc, Eye
@@ -18,9 +17,18 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.pairwise import analysis, costs, scalars
 from pytensor_fastpath.pairwise.algebra import feature_sum
-from pytensor_fastpath.pairwise.operands import Operands, Roles, View, merged, spanned_axes
+from pytensor_fastpath.pairwise.operands import (
+    Operands,
+    Roles,
+    View,
+    merged,
+    size_of,
+    spanned_axes,
+    spanning,
+)
 from pytensor_fastpath.pairwise.terms import (
     COLUMN,
     OVER_FEATURES,
@@ -33,12 +41,11 @@ from pytensor_fastpath.pairwise.terms import (
     leaf,
     leaves,
     times,
-    walk,
     where,
 )
-from pytensor_fastpath.patterns import FLOATS, INTEGERS, is_zeros, scalar_value, varying_axes
+from pytensor_fastpath.patterns import is_zeros, scalar_value, varying_axes
 
-_DTYPES = (*FLOATS, *INTEGERS, "bool")
+_DTYPES = (*NUMBERS, "bool")
 _REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
 
 
@@ -49,30 +56,6 @@ class Reduction:
     view: View  # with the roles of the result
     kind: str
     needs_pairs: bool = False
-
-
-def spanning(term: Term, view: View, roles: Iterable[str]) -> Term:
-    """`term`, plus zeros along any of the roles that no leaf gives the length of."""
-    spanned = {
-        axis
-        for part in walk([term], _has_own_features)
-        if part.op == "leaf"
-        for axis in part.payload.axes
-    }
-    spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
-    for role in roles:
-        if role not in spanned:
-            term = Term("add", term, leaf(pt.zeros((view.lengths[role],), "float32"), role))
-    return term
-
-
-def _has_own_features(term: Term) -> bool:
-    return term.op in OVER_FEATURES
-
-
-def size_of(view: View, roles: str) -> int | None:
-    lengths = [view.lengths.get(role) for role in roles]
-    return prod(lengths) if all(isinstance(n, int) for n in lengths) else None  # type: ignore[arg-type]
 
 
 class Reading:
@@ -328,24 +311,13 @@ class Reading:
         return replace(view, roles=roles, lengths=merged(view.lengths, static, added))
 
     def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:
-        """The runs that a node's constant index lists, if it takes a good share of the pairs."""
+        """The runs that a node's constant index lists, as those of a triangle."""
         index = compat.indices_of(node)
-        if (
-            not self.packs
-            or len(shape) != 2
-            or not all(isinstance(n, int) and n > 1 for n in shape)
-        ):
+        is_matrix = len(shape) == 2 and all(isinstance(n, int) and n > 1 for n in shape)
+        is_known = all(isinstance(x, Constant) and hasattr(x, "dtype") for x in index)
+        if not (self.packs and is_matrix and is_known):
             return None
-        if not all(isinstance(x, Constant) and hasattr(x, "dtype") for x in index):
-            return None
-        arrays = [x.data for x in index]
-        if len(arrays) == 1 and arrays[0].dtype == "bool" and arrays[0].shape == shape:
-            arrays = list(arrays[0].nonzero())
-        if len(arrays) != 2 or any(x.ndim != 1 or x.dtype == "bool" or x.size < 2 for x in arrays):
-            return None
-        if arrays[0].size < costs.MIN_INDEXED_SHARE * prod(shape):
-            return None
-        runs = analysis.runs_of_indices(arrays[0], arrays[1], shape)
+        runs = analysis.runs_of_index([x.data for x in index], shape)
         return None if runs is None else self.operands.interned(runs)
 
     def mask(self, view: View) -> Term:

@@ -8,16 +8,10 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.patterns import (
-    FLOATS,
-    op_of,
-    scalar_op_of,
-    scalar_value,
-    unshuffled,
-    varying_axes,
-)
+from pytensor_fastpath.patterns import op_of, scalar_op_of, scalar_value, unshuffled, varying_axes
 from pytensor_fastpath.products.one_hot import Encoding, OneHot, as_encoding
 
 

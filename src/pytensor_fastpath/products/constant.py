@@ -7,8 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Dense, Operand, Use
-from pytensor_fastpath.patterns import FLOATS, along
+from pytensor_fastpath.patterns import along
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import Array, Layers, Plan, analyse
 from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
@@ -129,14 +130,9 @@ def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 
 def _plan(values: Array, use: Use) -> Plan | None:
-    """Analyse once a pass: a gradient's matrix is the same memory, transposed."""
     tiny = values.size < costs.TINY_MATRIX
     entries_only = use.binary_only or use.skips_zeros or use.dtype not in FLOATS or tiny
-    key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, entries_only)
-    if key not in use.context.memo:
-        # Holding on to the values keeps their address from being reused.
-        use.context.memo[key] = values, analyse(values, entries_only)
-    return use.context.memo[key][1]
+    return use.context.analysed(analyse, values, entries_only)
 
 
 def _is_pure(labels: Array, width: int) -> bool:

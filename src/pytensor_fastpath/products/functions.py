@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_index
 from pytensor.graph.basic import Variable
 
-from pytensor_fastpath.patterns import FLOATS, INTEGERS
+from pytensor_fastpath.dtypes import INTEGERS, require_numbers
 from pytensor_fastpath.products.ops import Gather, ScatterAdd, WrapLabels
 
 
@@ -39,8 +39,7 @@ def scatter_add(x: Any, labels: Any, size: Any, axis: int = 0) -> Variable:
 
 def _checked(x: Any, labels: Any, axis: int) -> tuple[Variable, Variable, int]:
     x, labels = pt.as_tensor(x), pt.as_tensor(labels)
-    if x.dtype not in (*FLOATS, *INTEGERS):
-        raise TypeError(f"x must hold integers, float32 or float64, not {x.dtype}; cast it first")
+    require_numbers(x)
     if labels.ndim != 1 or labels.dtype not in INTEGERS:
         raise TypeError(f"labels must be a vector of integers, not {labels.type}")
     return x, labels, normalize_axis_index(axis, x.ndim)

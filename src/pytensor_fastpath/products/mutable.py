@@ -7,8 +7,9 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import FLOATS, scalar_op_of, squeezed, static_bytes
+from pytensor_fastpath.patterns import scalar_op_of, squeezed, static_bytes
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import background_share
 from pytensor_fastpath.products.ops import MaskDot

@@ -12,10 +12,9 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.patterns import (
-    FLOATS,
-    INTEGERS,
     is_whole,
     op_of,
     scalar_op_of,

@@ -13,7 +13,8 @@ from scipy import sparse
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
-from pytensor_fastpath.linear.op import LinearMap, accumulator_dtype
+from pytensor_fastpath.dtypes import wide_dtype
+from pytensor_fastpath.linear.op import LinearMap
 from pytensor_fastpath.patterns import scalar_value
 from pytensor_fastpath.products import kernels
 
@@ -22,7 +23,7 @@ def _multiply(matrix: Any, x: Any, axis: int) -> Any:
     """The reference for every product: a SciPy sparse matrix times `x` along `axis`."""
     if x.shape[axis] != matrix.shape[1]:
         raise ValueError(kernels.MISMATCH)
-    wide = accumulator_dtype(x.dtype)
+    wide = wide_dtype(x.dtype)
     moved = np.moveaxis(x, axis, 0)
     columns = moved.reshape(len(moved), int(np.prod(moved.shape[1:]))).astype(wide)
     product = (matrix.astype(wide) @ columns).reshape(matrix.shape[0], *moved.shape[1:])

@@ -5,7 +5,8 @@ from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import FLOATS, scalar_value
+from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.patterns import scalar_value
 from pytensor_fastpath.remarks import Fired, Outcome
 from pytensor_fastpath.rule import Backend, Context, Stage, rule
 from pytensor_fastpath.strides.ops import FORMS, StrideGuard, form_of

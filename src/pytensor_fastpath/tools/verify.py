@@ -12,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs
 
 from pytensor_fastpath import switch
-from pytensor_fastpath.patterns import FLOATS
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
