@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import remarks
 from tests.helpers import MODES
 
 N = 150
@@ -107,3 +108,38 @@ def test_float32():
     with pytensor.config.change_flags(floatX="float32", cxx=""):
         report = fastpath.verify(build()[0], MODES["python"])
     assert report.agrees and report.tolerance == 1e-3
+
+
+@pytest.mark.parametrize("sampler", ["pymc", "nutpie"])
+def test_listed_pairs_and_a_recurrence_are_sampled(sampler):
+    """JAX cannot list pairs, so these rules have a model of their own."""
+    rng = np.random.default_rng(0)
+    keys, others = rng.integers(60, size=(2, N)) * 7919
+    u, v = rng.normal(size=(2, N))
+    i, j = np.nonzero(keys[:, None] == others)
+    decayed = np.tril(0.5 ** np.subtract.outer(np.arange(N), np.arange(N)).astype(float)) @ u
+    columns = [(u[i] * v[j]).sum(), v[j].sum(), np.isin(keys, others).sum(), decayed @ v]
+
+    def step(x, weight, state):
+        return (new := state / 2 + x), new * weight
+
+    with pm.Model() as model:
+        b = pm.Normal("b", shape=4)
+        mask = pt.eq(pm.Data("keys", keys)[:, None], pm.Data("others", others))
+        _, terms = pytensor.scan(
+            step, [pm.Data("u", u), pt.as_tensor(v)], [np.float64(0), None], return_updates=False
+        )
+        totals = [
+            ((b[0] * u)[:, None] * v)[mask].sum(),
+            (b[1] * v)[mask.nonzero()[1]].sum(),
+            (b[2] * mask.any(1)).sum(),
+            b[3] * terms.sum(),
+        ]
+        pm.Potential("tilt", (pt.stack(totals) / np.array(columns) * np.arange(4)).sum())
+    options = {"chains": 1, "compute_convergence_checks": False, "nuts_sampler": sampler}
+    with remarks.collecting() as found:
+        draws = pm.sample(300, tune=200, model=model, **QUIET, **options).posterior["b"]
+    fired = {remark.rule for remark in found if remark.fired}
+    # PyMC differentiates after these have fired, so `scatter_by_matches` has nothing to do.
+    assert fired >= {"index_by_matches", "nonzero_matches", "any_match", "accumulate_scan"}
+    np.testing.assert_allclose(draws.mean(("chain", "draw")), np.arange(4), atol=0.3)

@@ -6,16 +6,38 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pytensor
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from pytensor.graph.traversal import ancestors
+from pytensor.link.c.op import COp
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.passes import RulePass
 from tests.fuzz.graphs import FAMILIES, cases
-from tests.helpers import compiled, literal
+from tests.helpers import MODES, compiled, literal
+
+# "kernels" is the C backend with stock's Ops interpreted, which spares most of the compiles.
+BACKENDS = (*MODES, "kernels")
+
+
+def compiled_for(backend, inputs, outputs):
+    if backend != "kernels":
+        return compiled(inputs, outputs, backend)
+
+    def only_ours(op, *arguments, original=COp.make_c_thunk, **options):
+        if not isinstance(op, KernelOp):
+            raise NotImplementedError
+        return original(op, *arguments, **options)
+
+    with patch.object(COp, "make_c_thunk", only_ours):
+        mode = MODES["c"].excluding("fusion")
+        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
 def _give_up(*_):
@@ -63,14 +85,38 @@ def difference(got, expected, single):
     return None
 
 
+def hides_a_nan(case, got, expected, single):
+    """Where only the plugin is finite, its result must be one that the NaN inputs do not reach."""
+    if isinstance(got, Exception) or not any(np.isnan(x).any() for x in case.values.values()):
+        return None
+    mended = [np.isfinite(a) & np.isnan(b) for a, b in zip(got, expected, strict=True)]
+    if not any(where.any() for where in mended):
+        return None
+
+    def at_mended(results):
+        return [x[where] for x, where in zip(results, mended, strict=True)]
+
+    for number in (0.7, -99, 99):  # a NaN that is only compared acts like one of the extremes
+        values = {
+            x: np.nan_to_num(v, True, number, np.inf, -np.inf) for x, v in case.values.items()
+        }
+        without = outcome(literal, replace(case, values=values))
+        if difference(at_mended(got), at_mended(without), single) is None:
+            return None
+    return "a NaN that should reach the result is lost"
+
+
 def fault(case, backend):
     """The graph as written is the quick reference. Where it differs, stock decides."""
-    single = any(getattr(x, "dtype", "") == "float32" for x in ancestors(case.outputs))
-    got = outcome(lambda *graph: compiled(*graph, backend), case)
+    single = any(getattr(x, "dtype", "") in ("float32", "float16") for x in ancestors(case.outputs))
+    got = outcome(partial(compiled_for, backend), case)
     with fastpath.disabled():
-        if difference(got, outcome(literal, case), single) is None:
+        written = outcome(literal, case)
+        if not (difference(got, written, single) or hides_a_nan(case, got, written, single)):
             return None
-        stock = outcome(lambda *graph: compiled(*graph, backend), case)
+        stock = outcome(partial(compiled_for, backend), case)
+        if difference(got, stock, single) is None:
+            return hides_a_nan(case, got, stock, single)
     # That is a fault in stock's rewrites, not an error that it means to raise.
     is_broken = isinstance(stock, TypeError) and not isinstance(got, Exception)
     return None if is_broken else difference(got, stock, single)

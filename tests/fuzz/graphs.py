@@ -61,12 +61,15 @@ class Builder:
         if self.chance(constant):
             return pt.constant(value)
         layout = self.pick("C", "C", "F", "reversed", "stepped") if value.ndim else "C"
+        layout = "broadcast" if value.ndim and self.chance(0.04) else layout
         if layout == "F":
             value = np.asfortranarray(value)
         elif layout == "reversed":
             value = np.flip(np.flip(value, 0).copy(), 0)
         elif layout == "stepped":
             value = np.repeat(value, 2, -1)[..., ::2]
+        elif layout == "broadcast":
+            value = np.broadcast_to(value[:1], value.shape)
         shape = value.shape if self.static else (None,) * value.ndim
         self.values[x := pt.tensor(dtype=value.dtype.name, shape=shape)] = value
         return x
@@ -200,8 +203,8 @@ class Builder:
 
     def product(self, n, m, family):
         A, x = self.matrix(n, m, family), self.vector(m)
-        if self.chance(0.1):
-            x = self.keys(m, self.pick("int8", "int32", "bool"), 0)
+        if self.chance(0.15):
+            x = self.keys(m, self.pick(*WHOLE, "bool", "bool"), 0)
         return self.choose(
             dot=lambda: pt.dot(A, x),
             matmul=lambda: A @ x,
@@ -272,6 +275,18 @@ class Builder:
             map_sum=lambda: fastpath.map_sum(lambda row: step(*row), (X, y)),
         )
 
+    def exotic(self, n, m, family):
+        """Dtypes that have no kernel."""
+        x = self.given(np.asarray(self.rng.normal(size=m) * (1 + 2j)), 0)
+        A = self.matrix(n, m, family)
+        result = self.choose(
+            complex_dot=lambda: pt.dot(A, x),
+            complex_sum=lambda: (A * x).sum(1),
+            complex_cumsum=lambda: pt.dot(A, x[::-1].cumsum()[::-1]),
+            half=lambda: pt.dot(A.astype("float16"), self.vector(m)),
+        )
+        return abs(result)
+
     def stage(self, n, m):
         family = self.pick(*self.families)
         self.story.append(f"| {family} {n}x{m}")
@@ -284,6 +299,7 @@ class Builder:
         }.get(family, [self.product])
         if family == "loops":  # stock gives no steps the wrong shape, and interprets each step
             m = min(max(m, 1), 9)
+        makers = [self.exotic] if self.chance(0.02) else makers
         result = self.pick(*makers)(n, m, family).astype(self.pick(*self.dtypes))
         self.vectors.setdefault(n, []).append(result / (1 + m))
         return result

@@ -1,12 +1,15 @@
 from unittest.mock import patch
 
 import pytest
+from pytensor.tensor.blas import Dot22
 
+from pytensor_fastpath.backends.language import matmul
 from pytensor_fastpath.cumulative import steps
 from pytensor_fastpath.joins import masks
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.pairwise import scalars
 from pytensor_fastpath.products import one_hot
+from pytensor_fastpath.strides.ops import FORMS, Form
 from tests.fuzz.compare import fuzz
 
 
@@ -27,6 +30,10 @@ def rounds_powers(base, exponent, original=scalars._power):
     return original(base, scalars.constant(round(exponent.value or 1)))
 
 
+def forgets_to_flip_back(a, b):
+    return matmul(a[:: -1 if a.strides[0] < 0 else 1, ::1], b)
+
+
 # The family that should show a fault, and where to plant it.
 FAULTS = {
     "products": (one_hot, "WrapLabels", lambda clamps: lambda labels, size: labels.astype("int64")),
@@ -34,6 +41,7 @@ FAULTS = {
     "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
     "joins": (masks.Matches, "transposed_times", masks.Matches.times),
     "loops": (sequences.Counter, "rows", forgets_flips),
+    "strides": (FORMS, Dot22, Form(forgets_to_flip_back, (0, 1))),
 }
 
 
@@ -46,4 +54,4 @@ def test_a_planted_fault_is_caught(family):
         else patch.object(owner, name, fault)
     )
     with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
-        fuzz(400, families=[family])
+        fuzz(400, "kernels" if family == "strides" else "python", families=[family])
