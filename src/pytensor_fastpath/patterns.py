@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
 
 REVERSED = slice(None, None, -1)
+_USUAL_TAGS = {"fast_run", "fast_compile", "py_only", "numba", "jax", "fastpath_forced"}
 
 
 def op_of(x: Variable) -> Any:
@@ -108,3 +111,14 @@ def static_bytes(x: Variable) -> int | None:
     if None in x.type.shape:
         return None
     return prod(x.type.shape) * np.dtype(x.dtype).itemsize
+
+
+def has_own_rewrites(mode: Any) -> bool:
+    """Whether the mode of an inner graph asks for something that inlining the graph would lose."""
+    if not isinstance(mode, Mode):
+        return False
+    query = mode.provided_optimizer
+    if type(mode) is not Mode or not isinstance(query, RewriteDatabaseQuery):
+        return True
+    opts_out = any(tag.startswith("fastpath") for tag in query.exclude)
+    return opts_out or bool(query.extra_rewrites) or not set(query.include) <= _USUAL_TAGS

@@ -5,7 +5,9 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.sampling.jax import get_jaxified_graph
+from pytensor.compile.mode import Mode
 from pytensor.ifelse import ifelse
+from pytensor.raise_op import Assert
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 from pytensor.scan.views import reduce
@@ -171,6 +173,18 @@ def test_declines(reason, rng):
     out = DECLINED[reason](list(values)[1])
     assert scans(check(values, [out]))
     assert any(reason in remark.message for remark in fastpath.explain(out))
+
+
+@pytest.mark.filterwarnings("ignore:The `mode` argument")
+def test_a_scan_keeps_a_mode_of_its_own():
+    x, base = pt.dvector(), Mode("py", "fast_run")
+
+    def total(mode):
+        return scan(lambda t: Assert()(t, t > 0) * 2, [x], mode=mode).sum()
+
+    assert compiled([x], total(base.including("local_remove_all_assert")))([1.0, -4]) == -6
+    assert "a mode of its own" in fastpath.explain(total(base.excluding("fastpath")))[0].message
+    assert not scans(compiled([x], total(base)))
 
 
 def test_a_branch_that_is_not_taken_does_not_run():

@@ -19,7 +19,14 @@ from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear.describe import describe, through_product
 from pytensor_fastpath.linear.factors import Factors, as_selection, factorise
 from pytensor_fastpath.linear.operand import Operand, Recogniser, Use
-from pytensor_fastpath.patterns import along, scalar_value, squeezed, static_bytes, varying_axes
+from pytensor_fastpath.patterns import (
+    along,
+    has_own_rewrites,
+    scalar_value,
+    squeezed,
+    static_bytes,
+    varying_axes,
+)
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import Context, Stage
 
@@ -183,12 +190,15 @@ def _inline_einsum(node: Apply, context: Context, recognise: Recogniser) -> Outc
     # An einsum's gradient is a plain `OpFromGraph`. Before differentiation those stay shut,
     # since one of the user's may carry a gradient of its own.
     plain = type(node.op) is OpFromGraph and context.stage is not Stage.MODEL
-    if not (plain or isinstance(node.op, Einsum)):
+    if not (plain or isinstance(node.op, Einsum)) or has_own_rewrites(node.op.kwargs.get("mode")):
         return None
     if not any(is_dot(inner) for inner in node.op.fgraph.toposort()):
         return None
     use = Use(context, getattr(node.outputs[0], "dtype", "float64"), vectors=1)
+    declined = None
     for x in node.inputs:
-        if isinstance(x.type, DenseTensorType) and isinstance(describe(x, use, recognise), Operand):
+        found = describe(x, use, recognise) if isinstance(x.type, DenseTensorType) else None
+        if isinstance(found, Operand):
             return Fired(compat.inline_ofg_node(node))
-    return None
+        declined = declined or (found and replace(found, operands=[x]))
+    return declined

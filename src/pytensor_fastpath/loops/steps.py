@@ -12,7 +12,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.loops.sequences import Count, Counter
-from pytensor_fastpath.patterns import is_zeros, scalar_op_of
+from pytensor_fastpath.patterns import has_own_rewrites, is_zeros, scalar_op_of
 
 # A narrower total of integers may wrap, and one of booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
@@ -44,6 +44,8 @@ def read_steps(node: Apply, counter: Counter) -> Steps:
         raise NotVectorisable("a step reads several earlier steps")
     if op.inner_untraced_sit_sot(op.inner_inputs):
         raise NotVectorisable("the steps draw random numbers, or update a shared variable")
+    if has_own_rewrites(op.mode):
+        raise NotVectorisable("the scan has a mode of its own")
     if op.truncate_gradient != -1:
         raise NotVectorisable("the scan's gradient is truncated")
     if any(0 in getattr(x.type, "shape", ()) for x in op.inner_inputs):
