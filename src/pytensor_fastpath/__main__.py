@@ -14,6 +14,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="sample a simulated model with the plugin off and on")
     demo.add_argument("--draws", type=int, default=250, help="draws a chain, after as many tuning")
     run = commands.add_parser("run", help="run a Python script with the plugin on")
+    run.add_argument("-m", action="store_true", help="the script is the name of a module")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, default=[])
     autoload = commands.add_parser(
@@ -29,16 +30,19 @@ def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
     if arguments.command == "run":
-        if not Path(arguments.script).is_file() or arguments.script.endswith(".ipynb"):
-            parser.error(f"run takes the path of a Python script, and {arguments.script} is none")
-        return startup.run_script(arguments.script, arguments.arguments)
+        script = arguments.script
+        if not arguments.m and (not Path(script).is_file() or script.endswith(".ipynb")):
+            parser.error(f"run takes the path of a Python script, and {script} is none")
+        rest = sys.argv[sys.argv.index(script, 2) :]  # argparse would drop a `--`
+        return startup.run_python(["-m"] * arguments.m + rest)
     if arguments.command == "autoload":
         try:
             if arguments.state:
                 startup.set_autoload(arguments.state == "on")
         except OSError as error:
             parser.exit(1, f"Cannot change {error.filename}: {error.strerror}\n")
-        print(f"autoload is {'on' if startup.autoload_file().exists() else 'off'} in {sys.prefix}")
+        file = startup.autoload_file()
+        print(f"autoload is on by {file}" if file.exists() else f"autoload is off in {sys.prefix}")
         return 0
     if arguments.draws < 50:
         parser.error("--draws must be at least 50")

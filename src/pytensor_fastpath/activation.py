@@ -1,5 +1,6 @@
 """Gives each pass its place, and hooks Numba, JAX and PyMC once they are imported."""
 
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -30,19 +31,24 @@ POSITIONS = {
 }
 
 
+def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
+    if not isinstance(resolved := get_mode(mode), Mode):
+        raise TypeError(f"{argument} must be a Mode or the name of one, not {type(mode).__name__}")
+    return resolved
+
+
 def mode(base: Mode | str | None = None) -> Mode:
     """A mode that applies the rewrites even while the switch is off.
 
     `base` is a mode or the name of one, and by default PyTensor's default mode.
     """
-    resolved = get_mode(base)
-    if not isinstance(resolved, Mode):
-        raise TypeError(f"base must be a Mode or the name of one, not {type(base).__name__}")
+    resolved = as_mode(base, "base")
     if not isinstance(resolved.provided_optimizer, RewriteDatabaseQuery):
         raise TypeError("base must select its rewrites by tags; this mode has its own rewriter")
     return resolved.including(FORCED)
 
 
+@cache  # once, even if the package is reloaded
 def install() -> None:
     for stage, position in POSITIONS.items():
         name = f"fastpath_{stage.name.lower()}"

@@ -44,11 +44,11 @@ class RulePass(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if not (switch.is_enabled() or FORCED in self.tags):
             return
-        remarks.BY_GRAPH.setdefault(fgraph, [])
-        if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
-            return
         context = Context(fgraph, self.stage, self._backend(fgraph), runs=self.names.__contains__)
         if context.backend is None and self.stage is not Stage.MODEL:
+            return
+        remarks.BY_GRAPH.setdefault(fgraph, [])
+        if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             return
         # A replacement may make new work for a rule, as an opened einsum does.
         offered: dict[Apply, list[Variable]] = {}

@@ -47,3 +47,19 @@ def test_nothing_to_say():
 def test_says_what_it_takes(target):
     with pytest.raises(TypeError, match="takes a PyMC model"):
         fastpath.explain(target)
+
+
+@pytest.mark.parametrize("wrapper", ["compile_logp", "logp_dlogp_function"])
+def test_a_function_that_pymc_wraps(wrapper):
+    with pm.Model() as model:
+        pm.Normal("y", DUMMIES @ pm.Normal("a", shape=100), observed=np.zeros(1000))
+    options = {"ravel_inputs": True} if wrapper == "logp_dlogp_function" else {}
+    function = getattr(model, wrapper)(mode=MODES["python"], **options)
+    assert fastpath.explain(function).fired[0].rule == "sparse_constant_product"
+
+
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", "PYTORCH"])
+def test_a_mode_without_the_rewrites(mode):
+    assert "off, by the switch or for this mode" in str(
+        fastpath.explain(DUMMIES @ pt.dvector(), mode)
+    )

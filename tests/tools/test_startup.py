@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from unittest.mock import patch
@@ -9,11 +10,12 @@ from pytensor_fastpath.tools import startup
 from tests.helpers import run_python
 
 
-def command(*arguments):
+def command(*arguments, **environment):
     return subprocess.run(
         [sys.executable, "-m", "pytensor_fastpath", *map(str, arguments)],
         capture_output=True,
         text=True,
+        env=os.environ | environment,
     )
 
 
@@ -26,8 +28,22 @@ def test_run_gives_a_script_its_arguments_flags_neighbours_and_exit_code(tmp_pat
         "print(__name__, sys.argv[1:], pytensor.config.floatX)\n"
         "sys.exit(3 * sys.modules['pytensor_fastpath'].is_enabled())\n"
     )
-    result = command("run", tmp_path / "model.py", "--draws", "5")
-    assert (result.returncode, result.stdout) == (3, "__main__ ['--draws', '5'] float32\n")
+    result = command("run", tmp_path / "model.py", "--", "--draws", "5")
+    assert (result.returncode, result.stdout) == (3, "__main__ ['--', '--draws', '5'] float32\n")
+
+
+def test_run_reaches_spawned_processes_and_keeps_another_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'kept'")
+    (tmp_path / "chains.py").write_text(
+        "import multiprocessing, sys, pytensor\n"
+        "def state():\n"
+        "    return 'pytensor_fastpath' in sys.modules, sys.modules['sitecustomize'].MARK\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(*state(), *pool.apply(state))\n"
+    )
+    result = command("run", "-m", "chains", PYTHONPATH=str(tmp_path))
+    assert result.stdout == "True kept True kept\n", result.stderr
 
 
 def test_run_says_what_it_takes(tmp_path):
@@ -68,10 +84,10 @@ def test_the_notebook_extension(tmp_path):
         import sys
         from IPython import InteractiveShell
         shell = InteractiveShell()
-        for magic in ("load_ext", "unload_ext", "load_ext"):
+        for magic in ("load_ext", "unload_ext", "load_ext", "reload_ext"):
             shell.run_line_magic(magic, "pytensor_fastpath")
             print(sys.modules["pytensor_fastpath"].is_enabled())
         """,
         IPYTHONDIR=str(tmp_path),
     )
-    assert printed.split() == ["True", "False", "True"]
+    assert printed.split() == ["True", "False", "True", "True"]

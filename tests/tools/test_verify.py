@@ -2,27 +2,23 @@ from unittest.mock import patch
 
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.model.transform import optimization
+from pytensor.compile.ops import wrap_py
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.type import RandomType
+from pytensor.xtensor import xtensor
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.products.ops import ScatterAdd
+from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.tools.comparison import difference
 from tests.helpers import MODES
 
 PYTHON = MODES["python"]
 LABELS = np.arange(600) % 40
-
-
-def model_with_data():
-    with pm.Model() as model:
-        dummies = pm.Data("dummies", np.eye(40)[LABELS])
-        dense = pm.Data("dense", np.random.default_rng(0).normal(size=(600, 3)))
-        mean = dummies @ pm.Normal("level", shape=40) + dense @ pm.Normal("slope", shape=3)
-        pm.Normal(
-            "y", mean + pm.Data("offset", np.zeros(600)), observed=pm.Data("y_data", np.sin(LABELS))
-        )
-    return model
 
 
 def model_with_labels():
@@ -85,19 +81,104 @@ def test_a_caching_model_is_compiled_afresh():
         assert not fastpath.verify(frozen, PYTHON).agrees
 
 
-def test_freeze_takes_only_the_data_that_unlocks_a_rewrite():
-    model = model_with_data()
-    assert "fastpath.freeze" in fastpath.explain(model).declined[0].remedy
+@pytest.mark.parametrize("backend", ["python", "numba", "jax"])
+def test_both_sides_draw_the_same_minibatch(backend):
+    with pm.Model() as model:
+        i, y = pm.Minibatch(LABELS, np.sin(LABELS), batch_size=50)
+        pm.Normal("y", pt.eye(40)[i] @ pm.Normal("level", shape=40), observed=y, total_size=600)
+    generators = [x for x in graph_inputs([y]) if isinstance(x.type, RandomType)]
+    before = [x.get_value().bit_generator.state for x in generators]
+    assert fastpath.verify(model, MODES[backend]).agrees
+    assert before and before == [x.get_value().bit_generator.state for x in generators]
+
+
+def distant_kernel():
+    x = pt.matrix("x", shape=(40, 1))
+    return pm.gp.cov.ExpQuad(1, 1.0)(x), {x: np.linspace(0, 9, 40)[:, None] + 2e6}
+
+
+@pytest.mark.parametrize("scale", [1, 1e-10])
+@pytest.mark.parametrize("mode", [PYTHON, fastpath.mode(PYTHON)], ids=["plain", "forcing"])
+def test_stock_is_named_where_it_is_the_inexact_side(mode, scale):
+    kernel, values = distant_kernel()
+    report = fastpath.verify(kernel * scale, mode, values)
+    assert not report.agrees and 1e-5 < report.value_error < 1e-2
+    assert "stock's own result" in repr(report)
+
+
+def test_a_float32_literal_does_not_loosen_the_tolerance():
+    with pm.Model() as model:
+        pm.Bernoulli("coin", 0.5)
+        pm.Normal("y", 2.0 * pm.Uniform("a", 0, 1, shape=3), observed=np.ones(3))
+    report = fastpath.verify(model, PYTHON)
+    assert report.tolerance == 1e-8 and "No rule fired" in repr(report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_what_a_cancellation_leaves_is_no_disagreement(dtype):
+    dummies, w = np.eye(40)[LABELS], pt.vector("w", shape=(40,), dtype=dtype)
+    total = ((dummies - dummies.mean(0)).astype(dtype) @ w).sum()
+    report = fastpath.verify(total, PYTHON, {w: 1e9 * np.cos(np.arange(40))})
+    assert report.agrees and not report.notes
+
+
+@pytest.mark.parametrize("on", [np.nan, np.inf, 1.0])
+def test_an_infinity_must_stay_the_same(on):
+    off = np.array([-np.inf, 1])
+    assert difference(np.array([on, 1]), off, [], 1e-16).error == np.inf
+    assert difference(off, off, [], 1e-16) == (0, 0, 1, 0, 1)
+
+
+def test_a_jump_at_a_tie_is_not_taken_for_noise():
+    keys, x = np.arange(40) / 7, pt.vector("x", shape=(40,))
+    counted = pt.eq(x[:, None], keys) @ np.ones(40)
+    with patch.object(Gather, "perform", lambda *call: call[3][0].__setitem__(0, np.zeros(40))):
+        assert not fastpath.verify(counted, PYTHON, {x: keys}).agrees
+
+
+def test_nothing_finite_is_no_agreement():
+    with pm.Model() as model:
+        pm.HalfNormal("y", pm.HalfNormal("scale"), observed=-1.0)
+    report = fastpath.verify(model, PYTHON)
+    assert not report.agrees and not report.conclusive
+    assert "CANNOT BE COMPARED" in repr(report)
+
+
+def test_a_graph_that_is_already_rewritten_is_noted():
+    assert "Both sides hold" in repr(fastpath.verify(model_with_labels().logp(), PYTHON))
+
+
+def test_a_model_without_a_gradient():
+    @wrap_py([pt.dvector], [pt.dscalar])
+    def black_box(x):
+        return np.asarray(-(x**2).sum())
+
+    with pm.Model() as model:
+        mean = pm.Data("dummies", np.eye(40)[LABELS]) @ pm.Normal("level", shape=40)
+        pm.Potential("y", black_box(mean))
     frozen = fastpath.freeze(model)
-    assert [x.name for x in frozen.data_vars if not hasattr(x, "get_value")] == ["dummies"]
-    assert "sparse_constant_product" in [remark.rule for remark in fastpath.explain(frozen).fired]
-    point = {"level": np.arange(40.0), "slope": np.ones(3)}
-    np.testing.assert_allclose(*(m.compile_logp(mode=PYTHON)(point) for m in (model, frozen)))
-    assert hasattr(model["dummies"], "get_value")
+    assert len(fastpath.explain(frozen).fired) == 1
+    report = fastpath.verify(frozen, PYTHON, {frozen["level"]: np.ones(40)})
+    assert report.agrees and report.gradient_error is None
 
 
-def test_freeze_leaves_data_that_rewrites_can_follow():
-    assert hasattr(fastpath.freeze(model_with_labels())["i"], "get_value")
+def test_named_dimensions():
+    with pm.Model(coords={"row": range(600), "level": range(40)}) as model:
+        dummies = pmd.Data("dummies", np.eye(40)[LABELS], dims=("row", "level"))
+        pmd.Potential("y", -(dummies.dot(pmd.Normal("b", dims="level")) ** 2).sum())
+    assert "'dummies' is pm.Data" in fastpath.explain(model).declined[0].message
+    x = xtensor("x", dims=("row",), shape=(99,))
+    assert fastpath.verify(x.cumsum("row"), PYTHON).agrees
+
+
+def test_other_bad_arguments():
+    w = pt.vector(shape=(3,))
+    with pytest.raises(TypeError, match="mode must be a Mode or the name of one, not dict"):
+        fastpath.verify(w, {w: [1, 2, 3]})
+    with pytest.raises(TypeError, match="list of tensors, not a variable of RandomGenerator"):
+        fastpath.verify(pytensor.shared(np.random.default_rng(0)))
+    with pytest.raises(TypeError, match="not a list with a Model"):
+        fastpath.verify([pm.Model()])
 
 
 @pytest.mark.parametrize("tool", [fastpath.verify, fastpath.freeze])

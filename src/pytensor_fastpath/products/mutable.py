@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import scalar_op_of, squeezed, static_bytes
+from pytensor_fastpath.patterns import op_of, scalar_op_of, squeezed, static_bytes
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import background_share
 from pytensor_fastpath.products.ops import MaskDot
@@ -43,7 +44,7 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     if isinstance(matrix, Constant) or scalar_op_of(matrix) is not None:
         return None
     if matrix.dtype != "bool":
-        return _missed_structure(matrix, "pass the labels instead, or store it as booleans")
+        return _missed_structure(matrix, "pass its labels or booleans instead")
     if use.context.backend is Backend.JAX or use.dtype not in FLOATS:
         return _missed_structure(matrix, "pass the labels instead")
     if use.vectors is None or use.vectors > costs.MASK_MAX_VECTORS:
@@ -56,6 +57,8 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 def _missed_structure(matrix: Variable, remedy: str) -> Declined | None:
     """Tell `explain` if the present values would gain as a constant. They decide nothing else."""
+    while isinstance(op_of(matrix), TypeCastingOp):  # as from the named dimensions of `pm.dims`
+        [matrix] = matrix.owner.inputs
     if not isinstance(matrix, SharedVariable):
         return None
     values = np.squeeze(matrix.get_value(borrow=True))

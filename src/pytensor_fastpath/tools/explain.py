@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any, overload
 
 import pytensor
-from pytensor.compile.mode import Mode, get_mode
+from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from pytensor_fastpath import compat, remarks
-from pytensor_fastpath.backends.kernel_op import KernelOp
+from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.remarks import Remark
-from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients
+from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients, our_ops
 
 _HEADINGS = ("", "rule", "operands", "memory", "where", "what")
+_WRAPPED = ("f", "_pytensor_function")
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,11 @@ def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
     variables. These are rewritten afresh for `mode`, by default PyTensor's, but not compiled to
     machine code. For a compiled function, the report is of the compile that made it.
     """
-    if isinstance(target, compat.Function):
+    if (function := _compiled_function(target)) is not None:
         if mode is not None:
             raise TypeError("a compiled function has its mode; pass its outputs to try another")
-        return _explain_function(target.maker.fgraph)
-    resolved = get_mode(mode)
+        return _explain_function(function.maker.fgraph)
+    resolved = as_mode(mode)
     with remarks.collecting() as found:
         fgraph = FunctionGraph(outputs=_outputs(target), clone=True)
         # In-place rewrites come after ours, and need a real compile to guard the inputs.
@@ -118,12 +119,18 @@ def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
     return Explanation(tuple(found), "off, by the switch or for this mode" if off else None)
 
 
+def _compiled_function(target: Any) -> Any:
+    """Also from PyMC's wrappers, which `compile_logp` and `logp_dlogp_function` return."""
+    is_pymc = type(target).__module__.startswith("pymc.")
+    candidates = [getattr(target, name, None) for name in _WRAPPED] if is_pymc else [target]
+    return next((x for x in candidates if isinstance(x, compat.Function)), None)
+
+
 def _explain_function(fgraph: FunctionGraph) -> Explanation:
     found = remarks.BY_GRAPH.get(fgraph)
-    ours = {type(node.op).__name__ for node in fgraph.apply_nodes if isinstance(node.op, KernelOp)}
     note = None
-    if ours:  # from `model.logp()`, direct use, or another process
-        note = f"this function holds {', '.join(sorted(ours))} from before its compile or loading"
+    if ours := our_ops(fgraph):  # from `model.logp()`, direct use, or another process
+        note = f"this function holds {ours} from before its compile or loading"
     elif found is None:
         note = "off when this function was compiled, or it was copied or loaded"
     return Explanation(tuple(found or ()), note)

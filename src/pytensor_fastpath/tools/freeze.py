@@ -5,6 +5,7 @@ from typing import Any
 
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pytensor_fastpath import switch
@@ -19,23 +20,38 @@ def freeze(model: Any, mode: Mode | str | None = None) -> Any:
     """
     if not is_model(model):
         raise TypeError(f"freeze takes a PyMC model, not {type(model).__name__}")
-    from pymc.model.transform.optimization import freeze_dims_and_data
-
-    def frozen(data: list[Any]) -> Any:
-        return freeze_dims_and_data(model, dims=[], data=[x.name for x in data])
 
     def fired(data: list[Any]) -> Counter[str]:
         with switch.set_to(True):
-            remarks = explain(frozen(data), mode).fired
+            remarks = explain(_frozen(model, data), mode).fired
         # A guard on strides comes and goes with shapes, and is nothing to freeze data for.
         return Counter(remark.rule for remark in remarks if remark.family != "strides")
 
     used = set(ancestors([*model.basic_RVs, *model.potentials]))
     chosen = [x for x in model.data_vars if isinstance(x, SharedVariable) and x in used]
     if not chosen or (wanted := fired(chosen)) <= fired([]):
-        return frozen([])
+        return _frozen(model, [])
     for candidate in list(chosen):
         others = [x for x in chosen if x is not candidate]
         if others and fired(others) >= wanted:
             chosen = others
-    return frozen(chosen)
+    return _frozen(model, chosen)
+
+
+def _frozen(model: Any, data: list[Any]) -> Any:
+    """PyMC's copy forgets `check_bounds`, and 5.28 refuses a model with initial values."""
+    from pymc.model.transform.optimization import freeze_dims_and_data
+
+    plain = {
+        rv: start
+        for rv, start in model.rvs_to_initial_values.items()
+        if start is not None and not isinstance(start, Variable)
+    }
+    model.rvs_to_initial_values.update(dict.fromkeys(plain))
+    try:
+        copy = freeze_dims_and_data(model, dims=[], data=[x.name for x in data])
+    finally:
+        model.rvs_to_initial_values.update(plain)
+    copy.rvs_to_initial_values.update({copy[rv.name]: start for rv, start in plain.items()})
+    copy.check_bounds = model.check_bounds
+    return copy

@@ -6,27 +6,21 @@ import sys
 import sysconfig
 from pathlib import Path
 
-# It waits for PyTensor, so other programs start no slower, and a script can still set
-# PYTENSOR_FLAGS first. It does nothing once the plugin is uninstalled.
-_HOOK = (
-    "import importlib.util; importlib.util.find_spec('wrapt') and "
-    "__import__('wrapt').register_post_import_hook(lambda _: "
-    "__import__('importlib.util').util.find_spec('pytensor_fastpath') and "
-    "__import__('pytensor_fastpath'), 'pytensor')"
-)
-_RUN = (
-    "import os, runpy, sys; del sys.argv[0]; "
-    "sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0])); "
-    "runpy.run_path(sys.argv[0], run_name='__main__')"
-)
+_HOOK = Path(__file__).with_name("hook") / "sitecustomize.py"
 
 
-def run_script(script: str, arguments: list[str]) -> int:
-    """In a fresh interpreter, since this one has imported PyTensor and fixed its flags."""
-    command = [sys.executable, "-c", f"{_HOOK}\n{_RUN}", script, *arguments]
+def run_python(arguments: list[str]) -> int:
+    """In a fresh interpreter, since this one has imported PyTensor and fixed its flags.
+
+    The hook is on PYTHONPATH, so that it reaches the processes that the script starts too.
+    """
+    paths = filter(None, (str(_HOOK.parent), os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
+    command = [sys.executable, *flags, *arguments]
     if os.name == "posix":
-        os.execv(sys.executable, command)
-    return subprocess.call(command)
+        os.execve(sys.executable, command, environment)
+    return subprocess.call(command, env=environment)
 
 
 def autoload_file() -> Path:
@@ -35,6 +29,6 @@ def autoload_file() -> Path:
 
 def set_autoload(on: bool) -> None:
     if on:
-        autoload_file().write_text(_HOOK + "\n")
+        autoload_file().write_text(f"import sys; exec({_HOOK.read_text()!r}, {{'__name__': ''}})\n")
     else:
         autoload_file().unlink(missing_ok=True)

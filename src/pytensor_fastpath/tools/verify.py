@@ -1,60 +1,70 @@
 """`verify`: the plugin off against on, on the user's own model or graph."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors, explicit_graph_inputs
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import explicit_graph_inputs, graph_inputs, toposort
+from pytensor.tensor.math import Sum
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath import switch
+from pytensor_fastpath import remarks, switch
+from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients
+from pytensor_fastpath.linear.spellings import is_dot
+from pytensor_fastpath.patterns import varying_axes
+from pytensor_fastpath.tools import targets
+from pytensor_fastpath.tools.comparison import Difference, Verification, difference
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.03, 5
+# Stock runs again on inputs that are larger by these many roundings.
+_NUDGES = (3, 7, 13, 21)
+_ACCEPTED = "verify takes a PyMC model, a PyTensor tensor or a list of tensors"
 
 
-@dataclass(frozen=True)
-class Verification:
-    """Errors are relative to each array's largest magnitude. Pairs of seconds are (off, on)."""
+class _Side:
+    """The graph, built and compiled with the switch in one state, and run once."""
 
-    value_error: float
-    gradient_error: float | None  # None if there is no gradient
-    tolerance: float
-    mended: int  # entries that are finite only with the plugin
-    unchecked: int  # entries that are finite neither way
-    call_seconds: tuple[float, float]
-    compile_seconds: tuple[float, float]  # with the first call
-
-    @property
-    def agrees(self) -> bool:
-        return max(self.value_error, self.gradient_error or 0) <= self.tolerance
-
-    @property
-    def speed_up(self) -> float:
-        return self.call_seconds[0] / self.call_seconds[1]
-
-    def __repr__(self) -> str:
-        gradient = "none" if self.gradient_error is None else f"{self.gradient_error:.1e}"
-        calls, compiles = [1e6 * s for s in self.call_seconds], self.compile_seconds
-        lines = [
-            f"fastpath: off and on {'agree' if self.agrees else 'DISAGREE'}",
-            f"largest error  value {self.value_error:.1e}, gradient {gradient}",
-            f"a call         off {calls[0]:.1f} µs, on {calls[1]:.1f} µs: {self.speed_up:.1f}x",
-            f"compiling      off {compiles[0]:.1f} s, on {compiles[1]:.1f} s",
-        ]
-        if self.mended:
-            lines.append(f"{self.mended} entries are NaN or infinite only with the plugin off")
-        if self.unchecked:
-            lines.append(
-                f"{self.unchecked} entries are NaN or infinite either way; try other values"
+    def __init__(
+        self, state: bool, model: Any, outputs: list[Variable], point: dict[Any, Any], mode: Mode
+    ) -> None:
+        if not state and isinstance(mode.provided_optimizer, RewriteDatabaseQuery):
+            mode = mode.excluding("fastpath")  # it may force the rewrites
+        begin = time.perf_counter()
+        with switch.set_to(state), remarks.collecting() as found, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The RandomType SharedVariables")  # they are copies
+            self.graph = _with_still_generators(
+                targets.logp_and_gradients(model) if model else outputs
             )
-        return "\n".join(lines)
+            self.function = pytensor.function(
+                list(point), self.graph, mode=mode, on_unused_input="ignore"
+            )
+        self.function.trust_input = True
+        self.arguments = list(point.values())
+        self.fired = any(remark.fired for remark in found)
+        self.results = [np.array(x) for x in self()]
+        self.seconds = time.perf_counter() - begin
+
+    def __call__(self) -> list[Any]:
+        return [np.asarray(x) for x in self.function(*self.arguments)]  # which waits for JAX
+
+    def nudged(self, share: float) -> list[Any]:
+        """The results for float inputs that are larger by that share."""
+        arguments = (
+            np.asarray(x * (1 + share)) if isinstance(x, np.ndarray) and x.dtype in FLOATS else x
+            for x in self.arguments
+        )
+        return [np.array(x) for x in self.function(*arguments)]
 
 
 def verify(
@@ -65,49 +75,96 @@ def verify(
 ) -> Verification:
     """Compile with the plugin off and on, and compare the value, the gradient and the times.
 
-    `target` is a PyMC model, or one or more PyTensor variables. `values` maps inputs, or their
+    `target` is a PyMC model, or one or more PyTensor tensors. `values` maps inputs, or their
     names, to arrays. Without one, a model's variable takes its jittered initial value, and a float
     input of known shape takes a random one. Stock must be able to run the graph at that size.
     """
-    rng = np.random.default_rng(seed)
-    if is_model(target):
-        inputs, count = target.value_vars, 1
-        start = target.initial_point(random_seed=seed)
+    rng, model = np.random.default_rng(seed), target if targets.is_model(target) else None
+    outputs = [] if model else _as_tensors(target)
+    resolved, count = as_mode(mode), len(outputs) or 1
+    if model:
+        # What PyMC's own `compile` adds.
+        checks = (
+            "check_parameter_to_ninf_switch" if model.check_bounds else "remove_check_parameter"
+        )
+        resolved = resolved.including(f"local_{checks}")
+        inputs, start = model.value_vars, model.initial_point(random_seed=seed)
         defaults = {x: _jittered(start[x.name], rng) for x in inputs}
     else:
-        outputs = as_variables(
-            target, "verify takes a PyMC model, a PyTensor variable or a list of them"
-        )
-        inputs, count = list(explicit_graph_inputs(outputs)), len(outputs)
+        inputs = list(explicit_graph_inputs(outputs))
         defaults = {
             x: rng.normal(size=x.type.shape).astype(x.dtype) for x in inputs if _can_draw(x)
         }
         outputs += _gradients(outputs, inputs)
-    arguments = _arguments(inputs, values or {}, defaults)
-    calls, results, compiles = [], [], []
-    for state in (False, True):
-        with switch.set_to(state):
-            begin = time.perf_counter()
-            graph = logp_and_gradients(target) if is_model(target) else outputs
-            calls.append(_compiled(inputs, graph, mode, arguments, is_model(target)))
-            results.append([np.array(x) for x in calls[-1]()])
-            compiles.append(time.perf_counter() - begin)
-    errors = [_error(on, off) for off, on in zip(*results, strict=True)]
-    finite = [
-        (np.isfinite(off), np.isfinite(on))
-        for off, on in zip(*results, strict=True)
-        if off.shape == on.shape
-    ]
-    single = any(getattr(x, "dtype", None) == "float32" and x.owner for x in ancestors(graph))
+    point = _point(inputs, {} if values is None else values, defaults)
+    off, on = (_Side(state, model, outputs, point, resolved) for state in (False, True))
+
+    precision = _precision(off.graph)
+    epsilon, tolerance = float(np.finfo(precision).eps), _TOLERANCES[precision]
+    nearby = zip(*_nearby_results(off, epsilon), strict=True)
+    results = zip(on.results, off.results, nearby, strict=True)
+    found = [difference(*sides, epsilon) for sides in results]
     return Verification(
-        value_error=max(errors[:count]),
-        gradient_error=max(errors[count:], default=None),
-        tolerance=_TOLERANCES["float32" if single else "float64"],
-        mended=sum(int((on & ~off).sum()) for off, on in finite),
-        unchecked=sum(int((~on & ~off).sum()) for off, on in finite),
-        call_seconds=_best_seconds(calls),
-        compile_seconds=(compiles[0], compiles[1]),
+        value_error=max(x.error for x in found[:count]),
+        gradient_error=max((x.error for x in found[count:]), default=None),
+        tolerance=tolerance,
+        mended=sum(x.mended for x in found),
+        unchecked=sum(x.unchecked for x in found),
+        call_seconds=_best_seconds([off, on]),
+        compile_seconds=(off.seconds, on.seconds),
+        conclusive=any(x.compared for x in found[:count]),
+        notes=tuple(_notes(off, on, [x for x in found if x.error > tolerance], tolerance)),
     )
+
+
+def _as_tensors(target: Any) -> list[Variable]:
+    outputs = targets.as_variables(target, _ACCEPTED)
+    if others := [x for x in outputs if not isinstance(x.type, DenseTensorType)]:
+        raise TypeError(f"{_ACCEPTED}, not a variable of {others[0].type}")
+    return outputs
+
+
+def _with_still_generators(outputs: list[Variable]) -> list[Variable]:
+    """Copies that never advance, so that every call on either side makes the same draws."""
+    copies = {
+        x: pytensor.shared(x.get_value())
+        for x in graph_inputs(outputs)
+        if isinstance(x, SharedVariable) and isinstance(x.type, RandomType)
+    }
+    return clone_replace(outputs, copies) if copies else outputs
+
+
+def _notes(off: _Side, on: _Side, wrong: list[Difference], tolerance: float) -> Iterator[str]:
+    if wrong and all(x.noise > tolerance for x in wrong):
+        yield (
+            f"Rounding its inputs moves stock's own result by {max(x.noise for x in wrong):.1e}, "
+            "so it may be the inexact side, as for a GP far from the origin."
+        )
+    if held := targets.our_ops(off.function.maker.fgraph):
+        yield f"Both sides hold {held}, which the graph had already. Pass the model, if any."
+    elif not on.fired:
+        yield "No rule fired, so both sides run the same graph."
+
+
+def _precision(outputs: list[Variable]) -> str:
+    """float32, if an array is rounded to that. Literals, and choices between them, may be too."""
+    rounded = {x for x in graph_inputs(outputs) if _is_float(x) and not isinstance(x, Constant)}
+    for node in toposort(outputs):
+        if is_dot(node) or isinstance(node.op, Sum) or rounded.intersection(node.inputs):
+            rounded.update(filter(_is_float, node.outputs))
+    narrow = (x for x in rounded if x.owner and np.finfo(x.dtype).bits < 64)
+    return "float32" if any(varying_axes(x) or x in outputs for x in narrow) else "float64"
+
+
+def _is_float(x: Variable) -> bool:
+    return getattr(x, "dtype", "").startswith(("float", "complex")) and hasattr(x.type, "shape")
+
+
+def _nearby_results(side: _Side, epsilon: float) -> list[list[Any]]:
+    try:
+        return [side.nudged(nudge * epsilon) for nudge in _NUDGES]
+    except (ArithmeticError, AssertionError, IndexError, ValueError):
+        return [side.results]  # the graph checks its inputs, and these lie on a bound
 
 
 def _jittered(value: Any, rng: np.random.Generator) -> Any:
@@ -125,56 +182,26 @@ def _gradients(outputs: list[Variable], inputs: list[Variable]) -> list[Variable
     """Of the sum of squares, which unlike a plain sum weighs every entry differently."""
     floats = [x for x in outputs if getattr(x, "dtype", None) in FLOATS]
     wrt = [x for x in inputs if getattr(x, "dtype", None) in FLOATS]
-    if not floats or not wrt:
-        return []
-    cost = sum((x**2).sum() for x in floats)
-    found = pytensor.grad(cost, wrt, disconnected_inputs="ignore", null_gradients="return")
-    return [gradient for gradient in found if hasattr(gradient.type, "dtype")]
+    return targets.gradients(sum((x**2).sum() for x in floats), wrt) if floats and wrt else []
 
 
-def _arguments(
+def _point(
     inputs: list[Variable], values: Mapping[Any, Any], defaults: dict[Variable, Any]
-) -> list[Any]:
+) -> dict[Variable, Any]:
     if not isinstance(values, Mapping):
         raise TypeError(
             f"values must map inputs or their names to arrays, not be a {type(values).__name__}"
         )
     given = dict(defaults)
     for key, value in values.items():
-        if not (
-            matches := [x for x in inputs if x is key or (isinstance(key, str) and x.name == key)]
-        ):
+        name = getattr(key, "name", key)  # a model's variable stands for the input of its name
+        matches = [key] if key in inputs else [x for x in inputs if name and x.name == name]
+        if not matches:
             raise ValueError(f"values names {key}, but the inputs are {inputs}")
         given |= {x: x.type.filter(value, allow_downcast=True) for x in matches}
     if missing := [x for x in inputs if x not in given]:
         raise ValueError(f"pass values= for {missing}: only floats of known shape can be made up")
-    return [given[x] for x in inputs]
-
-
-def _compiled(
-    inputs: list[Variable], outputs: list[Variable], mode: Any, arguments: list[Any], by_pymc: bool
-) -> Callable[[], Any]:
-    compile_function = pytensor.function
-    if by_pymc:
-        from pymc.pytensorf import compile as compile_function  # type: ignore[no-redef]
-    function = compile_function(inputs, outputs, mode=mode, on_unused_input="ignore")
-    function.trust_input = True
-    return lambda: [np.asarray(x) for x in function(*arguments)]  # which waits for JAX
-
-
-def _error(on: Any, off: Any) -> float:
-    if (on.shape, on.dtype) != (off.shape, off.dtype):
-        return np.inf
-    finite = np.isfinite(off)
-    if not np.isfinite(on[finite]).all():
-        return np.inf
-    if off.dtype.kind not in "fc":
-        return 0.0 if (on == off).all() else np.inf
-    error, scale = (
-        float(np.abs(x).max(initial=0)) for x in (on[finite] - off[finite], off[finite])
-    )
-    # An array of zeros, up to rounding, has no scale of its own.
-    return error / scale if scale > np.sqrt(np.finfo(off.dtype).eps) else error
+    return {x: given[x] for x in inputs}
 
 
 def _best_seconds(calls: Sequence[Callable[[], Any]]) -> tuple[float, float]:
