@@ -6,7 +6,9 @@ from pytensor_fastpath.__main__ import main
 from pytensor_fastpath.tools import demo
 
 
-def test_the_demo(monkeypatch, capsys):
+def test_the_demo_runs_without_matplotlib(monkeypatch, capsys):
+    for name in ("matplotlib", "matplotlib.colors"):
+        monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(demo, "HOMES", 1500)
     monkeypatch.setattr(demo, "COUNTIES", 30)
     monkeypatch.setattr(sys, "argv", ["pytensor_fastpath", "demo", "--draws", "200"])

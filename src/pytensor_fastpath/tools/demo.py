@@ -3,6 +3,7 @@
 import logging
 import time
 import warnings
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,13 @@ def _sample(label: str, draws: int) -> tuple[Any, float, float]:
     start = time.perf_counter()
     with simulated_model(HOMES, COUNTIES):
         result = pm.sample(
-            draws, tune=draws, chains=2, cores=1, random_seed=1, compute_convergence_checks=False
+            draws,
+            tune=draws,
+            chains=2,
+            cores=1,
+            random_seed=1,
+            compute_convergence_checks=False,
+            progressbar=find_spec("matplotlib") is not None,  # PyMC 6.5's bar fails without it
         )
     total = time.perf_counter() - start
     sampling = float(result.posterior.attrs["sampling_time"])
