@@ -143,8 +143,9 @@ class Builder:
 
     def pairs(self, n, m):
         d = self.pick(0, 1, 2, 3, 3, 8, 20)
-        x = self.floats(n, d, constant=0.25)
-        y = x if n == m and self.chance(0.7) else self.floats(m, d)
+        constant = self.pick(0, 0, 0.3, 1)
+        x = self.floats(n, d, constant=constant)
+        y = x if n == m and self.chance(0.7) else self.floats(m, d, constant=constant)
         gaps, scale = x[:, None] - y[None], lambda *shape: 1 + self.floats(*shape) ** 2
         base = self.choose(
             squares=lambda: (gaps**2).sum(-1),
