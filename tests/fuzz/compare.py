@@ -47,17 +47,17 @@ def _give_up(*_):
 def outcome(compile_function, case):
     """The results, or the error."""
     arrays = list(case.values.values())
-    signal.signal(signal.SIGALRM, _give_up)
+    signal.signal(signal.SIGPROF, _give_up)
     before = [np.copy(x) for x in arrays]
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             logging.disable(logging.ERROR)
-            signal.alarm(120)
+            signal.setitimer(signal.ITIMER_PROF, 120)  # processor time, as machines get busy
             results = compile_function(list(case.values), case.outputs)(*arrays)
     except Exception as error:
         return error
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         logging.disable(logging.NOTSET)
     np.testing.assert_equal(arrays, before, "an input was changed")
     return [np.array(x) for x in results]
