@@ -4,14 +4,16 @@ import pickle
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.fg import FunctionGraph
+from pytensor.tensor.elemwise import Elemwise
 
 import pytensor_fastpath as fastpath
-from tests.helpers import MODES, compiled, our_ops, run_python
+from tests.helpers import MODES, check, compiled, our_ops, run_python
 
 PYTHON = MODES["python"]
 i, w = pt.lvector("i"), pt.dvector("w")
@@ -125,3 +127,20 @@ NEWER = "pytensor.__version__[0] + '.99.0'"
 )
 def test_environment_and_version_guard(version, setting, expected):
     assert run_python(STATE.format(version=version), PYTENSOR_FASTPATH=setting) == expected
+
+
+def test_an_elementwise_op_with_several_outputs_is_passed_over():
+    a, b = ps.float64(), ps.float64()
+    both = Elemwise(ps.Composite([a, b], [a + b, a / b]))
+    x = pt.vector(shape=(70,))
+    sums, quotients = both(x[:, None], x)
+    outputs = [pt.exp(sums).sum(), quotients.sum(), pt.grad(pt.gammainc(x[:3], 2.0).sum(), x)]
+    assert "RunningSum" in our_ops(
+        check({x: np.linspace(1, 2, 70)}, [*outputs, x[::-1].cumsum()[::-1]])
+    )
+
+
+def test_the_numba_forms_can_be_imported_first():
+    """As by a process that unpickles a kernel."""
+    code = "import pytensor_fastpath.backends.numba_dispatch, sys; print(*sys.modules)"
+    assert "pytensor_fastpath.strides.numba_forms" in run_python(code).split()

@@ -12,6 +12,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
 from pytensor.graph.utils import InconsistencyError
 from pytensor.link.basic import JITLinker
+from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_fastpath import compat, remarks, switch
 from pytensor_fastpath.remarks import Declined, Fired
@@ -87,6 +88,8 @@ class RulePass(GraphRewriter):
     def _rewrite(
         self, node: Apply, context: Context, refusals: dict[tuple[Apply, Rule], Declined]
     ) -> bool:
+        if isinstance(node.op, Elemwise) and len(node.outputs) > 1:
+            return False  # a fused loop, or an iteration as in the gradient of `gammainc`
         for rule in self.rules:
             outcome = rule.transform(node, context) if isinstance(node.op, rule.tracks) else None
             if isinstance(outcome, Declined):

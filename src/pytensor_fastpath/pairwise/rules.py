@@ -44,7 +44,7 @@ def exact_distances(node: Apply, context: Context) -> Outcome:
 @rule("pairwise", tracks=[Elemwise, Eye], stages=_UNFOLDED)
 def hold_constants(node: Apply, context: Context) -> Outcome:
     """a[:, None] - b -> the same, but not to be folded into a large constant just yet"""
-    if isinstance(node.op, HeldEye) or len(node.outputs) > 1 or not should_hold(node, context):
+    if isinstance(node.op, HeldEye) or not should_hold(node, context):
         return None
     if isinstance(node.op, Eye):
         return Fired([HeldEye(node.op.dtype)(*node.inputs)])

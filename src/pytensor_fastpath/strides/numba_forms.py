@@ -15,14 +15,14 @@ from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.math import Dot
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.backends import numba_dispatch  # whole, as it may still be loading
 from pytensor_fastpath.backends.kernel_op import digest
-from pytensor_fastpath.backends.numba_dispatch import compile_program
 from pytensor_fastpath.strides.ops import StrideGuard
 
 
 @register_funcify_and_cache_key(StrideGuard)
 def _stride_guard(op: StrideGuard, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    kernel, kernel_key = compile_program(op.program(node), op.keeps_order)
+    kernel, kernel_key = numba_dispatch.compile_program(op.program(node), op.keeps_order)
     if not isinstance(op.stock, Dot | BatchedDot):
         return kernel, kernel_key
     stock, stock_key = numba_funcify_and_cache_key(op.stock, node=op.stock_node(node), **kwargs)
