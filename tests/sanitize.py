@@ -25,7 +25,7 @@ del os.environ["LD_PRELOAD"]  # which would slow the compiler down
 
 import pytensor  # noqa: E402
 
-pytensor.config.gcc__cxxflags += " -fsanitize=address -O1 -g1"
+pytensor.config.gcc__cxxflags = f"-fsanitize=address -O1 -g1 {pytensor.config.gcc__cxxflags}"
 sys.path[0] = os.getcwd()
 del sys.argv[0]
 runpy.run_module(sys.argv[0], run_name="__main__")

@@ -26,7 +26,18 @@ from tests.helpers import MODES, compiled, literal
 BACKENDS = (*MODES, "kernels")
 
 
+def _as_declared(result, variable):
+    return (
+        result.astype("float32")
+        if (result.dtype, variable.dtype) == ("float64", "float32")
+        else result
+    )
+
+
 def compiled_for(backend, inputs, outputs):
+    if backend == "jax":  # where stock leaves a float32 sum in float64
+        function = compiled(inputs, outputs, backend)
+        return lambda *values: map(_as_declared, function(*values), outputs)
     if backend != "kernels":
         return compiled(inputs, outputs, backend)
 

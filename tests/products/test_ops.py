@@ -79,6 +79,12 @@ def test_public_functions(any_backend, rng):
     assert_same(got, [values[:, labels], values * counts, counts])
 
 
+def test_no_label_is_valid_for_an_empty_table(any_backend):
+    i = pt.vector(dtype="int64", shape=(2,))
+    with pytest.raises(IndexError):
+        compiled([i], fastpath.gather(np.zeros(0), i), any_backend)([0, 0])
+
+
 def test_an_unsigned_label_does_not_wrap(raising_backend):
     i, x = pt.vector(dtype="uint64"), pt.dvector()
     with pytest.raises(IndexError):

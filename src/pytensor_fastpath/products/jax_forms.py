@@ -85,9 +85,11 @@ def _scale(x: Any, weights: Any) -> Any:
 
 
 @jax_funcify.register(WrapLabels)
-def _wrap_labels(op: WrapLabels, **kwargs: Any) -> Callable[..., Any]:
+def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def wrap_labels(labels: Any, size: Any) -> Any:
         labels = jnp.asarray(labels).astype(jax.dtypes.canonicalize_dtype(np.int64))
+        if op.clamps and labels.size and scalar_value(node.inputs[1]) == 0:
+            raise IndexError(kernels.BAD_LABEL)  # there is nothing to clamp to
         wrapped = jnp.where(labels < 0, labels + size, labels)
         return jnp.clip(wrapped, 0, size - 1) if op.clamps else wrapped
 
