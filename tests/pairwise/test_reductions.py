@@ -388,3 +388,12 @@ def test_inverse_powers_of_distances(powers, rng):
         (d ** powers[0] - d ** powers[1] + 1 / d).sum(1) * 1e-14, *list(values)[:2]
     )
     check(values, outputs)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng):
+    values = {like(v := rng.normal(size=shape)): v for shape in ((70, 20), (90, 20))}
+    x, y = values
+    both = x[:, None] + pt.zeros_like(y), pt.zeros_like(x)[:, None] + y
+    formula = pt.sin((both[side] ** 2).sum(-1)) * ((x[:, None] - y) ** 2).sum(-1)
+    assert "PairMap" in our_ops(check(values, with_gradient(formula.sum(0) / 999, x, y), backend))

@@ -17,8 +17,16 @@ _OPERATORS: dict[type, str] = {
 
 def translate(program: Program) -> str:
     *helpers, entry = program.functions
-    functions = [*helpers, _ReturnsArrays().visit(deepcopy(entry))]
-    return "\n".join(line for function in functions for line in _function(function))
+    lines = [
+        line
+        for helper in helpers
+        for line in _function(
+            helper, "FASTPATH_INLINE" if helper.decorator_list else "static inline"
+        )
+    ]
+    # Inlined into PyTensor's wrapper, its loops would be short of registers.
+    lines += _function(_ReturnsArrays().visit(deepcopy(entry)), "static __attribute__((noinline))")
+    return "\n".join(lines)
 
 
 class _ReturnsArrays(ast.NodeTransformer):
@@ -28,11 +36,10 @@ class _ReturnsArrays(ast.NodeTransformer):
         return ast.Return(ast.Call(ast.Name("results"), arrays, []))
 
 
-def _function(function: ast.FunctionDef) -> Iterator[str]:
+def _function(function: ast.FunctionDef, linkage: str) -> Iterator[str]:
     names = [argument.arg for argument in function.args.args]
     yield f"template <{', '.join(f'class Type_{name}' for name in names)}>"
     parameters = ", ".join(f"Type_{name} {name}" for name in names)
-    linkage = "FASTPATH_INLINE" if function.decorator_list else "static inline"
     yield f"{linkage} auto {function.name}(Arena& arena, {parameters}) {{"
     yield from _block(function.body, set(names))
     yield "}"

@@ -38,7 +38,8 @@ def digest(*sources: str) -> str:
 
 @cache
 def _runtime() -> str:
-    headers = (Path(__file__).with_name(name) for name in ("runtime.hpp", "vectors.hpp"))
+    names = ("runtime.hpp", "vectors.hpp", "twin_vectors.hpp")
+    headers = map(Path(__file__).with_name, names)
     library = " ".join(f"FASTPATH_LANEWISE({name})" for name in LIBRARY)
     return "".join(map(Path.read_text, headers)) + f"namespace fastpath {{ {library} }}\n"
 

@@ -14,7 +14,7 @@ from pytensor_fastpath.backends.vectors import LIBRARY
 
 _FEATURES = numba.config.CPU_FEATURES
 _FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
-VECTOR_BITS = 512 if "+avx512f" in _FEATURES else 256 if "+avx2" in _FEATURES else 128
+VECTOR_BITS = 512 if "+avx2" in _FEATURES else 256  # LLVM splits what one register cannot hold
 
 PRIMITIVES: dict[str, Any] = {}
 

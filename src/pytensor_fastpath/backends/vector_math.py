@@ -69,17 +69,20 @@ def _power_of_two(whole: Vector) -> Vector:
 def _expm1_of_rest(x: Vector, whole: Vector) -> Vector:
     """exp(r) - 1, for r = x - whole * log(2), which is at most log(2) / 2 in size."""
     r = fused(whole, -Given.ln2_low, fused(whole, -Given.ln2_high, x))
-    # Taylor's series in pairs of terms, which halves the chain of dependent steps.
+    # A tree of terms (Estrin's scheme) shortens the chain of dependent steps.
     square = r * r
-    series = fused(r, 1.0 / 5040.0, 1.0 / 720.0)
+    fourth = square * square
     if Given.dtype == np.float64:
-        tail = fused(r, 1.0 / 6227020800.0, 1.0 / 479001600.0)
-        tail = fused(tail, square, fused(r, 1.0 / 39916800.0, 1.0 / 3628800.0))
-        tail = fused(tail, square, fused(r, 1.0 / 362880.0, 1.0 / 40320.0))
-        series = fused(tail, square, series)
-    series = fused(series, square, fused(r, 1.0 / 120.0, 1.0 / 24.0))
-    series = fused(series, square, fused(r, 1.0 / 6.0, 0.5))
-    return fused(series, square, r)
+        # (exp(r) - 1 - r) / r**2, interpolated at the ten Chebyshev nodes of that range.
+        head = fused(r, 0.008333333333330063, 0.041666666666624136)
+        head = fused(head, square, fused(r, 0.16666666666666669, 0.5000000000000001))
+        rest = fused(r, 2.7557268464831627e-06, 2.4801521302241082e-05)
+        rest = fused(rest, square, fused(r, 0.00019841269863050506, 0.001388888891720967))
+        rest = fused(fused(r, 2.510038319586702e-08, 2.7620085455018414e-07), fourth, rest)
+    else:
+        head = fused(fused(r, 1.0 / 120.0, 1.0 / 24.0), square, fused(r, 1.0 / 6.0, 0.5))
+        rest = fused(r, 1.0 / 5040.0, 1.0 / 720.0)
+    return fused(fused(rest, fourth, head), square, r)
 
 
 @inlined

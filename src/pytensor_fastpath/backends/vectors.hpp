@@ -4,7 +4,8 @@
 
 #define FASTPATH_INLINE static inline __attribute__((always_inline))
 
-namespace fastpath {
+// One register each. twin_vectors.hpp decides whether kernels see these, or pairs of them.
+namespace fastpath::single {
 
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64;
@@ -17,6 +18,7 @@ constexpr int VECTOR_BYTES = 16;
 template <class E, int Bytes = VECTOR_BYTES>
 struct Raw {
   typedef E type __attribute__((vector_size(Bytes)));
+  typedef E loose __attribute__((vector_size(Bytes), aligned(sizeof(E))));
 };
 
 template <class E>
@@ -61,14 +63,11 @@ FASTPATH_INLINE npy_intp lane_count(Arena&, const Array<E, 1, true>&) {
 }
 template <class E>
 FASTPATH_INLINE Vector<E> load(Arena&, const Array<E, 1, true>& array, npy_intp offset) {
-  typename Vector<E>::Floats floats;
-  std::memcpy(&floats, array.data + offset, sizeof floats);
-  return floats;
+  return typename Vector<E>::Floats(*reinterpret_cast<typename Raw<E>::loose*>(array.data + offset));
 }
 template <class E>
 FASTPATH_INLINE void store(Arena&, const Array<E, 1, true>& array, npy_intp offset, Vector<E> v) {
-  typedef E Unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(E))));
-  *reinterpret_cast<Unaligned*>(array.data + offset) = v.raw;
+  *reinterpret_cast<typename Raw<E>::loose*>(array.data + offset) = v.raw;
 }
 template <class E>
 FASTPATH_INLINE Vector<E> spread(Arena&, const Array<E, 1, true>& array, npy_intp offset) {
@@ -158,13 +157,6 @@ FASTPATH_INLINE bool any_lane(Arena&, Mask mask) {
 #endif
 }
 
-#define FASTPATH_LANEWISE(name)                                                       \
-  template <class E, class... Others>                                                 \
-  FASTPATH_INLINE Vector<E> lanewise_##name(Arena&, Vector<E> v, Others... others) {  \
-    for (int l = 0; l < v.lanes; l++) v.raw[l] = std::name(v.raw[l], others.raw[l]...); \
-    return v;                                                                         \
-  }
-
-}  // namespace fastpath
+}  // namespace fastpath::single
 
 #endif

@@ -1,14 +1,19 @@
-"""The kernel language's vectors: as many floats as one of the machine's registers holds.
+"""The kernel language's vectors: one register of 512 bits, or two narrower ones.
+
+The two go through a formula side by side, so that each runs while the other waits for a result.
 
 Vectors take `+ - * /` and comparisons, also with a plain number on one side. A comparison gives a
 mask, which takes `& | ^ ~`. No operation is reordered or fused unless it is written so, and thus
 the same formula gives the same bits wherever it stands.
 
-This module declares the primitives. `vectors.hpp` and `numba_vectors.py` define them.
+This module declares the primitives. `vectors.hpp`, `twin_vectors.hpp` and
+`numba_vectors.py` define them.
 """
 
 from collections.abc import Callable
 from typing import Any
+
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from pytensor_fastpath.backends.language import Array
 
@@ -17,6 +22,8 @@ Mask = Any
 
 # The most lanes that a vector has on any machine.
 MAX_LANES = 16
+# How many running sums fit in the registers beside their operands. It bears on speed alone.
+ACCUMULATORS = 8 if __cpu_features__.get("AVX512F") or __cpu_features__.get("ASIMD") else 4
 
 
 def _declared(*arguments: Any) -> Any:

@@ -53,6 +53,7 @@ class Loop:
         self.tiles = tiles  # the terms that an earlier loop left in a tile
         self.before: list[str] = []
         self.inside: list[str] = []
+        self.totals: list[str] = []  # the names that it accumulates in
         self._names: dict[tuple[Term, str, str], str] = {}
 
     def assign(self, expression: str, varies: bool = True) -> str:
@@ -76,7 +77,8 @@ class Loop:
 
     def _expression(self, term: Term, at: At) -> str:
         if term in self.tiles:
-            loaded = f"load({self.tiles[term]}, {at.r} * pitch + j)"
+            column = "j" if "j" in term.axes else "0"  # or it stands before the loop over j
+            loaded = f"load({self.tiles[term]}, {at.r} * pitch + {column})"
             return f"{loaded} != 0.0" if term.op in CONDITIONS else loaded
         if term.op == "constant":
             return number(float(term.payload))

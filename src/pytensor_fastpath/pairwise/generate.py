@@ -31,8 +31,9 @@ from pytensor_fastpath.pairwise.terms import (
 _NAMESPACE = {**vars(language), **vars(vectors), **vars(vector_math), **vars(kernels)}
 _TILE = "i, rows, first, count, {}, pitch"
 _COLUMNS = "for j in range(0, count, lanes)"
-_REAL = "real = load(columns, j) < first + count"
-_ROWS = [At(str(r), f"row{r}") for r in range(ROWS)]
+# The rows of a tile whose sums are in registers at once. The next such group finds its columns in
+# the first-level cache.
+_GROUP = [At(f"(g + {r})", f"row{r}") for r in range(vectors.ACCUMULATORS)]
 # A narrower block would spend its time adding up the lanes of its rows' sums.
 _NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
 
@@ -41,6 +42,11 @@ _NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
 def generate(layout: Layout) -> Program:
     source = "\n".join(_Generator(layout).function())
     return specialise_source(source, _NAMESPACE, **vector_math.constants(layout.dtype))
+
+
+def _by_groups(lines: list[str]) -> list[str]:
+    rows = [f"{at.row} = min(i + {at.r}, n - 1)" for at in _GROUP]
+    return block(f"for g in range(0, {ROWS}, {len(_GROUP)})", rows + lines)
 
 
 def _length(place: Place) -> str:
@@ -230,8 +236,6 @@ class _Generator:
             groups.setdefault(frozenset(feature_leaves(sink.term)), {})[n] = sink
         for group in groups.values():
             lines += self._keeping_stage(group)
-        if self.looped_sums or groups:
-            lines[:0] = [f"{at.row} = min(i + {at.r}, n - 1)" for at in _ROWS]
         return [*search, *block("if live", lines)] if search else lines
 
     def _search(self, guard: Term) -> list[str]:
@@ -250,9 +254,9 @@ class _Generator:
             self._features(summand),
         )
         self.tiles[term], start = tile, number(IDENTITIES[reduction])
-        for at in _ROWS:
-            loop.inside.append(f"s{at.r} = {loop.accumulated(f's{at.r}', summand, at, reduction)}")
-        places = [(f"{tile}, {at.r} * pitch + j", f"s{at.r}") for at in _ROWS]
+        places = [(f"{tile}, {at.r} * pitch + j", f"sum_{at.row}") for at in _GROUP]
+        for at, (_, s) in zip(_GROUP, places, strict=True):
+            loop.inside.append(f"{s} = {loop.accumulated(s, summand, at, reduction)}")
         add = [f"{s} = {COMBINE[reduction].format(s, f'load({place})')}" for place, s in places]
         column = [
             *loop.before,
@@ -261,7 +265,9 @@ class _Generator:
             *block("if low > 0", add),
             *(f"store({place}, {s})" for place, s in places),
         ]
-        return block(f"for low in range(0, max({d}, 1), CHUNK)", block(_COLUMNS, column))
+        return block(
+            f"for low in range(0, max({d}, 1), CHUNK)", block(_COLUMNS, _by_groups(column))
+        )
 
     def _pair_stage(self, sinks: dict[int, Sink], carried: list[Term]) -> list[str]:
         """The formula, one row of the tile at a time."""
@@ -278,58 +284,77 @@ class _Generator:
         after = []
         for n, sink in reduced.items():
             for k in range(self.layout.unrolled(sink.term) if "k" in sink.kept else 1):
-                after += self._reduce(loop, n, sink, [At(k=str(k))], "real")
+                after += self._reduce(loop, n, sink, [At(k=str(k))])
         for tile, term in stores.items():
             loop.inside.append(f"store({tile}, r * pitch + j, {loop.value(term, At())})")
-        body = [_REAL, *loop.inside]
+        body, (saving, restoring) = loop.inside, self._without_spare_lanes(loop)
         if guard:
             zeros = [f"store({tile}, r * pitch + j, {number(0.0)})" for tile in stores]
             body = [*block(f"if any_lane({guard})", body), *block("else", zeros)]
-        row = ["row = i + r", *loop.before, *block(_COLUMNS, head + body), *after]
+        row = [
+            "row = i + r",
+            *loop.before,
+            *block(_COLUMNS, saving + head + body),
+            *restoring,
+            *after,
+        ]
         return block("for r in range(rows)", row) if sinks or carried else []
 
     def _keeping_stage(self, sinks: dict[int, Sink]) -> list[str]:
         """Sums over rows or columns for each of many features. The edges go row by row."""
         features = self._features(next(iter(sinks.values())).term)
 
-        def sums(rows: list[At], columns: str, mask: str | None) -> list[str]:
+        def sums(rows: list[At], columns: str, is_edge: bool) -> list[str]:
             loop = self._loop("j")
-            loop.inside += [_REAL] if mask else []
-            after = [
-                line for n, s in sinks.items() for line in self._reduce(loop, n, s, rows, mask)
-            ]
-            body = [*loop.before, *block(f"for j in range({columns}, lanes)", loop.inside), *after]
-            return block(f"for k in range({features})", body)
+            after = [line for n, s in sinks.items() for line in self._reduce(loop, n, s, rows)]
+            saving, restoring = self._without_spare_lanes(loop) if is_edge else ([], [])
+            inside = block(f"for j in range({columns}, lanes)", saving + loop.inside)
+            body = [*loop.before, *inside, *restoring, *after]
+            return block(f"for k in range({features})", body if is_edge else _by_groups(body))
 
-        edges = ["row = i + r", *sums([At()], "full, count", "real")]
+        edges = ["row = i + r", *sums([At()], "full, count", True)]
         return [
             f"full = count - count % lanes if rows == {ROWS} else 0",
-            *block("if full > 0", sums(_ROWS, "0, full", None)),
+            *block("if full > 0", sums(_GROUP, "0, full", False)),
             *block("for r in range(rows if full < count else 0)", edges),
         ]
 
-    def _reduce(
-        self, loop: Loop, n: int, sink: Sink, rows: list[At], mask: str | None
-    ) -> list[str]:
+    def _without_spare_lanes(self, loop: Loop) -> tuple[list[str], list[str]]:
+        """What starts each step of the loop and what follows it, to undo what the lanes past the
+        last column add to its totals. Masking every step would take a tenth of the time."""
+        if not loop.totals:
+            return [], []
+        saved = f"saved{len(self.setup)}"
+        self.setup.append(f"{saved} = workspace({len(loop.totals)} * MAX_LANES)")
+        places = {total: f"{saved}, {n} * MAX_LANES" for n, total in enumerate(loop.totals)}
+        saves = [f"store({place}, {total})" for total, place in places.items()]
+        restores = [
+            f"{total} = select(real, {total}, load({place}))" for total, place in places.items()
+        ]
+        real = "real = load(columns, count - count % lanes) < first + count"
+        return block("if j + lanes > count", saves), block(
+            "if count % lanes > 0", [real, *restores]
+        )
+
+    def _reduce(self, loop: Loop, n: int, sink: Sink, rows: list[At]) -> list[str]:
         """Take the sink's term in, for each of the rows. Returns what must follow the loop."""
 
-        def step(total: str, at: At) -> str:
-            new = loop.accumulated(total, sink.term, at, sink.reduction)
-            return f"select({mask}, {new}, {total})" if mask else new
-
         k = rows[0].k
-        if "j" in sink.kept:
+        if "j" in sink.kept:  # the lanes past the last column are never read
             place = f"sums{n}, {f'{k} * pitch + j' if 'k' in sink.kept else 'j'}"
             total = loop.assign(f"load({place})")
             for at in rows:
-                total = loop.assign(step(total, at))
+                total = loop.assign(loop.accumulated(total, sink.term, at, sink.reduction))
             loop.inside.append(f"store({place}, {total})")
             return []
         after = []
         for at in rows:
             total = f"total{next(self.numbers)}"
             loop.before.append(f"{total} = {number(IDENTITIES[sink.reduction])}")
-            loop.inside.append(f"{total} = {step(total, at)}")
+            loop.inside.append(
+                f"{total} = {loop.accumulated(total, sink.term, at, sink.reduction)}"
+            )
+            loop.totals.append(total)
             place = {"": "0", "i": at.row, "k": k}.get(
                 sink.kept
             ) or f"{at.row} * {self._features(sink.term)} + {k}"
