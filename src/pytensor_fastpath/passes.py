@@ -10,11 +10,14 @@ from pytensor.graph.features import ReplaceValidate
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
+from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
 from pytensor.link.basic import JITLinker
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Sum
 
 from pytensor_fastpath import compat, remarks, switch
+from pytensor_fastpath.patterns import op_of
 from pytensor_fastpath.remarks import Declined, Fired
 from pytensor_fastpath.rule import Backend, Context, Rule, Stage
 
@@ -95,25 +98,38 @@ class RulePass(GraphRewriter):
             if isinstance(outcome, Declined):
                 refusals[node, rule] = outcome
             elif isinstance(outcome, Fired):
-                changed = self._replace(node, context.fgraph, rule, outcome)
+                changed = self._replace(node, context, rule, outcome)
                 context.version += changed
                 return changed
         return False
 
-    def _replace(self, node: Apply, fgraph: FunctionGraph, rule: Rule, fired: Fired) -> bool:
+    def _replace(self, node: Apply, context: Context, rule: Rule, fired: Fired) -> bool:
+        fgraph = context.fgraph
         if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
             return False
         pairs = list(zip(fired.replaces or node.outputs, fired.outputs, strict=True))
         for old, new in pairs:
             if new.owner is not None:
                 copy_stack_trace(old, new)
+        leaking = _new_narrow_sums(fired.outputs, fgraph) if context.backend is Backend.JAX else []
         try:
             fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
         except InconsistencyError:
             return False  # it would overwrite an array that is still needed
+        for total in (x for x in leaking if x in fgraph.variables):
+            wide = total.owner.inputs[0].astype("float64").sum(total.owner.op.axis)
+            fgraph.replace(total, wide.astype("float32"), reason=f"fastpath_{rule.name}")
         if fired.message is not None:
             remarks.report(fgraph, rule.family, rule.name, fired, node.outputs[0])
         return True
+
+
+def _new_narrow_sums(outputs: Sequence[Variable], fgraph: FunctionGraph) -> list[Variable]:
+    """Where JAX has float64, stock's form of these returns that unless the graph casts them."""
+    if pytensor.config.floatX != "float64":
+        return []
+    new = (x for x in ancestors(outputs, fgraph.variables) if x not in fgraph.variables)
+    return [x for x in new if isinstance(op_of(x), Sum) and x.dtype == "float32"]
 
 
 def _awaits_logprob_inference(node: Apply) -> bool:

@@ -26,18 +26,7 @@ from tests.helpers import MODES, compiled, literal
 BACKENDS = (*MODES, "kernels")
 
 
-def _as_declared(result, variable):
-    return (
-        result.astype("float32")
-        if (result.dtype, variable.dtype) == ("float64", "float32")
-        else result
-    )
-
-
 def compiled_for(backend, inputs, outputs):
-    if backend == "jax":  # where stock leaves a float32 sum in float64
-        function = compiled(inputs, outputs, backend)
-        return lambda *values: map(_as_declared, function(*values), outputs)
     if backend != "kernels":
         return compiled(inputs, outputs, backend)
 
@@ -126,6 +115,10 @@ def fault(case, backend):
         if not (difference(got, written, single) or hides_a_nan(case, got, written, single)):
             return None
         stock = outcome(partial(compiled_for, backend), case)
+        if backend == "jax" and isinstance(got, list) and isinstance(stock, list):
+            # There stock leaves a float32 sum in float64. The declared dtype is right too.
+            sides = zip(got, stock, case.outputs, strict=True)
+            stock = [b.astype(x.dtype) if a.dtype == x.dtype else b for a, b, x in sides]
         if difference(got, stock, single) is None:
             return hides_a_nan(case, got, stock, single)
     # That is a fault in stock's rewrites, not an error that it means to raise.
@@ -138,8 +131,8 @@ def counting_rules():
     """In how many replacements each rule took part."""
     counts, replace = Counter(), RulePass._replace
 
-    def counted(self, node, fgraph, rule, fired):
-        counts[rule.name] += (done := replace(self, node, fgraph, rule, fired))
+    def counted(self, node, context, rule, fired):
+        counts[rule.name] += (done := replace(self, node, context, rule, fired))
         return done
 
     with patch.object(RulePass, "_replace", counted):

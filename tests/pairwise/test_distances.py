@@ -278,3 +278,8 @@ def test_polarization_that_is_not_clipped_or_not_complete_is_left_alone():
     assert not fires(pt.clip(-3 * (x @ y.T) + norms, 0, np.inf))
     assert not fires(pt.clip(-2 * (y @ x.T) + norms, 0, np.inf))
     assert fires(pt.clip(-2 * (x @ y.T) + norms, 0, np.inf))
+
+
+def test_a_sum_that_a_rule_makes_keeps_float32_on_jax(rng):
+    values = {like(v := rng.normal(size=(n, 8)).astype("float32")): v for n in (5, 4)}
+    assert not our_ops(check(values, [fastpath.sqdist(*values)], "jax"))
