@@ -117,19 +117,18 @@ class RulePass(GraphRewriter):
         except InconsistencyError:
             return False  # it would overwrite an array that is still needed
         for total in (x for x in leaking if x in fgraph.variables):
-            wide = total.owner.inputs[0].astype("float64").sum(total.owner.op.axis)
-            fgraph.replace(total, wide.astype("float32"), reason=f"fastpath_{rule.name}")
+            narrow = total.owner.inputs[0].sum(total.owner.op.axis, "float32", acc_dtype="float32")
+            fgraph.replace(total, narrow, reason=f"fastpath_{rule.name}")
         if fired.message is not None:
             remarks.report(fgraph, rule.family, rule.name, fired, node.outputs[0])
         return True
 
 
 def _new_narrow_sums(outputs: Sequence[Variable], fgraph: FunctionGraph) -> list[Variable]:
-    """Where JAX has float64, stock's form of these returns that unless the graph casts them."""
-    if pytensor.config.floatX != "float64":
-        return []
+    """Stock's JAX form adds these in float32, but returns the dtype of their accumulator."""
     new = (x for x in ancestors(outputs, fgraph.variables) if x not in fgraph.variables)
-    return [x for x in new if isinstance(op_of(x), Sum) and x.dtype == "float32"]
+    sums = (x for x in new if isinstance(op_of(x), Sum))
+    return [x for x in sums if x.dtype == x.owner.inputs[0].dtype == "float32"]
 
 
 def _awaits_logprob_inference(node: Apply) -> bool:
