@@ -390,10 +390,16 @@ def test_inverse_powers_of_distances(powers, rng):
     check(values, outputs)
 
 
-@pytest.mark.parametrize("side", [0, 1])
-def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng):
-    values = {like(v := rng.normal(size=shape)): v for shape in ((70, 20), (90, 20))}
-    x, y = values
-    both = x[:, None] + pt.zeros_like(y), pt.zeros_like(x)[:, None] + y
-    formula = pt.sin((both[side] ** 2).sum(-1)) * ((x[:, None] - y) ** 2).sum(-1)
-    assert "PairMap" in our_ops(check(values, with_gradient(formula.sum(0) / 999, x, y), backend))
+def test_a_sum_over_features_that_is_the_same_in_every_column(backend, rng):
+    values = {like(v := rng.normal(size=shape)): v for shape in ((70, 20), (70,), (90,))}
+    x, a, b = values
+    total = pt.sin((x[:, None] * (a[:, None] - b)[..., None]).sum(-1)).sum(0)
+    assert "PairMap" in our_ops(check(values, [total], backend))
+
+
+def test_a_maximum_is_found_again_after_a_product_from_outside(backend, rng):
+    values = {like(v := rng.normal(size=shape)): v for shape in ((170, 3), (90, 3), (90,))}
+    x, y, offsets = values
+    d = ((x[:, None] - y) ** 2).sum(-1)
+    least = (pt.sin(d) + pt.log1p(d) + offsets / 7).min(1)
+    assert "PairMap" in our_ops(check(values, with_gradient(least, x, offsets), backend))

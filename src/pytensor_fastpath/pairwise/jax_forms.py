@@ -32,10 +32,21 @@ from pytensor_fastpath.pairwise.terms import (
 _PAIRS_A_TILE = 2**18
 # XLA vectorises sums written out as additions, and is several times slower at reducing an axis.
 _UNROLLED = 16
+_PRODUCTS = ("mul", "sqr", "div")
+_ARITHMETIC = (*_PRODUCTS, "add", "sub")
 
 
 def _frozen_unless(condition: Any, x: Any) -> Any:
     return jnp.where(condition, x, jax.lax.stop_gradient(x))
+
+
+def _rounded(x: Any) -> Any:
+    """XLA would fuse a product into a sum in one pass, and perhaps not in another."""
+    return jnp.where(x == x, x, jnp.nan)
+
+
+def _may_fuse(term: Term) -> bool:
+    return term.op not in (*_PRODUCTS, "add", "sub", "constant")
 
 
 def _is_given(term: Term) -> bool:
@@ -78,11 +89,15 @@ class _Tile(evaluate.Tile):
         return value
 
     def apply(self, term: Term, args: list[Any]) -> Any:
+        if term not in self.layout.compared or term.op in CONDITIONS:
+            return super().apply(term, args)
+        # Any operand may end in a product, even one from outside or in a library's function.
+        operands = zip(term.args, args, strict=True)
+        args = [
+            _rounded(x) if term.op in _ARITHMETIC and _may_fuse(arg) else x for arg, x in operands
+        ]
         value = super().apply(term, args)
-        if term.op in ("mul", "sqr") and term in self.layout.compared:
-            # XLA would fuse the product into a sum in one pass, and perhaps not in another.
-            return jnp.where(value == value, value, jnp.nan)
-        return value
+        return _rounded(value) if term.op in _PRODUCTS else value
 
     def over_features(self, summand: Term, reduction: str) -> Any:
         if self.layout.unrolled(summand):
