@@ -398,8 +398,8 @@ def test_a_sum_over_features_that_is_the_same_in_every_column(backend, rng):
 
 
 def test_a_maximum_is_found_again_after_a_product_from_outside(backend, rng):
-    values = {like(v := rng.normal(size=shape)): v for shape in ((170, 3), (90, 3), (90,))}
-    x, y, offsets = values
+    values = {like(v := rng.normal(size=shape)): v for shape in ((33, 3), (70, 3), (70,), (33,))}
+    x, y, offsets, scales = values
     d = ((x[:, None] - y) ** 2).sum(-1)
-    least = (pt.sin(d) + pt.log1p(d) + offsets / 7).min(1)
-    assert "PairMap" in our_ops(check(values, with_gradient(least, x, offsets), backend))
+    most = (d / (2 + offsets**2) * scales[:, None] + offsets / 7).max(1)
+    assert "PairMap" in our_ops(check(values, with_gradient(most, x, offsets), backend))
