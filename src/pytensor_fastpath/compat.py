@@ -33,6 +33,7 @@ else:
 # Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
 NUMBA_COPIES_REVERSED = _OLD
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
+IfElse = import_module("pytensor.ifelse" if _OLD else "pytensor.conditional.op").IfElse
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
 
 # Whether a scan of no steps raises if only its last state is read.

@@ -94,7 +94,7 @@ def hides_a_nan(case, got, expected, single):
         return None
 
     def at_mended(results):
-        return [x[where] for x, where in zip(results, mended, strict=True)]
+        return [x[where] + np.zeros(1) for x, where in zip(results, mended, strict=True)]  # wide
 
     for number in (0.7, -99, 99):  # a NaN that is only compared acts like one of the extremes
         values = {

@@ -1,6 +1,7 @@
 """Random graphs that mix and nest the spellings of every family, with their near misses."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -254,6 +255,23 @@ class Builder:
             whole=lambda: self.keys(n, self.pick("int64", "int32"), 0)[::-1].cumsum()[::-1] % 7 * x,
         )
 
+    def lookup(self, n):
+        """A step that indexes a table by what it makes of its own data."""
+        table, scale, fixed = self.floats(4, n, 3), self.floats(), np.array([[2], [0], [2]])
+        read = self.choose(
+            row=lambda: lambda g: table[g][:, 0],
+            apart=lambda: lambda g: table[g, :, g],
+            last=lambda: lambda g: table[1:, :, g].sum(0),
+            many=lambda: lambda g: table[pt.stack([g, -g, g])].sum((0, 2)),
+            mixed=lambda: lambda g: table[pt.stack([g, 1]), :, fixed].sum((0, 1)),
+            scaled=lambda: lambda g: (pt.exp(table / 3) * scale).T[g, :, 2],
+            sliced=lambda: lambda g: (table * g)[g, :, 1:][:, g % 2],
+            sliced_apart=lambda: lambda g: (table + g)[1:, :, pt.stack([g, 0])].sum((0, 2)),
+            same=lambda: lambda g: table[3, :, 1] * g,
+            written=lambda: lambda g: table[g, :, 1].set(scale).sum((0, 2)),
+        )
+        return lambda x, t: pt.sin(read((t > 0).astype("int64") - 2 * (t < -0.5)) * x)
+
     def loop(self, n, m, family):
         X, y, w = self.floats(m, n), self.vector(m), self.vector(n)
         step = self.choose(
@@ -263,6 +281,10 @@ class Builder:
             fixed=lambda: lambda x, t: w**2,
             nested=lambda: lambda x, t: scan(lambda a: pt.cos(a * t), [x[:3]]).sum() * w,
             branch=lambda: lambda x, t: ifelse(x.sum() > 0, x * w, x - t),
+            looked_up=lambda: self.lookup(n),
+            looked_up_twice=lambda: partial(
+                lambda f, g, x, t: f(x, t) * g(x, t), self.lookup(n), self.lookup(n)
+            ),
         )
         options = self.pick({}, {}, {"go_backwards": True}, {"n_steps": (m + 1) // 2})
         start = w.astype("float64")

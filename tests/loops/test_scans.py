@@ -121,6 +121,59 @@ def test_gradients_store_no_steps(backend, rng):
     assert_same(fn(points, scales), [steps.sum() / 2, ((1 - steps**2) * products).sum((0, 1)) / 2])
 
 
+LOOKUPS = {
+    "row": lambda u, s, g: u[g].sum(0),
+    "column": lambda u, s, g: u[:3, g, 1],
+    "two labels": lambda u, s, g: u[g, -g],
+    "labels apart": lambda u, s, g: u[g, :2, g % 3],
+    "in turn": lambda u, s, g: u[g][1],
+    "several": lambda u, s, g: u[pt.stack([g, 2, g]), 1].sum(0),
+    "twice": lambda u, s, g: u[g, 0] * u[-g, 1],
+    "the same entry": lambda u, s, g: u[3, 1] * g,
+    "scaled": lambda u, s, g: (pt.exp(u) * s).T[:, 1, g],
+}
+
+
+def lookups(rng, name):
+    table, labels = rng.normal(size=(40, 41, 3)), rng.integers(-39, 40, size=50)
+    values = {like(x): x for x in (table, rng.normal(size=()), labels)}
+    u, s, groups = values
+    steps = scan(
+        lambda g, u, s: pt.sin(LOOKUPS[name](u, s, g)).sum(), [groups], non_sequences=[u, s]
+    )
+    total = steps.sum() * s
+    return values, [total, *pt.grad(total, [u, s])]
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_the_gradient_of_a_lookup_makes_no_table_for_each_step(name, rng):
+    fn = check(*lookups(rng, name))
+    assert not scans(fn)
+    assert "Chunked" not in our_ops(fn)
+    assert largest_array(fn) <= 50 * 41 * 3
+
+
+@pytest.mark.parametrize("name", ["row", "labels apart"])
+def test_lookups_on_each_backend(name, backend, rng):
+    check(*lookups(rng, name), backend)
+
+
+def test_a_step_may_slice_its_own_row_beside_a_label(any_backend, rng):
+    values = {like(x): x for x in (rng.normal(size=(7, 3, 4, 5)), rng.integers(-3, 3, size=7))}
+    X, labels = values
+    steps = scan(lambda x, g: x[g, 1:3, g] @ x[:2, pt.stack([g, 1, g]), 0], [X, labels])
+    assert not scans(check(values, with_gradient(steps, X), any_backend))
+
+
+def test_a_step_that_writes_out_of_bounds_raises():
+    labels = pt.lvector()
+    counts = scan(lambda g: pt.zeros(3)[g].inc(1.0), [labels]).sum(0)
+    fn = compiled([labels], counts, "numba")
+    assert_same([fn([2, -1, 0])], [np.array([1.0, 0, 2])])
+    with pytest.raises(IndexError):
+        fn([3])
+
+
 def test_jax_stores_no_steps_in_reverse_mode():
     X, w = pt.matrix(shape=(20_000, 50)), pt.vector(shape=(50,))
     fn = get_jaxified_graph([X, w], [scan(lambda x: pt.sin(pt.outer(x, w).cumsum(1)), [X]).sum()])

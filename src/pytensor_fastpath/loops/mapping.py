@@ -13,6 +13,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.loops.ops import CHUNK_ENTRIES, Chunked
 from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.steps import NotVectorisable, Steps, read_steps, rebound
+from pytensor_fastpath.loops.totals import Totals
 from pytensor_fastpath.loops.uses import Clients, absorb, uses_of_trace
 from pytensor_fastpath.loops.vectorise import Batch
 
@@ -35,15 +36,16 @@ class Mapping:
         self.whole.add(list(self.values.values()))
         self.summed = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.reduced})
         self.stacked = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.others})
-        self._at_once = self._results(self.whole)
+        self._totals = Totals(self.whole)
+        self._at_once = self._results(self._totals)
 
-    def _results(self, batch: Batch) -> list[Variable]:
-        return [*map(batch.total, self.summed), *map(batch.stacked, self.stacked)]
+    def _results(self, totals: Totals) -> list[Variable]:
+        return [*map(totals.of, self.summed), *map(totals.batch.stacked, self.stacked)]
 
     def _temporaries(self) -> list[Variable]:
         """The arrays with a row for each step that are neither views nor results."""
         stacks, sources = self._at_once[len(self.summed) :], list(self.steps.sequences.values())
-        needed = set(ancestors([*self.whole.built, *stacks], blockers=sources)) - {
+        needed = set(ancestors([*self._totals.built, *stacks], blockers=sources)) - {
             *sources,
             *stacks,
         }
@@ -70,7 +72,7 @@ class Mapping:
         batch = Batch(dict(zip(sequences, rows, strict=True)), rows[0].shape[0])
         batch.add([*self.summed, *self.stacked])
         # Numba adds to an array in place only if it has an axis.
-        outputs = [x[None] if n < n_sums else x for n, x in enumerate(self._results(batch))]
+        outputs = [x[None] if n < n_sums else x for n, x in enumerate(self._results(Totals(batch)))]
         outside = {x: x.type() for x in _from_outside(outputs, rows)}
         inputs = [step.type(), *rows, *outside.values()]
         op = Chunked(inputs, rebound(outputs, outside), len(rows), n_sums, on_unused_input="ignore")
