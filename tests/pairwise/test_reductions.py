@@ -146,11 +146,12 @@ def test_vector_functions_are_accurate_everywhere(dtype, backend, rng):
     low, high = np.log(float(limits.smallest_subnormal)), np.log(float(limits.max))
     exponents = np.r_[rng.uniform(low - 2, high + 1, 20_000), rng.normal(size=20_000), high, low]
     a, b = pt.vector(dtype=dtype), pt.vector(dtype=dtype)
-    functions = ("exp", "log", "log1p", "tanh")
+    functions = ("exp", "log", "log1p", "tanh", "sin", "cos")
+    quarter_turns = np.pi / 2 * np.r_[-300:300, np.geomspace(300, 2**41, 3000).round()]
     fn = compiled([a, b], [getattr(pt, name)(a[:, None] - b) for name in functions], backend)
     assert our_ops(fn) == {"PairMap"}
     with np.errstate(all="ignore"):
-        points = np.r_[edges, exponents, np.exp(exponents)].astype(dtype)
+        points = np.r_[edges, exponents, np.exp(exponents), quarter_turns].astype(dtype)
         for name, got in zip(functions, fn(np.zeros(1, dtype), -points), strict=True):
             exact = getattr(np, name)(points.astype(np.longdouble))
             rounded, finite = exact.astype(dtype), np.isfinite(exact.astype(dtype))

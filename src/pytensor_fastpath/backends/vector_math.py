@@ -1,7 +1,7 @@
-"""`exp`, `log` and their relatives for vectors, in the kernel language.
+"""`exp`, `log`, `sin` and their relatives for vectors, in the kernel language.
 
-`exp` and `log` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities, NaN and
-subnormal numbers.
+`exp`, `log`, `sin` and `cos` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities,
+NaN and subnormal numbers.
 """
 
 from typing import Any
@@ -13,6 +13,8 @@ from pytensor_fastpath.backends.vectors import (
     Vector,
     any_lane,
     fused,
+    lanewise_cos,
+    lanewise_sin,
     magnitude,
     select,
     shift_from_exponent,
@@ -20,7 +22,7 @@ from pytensor_fastpath.backends.vectors import (
 )
 
 INFINITY, NOT_A_NUMBER = float("inf"), float("nan")
-LOG2_E, SQRT_2 = 1.4426950408889634, 1.4142135623730951
+LOG2_E, SQRT_2, PI = 1.4426950408889634, 1.4142135623730951, 3.141592653589793
 
 
 class Given(Constants):
@@ -34,25 +36,53 @@ class Given(Constants):
     overflow: float  # and infinite at this
     ordinary: float  # up to this size, exp is a normal number
     tiny: float  # a little above the subnormal numbers
+    # pi / 2 in four parts. The first three have exact products with a count of quarter turns,
+    quarter_1: float
+    quarter_2: float
+    quarter_3: float
+    quarter_4: float
+    split: float  # once that is cut into a multiple of this and a rest.
+    reducible: float  # larger angles go to the C library
 
 
 _FORMATS = {
-    "float64": (
-        2.0**52,
-        1023.0,
-        0.6931471803691238,
-        1.9082149292705877e-10,
-        -746.0,
-        710.0,
-        700.0,
-        1e-300,
-    ),
-    "float32": (2.0**23, 127.0, 0.693359375, -2.1219444005469057e-4, -104.0, 89.0, 86.0, 1e-36),
+    "float64": {
+        "unit": 2.0**52,
+        "bias": 1023.0,
+        "ln2_high": 0.6931471803691238,
+        "ln2_low": 1.9082149292705877e-10,
+        "underflow": -746.0,
+        "overflow": 710.0,
+        "ordinary": 700.0,
+        "tiny": 1e-300,
+        "quarter_1": 1.570796251296997,
+        "quarter_2": 7.549789415861596e-08,
+        "quarter_3": 5.390302529957765e-15,
+        "quarter_4": 3.2820035428735005e-22,
+        "split": 2.0**24,
+        "reducible": 2.0**40,
+    },
+    "float32": {
+        "unit": 2.0**23,
+        "bias": 127.0,
+        "ln2_high": 0.693359375,
+        "ln2_low": -2.1219444005469057e-4,
+        "underflow": -104.0,
+        "overflow": 89.0,
+        "ordinary": 86.0,
+        "tiny": 1e-36,
+        "quarter_1": 1.5703125,
+        "quarter_2": 0.00048351287841796875,
+        "quarter_3": 3.1385570764541626e-07,
+        "quarter_4": 6.077100506506192e-11,
+        "split": 2.0**11,
+        "reducible": 2.0**16,
+    },
 }
 
 
 def constants(dtype: str) -> dict[str, Any]:
-    return dict(zip(Given.__annotations__, (np.dtype(dtype), *_FORMATS[dtype]), strict=True))
+    return {"dtype": np.dtype(dtype), **_FORMATS[dtype]}
 
 
 @inlined
@@ -158,3 +188,46 @@ def vector_minimum(a: Vector, b: Vector) -> Vector:
 @inlined
 def vector_softplus(x: Vector) -> Vector:
     return select(x > 0.0, x, 0.0) + vector_log1p(vector_exp(-magnitude(x)))
+
+
+@inlined
+def _sine_of_moderate(x: Vector, ahead: float) -> Vector:
+    """sin(x + ahead * pi / 2). The compilers share all but the last lines between sin and cos."""
+    whole = _nearest_whole(x, 2.0 / PI)
+    high = _nearest_whole(whole, 1.0 / Given.split) * Given.split
+    low = whole - high
+    r = fused(low, -Given.quarter_1, fused(high, -Given.quarter_1, x))
+    r = fused(low, -Given.quarter_2, fused(high, -Given.quarter_2, r))
+    r = fused(low, -Given.quarter_3, fused(high, -Given.quarter_3, r))
+    r = fused(whole, -Given.quarter_4, r)
+    z = r * r
+    fourth = z * z
+    # The Taylor series, in pairs of terms.
+    odd = fused(z, 1.0 / 362880.0, -1.0 / 5040.0)
+    even = fused(z, -1.0 / 3628800.0, 1.0 / 40320.0)
+    if Given.dtype == np.float64:
+        tail = fused(z, 1.0 / 355687428096000.0, -1.0 / 1307674368000.0)
+        tail = fused(tail, fourth, fused(z, 1.0 / 6227020800.0, -1.0 / 39916800.0))
+        odd = fused(tail, fourth, odd)
+        tail = fused(z, -1.0 / 87178291200.0, 1.0 / 479001600.0)
+        even = fused(fused(fourth, 1.0 / 20922789888000.0, tail), fourth, even)
+    sine = fused(fused(odd, fourth, fused(z, 1.0 / 120.0, -1.0 / 6.0)), r * z, r)
+    even = fused(even, fourth, fused(z, -1.0 / 720.0, 1.0 / 24.0))
+    cosine = fused(fused(even, z, -0.5), z, 1.0)
+    quadrant = fused(_nearest_whole(whole + ahead, 0.25), -4.0, whole + ahead)  # from -2 to 2
+    size = magnitude(quadrant)
+    return select(size == 1.0, cosine * quadrant, sine * (1.0 - size))
+
+
+@inlined
+def vector_sin(x: Vector) -> Vector:
+    result = select(x == 0.0, x, _sine_of_moderate(x, 0.0))
+    is_huge = magnitude(x) > Given.reducible
+    return select(is_huge, lanewise_sin(x), result) if any_lane(is_huge) else result
+
+
+@inlined
+def vector_cos(x: Vector) -> Vector:
+    result = _sine_of_moderate(x, 1.0)
+    is_huge = magnitude(x) > Given.reducible
+    return select(is_huge, lanewise_cos(x), result) if any_lane(is_huge) else result

@@ -57,3 +57,5 @@ LIBRARY = {
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), 1),
     **dict.fromkeys(("pow", "atan2", "fmod"), 2),
 }
+lanewise_sin: Callable[[Vector], Vector] = _declared
+lanewise_cos: Callable[[Vector], Vector] = _declared

@@ -2,9 +2,9 @@
 
 from pytensor_fastpath.backends.vectors import LIBRARY
 
-# Ops that run lane by lane, no faster than in stock, and those that gain from vectors.
-LIBRARY_CALLS = frozenset(LIBRARY) - {"floor", "ceil", "trunc", "rint"}
-VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid", "tanh"))
+# Ops that gain from vectors, and those that run lane by lane, no faster than in stock.
+VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid", "tanh", "sin", "cos"))
+LIBRARY_CALLS = frozenset(LIBRARY) - VECTOR_CALLS - {"floor", "ceil", "trunc", "rint"}
 
 # Below this many pairs, times features, setting up the loop costs more than it saves.
 MIN_WORK = 2**12

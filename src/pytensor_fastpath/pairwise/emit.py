@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytensor_fastpath.backends.vectors import LIBRARY
+from pytensor_fastpath.pairwise.costs import VECTOR_CALLS
 from pytensor_fastpath.pairwise.layout import Layout
 from pytensor_fastpath.pairwise.terms import CONDITIONS, OVER_FEATURES, Term
 
@@ -13,9 +14,9 @@ _SPELLINGS = {
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}"},
     **{"sqr": "{0} * {0}", "abs": "magnitude({})", "sqrt": "root({})"},
     **{"switch": "select({}, {}, {})", "number": "select({}, 1.0, 0.0)"},
-    **{name: f"vector_{name}({{}})" for name in ("exp", "log", "log1p", "softplus", "tanh")},
     **{name: f"vector_{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     **{name: f"lanewise_{name}({', '.join(['{}'] * n)})" for name, n in LIBRARY.items()},
+    **{name: f"vector_{name}({{}})" for name in VECTOR_CALLS},
     "sigmoid": "1.0 / (1.0 + vector_exp(-{}))",
 }
 COMBINE = {"sum": "{} + {}", "max": _SPELLINGS["maximum"], "min": _SPELLINGS["minimum"]}
