@@ -186,3 +186,12 @@ def test_other_bad_arguments():
 def test_the_wrong_kind_of_object(tool, target):
     with pytest.raises(TypeError, match=f"{tool.__name__} takes a PyMC model"):
         tool(target)
+
+
+def test_an_error_says_which_side_raised_it():
+    i, w = pt.lvector("i"), pt.vector("w", shape=(40,))
+    with pytest.raises(IndexError, match="with the plugin off"):
+        fastpath.verify(pt.eye(40)[i] @ w, PYTHON, {i: [40]})
+    broken = patch.object(Gather, "perform", side_effect=ValueError)
+    with broken, pytest.raises(ValueError, match="with the plugin on"):
+        fastpath.verify(pt.eye(40)[i] @ w, PYTHON, {i: [4]})

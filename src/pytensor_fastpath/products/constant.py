@@ -154,6 +154,6 @@ def _refusal(plan: Plan, use: Use) -> Declined | None:
         return Declined(
             "columns are constant but for a few entries, and splitting that constant off would "
             "lose digits",
-            "centre those columns",
+            "if they are covariates, centre those columns",
         )
     return Declined("the matrix is too small or too full for a sparse product to be faster")

@@ -44,7 +44,10 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     if isinstance(matrix, Constant) or scalar_op_of(matrix) is not None:
         return None
     if matrix.dtype != "bool":
-        return _missed_structure(matrix, "pass its labels or booleans instead")
+        return _missed_structure(
+            matrix,
+            "pass its labels or booleans, as a NumPy array (PyMC casts a DataFrame to floats)",
+        )
     if use.context.backend is Backend.JAX or use.dtype not in FLOATS:
         return _missed_structure(matrix, "pass the labels instead")
     if use.vectors is None or use.vectors > costs.MASK_MAX_VECTORS:

@@ -97,7 +97,17 @@ def verify(
         }
         outputs += _gradients(outputs, inputs)
     point = _point(inputs, {} if values is None else values, defaults)
-    off, on = (_Side(state, model, outputs, point, resolved) for state in (False, True))
+    sides = []
+    for state, name in (
+        (False, "off, so it is not the cause"),
+        (True, "on, though not with it off"),
+    ):
+        try:
+            sides.append(_Side(state, model, outputs, point, resolved))
+        except Exception as error:
+            error.add_note(f"verify: this failed with the plugin {name}.")
+            raise
+    off, on = sides
 
     precision = _precision(off.graph)
     epsilon, tolerance = float(np.finfo(precision).eps), _TOLERANCES[precision]
