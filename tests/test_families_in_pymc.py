@@ -126,9 +126,9 @@ def test_listed_pairs_and_a_recurrence_are_sampled(sampler):
     with pm.Model() as model:
         b = pm.Normal("b", shape=4)
         mask = pt.eq(pm.Data("keys", keys)[:, None], pm.Data("others", others))
-        _, terms = pytensor.scan(
-            step, [pm.Data("u", u), pt.as_tensor(v)], [np.float64(0), None], return_updates=False
-        )
+        sequences, starts = [pm.Data("u", u), pt.as_tensor(v)], [np.float64(0), None]
+        # PyTensor 2.38 must know the number of steps.
+        _, terms = pytensor.scan(step, sequences, starts, n_steps=N, return_updates=False)
         totals = [
             ((b[0] * u)[:, None] * v)[mask].sum(),
             (b[1] * v)[mask.nonzero()[1]].sum(),

@@ -38,6 +38,8 @@ CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.bla
 
 # Whether a scan of no steps raises if only its last state is read.
 LAST_STATE_NEEDS_A_STEP = _OLD
+# Whether `x[labels].inc(y)` raises if there turns out to be just one label.
+SCATTER_NEEDS_TWO_LABELS = _OLD
 
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()

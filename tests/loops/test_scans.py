@@ -158,6 +158,14 @@ def test_lookups_on_each_backend(name, backend, rng):
     check(*lookups(rng, name), backend)
 
 
+def test_a_lookup_takes_any_number_of_steps(rng):
+    u, groups, table = pt.dmatrix(), pt.lvector(), rng.normal(size=(4, 3))
+    total = scan(lambda g, u: (u[g] ** 2).sum(), [groups], non_sequences=[u]).sum()
+    fn = compiled([u, groups], [pt.grad(total, u)])
+    for labels in (np.arange(0), np.array([2]), np.array([2, 0, 2])):
+        assert_same(fn(table, labels), [2 * table * np.bincount(labels, minlength=4)[:, None]])
+
+
 def test_a_step_may_slice_its_own_row_beside_a_label(any_backend, rng):
     values = {like(x): x for x in (rng.normal(size=(7, 3, 4, 5)), rng.integers(-3, 3, size=7))}
     X, labels = values

@@ -80,8 +80,13 @@ class Totals:
     def _scattered(self, node: Apply) -> Variable:
         batch, start = self.batch, self.of(node.inputs[0])
         amounts = batch.stacked(node.inputs[1])
-        self.built += [amounts, *(batch.varying[x] for x in node.inputs[2:] if x in batch.varying)]
-        return Selection(node, start, batch.value, batch.varying).write(amounts.astype(start.dtype))
+        labels = {x: batch.varying[x] for x in node.inputs[2:] if x in batch.varying}
+        self.built += [amounts, *labels.values()]
+        if compat.SCATTER_NEEDS_TWO_LABELS and amounts.type.shape[0] is None:
+            amounts = pt.concatenate([amounts, pt.zeros_like(amounts[:1])])
+            labels = {x: pt.concatenate([rows, rows[:1]]) for x, rows in labels.items()}
+        selection = Selection(node, start, lambda x: labels.get(x, batch.value(x)), labels)
+        return selection.write(amounts.astype(start.dtype))
 
     def _over_rows(self, x: Variable, wide: str) -> Variable:
         op, inputs = op_of(x), x.owner.inputs if x.owner else []
