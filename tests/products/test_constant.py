@@ -212,3 +212,10 @@ def test_random_mixtures(seed):
     matrix = rng.permutation(np.hstack([dummies(400), *blocks]), axis=1)
     x = pt.dvector()
     assert our_ops(check({x: rng.normal(size=matrix.shape[1])}, with_gradient(matrix @ x, x)))
+
+
+@pytest.mark.parametrize("rows", [12, 3000])
+def test_a_float16_matrix(rows, rng):
+    slopes = np.eye(40)[rng.integers(40, size=rows)] * rng.normal(size=(rows, 1))
+    w = pt.vector(shape=(40,))
+    check({w: rng.normal(size=40)}, with_gradient(pt.dot(slopes.astype("float16"), w), w))

@@ -85,6 +85,8 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
         differs[:, dense] = False
     row, column = _nonzero(differs)
     values = matrix[row, column]
+    if values.dtype == "float16":  # which SciPy's sparse matrices refuse
+        values = values.astype("float32")
     if not entries_only:  # differences from an offset must not wrap or round
         values, offsets = values.astype("float64"), offsets.astype("float64")
     refused = np.zeros(k, bool)
