@@ -30,6 +30,8 @@ else:
 
     INDEX_READS = (subtensor.AdvancedSubtensor,)
 
+INDEX_WRITES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+
 # Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
 NUMBA_COPIES_REVERSED = _OLD
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
@@ -96,7 +98,7 @@ def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[A
 
 def indices_of(node: Apply) -> list[Any]:
     """The index of an indexing node as the user wrote it: variables, and slices of them."""
-    writes = isinstance(node.op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor)
+    writes = isinstance(node.op, INDEX_WRITES)
     inputs = node.inputs[2 if writes else 1 :]
     if hasattr(node.op, "idx_list"):
         return list(subtensor.indices_from_subtensor(inputs, node.op.idx_list))

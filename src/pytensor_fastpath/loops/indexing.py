@@ -39,7 +39,7 @@ class Selection:
             if isinstance(part, slice):
                 return slice(*map(value, (part.start, part.stop, part.step)))
             # Plain indexing checks its bounds, and Numba's fused indexing does not.
-            checked = WrapLabels(clamps=not hasattr(self.op, "set_instead_of_inc"))
+            checked = WrapLabels(clamps=not isinstance(self.op, compat.INDEX_WRITES))
             labels = checked(pt.as_tensor(value(part)), source.shape[axis + is_stack])
             return _padded(labels, ndim) if part in varying else labels
 

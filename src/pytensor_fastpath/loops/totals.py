@@ -12,7 +12,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, wide_dtype
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.loops.indexing import Selection, has_only_labels
-from pytensor_fastpath.loops.vectorise import WRITES, Batch
+from pytensor_fastpath.loops.vectorise import Batch
 from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
 
 _LINEAR_IN_FIRST = (DimShuffle, Sum, Reshape, SpecifyShape, Subtensor, *compat.INDEX_READS)
@@ -29,7 +29,9 @@ class Totals:
         self._written: set[Variable] = set()
         for x in batch.varying:  # operands come first
             terms = self._linear_in(x) if x.owner else []
-            if terms and (isinstance(x.owner.op, WRITES) or self._written.intersection(terms)):
+            if terms and (
+                isinstance(x.owner.op, compat.INDEX_WRITES) or self._written.intersection(terms)
+            ):
                 self._written.add(x)
 
     def of(self, x: Variable) -> Variable:
@@ -54,7 +56,7 @@ class Totals:
         """The operands that `out` is linear in, if its others are the same in every step."""
         node, inputs = out.owner, out.owner.inputs
         varying, scalar_op = [x for x in inputs if x in self.batch.varying], scalar_op_of(out)
-        if isinstance(node.op, WRITES):
+        if isinstance(node.op, compat.INDEX_WRITES):
             is_fixed = not any(x in varying for x in inputs[2:])
             terms = inputs[:2] if is_fixed or _only_adds(node) else []
         elif isinstance(scalar_op, ps.Add | ps.Sub | ps.Neg | ps.Cast | ps.Identity):
@@ -69,7 +71,9 @@ class Totals:
 
     def _applied_once(self, node: Apply) -> Variable:
         batch, terms = self.batch, self._linear_in(node.outputs[0])
-        if isinstance(node.op, WRITES) and any(x in batch.varying for x in node.inputs[2:]):
+        if isinstance(node.op, compat.INDEX_WRITES) and any(
+            x in batch.varying for x in node.inputs[2:]
+        ):
             return self._scattered(node)
         inputs = [self.of(x) if x in terms else batch.value(x) for x in node.inputs]
         if isinstance(scalar_op_of(node.outputs[0]), ps.Cast):

@@ -13,7 +13,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
-from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subtensor
+from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
@@ -23,8 +23,7 @@ from pytensor_fastpath.loops.steps import NotVectorisable
 from pytensor_fastpath.patterns import along, op_of, shape_of
 
 _SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
-WRITES = (IncSubtensor, AdvancedIncSubtensor)
-_INDEXED = (Subtensor, *WRITES, *compat.INDEX_READS)
+_INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)
 # Vectorised, these take no length as a value, which JAX would trace.
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
 
@@ -113,7 +112,7 @@ class Batch:
         masks = [x for x in index if getattr(x, "dtype", None) == "bool"]
         if any(isinstance(x, Variable) and x in self.varying for x in bounds + masks):
             raise NotVectorisable("a shape differs from step to step")
-        source, writes = node.inputs[0], isinstance(node.op, WRITES)
+        source, writes = node.inputs[0], isinstance(node.op, compat.INDEX_WRITES)
         if any(x in self.varying for x in node.inputs[1 + writes :]) and has_only_labels(node):
             if not writes and source not in self.varying:
                 return Selection(node, inputs[0], self.value, self.varying).read()

@@ -46,7 +46,7 @@ def _rounded(x: Any) -> Any:
 
 
 def _may_fuse(term: Term) -> bool:
-    return term.op not in (*_PRODUCTS, "add", "sub", "constant")
+    return term.op not in (*_ARITHMETIC, "constant")
 
 
 def _is_given(term: Term) -> bool:
