@@ -404,3 +404,12 @@ def test_a_maximum_is_found_again_after_a_product_from_outside(backend, rng):
     d = ((x[:, None] - y) ** 2).sum(-1)
     most = (d / (2 + offsets**2) * scales[:, None] + offsets / 7).max(1)
     assert "PairMap" in our_ops(check(values, with_gradient(most, x, offsets), backend))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng):
+    values = {like(v := rng.normal(size=shape)): v for shape in ((70, 20), (90, 20))}
+    x, y = values
+    both = x[:, None] + pt.zeros_like(y), pt.zeros_like(x)[:, None] + y
+    formula = pt.sin((both[side] ** 2).sum(-1)) * ((x[:, None] - y) ** 2).sum(-1)
+    assert "PairMap" in our_ops(check(values, with_gradient(formula.sum(0) / 999, x, y), backend))
