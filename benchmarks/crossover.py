@@ -1,105 +1,202 @@
-"""The measurements behind the rules' thresholds.
+"""The measurement behind each threshold in a `costs.py`.
 
-The first table forces each rule to fire, around the size at which it starts to. The second gives
-the prices in `products/costs.py`: the time of a product and its transpose, per label or per stored
-entry, over stock's time per entry of a dense matrix that fits in the cache.
+A row is a size near the threshold, with the speed-up over stock when the threshold is 0 and when
+it is huge. `python benchmarks/crossover.py [BACKEND ...] NAME ...` takes only those thresholds.
 """
 
-from contextlib import ExitStack
+import sys
 from functools import partial
+from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
-from pairwise import gaussian_sum
-from scipy import sparse
+from scipy.linalg import block_diag
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
-from pytensor_fastpath.cumulative import steps
-from pytensor_fastpath.joins import masks
-from pytensor_fastpath.pairwise import costs
-from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
+from pytensor_fastpath.pairwise.generate import generate
+from pytensor_fastpath.pairwise.ops import _layout
 
-N, K = 4000, 40
-
-
-def csr(entries):
-    columns = labels(N * entries, K)
-    return sparse.csr_array((normal(N * entries), columns, np.arange(N + 1) * entries), (N, K))
+NATIVE, NUMBA, C, JAX = ("numba", "c"), ("numba",), ("c",), ("jax",)
+ALL = (*NATIVE, *JAX)
+HUGE = 2**30
 
 
-def forms():
-    dense, layers = normal(N, K), labels(2 * N, K).reshape(N, 2).astype("uint8")
-    short, long, op = csr(1), csr(9), SparseDot(0)
-    return [
-        lambda x, g: [x[:1] + 1, g[:1] + 1],  # the call alone
-        lambda x, g: [pt.dot(dense, x), pt.dot(dense.T, g)],
-        lambda x, g: [Gather(0)(x, layers, K), ScatterAdd(0)(g, layers, K)],
-        lambda x, g: [op.apply(short, x), op.apply(short.T, g)],
-        lambda x, g: [op.apply(long, x), op.apply(long.T, g)],
-    ]
+def graph(formula, *values, static=True, gradient=False):
+    shapes = (x.shape if static else (None,) * x.ndim for x in values)
+    inputs = [pt.tensor(dtype=x.dtype.name, shape=s) for x, s in zip(values, shapes, strict=True)]
+    outputs = formula(*inputs)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    if gradient:
+        outputs.append(pt.grad(pt.sqrt(1 + outputs[0] ** 2).sum(), inputs[-1]))
+    return inputs, outputs, values
 
 
-def call(form, vectors, backend):
-    values = [normal(K, *vectors), normal(N, *vectors)]
-    inputs = [pt.tensor(shape=value.shape) for value in values]
-    return compiled_call(lambda: (inputs, form(*inputs), values), backend, plugin=False)
+def keys(n, m):
+    return labels(n, 10**6) * 7919, labels(m + 1, 10**6)[1:] * 7919
 
 
-def product(compare, n, k):
-    values = [labels(n, 100) * 7919, labels(k, 100) * 7919, normal(k)]
-    a, b, x = inputs = [pt.tensor(dtype=value.dtype.name, shape=value.shape) for value in values]
-    out = compare(a[:, None], b) @ x
-    return inputs, [out, pt.grad((out**2).sum(), x)], values
+def compared(compare, n, m, **options):
+    return graph(lambda a, b, x: compare(a[:, None], b) @ x, *keys(n, m), normal(m), **options)
 
 
-def outer_sum(formula, n, k):
-    a, b = pt.vector(shape=(n,)), pt.vector(shape=(k,))
-    total = pt.log1p(formula(a[:, None] - b).sum(1)).sum()
-    return [a, b], [total, pt.grad(total, b)], [normal(n), normal(k) + 1]
+def counted(compare, n, m, **options):
+    return graph(lambda a, b: compare(a[:, None], b).sum(1), *keys(n, m), **options)
 
 
-def gaussian(gaps):
-    return pt.exp(-(gaps**2))
+def listed(n, m):
+    return graph(lambda a, b: pt.eq(a[:, None], b).nonzero(), *keys(n, m), static=False)
 
 
-GUARDS = [
-    *((steps, "MIN_SIDE_TO_SORT"), (steps, "MIN_PAIRS"), (costs, "MIN_WORK")),
-    *((costs, "MIN_JAX_PAIRS"), (costs, "MIN_NUMBA_PAIRS")),
-    *((masks, "NATIVE_LOOKUP"), (masks, "JAX_LOOKUP")),
-]
-SIZES = {
-    "sorting": (partial(product, pt.ge), [(2000, 64), (2000, 256), (128, 128), (512, 512)]),
-    "join": (partial(product, pt.eq), [(2000, 8), (2000, 256), (16, 16), (512, 512)]),
-    "distances": (gaussian_sum, [(16, 3), (40, 3), (16, 16)]),
-    "exp of gaps": (partial(outer_sum, gaussian), [(32, 32), (64, 64), (2000, 3)]),
-    "squared gaps": (partial(outer_sum, pt.sqr), [(64, 64), (2000, 3), (500, 500)]),
+def squared(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+def clouds(formula, n, m, d, **options):
+    return graph(formula, normal(n, d), normal(m + 1, d)[1:], **options)
+
+
+def gaussian(x, y):
+    return pt.exp(-squared(x, y) / 99).sum(1)
+
+
+def soft_minimum(x, y):
+    return pt.logsumexp(-squared(x, y), axis=1)
+
+
+def gaps(function, n, m):
+    return graph(lambda a, b: function(a[:, None] - b).sum(1), normal(n), normal(m), gradient=True)
+
+
+def band(n, width):
+    index = np.nonzero(np.tri(n, k=width) - np.tri(n))
+    return clouds(lambda x, y: pt.exp(-squared(x, y))[index], n, n, 3, gradient=True)
+
+
+def folded_kernel(n):
+    t = pt.as_tensor(normal(n))
+    return graph(lambda x: pt.exp(-((t[:, None] - t) ** 2)) @ x, normal(n))
+
+
+def design(matrix):
+    return graph(lambda x: pt.dot(matrix, x), normal(matrix.shape[1]), gradient=True)
+
+
+def factors(rows, count, levels):
+    return design(np.hstack([np.eye(levels)[labels(rows + n, levels)[n:]] for n in range(count)]))
+
+
+def filled_columns(percent):
+    columns = normal(4000, 20) * (labels(80_000, 100).reshape(4000, 20) < percent)
+    return design(np.c_[np.eye(100)[labels(4000, 100)], columns])
+
+
+def masked(vectors):
+    return graph(lambda mask, x: mask @ x, normal(300, 300) > 0, normal(300, vectors))
+
+
+def scanned(step, *sequences):
+    return pytensor.scan(step, list(sequences), return_updates=False).sum(0)
+
+
+def long_steps(count, size):
+    def total(A, w):
+        return scanned(lambda a: pt.tanh(w - a).max(), A)
+
+    return graph(total, normal(count, size), normal(size))
+
+
+def lookups(size):
+    def total(k, R, T):
+        return scanned(lambda k, r: T[k] @ r, k, R)
+
+    return graph(total, labels(1000, 5), normal(1000, size), normal(5, size, size), static=False)
+
+
+unknown = partial(partial, static=False)
+with_gradient = partial(partial, gradient=True)
+
+# By the threshold's name: the backends that it bears on, a graph, and sizes on either side of it.
+CROSSOVERS = {
+    "relations.LOOKUP": (NATIVE, unknown(counted, pt.eq), [(50_000, 24), (96, 50_000), (96, 96)]),
+    "relations.SEARCH": (
+        NATIVE,
+        unknown(compared, pt.ge),
+        [(20_000, 80), (320, 20_000), (320, 320)],
+    ),
+    "relations.JAX_SEARCH": (JAX, unknown(counted, pt.eq), [(20_000, 24), (96, 20_000), (96, 96)]),
+    "relations.LOOKUP_FOR_PAIRS": (NATIVE, listed, [(3, 50_000), (12, 50_000), (50_000, 3)]),
+    "relations.LONG_SIDE": (NATIVE, with_gradient(compared, pt.eq), [(200, 200), (800, 800)]),
+    "relations.MIN_KEYS": (ALL, partial(counted, pt.eq), [(50_000, 4), (50_000, 16)]),
+    "relations.MIN_SIDE_TO_SORT": (ALL, partial(counted, pt.ge), [(20_000, 32), (20_000, 128)]),
+    "relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
+    "pairwise.MIN_WORK": (NATIVE, partial(gaps, pt.exp), [(32, 32), (128, 128), (2000, 3)]),
+    "pairwise.MIN_PAIRS": (ALL, with_gradient(clouds, gaussian), [(16, 16, 32), (64, 64, 3)]),
+    "pairwise.FEWEST_PAIRS": (ALL, with_gradient(clouds, gaussian), [(2, 2, 20_000), (8, 8, 2000)]),
+    "pairwise.MIN_JAX_PAIRS": (JAX, partial(gaps, pt.exp), [(50, 50), (100, 100)]),
+    "pairwise.MIN_NUMBA_PAIRS": (NUMBA, partial(gaps, pt.sqr), [(500, 500), (2000, 2000)]),
+    "pairwise.MIN_TANH": (NATIVE, lambda n: graph(pt.tanh, normal(n, n)), [(128,), (512,)]),
+    "pairwise.UNROLLED_FEATURES": (
+        NATIVE,
+        partial(clouds, gaussian),
+        [(300, 300, 4), (300, 300, 9)],
+    ),
+    "pairwise.SHORT_SIDE": (NATIVE, partial(gaps, pt.exp), [(4000, 32), (4000, 128)]),
+    "pairwise.MIN_INDEXED_SHARE": (NATIVE, band, [(400, 40), (400, 160)]),
+    "pairwise.KEPT_PAIRS": (
+        NATIVE,
+        partial(clouds, soft_minimum),
+        [(300, 300, 32), (999, 999, 32)],
+    ),
+    "pairwise.HUGE": (NATIVE, folded_kernel, [(2000,), (4000,)]),
+    "pairwise.MIN_FEATURES_FOR_BLAS": (
+        NATIVE,
+        partial(clouds, lambda x, y: ((x[:, None] * y) ** 2).sum(-1)),
+        [(400, 400, 8), (400, 400, 32)],
+    ),
+    "pairwise.FEW_ROWS": (NATIVE, partial(clouds, squared), [(12, 500, 500), (48, 500, 500)]),
+    "pairwise.JAX_FEW_ROWS": (JAX, partial(clouds, squared), [(8, 2000, 99), (32, 2000, 99)]),
+    "products.DENSE_COLUMN": (NATIVE, filled_columns, [(12,), (50,)]),
+    "products.LAYER_IN_DENSE_COLUMNS": (
+        NATIVE,
+        lambda levels: design(block_diag(*[np.ones((20_000 // levels, 1))] * levels)),
+        [(3,), (8,)],
+    ),
+    "products.MAX_LAYERS": (NATIVE, factors, [(2000, 8, 30), (2000, 20, 30)]),
+    "products.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
+    "products.MASK_MAX_VECTORS": (NATIVE, masked, [(4,), (16,)]),
+    "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
+    "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
+    "loops.JAX_LARGE_STEP": (JAX, long_steps, [(1000, 2000), (200, 20_000)]),
+    "loops.MAX_COPIED": (NUMBA, lookups, [(8,), (23,)]),
+    "loops.MAX_COPIED_ON_C": (C, lookups, [(32,), (128,)]),
 }
 
 
-def forced(backends):
-    heading("Speed-up of a rule that is made to fire", "rule", "size", *backends)
-    with ExitStack() as lifted:
-        for guard in GUARDS:
-            lifted.enter_context(patch.object(*guard, 0))
-        for name, (build, sizes) in SIZES.items():
-            for size in sizes:
-                pairs = (
-                    [compiled_call(partial(build, *size), b, on) for on in (0, 1)] for b in backends
-                )
-                ratios = (
-                    np.divide(*microseconds(calls, rounds=3, seconds=0.02)) for calls in pairs
-                )
-                row(name, "{} x {}".format(*size), *ratios)
+def speed_ups(name, build, backend):
+    family, threshold = name.split(".")
+    costs = import_module(f"pytensor_fastpath.{family}.costs")
+    calls = [compiled_call(build, backend, plugin=False)]
+    for value in (0, HUGE):
+        generate.cache_clear()
+        _layout.cache_clear()
+        with patch.object(costs, threshold, value):
+            calls.append(compiled_call(build, backend, plugin=True))
+            calls[-1]()  # JAX reads the threshold as it traces
+    stock, *ours = microseconds(calls, rounds=3, seconds=0.02)
+    return f"{getattr(costs, threshold):g}", *(stock / time for time in ours)
 
 
-def run(backends):
-    forced(backends)
-    heading("Prices, in dense entries", "backend", "vectors", "layer", "entry", "row")
-    for backend in backends:
-        for vectors in ((), (4,), (64,)):
-            idle, *times = microseconds([call(form, vectors, backend) for form in forms()])
-            dense, layers, short, long = ((time - idle) / N for time in times)
-            unit, entry = dense / K, (long - short) / 8
-            prices = (layers / 2 / unit, entry / unit, (short - entry) / unit)
-            row(backend, str(vectors[0] if vectors else 1), *prices)
+def run(backends, names=CROSSOVERS):
+    heading("Speed-ups around each threshold", "threshold", "size", "backend", "is", "at 0", "huge")
+    for name in names:
+        wanted, build, sizes = CROSSOVERS[name]
+        for size in sizes:
+            for backend in filter(backends.__contains__, wanted):
+                figures = speed_ups(name, partial(build, *size), backend)
+                row(name, " x ".join(map(str, size)), backend, *figures)
+
+
+if __name__ == "__main__":
+    run([x for x in sys.argv if x in ALL] or ALL, [x for x in sys.argv[1:] if x not in ALL])

@@ -16,6 +16,7 @@ SUITES = (
     "sampling",
     "compiling",
     "crossover",
+    "prices",
 )
 
 

@@ -4,33 +4,48 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest.mock import patch
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
+from pytensor.link.c.op import COp
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.backends.kernel_op import KernelOp
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),
     "c": Mode("cvm", "fast_run"),
+    "cvm": Mode("cvm", "fast_run"),
     "numba": "NUMBA",
     "jax": "JAX",
 }
 LITERAL = Mode("py", None)
+COMPILER = pytensor.config.cxx
 
 
 def _function(inputs, outputs, mode):
     # Inner graphs would go to the C compiler even in a Python mode, which takes long.
     interpreted = mode in (MODES["python"], LITERAL)
-    with pytensor.config.change_flags(cxx="" if interpreted else pytensor.config.cxx):
+    with pytensor.config.change_flags(cxx="" if interpreted else COMPILER):
         return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
+def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
+    if not isinstance(op, KernelOp):
+        raise NotImplementedError
+    return original(op, *arguments, **options)
+
+
 def compiled(inputs, outputs, backend="python"):
-    return _function(inputs, outputs, MODES[backend])
+    """On "c" stock's Ops are interpreted, which spares most compiles. On "cvm" all are compiled."""
+    if backend != "c":
+        return _function(inputs, outputs, MODES[backend])
+    with patch.object(COp, "make_c_thunk", _only_kernels):
+        return _function(inputs, outputs, MODES["c"].excluding("fusion"))
 
 
 def literal(inputs, outputs):
@@ -73,14 +88,14 @@ def assert_same(got, expected, rtol=None):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
 
 
-def check(values, outputs, backend="python"):
+def check(values, outputs, backend="python", rtol=None):
     """Compile, and compare with the literal graph. `values` maps each input to its value."""
     inputs, arrays = list(values), list(values.values())
     before = [np.copy(array) for array in arrays]
     fn = compiled(inputs, outputs, backend)
     got = fn(*arrays)
     np.testing.assert_equal(arrays, before)
-    assert_same(got, literal(inputs, outputs)(*arrays))
+    assert_same(got, literal(inputs, outputs)(*arrays), rtol)
     return fn
 
 
@@ -95,7 +110,8 @@ def like(value, static=True):
 
 
 def reasons(outputs, backend="python"):
-    declined = fastpath.explain(outputs, MODES[backend]).declined
+    with pytensor.config.change_flags(cxx=COMPILER):
+        declined = fastpath.explain(outputs, MODES[backend]).declined
     return " ".join(f"{remark.message} {remark.remedy}" for remark in declined)
 
 

@@ -1,7 +1,7 @@
 """Run a module with all of PyTensor's C code under GCC's AddressSanitizer.
 
 python tests/sanitize.py pytest -n0 --capture=sys -k "not numba and not jax and not python"
-python tests/sanitize.py tests.fuzz --backend kernels --graphs 500
+python tests/sanitize.py tests.fuzz --backend c --graphs 500
 """
 
 import os

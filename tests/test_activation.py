@@ -1,6 +1,7 @@
 """The switch, the modes, the tags and the version guard."""
 
 import pickle
+import textwrap
 
 import numpy as np
 import pytensor
@@ -127,6 +128,31 @@ NEWER = "pytensor.__version__[0] + '.99.0'"
 )
 def test_environment_and_version_guard(version, setting, expected):
     assert run_python(STATE.format(version=version), PYTENSOR_FASTPATH=setting) == expected
+
+
+def test_an_old_numba_keeps_it_off():
+    code = "import numba; numba.__version__ = '0.58.1'\n" + textwrap.dedent(STATE)
+    assert run_python(code.format(version="pytensor.__version__")) == "False 1"
+
+
+def test_a_pytensor_that_it_cannot_import_is_left_working():
+    printed = run_python("""
+        import warnings, pytensor, pytensor.tensor as pt
+        pytensor.__version__ = "3.1.0"
+        del pytensor.tensor.blas.BatchedDot
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            import pytensor_fastpath as fastpath
+        with fastpath.disabled():
+            print(fastpath.is_enabled(), sum("stays off" in str(w.message) for w in caught))
+        print((pt.eye(3)[pt.as_tensor([1])] @ pt.arange(3.0)).eval(mode="FAST_COMPILE"))
+        for call in (fastpath.enable, fastpath.mode):
+            try:
+                call()
+            except RuntimeError as error:
+                print("not 3.1.0" in str(error))
+    """)
+    assert printed.split() == ["False", "1", "[1.]", "True", "True"]
 
 
 def test_an_elementwise_op_with_several_outputs_is_passed_over():

@@ -1,3 +1,4 @@
+import pytest
 from distributed import Client, LocalCluster
 
 
@@ -19,6 +20,7 @@ def sample_chain(seed):
     ).max()
 
 
+@pytest.mark.compiles
 def test_workers_that_preload_the_plugin_get_the_rewrites():
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with (

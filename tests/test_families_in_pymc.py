@@ -58,6 +58,7 @@ def test_every_family_fires():
     assert fired >= {"products", "cumulative", "pairwise", "joins", "loops"}
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     "options",
     [
@@ -110,6 +111,7 @@ def test_float32():
     assert report.agrees and report.tolerance == 1e-3
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("sampler", ["pymc", "nutpie"])
 def test_listed_pairs_and_a_recurrence_are_sampled(sampler):
     """JAX cannot list pairs, so these rules have a model of their own."""

@@ -34,6 +34,8 @@ def fired():
 
 
 @pytest.mark.usefixtures("fired")
+@pytest.mark.compiles
+@pytest.mark.smoke
 @pytest.mark.parametrize("sampler", ["pymc", "nutpie", "numpyro"])
 def test_samplers(sampler):
     options = {"chains": 2, "cores": 2, "compute_convergence_checks": False, **QUIET}

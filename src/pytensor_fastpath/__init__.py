@@ -3,19 +3,11 @@
 Importing the package switches them on.
 """
 
-from pytensor_fastpath import activation
-from pytensor_fastpath.activation import mode
-from pytensor_fastpath.cumulative.ops import reverse_cumsum
-from pytensor_fastpath.joins.ops import equal_pairs
-from pytensor_fastpath.loops.functions import map_sum
-from pytensor_fastpath.pairwise.functions import sqdist
-from pytensor_fastpath.products.functions import gather, scatter_add
-from pytensor_fastpath.switch import disable, disabled, enable, is_enabled
-from pytensor_fastpath.switch import load_ipython_extension as load_ipython_extension
-from pytensor_fastpath.switch import unload_ipython_extension as unload_ipython_extension
-from pytensor_fastpath.tools.explain import explain
-from pytensor_fastpath.tools.freeze import freeze
-from pytensor_fastpath.tools.verify import verify
+import warnings
+from typing import Any, NoReturn
+
+from pytensor_fastpath import support, switch
+from pytensor_fastpath.switch import disable, disabled, is_enabled
 
 __all__ = [
     "disable",
@@ -34,4 +26,62 @@ __all__ = [
     "verify",
 ]
 
-activation.install()
+_obstacle = support.obstacle()
+_import_error: Exception | None = None
+
+try:
+    from pytensor_fastpath import activation
+    from pytensor_fastpath.activation import mode
+    from pytensor_fastpath.cumulative.ops import reverse_cumsum
+    from pytensor_fastpath.joins.ops import equal_pairs
+    from pytensor_fastpath.loops.functions import map_sum
+    from pytensor_fastpath.pairwise.functions import sqdist
+    from pytensor_fastpath.products.functions import gather, scatter_add
+    from pytensor_fastpath.tools.explain import explain
+    from pytensor_fastpath.tools.freeze import freeze
+    from pytensor_fastpath.tools.verify import verify
+except Exception as error:
+    if _obstacle is None:
+        raise
+    _import_error = error
+
+
+def _unavailable(*arguments: Any, **options: Any) -> NoReturn:
+    raise RuntimeError(f"{_obstacle}, on which it cannot run") from _import_error
+
+
+def enable() -> None:
+    """Apply the rewrites to every graph compiled from now on, even on an unsupported version."""
+    if _import_error is not None:
+        _unavailable()
+    activation.install()
+    switch.enable()
+
+
+def _start() -> bool:
+    wanted = switch.requested()
+    if _import_error is not None:
+        globals().update({name: _unavailable for name in __all__ if name not in globals()})
+    elif _obstacle is None or wanted:
+        activation.install()
+        if wanted is not False:
+            switch.enable()
+    if wanted is not False and not is_enabled():
+        force = " To force it on, set PYTENSOR_FASTPATH=1 or call pytensor_fastpath.enable()."
+        warnings.warn(
+            f"{_obstacle}, so it stays off.{force * (_import_error is None)}", stacklevel=2
+        )
+    return is_enabled()
+
+
+# A reload, as by `%reload_ext`, must not warn again.
+_on_at_import: bool = globals()["_on_at_import"] if "_on_at_import" in globals() else _start()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext pytensor_fastpath` leaves the switch as a first import does."""
+    (switch.enable if _on_at_import else disable)()
+
+
+def unload_ipython_extension(shell: object) -> None:
+    disable()

@@ -11,6 +11,7 @@ from wrapt import register_post_import_hook
 
 from pytensor_fastpath.passes import FORCED, RulePass, StageDatabase
 from pytensor_fastpath.rule import Stage
+from pytensor_fastpath.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
@@ -29,6 +30,7 @@ POSITIONS = {
     Stage.FUSION: 1.66,
     Stage.FINAL: 80,
 }
+SURVEY_POSITION = 9  # stock fuses from 48
 
 
 def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
@@ -45,6 +47,7 @@ def mode(base: Mode | str | None = None) -> Mode:
     resolved = as_mode(base, "base")
     if not isinstance(resolved.provided_optimizer, RewriteDatabaseQuery):
         raise TypeError("base must select its rewrites by tags; this mode has its own rewriter")
+    install()
     return resolved.including(FORCED)
 
 
@@ -53,6 +56,7 @@ def install() -> None:
     for stage, position in POSITIONS.items():
         name = f"fastpath_{stage.name.lower()}"
         optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
+    optdb.register("fastpath_survey", Survey(), "fast_run", "fastpath", position=SURVEY_POSITION)
     # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
     # Without a mode's tags, this runs only where canonicalize is asked for by name.
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))
@@ -75,5 +79,5 @@ def _hook_numba(_: ModuleType) -> None:
 
 
 def _hook_jax(_: ModuleType) -> None:
-    for family in FAMILIES:
-        import_module(f"{__package__}.{family}.jax_forms")
+    for package in (*FAMILIES, "relations"):
+        import_module(f"{__package__}.{package}.jax_forms")

@@ -1,6 +1,5 @@
-"""The only module that knows how PyTensor 2.38 and 3.4 differ."""
+"""The only module that knows how PyTensor 2.38 and 3 differ."""
 
-import re
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -15,8 +14,9 @@ from pytensor.graph.replace import clone_replace
 from pytensor.tensor import special, subtensor
 from pytensor.tensor.type_other import MakeSlice, SliceType
 
-TESTED_VERSIONS = ((2, 38), (3, 4))
-VERSION = tuple(int(part) for part in re.findall(r"\d+", pytensor.__version__)[:2])
+from pytensor_fastpath.support import release
+
+VERSION = release(pytensor.__version__)
 _OLD = VERSION < (3,)
 
 if _OLD:

@@ -12,13 +12,14 @@ from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
-from pytensor.link.basic import JITLinker
+from pytensor.link.basic import JITLinker, PerformLinker
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 
 from pytensor_fastpath import compat, remarks, switch
+from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.patterns import op_of
-from pytensor_fastpath.remarks import Declined, Fired
+from pytensor_fastpath.remarks import Declined, Fired, make_remark
 from pytensor_fastpath.rule import Backend, Context, Rule, Stage
 
 
@@ -48,10 +49,16 @@ class RulePass(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if not (switch.is_enabled() or FORCED in self.tags):
             return
-        context = Context(fgraph, self.stage, self._backend(fgraph), runs=self.names.__contains__)
-        if context.backend is None and self.stage is not Stage.MODEL:
+        backend = self._backend(fgraph)
+        if self.stage is Stage.MODEL:
+            # There is no mode yet, but the default one shows whether kernels can be compiled.
+            if backend is None and not isinstance(compat.active_mode(fgraph).linker, JITLinker):
+                return
+            backend = None
+        elif backend is None:
             return
-        remarks.BY_GRAPH.setdefault(fgraph, [])
+        context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
+        record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
         if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             return
         # A replacement may make new work for a rule, as an opened einsum does.
@@ -71,11 +78,9 @@ class RulePass(GraphRewriter):
         for (node, rule), refusal in refusals.items():
             # Until its last stage a rule may still fire, so only that refusal is news.
             if node in fgraph.apply_nodes and self.stage is max(rule.stages):
-                remarks.report(fgraph, rule.family, rule.name, refusal, node.outputs[0])
+                record.remarks.append(make_remark(rule.family, rule.name, refusal, node.outputs[0]))
 
     def _backend(self, fgraph: FunctionGraph) -> Backend | None:
-        if self.stage is Stage.MODEL:
-            return None
         # Tags first: JAX samplers and inner graphs run a mode's rewrites outside any compile.
         for backend in (Backend.JAX, Backend.NUMBA):
             if backend.value in self.tags:
@@ -85,8 +90,10 @@ class RulePass(GraphRewriter):
             ours = {"numba", "jax"}.intersection(linker.required_rewrites)
             # One of ours without its tag is a default mode, seen from outside a compile.
             return Backend.C if ours else None
-        compiles = pytensor.config.cxx and "py_only" not in linker.required_rewrites
-        return Backend.C if compiles else Backend.PYTHON
+        if pytensor.config.cxx and "py_only" not in linker.required_rewrites:
+            return Backend.C
+        # Without a compiler our Ops run their NumPy references, which stock's products beat.
+        return Backend.PYTHON if isinstance(linker, PerformLinker) or FORCED in self.tags else None
 
     def _rewrite(
         self, node: Apply, context: Context, refusals: dict[tuple[Apply, Rule], Declined]
@@ -111,24 +118,33 @@ class RulePass(GraphRewriter):
         for old, new in pairs:
             if new.owner is not None:
                 copy_stack_trace(old, new)
-        leaking = _new_narrow_sums(fired.outputs, fgraph) if context.backend is Backend.JAX else []
+        added = [x for x in ancestors(fired.outputs, fgraph.variables) if x not in fgraph.variables]
+        said = [r for old, _ in pairs for r in getattr(op_of(old), "remarks", ())]
+        is_folded = all(context.will_fold(old) for old, _ in pairs)
         try:
             fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
         except InconsistencyError:
             return False  # it would overwrite an array that is still needed
-        for total in (x for x in leaking if x in fgraph.variables):
-            narrow = total.owner.inputs[0].sum(total.owner.op.axis, "float32", acc_dtype="float32")
-            fgraph.replace(total, narrow, reason=f"fastpath_{rule.name}")
         if fired.message is not None:
-            remarks.report(fgraph, rule.family, rule.name, fired, node.outputs[0])
+            said.append(make_remark(rule.family, rule.name, fired, node.outputs[0]))
+        # A remark goes with its kernels, wherever the graph is cloned, merged, folded or pruned.
+        kernels = [op for op in map(op_of, added) if isinstance(op, KernelOp)]
+        for op in kernels:
+            op.remarks = tuple({id(remark): remark for remark in (*op.remarks, *said)}.values())
+        if not (kernels or is_folded):
+            remarks.BY_GRAPH[fgraph].remarks += said
+        if context.backend is Backend.JAX:
+            _narrow_sums(added, fgraph, f"fastpath_{rule.name}")
         return True
 
 
-def _new_narrow_sums(outputs: Sequence[Variable], fgraph: FunctionGraph) -> list[Variable]:
+def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:
     """Stock's JAX form adds these in float32, but returns the dtype of their accumulator."""
-    new = (x for x in ancestors(outputs, fgraph.variables) if x not in fgraph.variables)
-    sums = (x for x in new if isinstance(op_of(x), Sum))
-    return [x for x in sums if x.dtype == x.owner.inputs[0].dtype == "float32"]
+    for x in variables:
+        is_sum = x in fgraph.variables and isinstance(op_of(x), Sum)
+        if is_sum and x.dtype == x.owner.inputs[0].dtype == "float32":
+            narrow = x.owner.inputs[0].sum(x.owner.op.axis, "float32", acc_dtype="float32")
+            fgraph.replace(x, narrow, reason=reason)
 
 
 def _awaits_logprob_inference(node: Apply) -> bool:

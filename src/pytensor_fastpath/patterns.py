@@ -8,10 +8,15 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.fg import Output
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import toposort, walk
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pytensor_fastpath.walks import Walk
 
 REVERSED = slice(None, None, -1)
 _USUAL_TAGS = {"fast_run", "fast_compile", "py_only", "numba", "jax", "fastpath_forced"}
@@ -19,6 +24,16 @@ _USUAL_TAGS = {"fast_run", "fast_compile", "py_only", "numba", "jax", "fastpath_
 
 def op_of(x: Variable) -> Any:
     return x.owner.op if x.owner is not None else None
+
+
+def op_name(op: Any) -> str:
+    """For a message."""
+    op = getattr(op, "core_op", op)
+    return "the output" if isinstance(op, Output) else type(getattr(op, "scalar_op", op)).__name__
+
+
+def is_ours(op: Any) -> bool:
+    return type(getattr(op, "core_op", op)).__module__.startswith(f"{__package__}.")
 
 
 def scalar_op_of(x: Variable) -> Any:
@@ -39,6 +54,16 @@ def scalar_value(x: Variable | int | None) -> Any:
         return None
 
 
+def operands_of(x: Variable, kind: Any) -> list[Variable]:
+    """What a nest of elementwise Ops of one kind combines, each variable once."""
+    found = walk(
+        [x],
+        lambda y: y.owner.inputs[::-1] if isinstance(scalar_op_of(y), kind) else None,
+        bfs=False,
+    )
+    return [y for y in found if not isinstance(scalar_op_of(y), kind)]
+
+
 def uncast(x: Variable) -> Variable:
     """`x` before any casts. They keep the values of a mask, though not of everything."""
     while isinstance(scalar_op_of(x), ps.Cast):
@@ -47,11 +72,21 @@ def uncast(x: Variable) -> Variable:
 
 
 def is_zeros(x: Variable) -> bool:
-    if isinstance(scalar_op_of(x), ps.Second):
-        return is_zeros(x.owner.inputs[1])
-    if isinstance(op_of(x), Alloc):
-        return is_zeros(x.owner.inputs[0])
+    while (fills := isinstance(scalar_op_of(x), ps.Second)) or isinstance(op_of(x), Alloc):
+        x = x.owner.inputs[fills]
     return not x.data.any() if isinstance(x, Constant) else scalar_value(x) == 0
+
+
+def folds(x: Variable) -> Walk[bool]:
+    """Whether constant folding will find the value of `x`."""
+    if x.owner is None or getattr(x.owner.op, "hides_constants", False):
+        return isinstance(x, Constant)
+    if isinstance(x.owner.op, Shape | Shape_i):
+        return None not in x.owner.inputs[0].type.shape
+    for operand in x.owner.inputs:
+        if not (yield (operand,)):
+            return False
+    return True
 
 
 def is_whole(index: Any) -> bool:
@@ -122,3 +157,14 @@ def has_own_rewrites(mode: Any) -> bool:
         return True
     opts_out = any(tag.startswith("fastpath") for tag in query.exclude)
     return opts_out or bool(query.extra_rewrites) or not set(query.include) <= _USUAL_TAGS
+
+
+def rebound(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
+    """The graph on other inputs, of which one may well be an ancestor of another."""
+    new = dict(given)
+    for node in toposort(outputs, blockers=list(given)):
+        if any(x in new for x in node.inputs):
+            copy = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
+            pairs = zip(node.outputs, copy.outputs, strict=True)
+            new.update((old, x) for old, x in pairs if old not in given)
+    return [new.get(x, x) for x in outputs]

@@ -1,22 +1,18 @@
 """How a rule says "fired" or "declined, because", and how `explain` listens."""
 
-import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import count
 from weakref import WeakKeyDictionary
 
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
-Shape = tuple[int | None, ...]
+from pytensor_fastpath.origins import nearest_names, user_line
 
-_LIBRARIES = (
-    str(Path(__file__).parent),
-    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
-)
+Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -56,47 +52,70 @@ class Remark:
     bytes_before: int | None
     bytes_after: int | None
     location: str | None
+    variables: tuple[str, ...] = ()
+    _number: int = field(default_factory=count().__next__, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class LargeArray:
+    """Arrays of one shape that stock's Ops compute, or read as constants, on every call."""
+
+    shape: Shape
+    bytes: int | None
+    count: int
+    location: str | None
+    variables: tuple[str, ...]
+
+
+@dataclass
+class Record:
+    """What is known of one graph's compile. A remark that a kernel bears out is on that Op."""
+
+    remarks: list[Remark] = field(default_factory=list)
+    largest: list[LargeArray] = field(default_factory=list)
 
 
 # Every graph that was rewritten while the switch was on. Kept aside, so that pickles stay stock.
-BY_GRAPH: WeakKeyDictionary[FunctionGraph, list[Remark]] = WeakKeyDictionary()
+BY_GRAPH: WeakKeyDictionary[FunctionGraph, Record] = WeakKeyDictionary()
 
-_listener: ContextVar[list[Remark] | None] = ContextVar("fastpath_remarks", default=None)
+_listeners: ContextVar[tuple[list[Remark], ...]] = ContextVar("fastpath_remarks", default=())
 
 
 @contextmanager
 def collecting() -> Iterator[list[Remark]]:
-    """Gather the remarks of every rewrite inside the block."""
+    """Gather the remarks of every rewrite inside the block, even if its result is later dropped."""
     remarks: list[Remark] = []
-    token = _listener.set(remarks)
+    token = _listeners.set((*_listeners.get(), remarks))
     try:
         yield remarks
     finally:
-        _listener.reset(token)
+        _listeners.reset(token)
 
 
-def report(
-    fgraph: FunctionGraph, family: str, rule: str, outcome: Fired | Declined, site: Variable
-) -> None:
+def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variable) -> Remark:
     if isinstance(outcome, Fired):
         message, remedy = outcome.message or "", None
         sizes = (outcome.bytes_before, outcome.bytes_after)
     else:
         message, remedy, sizes = outcome.reason, outcome.remedy, (None, None)
     shapes = tuple(operand.type.shape for operand in outcome.operands)
-    location = _user_line([site, *outcome.operands])
-    fired = isinstance(outcome, Fired)
-    remark = Remark(family, rule, fired, message, remedy, shapes, *sizes, location)
-    BY_GRAPH[fgraph].append(remark)
-    if (listener := _listener.get()) is not None:
+    origin = user_line([site, *outcome.operands]), nearest_names([*outcome.operands, site])
+    remark = Remark(
+        family, rule, isinstance(outcome, Fired), message, remedy, shapes, *sizes, *origin
+    )
+    for listener in _listeners.get():
         listener.append(remark)
+    return remark
 
 
-def _user_line(variables: Iterable[Variable]) -> str | None:
-    """Where the first of the variables with a trace into the user's code was made."""
-    for variable in variables:
-        for trace in getattr(variable.tag, "trace", ()):
-            # PyTensor leaves its own frames out, so the last one is its caller.
-            if trace and not trace[-1][0].startswith(_LIBRARIES):
-                return f"{trace[-1][0]}:{trace[-1][1]}"
-    return None
+def kept(fgraph: FunctionGraph) -> list[Remark]:
+    """The remarks that hold for the graph as it now stands, in the order of their making."""
+    found = list(BY_GRAPH.get(fgraph, Record()).remarks)
+    graphs = [fgraph]
+    for graph in graphs:
+        for node in graph.apply_nodes:
+            op = getattr(node.op, "core_op", node.op)
+            found += getattr(op, "remarks", ())
+            if hasattr(op, "inner_outputs"):
+                graphs.append(op.fgraph)
+    return [remark for _, remark in sorted({r._number: r for r in found}.items())]

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 
+from pytensor_fastpath.patterns import folds
 from pytensor_fastpath.remarks import Outcome
+from pytensor_fastpath.walks import Walk, walked
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ class Stage(enum.IntEnum):
 BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY, Stage.LATE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     fgraph: FunctionGraph
     stage: Stage
@@ -46,6 +48,16 @@ class Context:
 
     def clients(self, variable: Variable) -> list[Apply]:
         return [client for client, _ in self.fgraph.clients[variable]]
+
+    def walked(self, function: Callable[..., Walk[T]], *arguments: Any) -> T:
+        """A walk of a variable's ancestors, which shares its steps with the others of this pass.
+
+        A replacement keeps a variable's value, so what was found about that value stays true.
+        """
+        return walked(function, *arguments, known=self.memo.setdefault(function, {}))
+
+    def will_fold(self, x: Variable) -> bool:
+        return self.walked(folds, x)
 
     def analysed(self, analyse: Callable[..., T], values: Any, *options: Any) -> T:
         """`analyse(values, *options)`, once a pass: a gradient's matrix is the same memory."""

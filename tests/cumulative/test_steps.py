@@ -77,18 +77,19 @@ def test_spellings(product, shape, constant, rng):
     t, x = like(TIMES), pt.tensor(shape=shape)
     mask = pt.as_tensor(TIMES[:, None] <= TIMES) if constant else t >= t[:, None]
     fn = check({t: TIMES, x: rng.normal(size=shape)}, with_gradient(product(mask, x), x))
-    assert "RunningSum" in our_ops(fn)
+    assert ("RunningSum" if constant else "RelationProduct") in our_ops(fn)
     assert largest_array(fn) < 10 * N
 
 
 @pytest.mark.parametrize("compare", [pt.ge, pt.gt, pt.le, pt.lt])
-@pytest.mark.parametrize("shapes", [(None, None), (150, None), (150, 190), (190, 150)])
+@pytest.mark.parametrize("shapes", [(None, None), (150, None), (400, 490), (490, 400)])
 def test_comparisons_with_ties_and_nan(compare, shapes, rng):
     pool = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 2, 3]
     a, b = (rng.choice(pool, n or 9) for n in shapes)
     s, t, x = pt.vector(shape=shapes[:1]), pt.vector(shape=shapes[1:]), pt.dvector()
     values = {s: a, t: b, x: rng.normal(size=len(b))}
-    assert "RunningSum" in our_ops(check(values, with_gradient(compare(s[:, None], t) @ x, x)))
+    fn = check(values, with_gradient(compare(s[:, None], t) @ x, x))
+    assert ("RelationProduct" if None in shapes else "RunningSum") in our_ops(fn)
 
 
 def test_on_each_backend(backend, rng):
@@ -157,7 +158,7 @@ def test_near_misses(matrix):
 def test_the_opposite_of_a_float_comparison_is_left_alone():
     t, x = pt.dvector(), pt.dvector()
     fn = check({t: np.array([1, np.nan]), x: np.ones(2)}, [~(t < t[:, None]) @ x])
-    assert "RunningSum" not in our_ops(fn)
+    assert not our_ops(fn) & {"RunningSum", "RelationProduct"}
 
 
 def test_declines_small_matrices():

@@ -6,15 +6,18 @@ import sys
 import pytensor
 
 from pytensor_fastpath.activation import RULES
-from tests.fuzz.compare import BACKENDS, counting_rules, fuzz
+from tests.fuzz.compare import counting_rules, fuzz
 from tests.fuzz.graphs import FAMILIES
+from tests.helpers import MODES
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--graphs", type=int, default=10_000)
-parser.add_argument("--backend", choices=BACKENDS, default="python")
+parser.add_argument("--backend", choices=MODES, default="python")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+parser.add_argument("--cxxflags", default="", help="as a user might set them: --cxxflags=-Ofast")
 arguments = parser.parse_args()
+pytensor.config.gcc__cxxflags += f" {arguments.cxxflags}"
 pytensor.config.on_opt_error = "raise"
 faults = []
 

@@ -11,33 +11,17 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-import pytensor
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from pytensor.graph.traversal import ancestors
-from pytensor.link.c.op import COp
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.passes import RulePass
+from tests.fuzz.extremes import less_stable
 from tests.fuzz.graphs import FAMILIES, cases
-from tests.helpers import MODES, compiled, literal
+from tests.helpers import compiled, literal
 
-# "kernels" is the C backend with stock's Ops interpreted, which spares most of the compiles.
-BACKENDS = (*MODES, "kernels")
-
-
-def compiled_for(backend, inputs, outputs):
-    if backend != "kernels":
-        return compiled(inputs, outputs, backend)
-
-    def only_ours(op, *arguments, original=COp.make_c_thunk, **options):
-        if not isinstance(op, KernelOp):
-            raise NotImplementedError
-        return original(op, *arguments, **options)
-
-    with patch.object(COp, "make_c_thunk", only_ours):
-        mode = MODES["c"].excluding("fusion")
-        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+# Processor time, as machines get busy. Stock takes a few seconds on any of these graphs.
+SECONDS = 120
 
 
 def _give_up(*_):
@@ -52,7 +36,7 @@ def outcome(compile_function, case):
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             logging.disable(logging.ERROR)
-            signal.setitimer(signal.ITIMER_PROF, 120)  # processor time, as machines get busy
+            signal.setitimer(signal.ITIMER_PROF, SECONDS)
             results = compile_function(list(case.values), case.outputs)(*arrays)
     except Exception as error:
         return error
@@ -66,21 +50,32 @@ def outcome(compile_function, case):
 def _brief(result):
     if not isinstance(result, Exception):
         return "a result"
-    place = traceback.extract_tb(result.__traceback__)[-1]
-    return f"{result!r:.120} in {place.name}"
+    places = traceback.extract_tb(result.__traceback__)
+    return f"{result!r:.120}" + "".join(f" in {place.name}" for place in places[-1:])
 
 
-def difference(got, expected, single):
+def _kind(error):
+    """Stock reports a wrong length as either of these, depending on which Op meets it."""
+    return ValueError if isinstance(error, ValueError | AssertionError) else type(error)
+
+
+def difference(got, expected, single, case=None):
     """Why the plugin's outcome is not allowed, given another. None if it is."""
     if isinstance(got, Exception) or isinstance(expected, Exception):
-        both = isinstance(got, Exception) and isinstance(expected, Exception)
-        return None if both else f"on: {_brief(got)}; off: {_brief(expected)}"
+        is_same = _kind(got) is _kind(expected) and not isinstance(got, TimeoutError)
+        return None if is_same else f"on: {_brief(got)}; off: {_brief(expected)}"
+    has_infinity = case and any(np.isinf(x).any() for x in case.values.values())
     for n, (a, b) in enumerate(zip(got, expected, strict=True)):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"output {n} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
+        # docs/guarantees.md lets an infinite input give NaN for an infinity.
+        infinite = np.isinf(b) & ~(np.isnan(a) & bool(has_infinity))
+        if (a[infinite] != b[infinite]).any():
+            return f"output {n} has {a[infinite][:3]} for {b[infinite][:3]}"
         finite = np.isfinite(b)  # elsewhere a masked NaN may have become a number
         error = np.abs(a[finite] - b[finite]).max(initial=0)
-        if not error <= (3e-3 if single else 1e-8) * (1 + np.abs(b[finite]).max(initial=0)):
+        scale = np.abs(b[finite]).max(initial=0) + 1
+        if not error <= (3e-3 if single else 1e-8) * scale:
             return f"output {n} is off by {error}"
     return None
 
@@ -107,23 +102,33 @@ def hides_a_nan(case, got, expected, single):
 
 
 def fault(case, backend):
-    """The graph as written is the quick reference. Where it differs, stock decides."""
+    """The graph as written is the quick reference. Where it differs or is unstable, stock is."""
     single = any(getattr(x, "dtype", "") in ("float32", "float16") for x in ancestors(case.outputs))
-    got = outcome(partial(compiled_for, backend), case)
+    got = outcome(partial(compiled, backend=backend), case)
     with fastpath.disabled():
+        if case.is_extreme:
+            stock = outcome(partial(compiled, backend=backend), case)
+            if isinstance(got, list) and isinstance(stock, list):
+                return less_stable(got, stock, case.story[0])
+            return None if isinstance(got, list) else difference(got, stock, single)
         written = outcome(literal, case)
-        if not (difference(got, written, single) or hides_a_nan(case, got, written, single)):
+        is_finite = isinstance(written, Exception) or all(np.isfinite(x).all() for x in written)
+        if is_finite and not difference(got, written, single, case):
             return None
-        stock = outcome(partial(compiled_for, backend), case)
+        stock = outcome(partial(compiled, backend=backend), case)
         if backend == "jax" and isinstance(got, list) and isinstance(stock, list):
             # There stock leaves a float32 sum in float64. The declared dtype is right too.
             sides = zip(got, stock, case.outputs, strict=True)
             stock = [b.astype(x.dtype) if a.dtype == x.dtype else b for a, b, x in sides]
-        if difference(got, stock, single) is None:
+        if (reason := difference(got, stock, single, case)) is None:
             return hides_a_nan(case, got, stock, single)
     # That is a fault in stock's rewrites, not an error that it means to raise.
-    is_broken = isinstance(stock, TypeError) and not isinstance(got, Exception)
-    return None if is_broken else difference(got, stock, single)
+    if isinstance(stock, TypeError) and not isinstance(got, Exception):
+        return None
+    # Stock's own rewrites may turn a NaN or an infinity as written into the other.
+    is_as_written = not difference(got, written, single, case)
+    is_stable = isinstance(stock, list) and all(np.isfinite(x).all() for x in stock)
+    return None if is_as_written and not is_stable else reason
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from pytensor.ifelse import ifelse
 from pytensor.tensor.extra_ops import to_one_hot
 
 import pytensor_fastpath as fastpath
+from tests.fuzz import extremes
 
 FAMILIES = ("products", "cumulative", "strides", "pairwise", "joins", "loops")
 LENGTHS = (0, 1, 2, 3, 9, 17, 17, 33, 70, 70, 150, 170)
+LOPSIDED = ((1, 700), (2, 700), (5, 400), (700, 3), (400, 12), (400, 400))
 WHOLE = ("int64", "int32", "int16", "int8", "uint8", "uint32", "uint64")
 
 
@@ -23,6 +25,7 @@ class Case:
     outputs: list
     story: list  # the choices that made it
     seed: int
+    is_extreme: bool = False  # its result is right only if stock's stabilising rewrites apply
 
     def __repr__(self):
         return f"Case(seed={self.seed}, {' '.join(map(str, self.story))})"
@@ -38,18 +41,22 @@ def polarization(x, y):
 
 
 class Builder:
+    most_steps, has_oddities = 9, True
+
     def __init__(self, seed, families, static=None):
-        self.rng, self.families = np.random.default_rng(seed), families
+        # Apart from the data's, so that a seed gives one graph at any sizes.
+        self.choices, self.rng = np.random.default_rng(seed).spawn(2)
+        self.families, self.features = families, None
         self.values, self.story, self.vectors, self.matrices = {}, [], {}, {}
         self.static = self.pick(True, True, False) if static is None else static
         self.dtypes = self.pick(*[["float64"]] * 4, ["float32"], ["float64", "float32"])
         self.non_finite, self.faulty = self.chance(0.12), self.chance(0.08)
 
     def pick(self, *options):
-        return options[self.rng.integers(len(options))]
+        return options[self.choices.integers(len(options))]
 
     def chance(self, probability):
-        return self.rng.random() < probability
+        return self.choices.random() < probability
 
     def choose(self, **options):
         name = self.pick(*options)
@@ -143,7 +150,8 @@ class Builder:
         )
 
     def pairs(self, n, m):
-        d = self.pick(0, 1, 2, 3, 3, 8, 20)
+        d = self.pick(0, 1, 2, 3, 3, 8, 20, 20 if n * m > 3000 else 150)
+        d = d if self.features is None else self.features
         constant = self.pick(0, 0, 0.3, 1)
         x = self.floats(n, d, constant=constant)
         y = x if n == m and self.chance(0.7) else self.floats(m, d, constant=constant)
@@ -173,6 +181,7 @@ class Builder:
         return self.choose(
             steps=lambda: self.staircase(n, m),
             equal=lambda: pt.eq(*self.key_pair(n, m)),
+            equal_twice=lambda: pt.eq(*self.key_pair(n, m)) & pt.eq(*self.key_pair(n, m)),
             hollow=lambda: 1 - pt.eye(n, m),
             random=lambda: self.given(self.rng.random((n, m)) < 0.5, 0.5),
         )
@@ -237,8 +246,11 @@ class Builder:
 
     def join(self, n, m, family):
         mask, u, v = pt.eq(*self.key_pair(n, m)), self.vector(n), self.vector(m)
+        while self.chance(0.25):
+            mask &= pt.eq(*self.key_pair(n, m))
         return self.choose(
             count=lambda: mask.sum(1) * u,
+            rank=lambda: self.pick(pt.ge, pt.lt)(*self.key_pair(n, m)).sum(1) * u,
             any=lambda: mask.any(1) * u + mask.any(0).sum(),
             index=lambda: u * pt.sin((u[:, None] - v)[mask]).cumsum().sum() / (1 + n * m),
             nonzero=lambda: u * (v[mask.nonzero()[1]].cumsum() * mask.nonzero()[0]).sum() / 1e6,
@@ -282,6 +294,7 @@ class Builder:
             nested=lambda: lambda x, t: scan(lambda a: pt.cos(a * t), [x[:3]]).sum() * w,
             branch=lambda: lambda x, t: ifelse(x.sum() > 0, x * w, x - t),
             looked_up=lambda: self.lookup(n),
+            squares=lambda: lambda x, t: ((w - x) ** 2).sum() * w,
             looked_up_twice=lambda: partial(
                 lambda f, g, x, t: f(x, t) * g(x, t), self.lookup(n), self.lookup(n)
             ),
@@ -310,6 +323,18 @@ class Builder:
         )
         return abs(result)
 
+    def deep(self, n, m, family):
+        """Each step reads the one before twice, so a walk that forgets its way never ends."""
+        u, rate = pt.tanh(self.matrix(n, m, family, 0).astype(self.dtypes[0])), self.floats() / 50
+        step = self.choose(
+            euler=lambda: lambda u: u + rate * u * (1 - u),
+            residual=lambda: lambda u: u + pt.tanh(u * rate),
+            masked=lambda: lambda u: (u * pt.tri(n, m, self.pick(0, 1, 2, 3)) + u) / 2,
+        )
+        for _ in range(self.pick(25, 40)):
+            u = step(u)
+        return u.sum(1)
+
     def stage(self, n, m):
         family = self.pick(*self.families)
         self.story.append(f"| {family} {n}x{m}")
@@ -321,8 +346,9 @@ class Builder:
             "loops": [self.loop],
         }.get(family, [self.product])
         if family == "loops":  # stock gives no steps the wrong shape, and interprets each step
-            m = min(max(m, 1), 9)
-        makers = [self.exotic] if self.chance(0.02) else makers
+            m = min(max(m, 1), self.most_steps)
+        if self.has_oddities and self.chance(0.04):
+            makers = [self.exotic, self.deep]
         result = self.pick(*makers)(n, m, family).astype(self.pick(*self.dtypes))
         self.vectors.setdefault(n, []).append(result / (1 + m))
         return result
@@ -331,10 +357,18 @@ class Builder:
 def build(seed, families=FAMILIES, static=None):
     """The case for a seed, or None if PyTensor itself refuses to build it."""
     builder = Builder(seed, families, static)
+    if builder.chance(0.12) and (places := [f for f in families if f in extremes.PLACES]):
+        values, outputs = extremes.build(builder, builder.pick(*places))
+        return Case(values, outputs, builder.story, seed, is_extreme=True)
     n = builder.pick(*LENGTHS)
     m = n if builder.chance(0.35) else builder.pick(*LENGTHS)
+    n, m = builder.pick(*LOPSIDED) if builder.chance(0.12) else (n, m)
+    return finished(builder, seed, n, m, builder.pick(1, 1, 2, 3))
+
+
+def finished(builder, seed, n, m, stages):
     try:
-        results = [builder.stage(*(n, m)[:: (-1) ** k]) for k in range(builder.pick(1, 1, 2, 3))]
+        results = [builder.stage(*(n, m)[:: (-1) ** k]) for k in range(stages)]
         outputs = results if builder.chance(0.3) else results[-1:]
         if builder.chance(0.7):
             wrt = [x for x in builder.values if x.dtype.startswith("float")]

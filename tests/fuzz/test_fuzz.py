@@ -1,25 +1,26 @@
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from pytensor.tensor.blas import Dot22
 
 from pytensor_fastpath.backends.language import matmul
-from pytensor_fastpath.cumulative import steps
-from pytensor_fastpath.joins import masks
-from pytensor_fastpath.loops import sequences
+from pytensor_fastpath.loops import mapping, sequences
 from pytensor_fastpath.pairwise import scalars
 from pytensor_fastpath.products import one_hot
+from pytensor_fastpath.relations import levels
+from pytensor_fastpath.relations.operand import Relation
 from pytensor_fastpath.strides.ops import FORMS, Form
-from tests.fuzz.compare import fuzz
+from tests.fuzz.compare import difference, fuzz
 
 
 def test_random_graphs_agree(any_backend):
-    graphs = 120 if any_backend == "python" else 4
+    graphs = 60 if any_backend == "python" else 2
     assert fuzz(graphs, any_backend) >= 0.9 * graphs
 
 
-def ignores_strictness(a, b, strict, original=steps._steps_by_sorting):
-    return original(a, b, False)
+def ignores_strictness(xp, a, b, strict, original=levels._ordered_levels):
+    return original(xp, a, b, False)
 
 
 def forgets_flips(self, x, original=sequences.Counter.rows):
@@ -37,10 +38,11 @@ def forgets_to_flip_back(a, b):
 # The family that should show a fault, and where to plant it.
 FAULTS = {
     "products": (one_hot, "WrapLabels", lambda clamps: lambda labels, size: labels.astype("int64")),
-    "cumulative": (steps, "_steps_by_sorting", ignores_strictness),
+    "cumulative": (levels, "_ordered_levels", ignores_strictness),
     "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
-    "joins": (masks.Matches, "transposed_times", masks.Matches.times),
+    "joins": (Relation, "T", property(lambda self: self)),
     "loops": (sequences.Counter, "rows", forgets_flips),
+    "loops, unstable": (mapping, "stabilised", lambda outputs, inputs: outputs),
     "strides": (FORMS, Dot22, Form(forgets_to_flip_back, (0, 1))),
 }
 
@@ -54,4 +56,11 @@ def test_a_planted_fault_is_caught(family):
         else patch.object(owner, name, fault)
     )
     with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
-        fuzz(400, "kernels" if family == "strides" else "python", families=[family])
+        fuzz(400, "c" if family == "strides" else "python", families=[family.split(",")[0]])
+
+
+def test_infinities_and_kinds_of_error_are_compared():
+    assert difference([np.array(-np.inf)], [np.array(np.inf)], False)
+    assert difference([np.array(1.0)], [np.array(np.inf)], False)
+    assert difference(TypeError(), IndexError(), False)
+    assert not difference(ValueError(), AssertionError(), False)

@@ -102,7 +102,7 @@ def test_no_spelling_builds_the_mask_in_value_or_gradient(spelling, static, rng)
     values = keyed(rng, static)
     a, b, u, v = values
     fn = check(values, with_gradient(SUMS[spelling](equal(a, b), u, v), u, v))
-    assert our_ops(fn) & {"FirstMatches", "EqualPairs"}
+    assert our_ops(fn) & {"RelationProduct", "RelationCount", "EqualPairs"}
     assert largest_array(fn) < 50 * 60
     assert spelling == "matrix" or most_axes(fn) == 1
 
@@ -185,7 +185,7 @@ def test_a_model_follows_its_keys(backend, rng):
         compiled(model.value_vars, [logp, pt.grad(logp, model.value_vars[0])], backend),
         rng.normal(size=500),
     )
-    assert "FirstMatches" in our_ops(fn)
+    assert "RelationProduct" in our_ops(fn)
     pm.set_data({"a": a.get_value()[::-1]}, model)
     mask = a.get_value()[:, None] == b.get_value()
     np.testing.assert_allclose(fn(v)[1], (1 - mask @ v) @ mask)

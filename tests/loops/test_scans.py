@@ -158,6 +158,23 @@ def test_lookups_on_each_backend(name, backend, rng):
     check(*lookups(rng, name), backend)
 
 
+def test_large_lookups_are_not_copied(raising_backend, rng):
+    k, R, T = pt.lvector(), pt.dmatrix(), pt.dtensor3()
+    steps = scan(lambda k, r: T[k] @ r, [k, R])
+    fn = compiled([k, R, T], [steps.sum(0), steps.max(1)], raising_backend)
+    assert "Stepwise" in our_ops(fn)
+    for count, size in ((5, 3), (5, 70), (1, 70), (0, 70)):
+        values = rng.integers(4, size=count), rng.random((count, size)), rng.random((4, size, size))
+        products = np.einsum("sij,sj->si", values[2][values[0]], values[1])
+        assert_same(fn(*values), [products.sum(0), products.max(1)])
+
+
+def test_declines_lookups_known_to_be_large():
+    T = pt.tensor3(shape=(4, 70, 70))
+    total = scan(lambda k, r: T[k] @ r, [pt.lvector(), pt.dmatrix()])
+    assert "picks a large array" in fastpath.explain(total)[0].message
+
+
 def test_a_lookup_takes_any_number_of_steps(rng):
     u, groups, table = pt.dmatrix(), pt.lvector(), rng.normal(size=(4, 3))
     total = scan(lambda g, u: (u[g] ** 2).sum(), [groups], non_sequences=[u]).sum()

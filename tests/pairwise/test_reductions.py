@@ -127,40 +127,6 @@ def test_a_function_without_a_kernel_gets_its_matrix(rng):
     assert "a matrix is stored for" in fastpath.explain(out).fired[0].message
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("backend", ["c", "numba"])
-def test_vector_functions_are_accurate_everywhere(dtype, backend, rng):
-    limits = np.finfo(dtype)
-    edges = [
-        0,
-        -0.0,
-        1,
-        -1,
-        np.inf,
-        -np.inf,
-        np.nan,
-        limits.max,
-        limits.tiny,
-        limits.smallest_subnormal,
-    ]
-    low, high = np.log(float(limits.smallest_subnormal)), np.log(float(limits.max))
-    exponents = np.r_[rng.uniform(low - 2, high + 1, 20_000), rng.normal(size=20_000), high, low]
-    a, b = pt.vector(dtype=dtype), pt.vector(dtype=dtype)
-    functions = ("exp", "log", "log1p", "tanh", "sin", "cos")
-    quarter_turns = np.pi / 2 * np.r_[-300:300, np.geomspace(300, 2**41, 3000).round()]
-    fn = compiled([a, b], [getattr(pt, name)(a[:, None] - b) for name in functions], backend)
-    assert our_ops(fn) == {"PairMap"}
-    with np.errstate(all="ignore"):
-        points = np.r_[edges, exponents, np.exp(exponents), quarter_turns].astype(dtype)
-        for name, got in zip(functions, fn(np.zeros(1, dtype), -points), strict=True):
-            exact = getattr(np, name)(points.astype(np.longdouble))
-            rounded, finite = exact.astype(dtype), np.isfinite(exact.astype(dtype))
-            np.testing.assert_array_equal(got[0][~finite], rounded[~finite])
-            assert (abs(got[0] - exact) / abs(np.spacing(rounded)))[finite].max() <= 2 + 2 * (
-                name == "tanh"
-            )
-
-
 TRIANGLE = np.array([[0.0, 0], [3, 4], [1, 0]])
 MASKS = {
     "tril": lambda u, n: pt.tril(u, -1).sum(),

@@ -241,7 +241,7 @@ def test_near_misses_keep_their_answer(name, labels, rng):
 def test_levels_that_do_not_count_up_are_keys_not_labels(levels, labels, rng):
     i, w = like(labels), pt.dvector()
     fn = check({i: labels, w: rng.normal(size=K)}, [pt.eq(i[:, None], levels) @ w])
-    assert "FirstMatches" in our_ops(fn)
+    assert "RelationProduct" in our_ops(fn)
 
 
 def test_declines_complex_numbers():

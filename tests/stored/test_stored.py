@@ -43,7 +43,7 @@ def test_every_op_is_in_a_stored_pickle():
 def test_compiled_functions_load(backend, tmp_path):
     inputs, values, outputs = graph()
     fn = compiled(inputs, [outputs[n] for n in (0, 5, 7, 10)], backend)
-    assert {"PairMap", "FirstMatches", "Chunked"} <= our_ops(fn)
+    assert {"PairMap", "RelationCount", "Chunked"} <= our_ops(fn)
     stored = {"function": fn, "values": values, "expected": fn(*values)}
     (path := tmp_path / "function").write_bytes(pickle.dumps(stored))
     assert run_python(LOAD.format(path=str(path))).count("same") == 4

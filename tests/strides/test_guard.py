@@ -22,6 +22,8 @@ from tests.helpers import (
     with_gradient,
 )
 
+pytestmark = pytest.mark.compiles
+
 LAYOUTS = [
     lambda x: x,
     np.asfortranarray,

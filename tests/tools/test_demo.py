@@ -6,6 +6,7 @@ from pytensor_fastpath.__main__ import main
 from pytensor_fastpath.tools import demo
 
 
+@pytest.mark.compiles
 def test_the_demo_runs_without_matplotlib(monkeypatch, capsys):
     for name in ("matplotlib", "matplotlib.colors"):
         monkeypatch.setitem(sys.modules, name, None)

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 
 import pytensor_fastpath as fastpath
 from tests.helpers import MODES, compiled
@@ -63,3 +64,53 @@ def test_a_mode_without_the_rewrites(mode):
     assert "off, by the switch or for this mode" in str(
         fastpath.explain(DUMMIES @ pt.dvector(), mode)
     )
+
+
+def test_a_model_is_explained_as_the_sampler_compiles_it(rng):
+    with pm.Model() as model:
+        weights, means = pm.Dirichlet("w", np.ones(8)), pm.Normal("mu", shape=8)
+        pm.NormalMixture("y", weights, means, pm.HalfNormal("s", shape=8), observed=rng.random(900))
+        pm.Normal("z", pt.eye(50)[pt.as_tensor([3, 4])] @ pm.Normal("a", shape=50), observed=[0, 1])
+    function = model.logp_dlogp_function(ravel_inputs=True, mode=MODES["python"])
+    said, done = fastpath.explain(model, MODES["python"]), fastpath.explain(function)
+    assert [(r.rule, r.shapes) for r in said.fired] == [(r.rule, r.shapes) for r in done.fired]
+    assert {"one_hot_product", "fuse_pairs"} <= {remark.rule for remark in said.fired}
+
+
+def test_a_spatial_model():
+    path = np.eye(12, k=1, dtype=int) + np.eye(12, k=-1, dtype=int)
+    neighbours = np.kron(path, np.eye(12, dtype=int)) + np.kron(np.eye(12, dtype=int), path)
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.ICAR("phi", W=neighbours)), observed=np.ones(144))
+    assert str(fastpath.explain(model)).startswith("fastpath: ")
+
+
+def test_discrete_variables_and_no_gradient():
+    with pm.Model() as model:
+        mean = DUMMIES @ pm.Normal("a", shape=100) + pm.Poisson("k", 3)
+        pm.Potential("black box", wrap_py([pt.dvector], [pt.dscalar])(np.sum)(mean))
+    assert len(fastpath.explain(model).fired) == 1
+
+
+def test_a_change_that_is_folded_or_pruned_did_not_fire():
+    w = pt.dvector()
+    folded = pt.eye(9)[pt.as_tensor([1, 2])] @ pt.exp(pt.ones(9)) + w
+    assert not fastpath.explain([folded, (DUMMIES @ w).shape]).fired
+
+
+def test_messages_name_the_models_variables():
+    with pm.Model() as model:
+        pm.Normal("first", shape=3)
+        pm.Normal("y", DUMMIES @ pm.HalfNormal("county_level", shape=100), observed=np.zeros(1000))
+    value, gradient = fastpath.explain(model).fired
+    assert value.message.startswith("For 'county_level': the matrix holds 1 dummy-coded factor")
+    assert "county_level" in gradient.variables and "first" not in gradient.variables
+
+
+def test_the_largest_arrays_that_no_rule_reached():
+    with pm.Model() as model:
+        x = pm.Normal("x", shape=400)
+        pm.Potential("p", pt.sort(x[:, None] - x, axis=1)[:, 1].sum())
+    explanation = fastpath.explain(model)
+    assert (explanation.largest[0].shape, explanation.largest[0].bytes) == ((400, 400), 1_280_000)
+    assert "unreached" in str(explanation) and "For 'x'" in str(explanation)

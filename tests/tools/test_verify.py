@@ -14,6 +14,7 @@ from pytensor.xtensor import xtensor
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.relations.ops import RelationProduct
 from pytensor_fastpath.tools.comparison import difference
 from tests.helpers import MODES
 
@@ -132,7 +133,9 @@ def test_an_infinity_must_stay_the_same(on):
 def test_a_jump_at_a_tie_is_not_taken_for_noise():
     keys, x = np.arange(40) / 7, pt.vector("x", shape=(40,))
     counted = pt.eq(x[:, None], keys) @ np.ones(40)
-    with patch.object(Gather, "perform", lambda *call: call[3][0].__setitem__(0, np.zeros(40))):
+    with patch.object(
+        RelationProduct, "perform", lambda *call: call[3][0].__setitem__(0, np.zeros(40))
+    ):
         assert not fastpath.verify(counted, PYTHON, {x: keys}).agrees
 
 

@@ -63,6 +63,8 @@ def _statement(node: ast.stmt, declared: set[str]) -> Iterator[str]:
         case ast.For(ast.Name(name), ast.Call(ast.Name(kind), bounds), body, []):
             if kind == "simd_range":
                 yield "#pragma GCC ivdep"
+            elif kind == "sum_range":
+                yield f"#pragma omp simd reduction(+: {', '.join(_totals(body))})"
             yield f"for ({_loop_header(name, bounds)}) {{"
             yield from _block(body, declared | {name})
             yield "}"
@@ -88,6 +90,10 @@ def _statement(node: ast.stmt, declared: set[str]) -> Iterator[str]:
             pass
         case _:
             raise NotImplementedError(f"not in the kernel language: {ast.unparse(node)}")
+
+
+def _totals(body: list[ast.stmt]) -> list[str]:
+    return [ast.unparse(line.target) for line in body if isinstance(line, ast.AugAssign)]
 
 
 def _loop_header(name: str, bounds: list[ast.expr]) -> str:
@@ -141,7 +147,7 @@ def _expression(node: ast.expr) -> str:
         case ast.Call(ast.Attribute(value, method), arguments, []):
             return f"{_expression(value)}.{method}({_list(arguments)})"
         case ast.Call(ast.Name(name), arguments, []):
-            return f"{name}(arena, {_list(arguments)})"
+            return f"{name}({_list([ast.Name('arena'), *arguments])})"
     raise NotImplementedError(f"not in the kernel language: {ast.unparse(node)}")
 
 

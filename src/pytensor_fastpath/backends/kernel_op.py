@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
+from pytensor.link.c.cmodule import GCC_compiler
 from pytensor.link.c.op import COp
 
 from pytensor_fastpath.backends import cpp
@@ -30,6 +31,14 @@ try {{
 if (PyErr_Occurred()) {{ {fail} }}
 """
 
+_STRICT = (
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
+    *("-fno-associative-math", "-fno-reciprocal-math", "-fsigned-zeros", "-ffp-contract=off"),
+    "-fno-single-precision-constant",
+    # These change no result, and loops with a choice or a root are vectorised only with them.
+    *("-fno-math-errno", "-fno-trapping-math"),
+)
+
 
 def digest(*sources: str) -> str:
     """A cache key that changes whenever the code does."""
@@ -49,11 +58,24 @@ def c_view(variable: Variable, name: str) -> str:
     return f"fastpath::Array<fastpath::np::{element}, {variable.ndim}, false>::of({name})"
 
 
+class StrictCompiler(GCC_compiler):
+    """Ends the command line with IEEE arithmetic, which overrides the user's and other Ops' flags.
+
+    The vector maths rounds by adding and subtracting a constant, and tests for NaN by `x != x`.
+    """
+
+    @staticmethod
+    def compile_args(march_flags: bool = True) -> list[str]:
+        return [*GCC_compiler.compile_args(march_flags), *_STRICT]
+
+
 class KernelOp(Portable, COp):
     """Subclasses give `program`, and a NumPy reference in `perform`."""
 
-    # Unless this is set, a compiler may reorder float sums, which lets it vectorise them.
-    keeps_order = False
+    remarks: tuple[Any, ...] = ()  # of the rules that put this very Op in a graph, for `explain`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "remarks"}
 
     def program(self, node: Apply) -> Program:
         """The kernel, which takes the node's inputs and returns its output, or a tuple of them."""
@@ -79,8 +101,10 @@ class KernelOp(Portable, COp):
         )
 
     def c_compile_args(self, **kwargs: Any) -> list[str]:
-        reordering = ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
-        return ["-std=c++17", *(["-ffp-contract=off"] if self.keeps_order else reordering)]
+        return ["-std=c++17", "-fopenmp-simd"]
+
+    def c_compiler(self) -> type:
+        return StrictCompiler
 
     def c_no_compile_args(self, **kwargs: Any) -> list[str]:
         return ["-fno-exceptions"]

@@ -22,6 +22,22 @@ def inlined(function: F) -> F:
 
 # A loop in which no iteration reads memory that another writes.
 simd_range = range
+# A loop whose every `total += term` may be added up in any order. No other arithmetic is reordered.
+sum_range = range
+
+
+def check_signals() -> None:
+    """Raise `KeyboardInterrupt` after Ctrl-C. A loop that may run long calls this now and then."""
+
+
+def key_bits(key: Any) -> Any:
+    """An int64 that is equal for two keys of one dtype just where they are, NaN aside."""
+    raise NotImplementedError("it exists only in compiled kernels")
+
+
+def sort_in_place(x: Array) -> None:
+    """Of a contiguous vector without NaN."""
+    x.sort()
 
 
 def with_length(shape: tuple[int, ...], axis: int, length: Any) -> tuple[int, ...]:
@@ -37,6 +53,11 @@ def word_at(data: Array, start: int) -> Any:
 def matmul(a: Array, b: Array) -> Array:
     """A contiguous product of two float matrices or two stacks of them, by BLAS."""
     return np.ascontiguousarray(a @ b)
+
+
+def matmul_into(a: Array, b: Array, out: Array) -> None:
+    """The same for two matrices, written to a contiguous one."""
+    np.dot(a, b, out)
 
 
 def flat(x: Array) -> Array:

@@ -9,8 +9,11 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.extending import intrinsic
+from pytensor import config
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
@@ -18,9 +21,8 @@ from pytensor_fastpath.backends import language, numba_vectors
 from pytensor_fastpath.backends.kernel_op import KernelOp, digest
 from pytensor_fastpath.backends.specialise import Program
 
-# Exactly the liberties that the C form takes: reordered sums, and fused multiply-adds.
-_jit = numba_njit(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
-_strict_jit = numba_njit(fastmath=False, error_model="numpy")
+_jit = numba_njit(fastmath=False, error_model="numpy")
+_reordering_jit = numba_njit(fastmath={"reassoc"}, error_model="numpy")
 _inlining_jit = numba.njit(
     fastmath=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True
 )
@@ -35,6 +37,38 @@ def _word_at(typing_context: Any, data: Any, start: Any) -> Any:
         return builder.load(address, align=1, typ=word)
 
     return numba.uint64(data, numba.intp), generate
+
+
+@intrinsic
+def check_signals(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def call(name: str, result: Any) -> Any:
+            function = cgutils.get_or_insert_function(
+                builder.module, ir.FunctionType(result, []), name
+            )
+            return cgutils.is_not_null(builder, builder.call(function, []))
+
+        # nutpie's threads are not Python's, and leave signals to the main one.
+        with (
+            builder.if_then(call("PyGILState_GetThisThreadState", cgutils.voidptr_t)),
+            builder.if_then(call("PyGILState_Check", cgutils.int32_t)),
+            builder.if_then(call("PyErr_CheckSignals", cgutils.int32_t), likely=False),
+        ):
+            context.call_conv.return_exc(builder)
+        return context.get_dummy_value()
+
+    return numba.none(), generate
+
+
+@intrinsic
+def _key_bits(typing_context: Any, key: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not isinstance(key, numba.types.Float):
+            return context.cast(builder, arguments[0], key, numba.int64)
+        wide = context.cast(builder, arguments[0], key, numba.float64)
+        return builder.bitcast(builder.fadd(wide, wide.type(0)), ir.IntType(64))  # -0.0 + 0 is 0.0
+
+    return numba.int64(key), generate
 
 
 @_jit
@@ -75,9 +109,14 @@ def _matmul(a: Any, b: Any) -> Any:
 _PRIMITIVES = {
     "np": np,
     "simd_range": range,
+    "sum_range": range,
+    "check_signals": check_signals,
+    "key_bits": _key_bits,
+    "sort_in_place": _jit(language.sort_in_place),
     "with_length": tuple_setitem,
     "word_at": _word_at,
     "matmul": _matmul,
+    "matmul_into": _dot,
     "flat": _jit(language.flat),
     "fold": _jit(language.fold),
     "address": _jit(language.address),
@@ -96,22 +135,26 @@ _ENVIRONMENT = digest(
 _dispatchers: dict[Any, Callable[..., Any]] = {}
 
 
+def compile_program(program: Program) -> tuple[Callable[..., Any], str]:
+    return _compiled(program, config.numba__fastmath)
+
+
 @cache
-def compile_program(program: Program, keeps_order: bool) -> tuple[Callable[..., Any], str]:
+def _compiled(program: Program, may_reorder: bool) -> tuple[Callable[..., Any], str]:
     namespace = {"__name__": __name__, **_PRIMITIVES}
     exec(program.source, namespace)
-    jit = _strict_jit if keeps_order else _jit
     for function in program.functions:
         source = namespace[function.name]
-        callees = tuple(namespace.get(name) for name in source.__code__.co_names)
-        identity = ast.dump(function), keeps_order, callees
+        names = source.__code__.co_names
+        reorders = may_reorder and "sum_range" in names
+        identity = ast.dump(function), reorders, tuple(map(namespace.get, names))
         if identity not in _dispatchers:
+            jit = _reordering_jit if reorders else _jit
             _dispatchers[identity] = (_inlining_jit if function.decorator_list else jit)(source)
         namespace[function.name] = _dispatchers[identity]
-    key = digest(program.source, str(keeps_order), _ENVIRONMENT)
-    return namespace[program.entry.name], key
+    return namespace[program.entry.name], digest(program.source, str(may_reorder), _ENVIRONMENT)
 
 
 @register_funcify_and_cache_key(KernelOp)
 def _funcify(op: KernelOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    return compile_program(op.program(node), op.keeps_order)
+    return compile_program(op.program(node))

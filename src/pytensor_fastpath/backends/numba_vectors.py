@@ -241,4 +241,17 @@ def _spread(_: Any, array: Any, offset: Any) -> Any:
     return kind(array, types.intp), lower
 
 
+@intrinsic
+def _nonzero_bytes(_: Any, word: Any) -> Any:
+    kind = Mask(types.float64)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        used = builder.trunc(arguments[0], ir.IntType(8 * kind.lanes))
+        flags = builder.bitcast(used, kind.of(ir.IntType(8)))
+        return builder.icmp_unsigned("!=", flags, flags.type(None))
+
+    return kind(types.uint64), lower
+
+
 PRIMITIVES.update(lane_count=_lane_count, load=_load, store=_store, spread=_spread)
+PRIMITIVES.update(nonzero_bytes=_nonzero_bytes)

@@ -2,6 +2,7 @@
 #ifndef FASTPATH_RUNTIME_HPP
 #define FASTPATH_RUNTIME_HPP
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -279,6 +280,27 @@ inline npy_uint64 word_at(Arena&, Array<npy_uint8, 1, true> bytes, npy_intp star
   return word;
 }
 
+inline void check_signals(Arena&) {
+  if (PyErr_CheckSignals()) throw Failure{nullptr, nullptr};
+}
+
+template <class E>
+npy_int64 key_bits(Arena&, E key) {
+  if constexpr (std::is_floating_point_v<E>) {
+    const double wide = double(key) + 0.0;  // which turns -0.0 into 0.0
+    npy_int64 bits;
+    std::memcpy(&bits, &wide, sizeof bits);
+    return bits;
+  } else {
+    return npy_int64(key);
+  }
+}
+
+template <class E>
+void sort_in_place(Arena&, Array<E, 1, true> x) {
+  std::sort(x.data, x.data + x.size());
+}
+
 // An operand as BLAS can read it: the same memory, or else a copy in the nearest order.
 template <class E, int N, bool Contiguous>
 PyObject* for_blas(Arena& arena, Array<E, N, Contiguous> x) {
@@ -300,6 +322,12 @@ Array<E, N, true> matmul(Arena& arena, Array<E, N, A> a, Array<E, N, B> b) {
   PyObject* product = N == 2 ? PyArray_MatrixProduct2(left, right, nullptr)
                              : PyNumber_MatrixMultiply(left, right);
   return np::ascontiguousarray(arena, Array<E, N, false>::of(arena.keep(product)));
+}
+
+template <class E, bool A, bool B>
+void matmul_into(Arena& arena, Array<E, 2, A> a, Array<E, 2, B> b, Array<E, 2, true> out) {
+  PyArrayObject* target = arena.keep(out.to_numpy());
+  arena.keep(PyArray_MatrixProduct2(for_blas(arena, a), for_blas(arena, b), target));
 }
 
 template <class View>

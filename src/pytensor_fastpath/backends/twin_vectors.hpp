@@ -94,6 +94,10 @@ template <class E>
 FASTPATH_INLINE E lane_sum(Arena& arena, Vector<E> v) {
   return single::lane_sum(arena, v.low + v.high);
 }
+FASTPATH_INLINE Vector<double>::Mask nonzero_bytes(Arena& arena, npy_uint64 word) {
+  constexpr int half = 8 * Vector<double>::Half::lanes;
+  return {single::nonzero_bytes(arena, word), single::nonzero_bytes(arena, word >> half)};
+}
 template <class Mask>
 FASTPATH_INLINE bool any_lane(Arena& arena, Mask mask) {
   return single::any_lane(arena, mask.low | mask.high);

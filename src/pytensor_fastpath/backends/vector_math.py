@@ -1,7 +1,6 @@
 """`exp`, `log`, `sin` and their relatives for vectors, in the kernel language.
 
-`exp`, `log`, `sin` and `cos` are accurate to 2 ulp, and `tanh` to 4. All are right for infinities,
-NaN and subnormal numbers.
+docs/kernels.md gives their accuracy. None depends on `fused` being a single rounding.
 """
 
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from pytensor_fastpath.backends.language import Constants, inlined
 from pytensor_fastpath.backends.vectors import (
+    Mask,
     Vector,
     any_lane,
     fused,
@@ -191,15 +191,29 @@ def vector_softplus(x: Vector) -> Vector:
 
 
 @inlined
-def _sine_of_moderate(x: Vector, ahead: float) -> Vector:
-    """sin(x + ahead * pi / 2). The compilers share all but the last lines between sin and cos."""
-    whole = _nearest_whole(x, 2.0 / PI)
+def _past_quarter_turns(x: Vector, whole: Vector) -> Vector:
+    """x - whole * pi / 2"""
     high = _nearest_whole(whole, 1.0 / Given.split) * Given.split
     low = whole - high
     r = fused(low, -Given.quarter_1, fused(high, -Given.quarter_1, x))
     r = fused(low, -Given.quarter_2, fused(high, -Given.quarter_2, r))
     r = fused(low, -Given.quarter_3, fused(high, -Given.quarter_3, r))
-    r = fused(whole, -Given.quarter_4, r)
+    return fused(whole, -Given.quarter_4, r)
+
+
+@inlined
+def _is_irreducible(x: Vector) -> Mask:
+    """Where x is huge, or so near a multiple of pi / 2 that pi's last part decides the digits."""
+    whole = _nearest_whole(x, 2.0 / PI)
+    is_near = magnitude(_past_quarter_turns(x, whole)) < magnitude(whole) * (16.0 * Given.quarter_4)
+    return is_near | (magnitude(x) > Given.reducible)
+
+
+@inlined
+def _sine_of_moderate(x: Vector, ahead: float) -> Vector:
+    """sin(x + ahead * pi / 2). The compilers share all but the last lines between sin and cos."""
+    whole = _nearest_whole(x, 2.0 / PI)
+    r = _past_quarter_turns(x, whole)
     z = r * r
     fourth = z * z
     # The Taylor series, in pairs of terms.
@@ -222,12 +236,12 @@ def _sine_of_moderate(x: Vector, ahead: float) -> Vector:
 @inlined
 def vector_sin(x: Vector) -> Vector:
     result = select(x == 0.0, x, _sine_of_moderate(x, 0.0))
-    is_huge = magnitude(x) > Given.reducible
-    return select(is_huge, lanewise_sin(x), result) if any_lane(is_huge) else result
+    is_hard = _is_irreducible(x)
+    return select(is_hard, lanewise_sin(x), result) if any_lane(is_hard) else result
 
 
 @inlined
 def vector_cos(x: Vector) -> Vector:
     result = _sine_of_moderate(x, 1.0)
-    is_huge = magnitude(x) > Given.reducible
-    return select(is_huge, lanewise_cos(x), result) if any_lane(is_huge) else result
+    is_hard = _is_irreducible(x)
+    return select(is_hard, lanewise_cos(x), result) if any_lane(is_hard) else result

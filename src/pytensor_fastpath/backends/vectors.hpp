@@ -130,6 +130,12 @@ FASTPATH_INLINE V shift_from_exponent(Arena&, Vector<E> v) {
   return typename V::Floats((typename V::Bits(v.raw) >> V::mantissa) | base);
 }
 
+FASTPATH_INLINE Vector<double>::Mask nonzero_bytes(Arena&, npy_uint64 word) {
+  Vector<double>::Bits bytes;
+  for (int l = 0; l < Vector<double>::lanes; l++) bytes[l] = npy_uint64(0xff) << 8 * l;
+  return {(bytes & word) != 0};
+}
+
 template <class E, class Whole>
 FASTPATH_INLINE E add_halves(Whole whole) {
   if constexpr (sizeof(Whole) == 2 * sizeof(E)) {

@@ -46,6 +46,8 @@ to_single: Callable[[Vector], Vector] = _declared  # rounded to float32's precis
 shift_to_exponent: Callable[[Vector], Vector] = _declared
 shift_from_exponent: Callable[[Vector], Vector] = _declared  # and put in the mantissa of 2**width
 
+# Of float64 lanes: where the bytes of a uint64, from its lowest on, are not zero.
+nonzero_bytes: Callable[[Any], Mask] = _declared
 any_lane: Callable[[Mask], bool] = _declared
 lane_sum: Callable[[Vector], Any] = _declared
 

@@ -94,7 +94,8 @@ def _mirrored_result(node: Apply, axis: int, context: Context, depth: int) -> Va
         axis = [d for d in range(node.inputs[0].ndim) if d not in op.axis][axis]
     elif not isinstance(op, Elemwise):
         return None
-    inputs = [mirrored(x, axis, context, depth) for x in node.inputs]
+    once = {x: mirrored(x, axis, context, depth) for x in dict.fromkeys(node.inputs)}
+    inputs = [once[x] for x in node.inputs]
     if isinstance(scalar_op_of(node.outputs[0]), ps.Second):
         inputs[0] = node.inputs[0]  # it gives only its shape
     return None if any(x is None for x in inputs) else op(*inputs)

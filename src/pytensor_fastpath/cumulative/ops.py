@@ -22,8 +22,6 @@ def _reverse_sums(x: Any, axis: int) -> Any:
 class RunningSum(LinearMap):
     """`cumsum` from the start or from the end of an axis. The result is C-contiguous."""
 
-    keeps_order = True  # a compiler would undo the kernel's blocks
-
     __props__ = ("axis", "reverse", "inplace")
 
     def __init__(self, axis: int, reverse: bool = False, inplace: bool = False) -> None:

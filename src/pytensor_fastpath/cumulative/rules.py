@@ -15,11 +15,13 @@ from pytensor_fastpath.cumulative.flips import (
     sliced,
 )
 from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum
-from pytensor_fastpath.cumulative.steps import as_compared_steps, as_constant_steps
+from pytensor_fastpath.cumulative.steps import as_compared_steps, as_constant_steps, as_sorted_steps
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.factors import Factors, factorise
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.patterns import REVERSED, op_of
+from pytensor_fastpath.relations.operand import labelled_once
+from pytensor_fastpath.relations.ops import RelationCount, RelationProduct
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, Stage, rule
 
@@ -30,6 +32,12 @@ _COMPILING = (Stage.EARLY, Stage.LATE)
 def comparison_product(node: Apply, context: Context) -> Outcome:
     """(a[:, None] >= b) @ x -> cumsum(x in the order of b)[rank of a], and so for tril(ones)"""
     return rewrite_product(node, context, as_compared_steps)
+
+
+@rule("cumulative", tracks=[RelationProduct, RelationCount], stages=BEFORE_FOLDING)
+def sort_keys(node: Apply, context: Context) -> Outcome:
+    """That product through ranks, which are found once for constant or for many values."""
+    return labelled_once(node, context, as_sorted_steps)
 
 
 @rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILING)
@@ -55,7 +63,11 @@ def flipped_cumsum(node: Apply, context: Context) -> Outcome:
         return None
     turned.add(sums := RunningSum(op.axis, not op.reverse)(unflipped))
     result = flip(sums, op.axis)
-    return Fired([result], "a running sum in the other direction replaces two flips", [x])
+    return Fired(
+        [result],
+        "a cumulative sum from the end, as in a gradient, runs without reversing twice",
+        [x],
+    )
 
 
 @rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILING)
@@ -106,7 +118,11 @@ def cumprod_gradient(node: Apply, context: Context) -> Outcome:
             others = above.without(sums) * Factors(rest.below, rest.above)
             if others.times(gradient).type.broadcastable != out.type.broadcastable:
                 return None
-            return Fired([others.times(gradient)], "cumprod's gradient, right at zeros too", [x])
+            return Fired(
+                [others.times(gradient)],
+                "the gradient of a cumulative product takes one pass, and is right at zeros",
+                [x],
+            )
     return None
 
 
@@ -124,7 +140,7 @@ def cumsum_kernel(node: Apply, context: Context) -> Outcome:
         return None
     if op is None:
         return Declined(f"there is no kernel for {x.dtype}", "cast to int64 or a float", [x])
-    return Fired([op(x)], "cumsum by a faster kernel", [x])
+    return Fired([op(x)], "a cumulative sum runs in a faster loop", [x])
 
 
 @rule("cumulative", tracks=[RunningSum], stages=[Stage.FINAL])
@@ -140,6 +156,7 @@ def running_sum_in_place(node: Apply, context: Context) -> Outcome:
 
 RULES = [
     comparison_product,
+    sort_keys,
     staircase_product,
     flipped_cumsum,
     cancel_flips,

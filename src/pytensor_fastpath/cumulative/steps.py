@@ -24,10 +24,11 @@ from pytensor_fastpath.patterns import (
 )
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.relations.operand import Relation
 from pytensor_fastpath.remarks import Declined
 
-# Sorting and searching at run time beats comparing all pairs from about this many on each side.
-# `benchmarks/crossover.py` measures it.
+# Stock fuses a comparison of known size with what follows. A kernel matches that from these many
+# values on a side, and pairs. `benchmarks/crossover.py` measures them.
 MIN_SIDE_TO_SORT = 64
 MIN_PAIRS = 2**14
 
@@ -44,7 +45,7 @@ class Steps(Operand):
 
     @property
     def summary(self) -> str:
-        return "running sum (a triangle, changepoints or risk sets)"
+        return "is a triangle, changepoints or risk sets, so a running sum is taken"
 
     @property
     def stored_bytes(self) -> int | None:
@@ -98,30 +99,31 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
         return None
     lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
     if _is_counting(a) and _is_counting(b):
-        steps = _steps_by_counting(a.astype("int64"), b, strict)
+        steps: Operand = _steps_by_counting(a.astype("int64"), b, strict)
     elif any(n < MIN_SIDE_TO_SORT for n in lengths) or (
         len(lengths) == 2 and lengths[0] * lengths[1] < MIN_PAIRS
     ):
         # Constants are folded and judged as such, before a refusal here is reported.
         return Declined("with so few values on a side, comparing beats sorting")
     else:
-        steps = _steps_by_sorting(a.astype(dtype), b.astype(dtype), strict)
+        steps = Relation("gt" if strict else "ge", (a.astype(dtype), b.astype(dtype)))
     return steps if axes[0] < axes[1] else steps.T
 
 
 def _comparison(x: Variable) -> tuple[Variable, Variable, bool] | None:
     """`x` as greater >= lesser, or strictly so."""
     op = scalar_op_of(x)
-    if isinstance(op, ps.GE | ps.GT | ps.LE | ps.LT):
-        a, b = x.owner.inputs if isinstance(op, ps.GE | ps.GT) else x.owner.inputs[::-1]
-        return a, b, isinstance(op, ps.GT | ps.LT)
     subtracts = isinstance(op, ps.Sub) and scalar_value(x.owner.inputs[0]) == 1
-    if not (subtracts or (isinstance(op, ps.Invert) and x.dtype == "bool")):
+    if negated := subtracts or (isinstance(op, ps.Invert) and x.dtype == "bool"):
+        x = uncast(x.owner.inputs[-1])  # `triu` is 1 - tri
+    if not isinstance(op := scalar_op_of(x), ps.GE | ps.GT | ps.LE | ps.LT):
         return None
-    found = _comparison(uncast(x.owner.inputs[-1]))  # `triu` is 1 - tri
-    if found is None or not all(side.dtype in INTEGERS for side in found[:2]):
-        return None  # a NaN fails a comparison and its opposite alike
-    return found[1], found[0], not found[2]
+    a, b = x.owner.inputs if isinstance(op, ps.GE | ps.GT) else x.owner.inputs[::-1]
+    strict = isinstance(op, ps.GT | ps.LT)
+    if not negated:
+        return a, b, strict
+    # A NaN fails a comparison and its opposite alike.
+    return (b, a, not strict) if a.dtype in INTEGERS and b.dtype in INTEGERS else None
 
 
 def _is_counting(x: Variable) -> bool:
@@ -138,6 +140,14 @@ def _length(vector: Variable) -> Variable | int:
 def _steps_by_counting(a: Variable, b: Variable, strict: bool) -> Steps:
     first, size = b.owner.inputs[0].astype("int64"), _length(b)
     return Steps(pt.minimum(a - first - int(strict), size - 1), b - first, size)
+
+
+def as_sorted_steps(relation: Relation) -> Operand | None:
+    if relation.comparison in ("ge", "gt"):
+        a, b = relation.keys
+        return _steps_by_sorting(a, b, relation.comparison == "gt")
+    converse = None if relation.comparison == "eq" else as_sorted_steps(relation.T)
+    return converse and converse.T
 
 
 def _steps_by_sorting(a: Variable, b: Variable, strict: bool) -> Steps:

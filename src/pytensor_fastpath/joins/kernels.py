@@ -1,123 +1,78 @@
-"""The loops of the join Ops, in the kernel language (docs/kernels.md).
-
-Keys of a modest range address a table directly, and any others are hashed into it. A slot holds
-the position of a key on the right, plus one, or zero if it is empty.
-"""
+"""The loops of the join Ops, in the kernel language (docs/kernels.md)."""
 
 from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.backends.language import Array, Constants, flat, simd_range
+from pytensor_fastpath.backends.language import Array, Constants, flat, sum_range
+from pytensor_fastpath.relations.hashing import (
+    chained_table,
+    look_up,
+    number_combinations,
+    table_design,
+)
+from pytensor_fastpath.relations.kernels import MISMATCH, holds, is_cheaper_by_pairs
 
-TOO_MANY_KEYS = "A join takes fewer than 2**32 - 1 keys on a side"
 TOO_MANY_PAIRS = "The equal pairs would not fit in memory; pass `size` for the first ones only"
-
-MAX_KEYS = 2**32 - 2
-# A direct table may have this many slots for each key. Clearing more takes longer than hashing.
-SLOTS_A_KEY = 8
-# The golden ratio's fraction in 64 bits, as a signed number.
-SCRAMBLE = -0x61C8864680B583EB
 
 
 class Given(Constants):
-    floats: bool
+    two_keys: bool
     size: int  # of a padded result, or -1
     max_pairs: int
 
 
-def _as_words(keys: Array) -> Array:
-    """Integers that are equal where the keys are, NaN aside."""
-    source = flat(keys)
-    if Given.floats:
-        copy = np.empty(source.size, np.float64)
-        for n in simd_range(source.size):
-            copy[n] = 0.0 if source[n] == 0 else source[n]  # -0.0 has other bits
-        return copy.view(np.int64)
+def first_matches(a: Array, b: Array) -> Any:
+    right = flat(b)
+    design = table_design(right, a.size)
+    table = chained_table(right, design, np.empty(b.size, np.uint32))
+    rows = np.empty(a.size, np.int64)
+    columns = np.empty(b.size, np.int64)
+    look_up(flat(a), table, right, design, rows)
+    look_up(right, table, right, design, columns)
+    return rows, columns
+
+
+def _room_for(total: int) -> Array:
+    if total > Given.max_pairs:
+        raise MemoryError(TOO_MANY_PAIRS)
+    if Given.size < 0:
+        return np.empty((2, total), np.int64)
     else:
-        return source.view(np.int64)
+        return np.zeros((2, total), np.int64)
 
 
-def _design(right: Array, others: int) -> Array:
-    """The number of slots; a direct table's least key; and for hashing, a shift other than 0."""
-    if right.size > MAX_KEYS:
-        raise ValueError(TOO_MANY_KEYS)
-    design = np.zeros(3, np.int64)
-    low = right[0] if right.size else np.int64(0)
-    high = low
-    for n in simd_range(right.size):
-        low = min(low, right[n])
-        high = max(high, right[n])
-    if np.uint64(high) - np.uint64(low) < np.uint64(SLOTS_A_KEY * (right.size + others + 1)):
-        design[0] = high - low + 1
-        design[1] = low
-    else:
-        design[0] = 2
-        design[2] = 63
-        while design[0] < 3 * right.size:
-            design[0] *= 2
-            design[2] -= 1
-    return design
-
-
-def _slot(key: Any, table: Array, right: Array, low: int, shift: int) -> Any:
-    """Where the key is, or would go. The table has one spare slot at its end, always empty."""
-    spare = np.uint64(table.size - 1)
-    if shift == 0:
-        return min(np.uint64(key) - np.uint64(low), spare)
-    word = np.uint64(key)
-    word = (word ^ (word >> np.uint64(32))) * np.uint64(SCRAMBLE)
-    slot = ((word ^ (word >> np.uint64(29))) * np.uint64(SCRAMBLE)) >> np.uint64(shift)
-    while table[slot] != 0 and right[np.uint64(table[slot] - 1)] != key:
-        slot = (slot + np.uint64(1)) & (spare - np.uint64(1))
-    return slot
-
-
-def _chained(b: Array, right: Array, design: Array, following: Array) -> Array:
-    """The table of each key's first position. `following` gets each position's next equal one."""
-    table = np.zeros(design[0] + 1, np.uint32)
-    low = design[1]
-    shift = design[2]
-    for j in range(right.size - 1, -1, -1):
-        if not Given.floats or b[j] == b[j]:
-            slot = _slot(right[j], table, right, low, shift)
-            following[j] = table[slot]
-            table[slot] = j + 1
-    return table
-
-
-def _looked_up(keys: Array, table: Array, right: Array, design: Array) -> Array:
-    out = np.empty(keys.size, np.int64)
-    low = design[1]
-    shift = design[2]
-    for n in range(keys.size):
-        out[n] = np.int64(table[_slot(keys[n], table, right, low, shift)]) - 1
+def _pairs_by_comparing(a: Array, b: Array, c: Array, d: Array) -> Array:
+    total = np.int64(max(Given.size, 0))
+    for i in range(a.size if Given.size < 0 else 0):
+        for j in sum_range(b.size):
+            total += np.int64(holds(a[i], b[j], c[i], d[j]))
+    out = _room_for(total)
+    count = np.int64(0)
+    for i in range(a.size):
+        key = a[i]
+        second = c[i]
+        for j in range(b.size):
+            if holds(key, b[j], second, d[j]) and count < total:
+                out[0, np.uint64(count)] = i
+                out[1, np.uint64(count)] = j
+                count += 1
     return out
 
 
-def first_matches(a: Array, b: Array) -> Any:
-    right = _as_words(b)
-    design = _design(right, a.size)
-    table = _chained(b, right, design, np.empty(b.size, np.uint32))
-    return _looked_up(_as_words(a), table, right, design), _looked_up(right, table, right, design)
-
-
-def equal_pairs(a: Array, b: Array) -> Any:
-    right = _as_words(b)
-    design = _design(right, a.size)
+def _pairs_by_table(a: Array, b: Array) -> Array:
+    design = table_design(b, a.size)
     following = np.zeros(b.size, np.uint32)
-    firsts = _looked_up(_as_words(a), _chained(b, right, design, following), right, design)
-    total = np.int64(Given.size)
+    firsts = np.empty(a.size, np.int64)
+    look_up(a, chained_table(b, design, following), b, design, firsts)
+    total = np.int64(max(Given.size, 0))
     if Given.size < 0:
         remaining = np.zeros(b.size + 1, np.uint32)  # by position plus one: equal keys from there
         for j in range(b.size, 0, -1):
             remaining[j] = remaining[following[j - 1]] + np.uint32(1)
-        total = np.int64(0)
         for i in range(a.size):
             total += np.int64(remaining[np.uint64(firsts[i] + 1)])
-    if total > Given.max_pairs:
-        raise MemoryError(TOO_MANY_PAIRS)
-    out = np.empty((2, total), np.int64)
+    out = _room_for(total)
     count = np.int64(0)
     for i in range(a.size):
         match = firsts[i]
@@ -126,7 +81,29 @@ def equal_pairs(a: Array, b: Array) -> Any:
             out[1, count] = match
             count += 1
             match = np.int64(following[np.uint64(match)]) - 1
-    for padding in range(count, total):
-        out[0, padding] = 0
-        out[1, padding] = 0
+    return out
+
+
+def _pairs(a: Array, b: Array, c: Array, d: Array) -> Array:
+    if c.size != a.size or d.size != b.size:
+        raise ValueError(MISMATCH)
+    if is_cheaper_by_pairs(a.size, b.size, 1):
+        return _pairs_by_comparing(a, b, c, d)
+    if Given.two_keys:
+        left = np.empty(a.size, np.int64)
+        right = np.empty(b.size, np.int64)
+        number_combinations(a, b, c, d, left, right)
+        return _pairs_by_table(left, right)
+    else:
+        return _pairs_by_table(a, b)
+
+
+def equal_pairs(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
+    left = flat(a)
+    right = flat(b)
+    out = (
+        _pairs(left, right, flat(c), flat(d))
+        if Given.two_keys
+        else _pairs(left, right, left, right)
+    )
     return out[0], out[1]

@@ -1,4 +1,4 @@
-"""`eq(a[:, None], b)`, as two vectors of keys and as an operand of products."""
+"""`eq(a[:, None], b)`, as vectors of keys and as an operand of products."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -9,87 +9,105 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.joins.ops import FirstMatches, key_dtype
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import scalar_op_of, squeezed, unshuffled, varying_axes
+from pytensor_fastpath.patterns import scalar_op_of, shape_of, squeezed, unshuffled, varying_axes
 from pytensor_fastpath.products.one_hot import as_encoding
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.relations.operand import Relation
 from pytensor_fastpath.remarks import Declined
-from pytensor_fastpath.rule import Backend
 
-# A look-up costs as much as this many comparisons. JAX sorts, which costs more.
-# `benchmarks/crossover.py` measures it.
-NATIVE_LOOKUP, JAX_LOOKUP = 8, 32
+# Stock unrolls a comparison with a known number of keys, and fuses it with what follows. A kernel
+# matches that from this many keys on a side. `benchmarks/crossover.py` measures it.
+MIN_KEYS = 8
+
+Keys = tuple[Variable, ...]  # of the rows, then of the columns
 
 
 @dataclass(frozen=True)
-class Matches(Operand):
-    """Entry (i, j) is 1 where rows[i] == columns[j]."""
+class Groups(Operand):
+    """Entry (i, j) is 1 where rows[i] == columns[j], and both are in range(size)."""
 
     rows: Variable
     columns: Variable
+    size: Variable | int
 
     @property
     def summary(self) -> str:
-        return "a join: sums by key, and look-ups"
-
-    @property
-    def stored_bytes(self) -> int | None:
-        n, m = self.rows.type.shape[0], self.columns.type.shape[0]
-        return None if n is None or m is None else 8 * (n + m)
+        return Relation("eq", ()).summary
 
     def times(self, x: Variable, axis: int) -> Variable:
-        rows, columns = FirstMatches()(self.rows, self.columns)
-        return self._through_groups(x, axis, columns, rows)
+        return Gather(axis)(ScatterAdd(axis)(x, self.columns, self.size), self.rows, self.size)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
-        return self._through_groups(x, axis, *FirstMatches()(self.rows, self.columns))
-
-    def _through_groups(self, x: Variable, axis: int, into: Variable, out_of: Variable) -> Variable:
-        size = self.columns.type.shape[0] or self.columns.shape[0]
-        return Gather(axis)(ScatterAdd(axis)(x, into, size), out_of, size)
+        return Groups(self.columns, self.rows, self.size).times(x, axis)
 
 
-def _on_both_keys(first: Matches, second: Matches) -> Matches:
+def _groups(a: Variable, b: Variable) -> Groups:
+    """By the first equal key on the shorter side. A transposed product gets the same labels."""
+    n, m = (x.type.shape[0] or 0 for x in (a, b))
+    if n < m:
+        columns, rows = FirstMatches()(b, a)
+        return Groups(rows, columns, shape_of(a)[0])
+    return Groups(*FirstMatches()(a, b), shape_of(b)[0])
+
+
+def _on_both_keys(first: Keys, second: Keys) -> Keys:
     """One key that numbers the combinations. Each side has its own for "matches nothing"."""
-    (a, b), (c, d) = (FirstMatches()(keys.rows, keys.columns) for keys in (first, second))
-    size = b.shape[0]
-    return Matches(
-        pt.switch((a < 0) | (c < 0), -1, a * size + c),
-        pt.switch((b < 0) | (d < 0), -2, b * size + d),
+    p, q = _groups(*first), _groups(*second)
+    return (
+        pt.switch((p.rows < 0) | (q.rows < 0), -1, p.rows * q.size + q.rows),
+        pt.switch((p.columns < 0) | (q.columns < 0), -2, p.columns * q.size + q.columns),
     )
 
 
-def as_keys(mask: Variable, backend: Backend | None) -> Matches | Declined | None:
-    """The keys along the first and the second varying axis of a mask, through transposes."""
-    source, axes = unshuffled(mask)
-    if (
-        len(axes) == 2
-        and source.dtype == "bool"
-        and isinstance(scalar_op_of(source), ps.AND | ps.Mul)
-    ):
-        found = [as_keys(part, backend) for part in source.owner.inputs]
-        parts = [part for part in found if isinstance(part, Matches)]
-        if len(parts) < len(found):
+def as_groups(relation: Relation) -> Groups | None:
+    if relation.comparison != "eq":
+        return None
+    keys = relation.keys
+    return _groups(*(_on_both_keys(keys[:2], keys[2:]) if keys[2:] else keys))
+
+
+def _conjuncts(mask: Variable) -> list[tuple[Variable, bool]] | None:
+    """The matrices whose logical product the mask is, and whether each is transposed in it."""
+    found, queue = [], [(mask, False)]
+    seen = set(queue)
+    for x, transposed in queue:
+        source, axes = unshuffled(x)
+        if len(axes) != 2:
             return None
-        both = reduce(_on_both_keys, parts)
-        return both if axes[0] < axes[1] else Matches(both.columns, both.rows)
-    if len(axes) != 2 or not isinstance(scalar_op_of(source), ps.EQ):
+        transposed ^= axes[0] > axes[1]
+        if source.dtype == "bool" and isinstance(scalar_op_of(source), ps.AND | ps.Mul):
+            parts = dict.fromkeys((part, transposed) for part in source.owner.inputs)
+            queue += [part for part in parts if part not in seen]
+            seen.update(parts)
+        elif isinstance(scalar_op_of(source), ps.EQ):
+            found.append((source, transposed))
+        else:
+            return None
+    return list(dict.fromkeys(found))
+
+
+def as_keys(mask: Variable) -> Relation | Declined | None:
+    """The keys along the first and the second varying axis of a mask, through transposes."""
+    pairs: list[Keys] = []
+    for equality, transposed in _conjuncts(mask) or ():
+        sides = sorted(equality.owner.inputs, key=varying_axes, reverse=transposed)
+        if any(len(varying_axes(side)) != 1 for side in sides):
+            return None
+        a, b = map(squeezed, sides)
+        if (dtype := key_dtype(a.dtype, b.dtype)) is None:
+            return Declined(
+                f"{a.dtype} and {b.dtype} keys have no exact common dtype",
+                "cast both to int64",
+                [a, b],
+            )
+        if any(n is not None and n <= MIN_KEYS for n in (*a.type.shape, *b.type.shape)):
+            return Declined("with so few keys on a side, comparing beats looking up", None, [a, b])
+        pairs.append((a.astype(dtype), b.astype(dtype)))
+    if not pairs:
         return None
-    sides = sorted(source.owner.inputs, key=varying_axes, reverse=axes[0] > axes[1])
-    if any(len(varying_axes(side)) != 1 for side in sides):
-        return None
-    a, b = map(squeezed, sides)
-    if key_dtype(a.dtype, b.dtype) is None:
-        return Declined(
-            f"{a.dtype} and {b.dtype} keys have no exact common dtype",
-            "cast both to one real dtype",
-            [a, b],
-        )
-    price = JAX_LOOKUP if backend is Backend.JAX else NATIVE_LOOKUP
-    if sum(price / n for n in (*a.type.shape, *b.type.shape) if n) >= 1:
-        return Declined("with so few keys on a side, comparing beats looking up", None, [a, b])
-    return Matches(a, b)
+    return Relation("eq", pairs[0] + (reduce(_on_both_keys, pairs[1:]) if pairs[1:] else ()))
 
 
 def as_matches(matrix: Variable, use: Use) -> Operand | Declined | None:
     # Against consecutive levels, the keys are the labels already.
-    return None if as_encoding(matrix) else as_keys(matrix, use.context.backend)
+    return None if as_encoding(matrix) else as_keys(matrix)

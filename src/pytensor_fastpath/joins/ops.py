@@ -18,12 +18,17 @@ from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.joins import kernels
+from pytensor_fastpath.relations import costs
+from pytensor_fastpath.relations.levels import first_matches, single_keys
+from pytensor_fastpath.relations.ops import check_lengths
 
 
 def key_dtype(a: str, b: str) -> str | None:
-    """A dtype of 64 bits in which keys are equal just where `eq` finds them so."""
+    """A dtype in which keys are equal just where `eq` finds them so."""
     if not {a, b} <= {*NUMBERS, "bool"}:
         return None
+    if a == b != "bool":
+        return a
     if {a, b} & set(FLOATS):
         return "float64"
     if "uint64" in (a, b):
@@ -50,23 +55,13 @@ def sorted_matches(xp: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
     return order, starts, xp.where(a == a, stops - starts, 0)
 
 
-def first_matches(xp: Any, a: Any, b: Any) -> Any:
-    if len(b) == 0:
-        return xp.full(len(a), -1)
-    order = xp.argsort(b, stable=True)
-    found = order[xp.minimum(xp.searchsorted(b[order], a), len(b) - 1)]
-    return xp.where(b[found] == a, found, -1)
-
-
 class _Join(KernelOp):
     """Takes two vectors of keys. NaN equals nothing, and -0.0 equals 0.0."""
-
-    keeps_order = True  # which also keeps the sign of zero apart
 
     def _lengths(self, a: Any, b: Any) -> tuple[Any, Any]:
         raise NotImplementedError
 
-    def make_node(self, a: Any, b: Any) -> Apply:
+    def make_node(self, a: Any, b: Any, *second: Variable) -> Apply:
         a, b = pt.as_tensor(a), pt.as_tensor(b)
         if a.ndim != 1 or b.ndim != 1:
             raise TypeError(f"keys must be vectors, not arrays of {a.ndim} and {b.ndim} axes")
@@ -76,7 +71,7 @@ class _Join(KernelOp):
             )
         lengths = self._lengths(a.type.shape[0], b.type.shape[0])
         outputs = [pt.tensor(dtype="int64", shape=(length,)) for length in lengths]
-        return Apply(self, [a.astype(dtype), b.astype(dtype)], outputs)
+        return Apply(self, [a.astype(dtype), b.astype(dtype), *second], outputs)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         lengths = self._lengths(shapes[0][0], shapes[1][0])
@@ -105,11 +100,14 @@ class FirstMatches(_Join):
             output[0] = first_matches(np, keys, inputs[1]).astype("int64")
 
     def program(self, node: Apply) -> Program:
-        return specialise(kernels.first_matches, floats=node.inputs[0].dtype == "float64")
+        return specialise(kernels.first_matches)
 
 
 class EqualPairs(_Join):
-    """`nonzero(a[:, None] == b)`. With a size, cut to that many pairs, or padded with zeros."""
+    """`nonzero(a[:, None] == b)`. With a size, cut to that many pairs, or padded with zeros.
+
+    A second pair of keys, of one dtype, may follow. They must be equal too.
+    """
 
     __props__ = ("size",)
 
@@ -120,7 +118,8 @@ class EqualPairs(_Join):
         return self.size, self.size
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        order, starts, counts = sorted_matches(np, *inputs)
+        check_lengths(inputs, len(inputs[1]))
+        order, starts, counts = sorted_matches(np, *single_keys(np, *inputs))
         total = int(counts.sum()) if self.size is None else self.size
         if total > max_pairs() // 3:  # with its temporaries
             raise MemoryError(kernels.TOO_MANY_PAIRS)
@@ -133,7 +132,9 @@ class EqualPairs(_Join):
     def program(self, node: Apply) -> Program:
         return specialise(
             kernels.equal_pairs,
-            floats=node.inputs[0].dtype == "float64",
+            comparison="eq",
+            two_keys=len(node.inputs) == 4,
+            price=costs.LOOKUP_FOR_PAIRS,
             size=-1 if self.size is None else self.size,
             max_pairs=max_pairs(),
         )

@@ -15,8 +15,8 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.joins.entries import entries
-from pytensor_fastpath.joins.masks import Matches, as_keys, as_matches
-from pytensor_fastpath.joins.ops import EqualPairs, FirstMatches
+from pytensor_fastpath.joins.masks import as_groups, as_keys, as_matches
+from pytensor_fastpath.joins.ops import EqualPairs
 from pytensor_fastpath.linear.factors import factorise
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.patterns import (
@@ -29,10 +29,13 @@ from pytensor_fastpath.patterns import (
     varying_axes,
 )
 from pytensor_fastpath.products.ops import ScatterAdd
+from pytensor_fastpath.relations.operand import Relation, labelled_once
+from pytensor_fastpath.relations.ops import RelationCount, RelationProduct
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, rule
+from pytensor_fastpath.walks import Walk
 
-_LISTED = "equal pairs, listed by a join"
+_LISTED = "the matching pairs are listed by a join, in place of comparing all pairs"
 Pairs = tuple[Variable, Variable, tuple[Variable, ...]]  # rows, columns, and the mask's shape
 
 
@@ -46,13 +49,19 @@ def join_product(node: Apply, context: Context) -> Outcome:
 def any_match(node: Apply, context: Context) -> Outcome:
     """eq(a[:, None], b).any(1) -> whether a look-up of a in b succeeds"""
     [mask], axes = node.inputs, node.op.axis
-    keys = as_keys(uncast(mask), context.backend) if mask.ndim == 2 and axes != () else None
-    if not isinstance(keys, Matches):
+    keys = as_keys(uncast(mask)) if mask.ndim == 2 and axes != () else None
+    if not isinstance(keys, Relation):
         return keys
-    sides = [keys.rows, keys.columns][:: -1 if axes == (0,) else 1]
-    found = FirstMatches()(*sides)[0] >= 0
+    found = RelationCount("eq", "bool")(*(keys.T if axes == (0,) else keys).keys)
     result = found if node.outputs[0].ndim else found.any()
-    return Fired([result], "a join: look-ups", [mask], static_bytes(mask), keys.stored_bytes)
+    message = "each key is looked up, in place of comparing all pairs"
+    return Fired([result], message, [mask], static_bytes(mask), keys.stored_bytes)
+
+
+@rule("joins", tracks=[RelationProduct, RelationCount], stages=BEFORE_FOLDING)
+def group_keys(node: Apply, context: Context) -> Outcome:
+    """The same products through labels, which are found once for constant or for many keys."""
+    return labelled_once(node, context, as_groups)
 
 
 def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | None:
@@ -62,7 +71,7 @@ def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | No
         return (index[0], index[1], ()) if index[0].owner.outputs == list(index) else None
     if len(index) != 1 or getattr(index[0], "ndim", None) != 2 or index[0].dtype != "bool":
         return None
-    if not isinstance(keys := as_keys(index[0], context.backend), Matches):
+    if not isinstance(keys := as_keys(index[0]), Relation):
         return keys
     if context.backend is Backend.JAX:
         return Declined(
@@ -70,8 +79,8 @@ def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | No
             "call fastpath.equal_pairs(a, b, size=...)",
             index,
         )
-    rows, columns = EqualPairs()(keys.rows, keys.columns)
-    return rows, columns, (keys.rows.shape[0], keys.columns.shape[0])
+    rows, columns = EqualPairs()(*keys.keys)
+    return rows, columns, tuple(side.shape[0] for side in keys.keys[:2])
 
 
 @rule("joins", tracks=[Nonzero], stages=BEFORE_FOLDING)
@@ -101,7 +110,7 @@ def _entries_of(pairs: Pairs, x: Variable) -> Variable:
     return entries(pt.atleast_2d(x), *pairs)
 
 
-def _at_pairs(x: Variable, context: Context) -> tuple[Variable, Pairs] | None:
+def _at_pairs(x: Variable, context: Context) -> Walk[tuple[Variable, Pairs] | None]:
     """If the matrix `x` is zero but at the pairs of a join: its values there, and those pairs."""
     if isinstance(op_of(x), AdvancedIncSubtensor) and is_zeros(x.owner.inputs[0]):
         pairs = _pairs(compat.indices_of(x.owner), context)
@@ -110,19 +119,20 @@ def _at_pairs(x: Variable, context: Context) -> tuple[Variable, Pairs] | None:
             return None
         return pt.broadcast_to(values.astype(x.dtype), pairs[0].shape), pairs
     if isinstance(op_of(x), DimShuffle) and tuple(op_of(x).new_order) == (1, 0):
-        if (term := _at_pairs(x.owner.inputs[0], context)) is None:
+        if (term := (yield x.owner.inputs[0], context)) is None:
             return None
         values, (rows, columns, lengths) = term
         return values, (columns, rows, lengths[::-1])
     if isinstance(scalar_op_of(x), ps.Add):
-        found = [_at_pairs(operand, context) for operand in x.owner.inputs]
-        terms = [term for term in found if term is not None]
-        same = len(terms) == len(found) and all(
-            equal_computations([t[1][0]], [terms[0][1][0]]) for t in terms
-        )
-        return (pt.add(*(values for values, _ in terms)), terms[0][1]) if same else None
+        terms: list[tuple[Variable, Pairs]] = []
+        for operand in x.owner.inputs:
+            term = yield operand, context
+            if term is None or (terms and not equal_computations([term[1][0]], [terms[0][1][0]])):
+                return None
+            terms.append(term)
+        return pt.add(*(values for values, _ in terms)), terms[0][1]
     for factor, others in factorise(x).splits():
-        if factor is not x and (term := _at_pairs(factor, context)):
+        if factor is not x and (term := (yield factor, context)):
             return others.map(partial(_entries_of, term[1])).times(term[0]), term[1]
     return None
 
@@ -133,14 +143,14 @@ def scatter_by_matches(node: Apply, context: Context) -> Outcome:
     [x], [out], axes = node.inputs, node.outputs, node.op.axis
     if varying_axes(x) != (0, 1) or x.ndim != 2 or x.dtype not in FLOATS or axes == ():
         return None
-    if (found := _at_pairs(x, context)) is None:
+    if (found := context.walked(_at_pairs, x, context)) is None:
         return None
     values, pairs = found
     if out.ndim:
         places = pairs[1 - axes[0]]
         values = ScatterAdd(0)(values, places, shape_of(x)[1 - axes[0]])
     result = (values if out.ndim else values.sum()).astype(out.dtype)
-    return Fired([result], "sums over the pairs of a join", [x], static_bytes(x))
+    return Fired([result], "the sum runs over the matching pairs alone", [x], static_bytes(x))
 
 
-RULES = [join_product, any_match, nonzero_matches, index_by_matches, scatter_by_matches]
+RULES = [join_product, any_match, group_keys, nonzero_matches, index_by_matches, scatter_by_matches]

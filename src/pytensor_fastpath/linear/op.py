@@ -89,5 +89,6 @@ def _vectorize(op: LinearMap, node: Apply, x: Variable, *structure: Variable) ->
     if any(new.ndim != old.ndim for new, old in zip(structure, node.inputs[1:], strict=True)):
         return vectorize_node_fallback(op, node, x, *structure)
     batched = copy(op)
+    batched.remarks = op.remarks
     batched.axis += x.ndim - node.inputs[0].ndim
     return batched.make_node(x, *structure)

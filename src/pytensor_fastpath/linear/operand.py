@@ -20,7 +20,7 @@ class Operand(ABC):
     @property
     @abstractmethod
     def summary(self) -> str:
-        """What the matrix was found to be, for `explain`."""
+        """What the matrix is, and what is done about it, to follow "the matrix" in `explain`."""
 
     @property
     def stored_bytes(self) -> int | None:
@@ -34,6 +34,10 @@ class Operand(ABC):
     @abstractmethod
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         """The same for the transposed matrix."""
+
+    def row_sums(self, ones: Variable) -> Variable:
+        """The product with a vector of ones, which some operands need not read."""
+        return self.times(ones, 0)
 
     @property
     def T(self) -> "Operand":
@@ -61,7 +65,7 @@ class Transposed(Operand):
 
     @property
     def summary(self) -> str:
-        return f"{self.base.summary}, transposed"
+        return self.base.summary
 
     @property
     def stored_bytes(self) -> int | None:
@@ -84,7 +88,7 @@ class Dense(Operand):
 
     @property
     def summary(self) -> str:
-        return "dense columns"
+        return "is dense"
 
     def times(self, x: Variable, axis: int) -> Variable:
         matrix = self.matrix.astype(x.dtype)
@@ -106,7 +110,7 @@ class Scaled(Operand):
 
     @property
     def summary(self) -> str:
-        return f"{self.base.summary}, scaled"
+        return f"is scaled by row or column, and otherwise {self.base.summary}"
 
     @property
     def stored_bytes(self) -> int | None:
@@ -131,7 +135,7 @@ class Blocks(Operand):
 
     @property
     def summary(self) -> str:
-        return " beside ".join(block.summary for block in self.blocks)
+        return "has blocks: one " + "; one ".join(block.summary for block in self.blocks)
 
     def times(self, x: Variable, axis: int) -> Variable:
         known = [width for width in self.widths if width is not None]

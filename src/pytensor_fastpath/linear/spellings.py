@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import isfinite, prod
 
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
@@ -59,7 +59,7 @@ def rewrite_product(node: Apply, context: Context, recognise: Recogniser) -> Out
             found = Declined(f"there is no kernel for {product.use.dtype}")
         if isinstance(found, Operand):
             sizes = static_bytes(product.matrix), found.stored_bytes
-            return Fired([product.rebuild(found)], found.summary, operands, *sizes)
+            return Fired([product.rebuild(found)], f"the matrix {found.summary}", operands, *sizes)
         declined = declined or replace(found, operands=operands)
     return declined
 
@@ -91,6 +91,11 @@ def _stock_may_shrink(node: Apply, context: Context) -> bool:
 
 def _count(lengths: list[int | None]) -> int | None:
     return None if None in lengths else prod(length or 0 for length in lengths)
+
+
+def _is_finite_number(x: Variable) -> bool:
+    """Only such a factor may meet the zero of a row that has no entries."""
+    return (number := scalar_value(x)) is not None and isfinite(number) and number != 0
 
 
 def _apply(operand: Operand, x: Variable, axis: int) -> Variable:
@@ -175,10 +180,14 @@ def _sum_reading(
         return None
 
     def rebuild(operand: Operand) -> Variable:
+        operand = operand if outer < inner else operand.T
         spans = any(inner in varying_axes(factor) for factor in inside)
         ones = pt.ones((1 if spans else matrix.shape[inner],), out.dtype)
-        x = inside.times(along(ones, inner, summand.ndim))
-        product = _apply(operand if outer < inner else operand.T, x, inner).swapaxes(inner, outer)
+        if spans or not all(map(_is_finite_number, inside)):
+            x = inside.times(along(ones, inner, summand.ndim))
+            product = _apply(operand, x, inner).swapaxes(inner, outer)
+        else:
+            product = inside.times(along(operand.row_sums(ones), outer, summand.ndim))
         return outside.times(product).sum(list(summed), dtype=out.dtype)
 
     shown = tuple(factor for factor in others if scalar_value(factor) is None)

@@ -11,9 +11,8 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.loops.mapping import finished_sum, with_type_of
 from pytensor_fastpath.loops.sequences import Counter
-from pytensor_fastpath.loops.steps import rebound
 from pytensor_fastpath.loops.uses import Clients, readers, uses_of_map
-from pytensor_fastpath.patterns import shape_of
+from pytensor_fastpath.patterns import rebound, shape_of
 
 
 def first_or_zeros(sequence: Variable) -> Variable:

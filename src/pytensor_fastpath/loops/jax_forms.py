@@ -9,7 +9,8 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.loops.ops import CHUNK_ENTRIES, Chunked
+from pytensor_fastpath.loops import costs
+from pytensor_fastpath.loops.ops import Chunked
 
 
 @jax_funcify.register(Chunked)
@@ -46,10 +47,14 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> Callable[..., Any]:
 def _steps_a_chunk(body: Callable[..., Any], sequences: list[Any]) -> int:
     """The node's own figure may be traced. Here, see by how much the arrays grow with a step."""
 
-    def sizes(steps: int) -> list[int]:
+    def equations(steps: int) -> list[Any]:
         rows = (jax.ShapeDtypeStruct((steps, *x.shape[1:]), x.dtype) for x in sequences)
-        equations = jax.make_jaxpr(body)(*rows).eqns
-        return [x.aval.size for equation in equations for x in equation.outvars]
+        return jax.make_jaxpr(body)(*rows).eqns
 
-    growth = max((more - less for less, more in zip(sizes(2), sizes(3), strict=False)), default=1)
-    return max(1, CHUNK_ENTRIES // max(growth, 1))
+    fewer, more = equations(2), equations(3)
+    sizes = ([x.aval.size for equation in side for x in equation.outvars] for side in (fewer, more))
+    growth = max((b - a for a, b in zip(*sizes, strict=False)), default=1)
+    has_product = any(equation.primitive.name == "dot_general" for equation in more)
+    if growth >= costs.JAX_LARGE_STEP and not has_product:
+        return 1
+    return max(1, costs.CHUNK_ENTRIES // max(growth, 1))

@@ -1,8 +1,11 @@
 """Replaces a scan of independent steps by its vectorised body, whole or in chunks."""
 
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from math import prod
 
+import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -10,15 +13,16 @@ from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs
 from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.loops.ops import CHUNK_ENTRIES, Chunked
+from pytensor_fastpath.dtypes import wide_dtype
+from pytensor_fastpath.loops import costs
+from pytensor_fastpath.loops.ops import Chunked, Stepwise
 from pytensor_fastpath.loops.sequences import Counter
-from pytensor_fastpath.loops.steps import NotVectorisable, Steps, read_steps, rebound
+from pytensor_fastpath.loops.steps import NotVectorisable, Steps, read_steps
 from pytensor_fastpath.loops.totals import Totals
-from pytensor_fastpath.loops.uses import Clients, absorb, uses_of_trace
+from pytensor_fastpath.loops.uses import Clients, Uses, absorb, feeds_a_log, uses_of_trace
 from pytensor_fastpath.loops.vectorise import Batch
-
-# Steps whose arrays are no larger than this take about as much memory as their sequences do.
-_SMALL_STEP = 8
+from pytensor_fastpath.patterns import rebound, scalar_op_of, scalar_value
+from pytensor_fastpath.stabilising import stabilised
 
 
 class Mapping:
@@ -31,13 +35,29 @@ class Mapping:
         self.uses |= {out: uses_of_trace(out, clients) for out in steps.totals}
         if any(u.in_part and (x in steps.totals or not u.reduced) for x, u in self.uses.items()):
             raise NotVectorisable("only some of the steps are used")
-        self.values = _without_inner_scans(steps)
+        self.as_written = _without_inner_scans(steps)
+        self.values = _stabilised(self.as_written, list(steps.sequences))
+        # Stock must see `log(sum(exp(x)))` whole, so there the steps give x.
+        self.exponents = {
+            out
+            for out in steps.maps
+            if isinstance(scalar_op_of(self.values[out]), ps.Exp)
+            and any(feeds_a_log(total, clients) for total in self.uses[out].reduced)
+        }
+        for out in self.exponents:
+            self.values[out] = self.values[out].owner.inputs[0]
+            self.uses[out] = Uses([], self.uses[out].reduced + self.uses[out].others)
         self.whole = Batch(steps.sequences, steps.count.variable())
         self.whole.add(list(self.values.values()))
         self.summed = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.reduced})
         self.stacked = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.others})
         self._totals = Totals(self.whole)
         self._at_once = self._results(self._totals)
+
+    @property
+    def copied(self) -> list[Variable]:
+        """The lookups that cost more here than in stock, which pays a whole table for a write."""
+        return [] if self._totals.written else self.whole.copied
 
     def _results(self, totals: Totals) -> list[Variable]:
         return [*map(totals.of, self.summed), *map(totals.batch.stacked, self.stacked)]
@@ -59,29 +79,41 @@ class Mapping:
         if any(None in shape for shape in shapes):
             return False
         size, (unknown, count) = max(map(prod, shapes), default=0), self.steps.count
-        return size <= _SMALL_STEP or (unknown is None and size * count <= CHUNK_ENTRIES)
+        return size <= costs.SMALL_STEP or (unknown is None and size * count <= costs.CHUNK_ENTRIES)
 
-    def _in_chunks(self) -> list[Variable]:
-        # Shape inference finds these sizes without computing the arrays.
-        sizes = [pt.prod(x.shape[1:]) for x in self._temporaries() if x.ndim > 1]
-        step = pt.maximum(CHUNK_ENTRIES // pt.maximum(reduce(pt.maximum, sizes), 1), 1)
-        sequences, n_sums = self.steps.sequences, len(self.summed)
-        rows = [
-            pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape[1:])) for x in sequences.values()
-        ]
-        batch = Batch(dict(zip(sequences, rows, strict=True)), rows[0].shape[0])
+    def _in_chunks(self, max_copied: int | None) -> list[Variable]:
+        """With `max_copied`, steps that turn out to copy more than that run one at a time."""
+        sequences, n_sums = list(self.steps.sequences.values()), len(self.summed)
+        step = pt.maximum(costs.CHUNK_ENTRIES // _largest_row(self._temporaries()), 1)
+        rows = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape[1:])) for x in sequences]
+        batch = Batch(dict(zip(self.steps.sequences, rows, strict=True)), rows[0].shape[0])
         batch.add([*self.summed, *self.stacked])
-        # Numba adds to an array in place only if it has an axis.
-        outputs = [x[None] if n < n_sums else x for n, x in enumerate(self._results(Totals(batch)))]
-        outside = {x: x.type() for x in _from_outside(outputs, rows)}
-        inputs = [step.type(), *rows, *outside.values()]
-        op = Chunked(inputs, rebound(outputs, outside), len(rows), n_sums, on_unused_input="ignore")
-        results = op(step, *sequences.values(), *outside, return_list=True)
+        vectorised = self._results(Totals(batch))
+        if max_copied is None:
+            results = _looped(Chunked, step, rows, vectorised, n_sums, sequences)
+        else:
+            count = sequences[0].shape[0]
+            singly = ((_largest_row(self.copied) > max_copied) & (count > 0)).astype("int64")
+            rest = [x[: count * (1 - singly)] for x in sequences]
+            others = _looped(Chunked, step, rows, vectorised, n_sums, rest)
+            results = _looped(
+                Stepwise, singly, rows, self._first_step(rows), n_sums, sequences, others
+            )
         return [x.squeeze(0) if n < n_sums else x for n, x in enumerate(results)]
 
-    def replacements(self) -> dict[Variable, Variable]:
+    def _first_step(self, rows: list[Variable]) -> list[Variable]:
+        given = {row: x[0] for row, x in zip(self.steps.sequences, rows, strict=True)}
+        values = rebound([*self.summed, *self.stacked], given)
+        return [
+            x.astype(wide_dtype(x.dtype))
+            if n < len(self.summed)
+            else pt.alloc(x, rows[0].shape[0], *x.shape)
+            for n, x in enumerate(values)
+        ]
+
+    def replacements(self, max_copied: int | None = None) -> dict[Variable, Variable]:
         """Late variables first. Those that nothing reads are left for their shapes."""
-        steps, results = self.steps, self._at_once if self.fits else self._in_chunks()
+        steps, results = self.steps, self._at_once if self.fits else self._in_chunks(max_copied)
         sums = dict(zip(self.summed, results, strict=False))
         stacks = dict(zip(self.stacked, results[len(sums) :], strict=True))
         reductions: dict[Variable, Variable] = {}
@@ -90,10 +122,10 @@ class Mapping:
             stack = stacks[value] if value in stacks else self.whole.stacked(value)
             stack = stack[::-1] if steps.backwards else stack
             if out in steps.maps:
-                arrays[out] = with_type_of(out, stack)
+                arrays[out] = with_type_of(out, pt.exp(stack) if out in self.exponents else stack)
                 self.counter.stacks[arrays[out]] = steps.count
                 if not steps.backwards:
-                    self.counter.recipes[arrays[out]] = value, steps.sequences
+                    self.counter.recipes[arrays[out]] = self.as_written[out], steps.sequences
                 reductions |= {
                     n.outputs[0]: finished_sum(n, sums[value]) for n in self.uses[out].reduced
                 }
@@ -120,10 +152,55 @@ def finished_sum(client: Apply, total: Variable) -> Variable:
     return total.sum(axes).astype(client.outputs[0].dtype)
 
 
+def _largest_row(arrays: Iterable[Variable]) -> Variable:
+    """Shape inference finds this size without computing the arrays."""
+    sizes = (pt.prod(x.shape[1:]) for x in arrays if x.ndim > 1)
+    return reduce(pt.maximum, sizes, pt.constant(1, dtype="int64"))
+
+
+def _looped(
+    kind: type[Chunked],
+    step: Variable,
+    rows: list[Variable],
+    outputs: list[Variable],
+    n_sums: int,
+    sequences: list[Variable],
+    others: Sequence[Variable] = (),
+) -> list[Variable]:
+    # Numba adds to an array in place only if it has an axis.
+    outputs = [x[None] if n < n_sums else x for n, x in enumerate(outputs)]
+    read = _from_outside(outputs, rows)
+    literals = _literals(read)
+    outside = {x: x.type() for x in read if x not in literals}
+    inputs = [step.type(), *rows, *outside.values(), *(x.type() for x in others)]
+    body = rebound(outputs, outside | literals)
+    op = kind(inputs, body, len(rows), n_sums, on_unused_input="ignore")
+    return op(step, *sequences, *outside, *others, return_list=True)
+
+
 def _from_outside(outputs: list[Variable], rows: list[Variable]) -> list[Variable]:
     """What the graph reads that does not depend on the rows, constants aside."""
     given = truncated_graph_inputs(outputs, rows)
     return [x for x in given if x not in rows and not isinstance(x, Constant)]
+
+
+def _literals(variables: Iterable[Variable]) -> dict[Variable, Variable]:
+    """As constants, those that are plain numbers: stock's rewrites match the 1 in `log(1 + x)`."""
+    numbers = {x: scalar_value(x) for x in variables if isinstance(x.type, pt.TensorType)}
+    return {
+        x: pt.constant(np.full(x.type.shape, number, x.dtype), dtype=x.dtype)
+        for x, number in numbers.items()
+        if number is not None
+    }
+
+
+def _stabilised(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
+    """As stock rewrites a scan's body. The new axes of a batch would hide its patterns."""
+    outputs = list(values.values())
+    read = _from_outside(outputs, rows)
+    literals = _literals(read)
+    inputs = [*rows, *(x for x in read if x not in literals)]
+    return dict(zip(values, stabilised(rebound(outputs, literals), inputs), strict=True))
 
 
 def _without_inner_scans(steps: Steps) -> dict[Variable, Variable]:

@@ -12,16 +12,19 @@ from pytensor.link.numba.dispatch.basic import (
     register_funcify_and_cache_key,
 )
 
+from pytensor_fastpath.backends import numba_dispatch  # whole, as it may still be loading
 from pytensor_fastpath.backends.kernel_op import digest
-from pytensor_fastpath.loops.ops import Chunked
+from pytensor_fastpath.loops.ops import Chunked, Stepwise
 
 _SOURCE = """
 def chunked({inputs}):
     count, step = len(x1), x0.item()
+    {skip}
     start = 0
     {parts} = body({chunk})
     {begin}
     for start in range(step, count, step):
+        check_signals()
         {parts} = body({chunk})
         {update}
     return {results}
@@ -40,7 +43,9 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any
         else f"out{n} = np.empty((count,) + part{n}.shape[1:], part{n}.dtype); {update[n]}"
         for n in outputs
     ]
+    given = ", ".join(inputs[-len(outputs) :])
     source = _SOURCE.format(
+        skip=f"if step == 0: return {given}" * isinstance(op, Stepwise),
         inputs=", ".join(inputs),
         parts=", ".join(f"part{n}" for n in outputs),
         chunk=", ".join(x + rows * (1 <= n <= op.n_sequences) for n, x in enumerate(inputs)),
@@ -49,5 +54,6 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any
         results=", ".join(f"out{n}" for n in outputs),
     )
     namespace: dict[str, Any] = {"__name__": __name__, "np": np, "body": body}
+    namespace["check_signals"] = numba_dispatch.check_signals
     exec(source, namespace)
     return numba_njit(namespace["chunked"]), key and digest(key, source)

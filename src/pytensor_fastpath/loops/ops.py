@@ -1,15 +1,12 @@
 """The Op that runs a vectorised body on a chunk of steps at a time."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from pytensor import config
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
-
-# The entries that a chunk's largest array may hold. A few such arrays fit in the last cache.
-CHUNK_ENTRIES = 2**19
 
 
 class Chunked(OpFromGraph):
@@ -44,24 +41,43 @@ class Chunked(OpFromGraph):
         # On 2.38, stock's version leaks the inner graph's variables into the outer one's shapes.
         raise ShapeError("the shapes are read from the results")
 
-    def chunk(self, inputs: Sequence[Any], start: int, stop: int) -> list[Any]:
-        end = 1 + self.n_sequences
-        return [inputs[0], *(x[start:stop] for x in inputs[1:end]), *inputs[end:]]
+    def link_mode(self, impl: str | None) -> Any:
+        """PyTensor 3 would run the graph's nodes from Python, even in a compiled function."""
+        return super().link_mode(impl or ("c" if config.cxx else None))
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        count, step = len(inputs[1]), int(inputs[0])
-        results = [np.array(x) for x in self.fn(*self.chunk(inputs, 0, step))]
+        first, *rest = inputs
+        sequences, rest = rest[: self.n_sequences], rest[self.n_sequences :]
+        count, step, body = len(sequences[0]), int(first), self.fn
+        results = [np.array(x) for x in body(first, *(x[:step] for x in sequences), *rest)]
         for n in range(self.n_sums, len(results)):
-            first, results[n] = (
-                results[n],
-                np.empty((count, *results[n].shape[1:]), results[n].dtype),
-            )
-            results[n][:step] = first
+            part = results[n]
+            results[n] = np.empty((count, *part.shape[1:]), part.dtype)
+            results[n][:step] = part
         for start in range(step, count, step):
-            for n, part in enumerate(self.fn(*self.chunk(inputs, start, start + step))):
+            rows = slice(start, start + step)
+            for n, part in enumerate(body(first, *[x[rows] for x in sequences], *rest)):
                 if n < self.n_sums:
                     results[n] += part
                 else:
-                    results[n][start : start + step] = part
+                    results[n][rows] = part
         for output, result in zip(outputs, results, strict=True):
             output[0] = result
+
+
+class Stepwise(Chunked):
+    """Takes one step at a time if its first input is 1. If that is 0, it passes on its last inputs.
+
+    Its graph reads the first row alone, so a lookup in it is a view and not a copy.
+    """
+
+    @property
+    def view_map(self) -> dict[int, list[int]]:
+        first = len(self.inner_inputs) - len(self.inner_outputs)
+        return {n: [first + n] for n in range(len(self.inner_outputs))}
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        if inputs[0]:
+            return super().perform(node, inputs, outputs)
+        for output, given in zip(outputs, inputs[-len(outputs) :], strict=True):
+            output[0] = given

@@ -1,9 +1,12 @@
 """Scans of independent steps are vectorised, and other summed scans carry a total."""
 
+from math import prod
+
 from pytensor.graph.basic import Apply
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
+from pytensor_fastpath.loops import costs
 from pytensor_fastpath.loops.accumulating import accumulated
 from pytensor_fastpath.loops.mapping import Mapping
 from pytensor_fastpath.loops.sequences import Counter
@@ -22,10 +25,17 @@ def vectorise_scan(node: Apply, context: Context) -> Outcome:
         is_static = mapping.fits and mapping.steps.count.unknown is None
         if context.backend is Backend.JAX and not is_static and (op := mapping.whole.needs_lengths):
             raise NotVectorisable(f"on JAX, {op} needs the number of steps at compile time")
+        limit, shapes = (
+            costs.max_copied(context.backend),
+            [x.type.shape[1:] for x in mapping.copied],
+        )
+        if any(None not in shape and prod(shape) > limit for shape in shapes):
+            raise NotVectorisable("each step picks a large array, which need not be copied")
     except NotVectorisable as refusal:
         context.memo[node] = str(refusal)
         return Declined(str(refusal))
-    new = mapping.replacements()
+    is_open = context.backend is not Backend.JAX and any(None in shape for shape in shapes)
+    new = mapping.replacements(limit if is_open else None)
     message = "independent steps run " + ("all at once" if mapping.fits else "in chunks")
     operands = list(mapping.steps.sequences.values())
     return Fired(list(new.values()), message, operands, replaces=list(new))

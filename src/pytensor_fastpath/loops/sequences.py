@@ -15,11 +15,13 @@ from pytensor_fastpath.patterns import (
     REVERSED,
     is_zeros,
     op_of,
+    operands_of,
     scalar_op_of,
     scalar_value,
     shape_of,
     static_slice,
 )
+from pytensor_fastpath.walks import Walk, each, walked
 
 
 class Count(NamedTuple):
@@ -53,13 +55,17 @@ class Counter:
         self.stacks: dict[Variable, Count] = {}
         # One row of such an output, from the rows of these sequences.
         self.recipes: dict[Variable, tuple[Variable, dict[Variable, Variable]]] = {}
+        self._counts: dict[Any, Count] = {}
 
     def count(self, n: Any) -> Count:
+        return walked(self._count, n, known=self._counts)
+
+    def _count(self, n: Any) -> Walk[Count]:
         if (known := scalar_value(n)) is not None:
             return Count(None, int(known))
         op, inputs = op_of(n), n.owner.inputs if n.owner else []
         if isinstance(op, ScalarFromTensor):
-            return self.count(inputs[0])
+            return (yield (inputs[0],))
         if isinstance(op, Shape_i) and op.i == 0:
             return self.length(inputs[0])
         if isinstance(op, Subtensor) and isinstance(op_of(inputs[0]), Shape):
@@ -67,7 +73,7 @@ class Counter:
             if isinstance(index, Variable | int) and scalar_value(index) == 0:
                 return self.length(inputs[0].owner.inputs[0])
         if isinstance(scalar_op_of(n), ps.Minimum | ps.Sub):
-            a, b = map(self.count, inputs)
+            a, b = yield from each(inputs)
             if isinstance(scalar_op_of(n), ps.Sub) and b.unknown is None:
                 return a.plus(-b.known)
             if isinstance(scalar_op_of(n), ps.Minimum) and a.unknown is b.unknown:
@@ -95,17 +101,10 @@ class Counter:
         return Count(x, 0)
 
     def _is_at_most(self, n: Variable, bound: Count) -> bool:
-        if isinstance(scalar_op_of(n), ps.Minimum):
-            return all(self._is_a_length(x) for x in n.owner.inputs) and any(
-                self._is_at_most(x, bound) for x in n.owner.inputs
-            )
-        return self.count(n) == bound
-
-    def _is_a_length(self, n: Variable) -> bool:
-        if isinstance(scalar_op_of(n), ps.Minimum):
-            return all(map(self._is_a_length, n.owner.inputs))
-        unknown, known = self.count(n)
-        return known >= 0 and (unknown is None or unknown.ndim > 0)
+        """Whether `n` is the least of some lengths, of which `bound` is one."""
+        counts = list(map(self.count, operands_of(n, ps.Minimum)))
+        are_lengths = all(c.known >= 0 and (c.unknown is None or c.unknown.ndim) for c in counts)
+        return are_lengths and bound in counts
 
     def _same_rows(self, x: Variable) -> tuple[Variable, bool] | None:
         """If `x` is all the rows of another array: that array, and whether they are reversed."""
@@ -130,51 +129,51 @@ class Counter:
 
 def repeated_row(x: Variable) -> Variable | None:
     """The row that a sequence repeats, as the gradient of a sum over the steps does."""
-    row = _broadcast_row(x)
+    row = walked(_broadcast_row, x)
     if row is None or row.type.broadcastable == x.type.broadcastable[1:]:
         return row
     return pt.broadcast_to(row, x.shape[1:])
 
 
-def _broadcast_row(x: Variable) -> Variable | None:
+def _broadcast_row(x: Variable) -> Walk[Variable | None]:
     op, inputs = op_of(x), x.owner.inputs if x.owner else []
     if isinstance(op, SpecifyShape) or (
         isinstance(op, Subtensor) and isinstance(first_index(x), slice)
     ):
-        return _broadcast_row(inputs[0])
+        return (yield (inputs[0],))
     if isinstance(op, Alloc):
-        return _broadcast_row(pt.atleast_Nd(inputs[0], n=x.ndim))
+        return (yield (pt.atleast_Nd(inputs[0], n=x.ndim),))
     if x.type.shape[0] == 1:
         return x.squeeze(0)
     if isinstance(op, DimShuffle) and op.new_order[0] == 0:
-        row = _broadcast_row(inputs[0])
+        row = yield (inputs[0],)
         order = [axis if axis == "x" else axis - 1 for axis in op.new_order[1:]]
         return None if row is None else row.dimshuffle(order)
     if isinstance(scalar_op_of(x), ps.Second):
-        return _broadcast_row(inputs[1])
+        return (yield (inputs[1],))
     if isinstance(op, Elemwise) and len(x.owner.outputs) == 1:
-        rows = []
-        for operand in inputs:
-            rows.append(_broadcast_row(operand))
-            if rows[-1] is None:
-                return None
-        return op(*rows)
+        rows = yield from each(inputs)
+        return None if any(row is None for row in rows) else op(*rows)
     return None
 
 
 def only_last_row(x: Variable) -> Variable | None:
     """The last row of an array whose others are zeros, as the gradient of `x[-1]` is."""
+    return walked(_last_row, x)
+
+
+def _last_row(x: Variable) -> Walk[Variable | None]:
     if is_zeros(x):
         return pt.zeros(shape_of(x)[1:], x.dtype)
     if isinstance(scalar_op_of(x), ps.Add):
-        rows = [only_last_row(operand) for operand in x.owner.inputs]
+        rows = yield from each(x.owner.inputs)
         return None if any(row is None for row in rows) else pt.add(*rows)
     if not isinstance(op_of(x), IncSubtensor) or not is_zeros(x.owner.inputs[0]):
         return None
     (index, *rest), values = compat.indices_of(x.owner), x.owner.inputs[1]
     if isinstance(index, slice):
         is_tail = static_slice(index) == slice(1, None) and values.ndim == x.ndim and not rest
-        return only_last_row(values) if is_tail else None
+        return (yield (values,)) if is_tail else None
     if scalar_value(index) != -1:
         return None
     zeros = pt.zeros(shape_of(x)[1:], x.dtype)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.shape import SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.loops.sequences import Count, Counter
-from pytensor_fastpath.patterns import has_own_rewrites, is_zeros, scalar_op_of
+from pytensor_fastpath.patterns import has_own_rewrites, is_zeros, rebound, scalar_op_of
+from pytensor_fastpath.walks import Walk, walked
 
 # A narrower total of integers may wrap, and one of booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
@@ -97,10 +98,14 @@ def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
 
 def _share(new: Variable, old: Variable) -> Variable | None:
     """`x`, if `new` is `old + x`."""
+    return walked(_added, new, old)
+
+
+def _added(new: Variable, old: Variable) -> Walk[Variable | None]:
     if new is old:
         return None
     if isinstance(new.owner and new.owner.op, SpecifyShape):
-        return _share(new.owner.inputs[0], old)
+        return (yield new.owner.inputs[0], old)
     op = scalar_op_of(new)
     if not isinstance(op, ps.Add | ps.Sub) or new.dtype != old.dtype or new.dtype not in _TOTALS:
         return None
@@ -111,7 +116,7 @@ def _share(new: Variable, old: Variable) -> Variable | None:
         others = terms[:n] + terms[n + 1 :]
         if term is old:
             return pt.add(*others) if len(others) > 1 else others[0]
-        if (inner := _share(term, old)) is not None:
+        if (inner := (yield term, old)) is not None:
             return pt.add(inner, *others)
     return None
 
@@ -139,14 +144,3 @@ def _read_cotangents(
             return False
         outside[taps[2 * n]] = steps.constants[op.outer_mitmot_outs(node.outputs)[n]] = cotangent
     return True
-
-
-def rebound(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
-    """The graph on other inputs, of which one may well be an ancestor of another."""
-    new = dict(given)
-    for node in toposort(outputs, blockers=list(given)):
-        if any(x in new for x in node.inputs):
-            copy = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
-            pairs = zip(node.outputs, copy.outputs, strict=True)
-            new.update((old, x) for old, x in pairs if old not in given)
-    return [new.get(x, x) for x in outputs]

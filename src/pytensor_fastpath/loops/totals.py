@@ -1,5 +1,7 @@
 """Sums a step's value over the steps, without building it for each where that can be avoided."""
 
+from typing import Any
+
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
@@ -14,6 +16,7 @@ from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.loops.indexing import Selection, has_only_labels
 from pytensor_fastpath.loops.vectorise import Batch
 from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.walks import Walk, each, walked
 
 _LINEAR_IN_FIRST = (DimShuffle, Sum, Reshape, SpecifyShape, Subtensor, *compat.INDEX_READS)
 
@@ -25,28 +28,34 @@ class Totals:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.built: list[Variable] = []  # what the totals need for every step
-        self._known: dict[Variable, Variable] = {}
-        self._written: set[Variable] = set()
+        self._known: dict[Any, Variable] = {}
+        self._by_rows: dict[Any, Variable] = {}
+        self.written: set[Variable] = set()
         for x in batch.varying:  # operands come first
             terms = self._linear_in(x) if x.owner else []
             if terms and (
-                isinstance(x.owner.op, compat.INDEX_WRITES) or self._written.intersection(terms)
+                isinstance(x.owner.op, compat.INDEX_WRITES) or self.written.intersection(terms)
             ):
-                self._written.add(x)
+                self.written.add(x)
 
     def of(self, x: Variable) -> Variable:
         """The sum of `x` over the steps, in 64 bits."""
+        return walked(self._total, x, known=self._known)
+
+    def _total(self, x: Variable) -> Walk[Variable]:
         batch, wide = self.batch, wide_dtype(x.dtype)
-        if x in self._known:
-            return self._known[x]
         if x not in batch.varying:
             total = self._or_zeros(batch.value(x).astype(wide) * batch.count.astype(wide))
-        elif x in self._written:
-            total = self._applied_once(x.owner)
+        elif x in self.written:
+            terms = self._linear_in(x)
+            if _writes_by_step(x.owner, batch):
+                total = self._scattered(x.owner, (yield (terms[0],)))
+            else:
+                totals = dict(zip(terms, (yield from each(terms)), strict=True))
+                total = self._applied_once(x.owner, totals)
         else:
-            total = self._over_rows(batch.varying[x], wide)
-        self._known[x] = total.astype(wide)
-        return self._known[x]
+            total = walked(self._over_rows, batch.varying[x], wide, known=self._by_rows)
+        return total.astype(wide)
 
     def _or_zeros(self, total: Variable) -> Variable:
         """No steps sum to zero, even if each would be infinite."""
@@ -69,20 +78,15 @@ class Totals:
             return []
         return terms if all(x.dtype in FLOATS for x in (out, *terms)) else []
 
-    def _applied_once(self, node: Apply) -> Variable:
-        batch, terms = self.batch, self._linear_in(node.outputs[0])
-        if isinstance(node.op, compat.INDEX_WRITES) and any(
-            x in batch.varying for x in node.inputs[2:]
-        ):
-            return self._scattered(node)
-        inputs = [self.of(x) if x in terms else batch.value(x) for x in node.inputs]
+    def _applied_once(self, node: Apply, totals: dict[Variable, Variable]) -> Variable:
+        inputs = [totals[x] if x in totals else self.batch.value(x) for x in node.inputs]
         if isinstance(scalar_op_of(node.outputs[0]), ps.Cast):
             return inputs[0]
         is_sum = isinstance(node.op, Sum)  # whose Op has a dtype of its own
         return self._or_zeros(inputs[0].sum(node.op.axis) if is_sum else node.op(*inputs))
 
-    def _scattered(self, node: Apply) -> Variable:
-        batch, start = self.batch, self.of(node.inputs[0])
+    def _scattered(self, node: Apply, start: Variable) -> Variable:
+        batch = self.batch
         amounts = batch.stacked(node.inputs[1])
         labels = {x: batch.varying[x] for x in node.inputs[2:] if x in batch.varying}
         self.built += [amounts, *labels.values()]
@@ -92,21 +96,26 @@ class Totals:
         selection = Selection(node, start, lambda x: labels.get(x, batch.value(x)), labels)
         return selection.write(amounts.astype(start.dtype))
 
-    def _over_rows(self, x: Variable, wide: str) -> Variable:
+    def _over_rows(self, x: Variable, wide: str) -> Walk[Variable]:
         op, inputs = op_of(x), x.owner.inputs if x.owner else []
         if x.dtype in FLOATS and x.type.shape[0] != 1 and x.ndim > 1:
             if isinstance(op, DimShuffle) and op.new_order[0] == 0:
                 order = [axis if axis == "x" else axis - 1 for axis in op.new_order[1:]]
-                return self._over_rows(inputs[0], wide).dimshuffle(order)
+                return (yield inputs[0], wide).dimshuffle(order)
             if isinstance(scalar_op_of(x), ps.Add) and all(
                 y.type.shape[0] != 1 and y.dtype == x.dtype for y in inputs
             ):
-                return pt.add(*(self._over_rows(y, wide) for y in inputs))
+                return pt.add(*(yield from each(inputs, wide)))
             if (product := _as_one_product(x)) is not None:
                 self.built += inputs
                 return product.astype(wide)
         self.built.append(x)
         return x.sum(0).astype(wide)
+
+
+def _writes_by_step(node: Apply, batch: Batch) -> bool:
+    is_write = isinstance(node.op, compat.INDEX_WRITES)
+    return is_write and any(x in batch.varying for x in node.inputs[2:])
 
 
 def _only_adds(write: Apply) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
@@ -68,6 +68,11 @@ def uses_of_map(nodes: list[Apply]) -> Uses:
     return Uses(sums, [node for node in nodes if node not in sums])
 
 
+def feeds_a_log(total: Apply, clients: Clients) -> bool:
+    users = (client for client, _ in clients[total.outputs[0]])
+    return any(isinstance(getattr(user.op, "scalar_op", None), ps.Log) for user in users)
+
+
 def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
     uses = Uses()
     for client in readers(trace, clients):
@@ -86,9 +91,10 @@ def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
 def absorb(maps: dict[Variable, Variable], scan: Apply, clients: Clients) -> dict[Variable, Uses]:
     """Add to `maps` what the graph makes of them row by row, and return the uses of all."""
     absorbed, stacks = set(), list(maps)
+    later = set(walk(scan.outputs, lambda x: [y for c, _ in clients.get(x, ()) for y in c.outputs]))
     for stack in stacks:
         for client in readers(stack, clients, recomputed=True):
-            if client not in absorbed and (row := _in_one_step(client, maps, scan)) is not None:
+            if client not in absorbed and (row := _in_one_step(client, maps, later)) is not None:
                 absorbed.add(client)
                 maps[client.outputs[0]] = row
                 stacks.append(client.outputs[0])
@@ -98,13 +104,15 @@ def absorb(maps: dict[Variable, Variable], scan: Apply, clients: Clients) -> dic
     }
 
 
-def _in_one_step(client: Apply, maps: dict[Variable, Variable], scan: Apply) -> Variable | None:
+def _in_one_step(
+    client: Apply, maps: dict[Variable, Variable], later: set[Variable]
+) -> Variable | None:
     op = client.op
     if isinstance(op, CAReduce) and op.axis and 0 not in op.axis:
         return op(maps[client.inputs[0]][None]).squeeze(0)
     if not isinstance(op, Elemwise) or len(client.outputs) > 1:
         return None
     others = [x for x in client.inputs if x not in maps]
-    if any(x.type.shape[0] != 1 for x in others) or set(scan.outputs) & set(ancestors(others)):
+    if any(x.type.shape[0] != 1 for x in others) or later.intersection(others):
         return None
     return op(*(maps[x] if x in maps else x.squeeze(0) for x in client.inputs))

@@ -20,7 +20,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.loops.indexing import Selection, has_only_labels
 from pytensor_fastpath.loops.steps import NotVectorisable
-from pytensor_fastpath.patterns import along, op_of, shape_of
+from pytensor_fastpath.patterns import along, op_name, op_of, shape_of
 
 _SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
 _INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)
@@ -36,6 +36,7 @@ class Batch:
         self.varying = dict(sequences)
         self.fixed: dict[Variable, Variable] = {}  # shapes of those that vary, and what they give
         self.needs_lengths: str | None = None  # an Op that JAX may not run on unknown lengths
+        self.copied: list[Variable] = []  # lookups that a single step would only view
 
     def add(self, outputs: Sequence[Variable]) -> None:
         for node in toposort(outputs, blockers=list(self.varying)):
@@ -72,7 +73,7 @@ class Batch:
         else:
             outputs = _by_stock(node, inputs)
         if not (isinstance(op, _TRACEABLE) or is_dot(node) or outputs is inputs):
-            self.needs_lengths = _name(op)
+            self.needs_lengths = op_name(op)
         for old, new in zip(node.outputs, outputs, strict=False):
             known = (None, *getattr(old.type, "shape", ()))
             lost = any(
@@ -115,20 +116,18 @@ class Batch:
         source, writes = node.inputs[0], isinstance(node.op, compat.INDEX_WRITES)
         if any(x in self.varying for x in node.inputs[1 + writes :]) and has_only_labels(node):
             if not writes and source not in self.varying:
-                return Selection(node, inputs[0], self.value, self.varying).read()
+                rows = Selection(node, inputs[0], self.value, self.varying).read()
+                self.copied += [rows] * isinstance(node.op, Subtensor)
+                return rows
             if any(bound is not None for bound in bounds):  # stock's batch fails on Numba
-                self.needs_lengths = _name(node.op)
+                self.needs_lengths = op_name(node.op)
                 selection = Selection(node, self.stacked(source), self.value, self.varying)
                 return selection.write(self.stacked(node.inputs[1])) if writes else selection.read()
         return _by_stock(node, inputs)[0]
 
 
-def _name(op: Any) -> str:
-    return type(getattr(op, "core_op", op)).__name__
-
-
 def _unbatchable(op: Any) -> NotVectorisable:
-    return NotVectorisable(f"{_name(op)} cannot run on all steps at once")
+    return NotVectorisable(f"{op_name(op)} cannot run on all steps at once")
 
 
 def _reshaped(node: Apply, x: Variable, shape: Variable) -> Variable:

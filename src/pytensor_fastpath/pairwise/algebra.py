@@ -23,7 +23,8 @@ from pytensor_fastpath.pairwise.terms import (
 )
 
 OFF_DIAGONAL = Term("neq", ROW, COLUMN)
-_MAX_MONOMIALS = 4
+# A formula that reuses its terms could double each of these at every step.
+_MAX_MONOMIALS, _MAX_FACTORS, _MAX_CONTEXTS = 4, 8, 4
 
 Guards = tuple[Term, ...]
 Factor = tuple[Term, bool]  # True if it divides
@@ -65,9 +66,7 @@ def all_of(conditions: Sequence[Term]) -> Term:
 
 
 def _conjuncts(condition: Term) -> list[Term]:
-    if condition.op != "and":
-        return [condition]
-    return [part for arg in condition.args for part in _conjuncts(arg)]
+    return [t for t in walk([condition], stop=lambda t: t.op != "and") if t.op != "and"]
 
 
 def without_roots(roots: Sequence[Term]) -> list[Term]:
@@ -112,10 +111,15 @@ def hide_masked(root: Term, is_mask: Callable[[Term], bool]) -> Term:
     """Make every masked-out value exactly zero, whatever the other factors are there."""
     guards_of = guards([root], is_mask)
 
+    visits: Counter[Term] = Counter()
+
     @cache
     def hidden(term: Term, known: frozenset[Term]) -> Term:
         if not term.args or term.op in CONDITIONS:
             return term
+        visits[term] += 1
+        if known and visits[term] > _MAX_CONTEXTS:
+            return hidden(term, frozenset())  # which only tests a mask again
         if term.op in ("number", "switch") and known.issuperset(_conjuncts(term.args[0])):
             return ONE if term.op == "number" else hidden(term.args[1], known)
         multiplies = term.op in ("mul", "div") and "k" not in term.axes
@@ -153,7 +157,8 @@ def pull(root: Term, movable: Callable[[Term], bool]) -> tuple[tuple[Factor, ...
         elif term.op == "switch" and term.args[2].value == 0:
             outside, inner = split(term.args[1])
             rest = where(term.args[0], inner)
-        if term.op == "feature_sum" and any("k" in factor.axes for factor, _ in outside):
+        varies = term.op == "feature_sum" and any("k" in factor.axes for factor, _ in outside)
+        if varies or len(outside) > _MAX_FACTORS:
             return (), term
         return (outside, rest) if outside else ((), term)
 

@@ -10,6 +10,8 @@ LIBRARY_CALLS = frozenset(LIBRARY) - VECTOR_CALLS - {"floor", "ceil", "trunc", "
 MIN_WORK = 2**12
 # With fewer pairs than this, it takes 16 times as much work.
 MIN_PAIRS = 2**10
+# With fewer than this there are no pairs to speak of, as in the gradient of a small covariance.
+FEWEST_PAIRS = 32
 # Without features, stock's own fusion is as fast below these: on JAX for any formula, and on Numba
 # for one that gains nothing from vectors.
 MIN_JAX_PAIRS, MIN_NUMBA_PAIRS = 5000, 2**20
@@ -28,3 +30,7 @@ KEPT_PAIRS = 2**18
 HUGE = 2**23
 # From this many features, a sum of products goes to BLAS.
 MIN_FEATURES_FOR_BLAS = 16
+# With fewer rows or columns than this, and twice as many features, vectors run along those.
+FEW_ROWS = 24
+# The same on JAX, where the sums over features are then left to XLA.
+JAX_FEW_ROWS = 16

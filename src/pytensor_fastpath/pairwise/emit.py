@@ -107,3 +107,21 @@ class Loop:
             step = self.accumulated(total, summand, at._replace(k=str(k)), reduction)
             total = self.assign(step, self.axis in term.axes)
         return total
+
+
+class LoopAlongFeatures(Loop):
+    """A loop for one pair, with a run of its features in the lanes, read where they lie."""
+
+    def _expression(self, term: Term, at: At) -> str:
+        if term in self.tiles:
+            value = f"spread({self.tiles[term]}, {at.r} * pitch + j)"
+            return f"{value} != 0.0" if term.op in CONDITIONS else value
+        if term.op == "index" and term.payload == "j":
+            return "spread(columns, j)"
+        if term.op == "leaf" and "k" in (axes := term.payload.axes):
+            n, point = term.payload.source, {"k": "0", "ik": at.row, "jk": "(first + j)"}[axes]
+            is_unrolled = at.k.isdigit()  # a sum over a few other features, the same in all lanes
+            return f"{'spread' if is_unrolled else 'load'}(flat{n}, {point} * d{n} + {at.k})"
+        if term.op == "leaf" and term.payload.axes == "j":
+            return f"spread(block{term.payload.source}, j)"
+        return super()._expression(term, at)

@@ -9,13 +9,25 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.backends.language import Array, Constants, flat, matmul, simd_range
+from pytensor_fastpath.backends.language import (
+    Array,
+    Constants,
+    check_signals,
+    flat,
+    matmul,
+    matmul_into,
+    simd_range,
+)
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.pairwise import costs, layout
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import Term
+from pytensor_fastpath.walks import Walk, each, walked
 
 MISMATCH = layout.MISMATCH.format("features")
+_MAX_FACTORS, _MAX_POWER = 8, 64
+# BLAS takes this many multiplications in well under a second. Ctrl-C is seen between its calls.
+UNINTERRUPTED = 2**31
 
 
 class Given(Constants):
@@ -53,13 +65,26 @@ def _powers(x: Array) -> Array:
     return out.reshape(x.shape)
 
 
+def _product(x: Array, y: Array) -> Array:
+    step = max(UNINTERRUPTED // max(y.size, 1), 1)
+    if step >= x.shape[0]:
+        return matmul(x, y.T)
+    out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
+    for first in range(0, x.shape[0], step):
+        check_signals()
+        stop = min(first + step, x.shape[0])
+        matmul_into(x[first:stop], y.T, out[first:stop])
+    return out
+
+
 def power_product(x: Array, y: Array) -> Array:
     if x.shape[1] != y.shape[1]:
         raise ValueError(MISMATCH)
     if _is_safe(flat(x)) and _is_safe(flat(y)):
-        return matmul(_powers(x), _powers(y).T)
+        return _product(_powers(x), _powers(y))
     out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
     for i in range(x.shape[0]):
+        check_signals()
         for j in range(y.shape[0]):
             total = np.float64(0)
             for k in range(x.shape[1]):
@@ -69,7 +94,7 @@ def power_product(x: Array, y: Array) -> Array:
 
 
 def by_arrays(
-    xp: Any, choose: Callable[..., Any], each: Callable[..., Any], x: Any, y: Any, power: int
+    xp: Any, choose: Callable[..., Any], by_row: Callable[..., Any], x: Any, y: Any, power: int
 ) -> Any:
     if x.shape[1] != y.shape[1]:
         raise ValueError(MISMATCH)
@@ -78,7 +103,7 @@ def by_arrays(
     return choose(
         safe[0] & safe[1],
         lambda: x**power @ (y**power).T,
-        lambda: each(lambda row: ((row * y) ** power).sum(1), x).reshape(len(x), len(y)),
+        lambda: by_row(lambda row: ((row * y) ** power).sum(1), x).reshape(len(x), len(y)),
     )
 
 
@@ -86,7 +111,6 @@ class PowerProduct(KernelOp):
     """`x**power @ (y**power).T`. If a power would leave the range, the products come first."""
 
     __props__ = ("power",)
-    keeps_order = True
 
     def __init__(self, power: int) -> None:
         self.power = power
@@ -99,11 +123,11 @@ class PowerProduct(KernelOp):
         return [(shapes[0][0], shapes[1][0])]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        def each(function: Callable[[Any], Any], rows: Any) -> Any:
+        def by_row(function: Callable[[Any], Any], rows: Any) -> Any:
             return np.array([function(row) for row in rows], rows.dtype)
 
         x, y = inputs
-        outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), each, x, y, self.power)
+        outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), by_row, x, y, self.power)
 
     def program(self, node: Apply) -> Program:
         dtype = np.dtype(node.inputs[0].dtype)
@@ -111,27 +135,32 @@ class PowerProduct(KernelOp):
         return specialise(power_product, dtype=dtype, power=self.power, least=least, most=most)
 
 
-def _as_power(term: Term) -> tuple[Term, int]:
+def _as_power(term: Term) -> Walk[tuple[Term, int]]:
     if term.op == "sqr":
-        base, power = _as_power(term.args[0])
+        base, power = yield (term.args[0],)
         return base, 2 * power
     if term.op == "mul":
-        (base, power), (other, more) = map(_as_power, term.args)
+        (base, power), (other, more) = yield from each(term.args)
         if base is other:
             return base, power + more
     return term, 1
 
 
-def _factors(term: Term) -> list[Term]:
-    return [f for arg in term.args for f in _factors(arg)] if term.op == "mul" else [term]
+def _factors(term: Term) -> Walk[list[Term]]:
+    if term.op != "mul":
+        return [term]
+    left, right = yield from each(term.args)
+    return left + right if len(left + right) <= _MAX_FACTORS else [term]
 
 
 def as_matrix_product(term: Term, dtype: str) -> Variable | None:
     """The matrix that `term` stands for, if BLAS can compute it."""
     if term.op != "feature_sum":
         return None
-    base, power = _as_power(term.args[0])
-    factors = _factors(base)
+    base, power = walked(_as_power, term.args[0])
+    factors = walked(_factors, base)
+    if power > _MAX_POWER:
+        return None
     if not all(f.op == "leaf" and f.payload.axes in ("ik", "ki", "jk", "kj", "k") for f in factors):
         return None
     sides = []

@@ -3,7 +3,7 @@
 Columns are taken in blocks, whose operands are copied so that vectors run along them. For each tile
 of a few rows, the stages run in turn and hand their values on in scratch tiles: sums over many
 features, then the formula pair by pair, then the sums that keep many features. Few features need no
-stage of their own, and stay in registers.
+stage of their own, and stay in registers. `long_rows` has those stages for few rows.
 """
 
 from functools import cache
@@ -11,8 +11,8 @@ from itertools import count
 
 from pytensor_fastpath.backends import language, vector_math, vectors
 from pytensor_fastpath.backends.specialise import Program, specialise_source
-from pytensor_fastpath.pairwise import algebra, kernels
-from pytensor_fastpath.pairwise.emit import COMBINE, At, Loop, block, number
+from pytensor_fastpath.pairwise import algebra, costs, kernels, long_rows
+from pytensor_fastpath.pairwise.emit import COMBINE, At, Loop, LoopAlongFeatures, block, number
 from pytensor_fastpath.pairwise.kernels import ROWS
 from pytensor_fastpath.pairwise.layout import MISMATCH, NO_PAIRS, Layout, Place
 from pytensor_fastpath.pairwise.terms import (
@@ -34,6 +34,7 @@ _COLUMNS = "for j in range(0, count, lanes)"
 # The rows of a tile whose sums are in registers at once. The next such group finds its columns in
 # the first-level cache.
 _GROUP = [At(f"(g + {r})", f"row{r}") for r in range(vectors.ACCUMULATORS)]
+_LANE_NUMBERS = ["lane_numbers = workspace(MAX_LANES)", "count_from(0, MAX_LANES, lane_numbers)"]
 # A narrower block would spend its time adding up the lanes of its rows' sums.
 _NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
 
@@ -74,6 +75,17 @@ class _Generator:
     def _loop(self, axis: str) -> Loop:
         return Loop(self.layout, dict(self.tiles), axis, self.numbers)
 
+    def _along_features(self) -> LoopAlongFeatures:
+        return LoopAlongFeatures(self.layout, dict(self.tiles), "k", self.numbers)
+
+    def _is_long(self, summand: Term) -> str:
+        """The test for long rows. It is a constant where the shapes decide."""
+        known = self.layout.has_long_rows(summand)
+        return f"long{self.layout.places('k', summand)[0][0]}" if known is None else str(known)
+
+    def _by_length(self, summand: Term, long: list[str], tiled: list[str]) -> list[str]:
+        return [*block(f"if {self._is_long(summand)}", long), *block("else", tiled)]
+
     def _loops(self, summand: Term) -> bool:
         return not self.layout.unrolled(summand)
 
@@ -91,6 +103,10 @@ class _Generator:
         per_block, per_tile = self._operands()
         results, flushes, writes = self._results()
         tile = [*per_tile, *self._stages(), *writes]
+        if self.looped_sums or self.looped_sinks:
+            tile.append("check_signals()")
+        else:
+            flushes.append("check_signals()")
         tiles = block(
             f"for i in range(top, min(top + CHUNK, n), {ROWS})",
             [f"rows = min({ROWS}, n - i)", *tile],
@@ -120,10 +136,12 @@ class _Generator:
         for place in layout.non_empty():
             lines += block(f"if {_length(place)} == 0", [f"raise ValueError({NO_PAIRS!r})"])
         lines += [f"{name} = {_length(layout.places(axis)[0])}" for name, axis in ("ni", "mj")]
+        lines.append(f"few = min(n, m) < {costs.FEW_ROWS}")
         featured = {n: axes for n, axes in enumerate(layout.axes) if "k" in axes}
         for n, axes in featured.items():
             known = layout.shapes[n][-1]
             lines.append(f"d{n} = {_length((n, len(axes) - 1)) if known is None else known}")
+            lines.append(f"long{n} = d{n} >= max(MAX_LANES, 2 * min(n, m)) and few")
         panels = " + ".join(f"d{n}" for n, axes in featured.items() if "j" in axes) or "0"
         by_row = any("j" not in sink.kept for sink in self.looped_sinks.values())
         least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
@@ -135,6 +153,7 @@ class _Generator:
             "columns = workspace(pitch)",
             "spare = workspace(MAX_LANES)",
             "lanes = lane_count(columns)",
+            *(_LANE_NUMBERS if any(self._is_long(s) != "False" for s in layout.summands) else []),
             *([f"offsets = run_offsets(x{len(layout.axes) - 1})"] if RUNS in layout.axes else []),
         ]
 
@@ -148,8 +167,13 @@ class _Generator:
             if axes == "j":
                 per_block.append(f"copy(flat{n}, first, count, {self._scratch(f'block{n}', 1)}, 0)")
             elif axes == "jk":
-                panel = self._scratch(f"block{n}", f"d{n}")
-                per_block.append(f"pack_features(x{n}, first, count, {panel}, pitch)")
+                long = self._is_long(part)
+                panel = self._scratch(f"block{n}", f"(0 if {long} else d{n})")
+                pack = f"pack_features(x{n}, first, count, {panel}, pitch)"
+                per_block += block(f"if not {long}", [pack])
+                if any(self._is_long(summand) != "False" for summand in self.layout.summands):
+                    rows = f"m if {long} else 0" if self._loops(part) else "m"
+                    self.setup.append(f"flat{n} = flat(x{n}[0 : ({rows})])")
             elif part.axes == PAIR:
                 self.tiles[part] = self._tile(part)
                 tile = _TILE.format(self.tiles[part])
@@ -196,6 +220,8 @@ class _Generator:
             self.setup.append(f"{out} = filled({' * '.join(shape) or 1}, {identity})")
             results.append(f"{out}.reshape({as_tuple})")
             if "j" in sink.kept:
+                if "k" in sink.kept:
+                    features = f"(0 if {self._is_long(sink.term)} else {features})"
                 sums = self._scratch(f"sums{n}", features)
                 if sink.reduction == "sum":
                     flushes.append(f"add_columns({out}, {features}, first, count, {sums}, pitch)")
@@ -226,7 +252,12 @@ class _Generator:
         for term in self.looped_sums:
             if carried := self._carried([term.args[0]]):
                 lines += self._pair_stage({}, carried)
-            lines += self._feature_stage(term)
+            [summand], tile = term.args, self._tile(term)
+            long = long_rows.feature_stage(
+                self._along_features(), term, self._features(summand), tile
+            )
+            lines += self._by_length(summand, long, self._feature_stage(term, tile))
+            self.tiles[term] = tile
         direct = {n: sink for n, sink in self.sinks.items() if n not in self.looped_sinks}
         lines += self._pair_stage(
             direct, self._carried([s.term for s in self.looped_sinks.values()])
@@ -235,7 +266,11 @@ class _Generator:
         for n, sink in self.looped_sinks.items():
             groups.setdefault(frozenset(feature_leaves(sink.term)), {})[n] = sink
         for group in groups.values():
-            lines += self._keeping_stage(group)
+            summand = next(iter(group.values())).term
+            if self._is_long(summand) != "False":
+                self.setup += [f"line{n} = workspace(LINE + MAX_LANES)" for n in group]
+            long = long_rows.keeping_stage(self._along_features(), group, self._features(summand))
+            lines += self._by_length(summand, long, self._keeping_stage(group))
         return [*search, *block("if live", lines)] if search else lines
 
     def _search(self, guard: Term) -> list[str]:
@@ -245,15 +280,10 @@ class _Generator:
         row = ["row = i + r", *loop.before, *block(_COLUMNS, loop.inside)]
         return ["live = False", *block("for r in range(rows)", row)]
 
-    def _feature_stage(self, term: Term) -> list[str]:
+    def _feature_stage(self, term: Term, tile: str) -> list[str]:
         """One sum over many features, for all rows of the tile at once."""
         [summand], reduction = term.args, term.op.removeprefix("feature_")
-        loop, tile, d = (
-            self._loop("k"),
-            self._tile(term),
-            self._features(summand),
-        )
-        self.tiles[term], start = tile, number(IDENTITIES[reduction])
+        loop, d, start = self._loop("k"), self._features(summand), number(IDENTITIES[reduction])
         places = [(f"{tile}, {at.r} * pitch + j", f"sum_{at.row}") for at in _GROUP]
         for at, (_, s) in zip(_GROUP, places, strict=True):
             loop.inside.append(f"{s} = {loop.accumulated(s, summand, at, reduction)}")

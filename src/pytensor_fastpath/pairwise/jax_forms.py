@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.scipy import special
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.pairwise import algebra, evaluate
+from pytensor_fastpath.pairwise import algebra, costs, evaluate
 from pytensor_fastpath.pairwise.evaluate import is_by_row
 from pytensor_fastpath.pairwise.factored import PowerProduct, by_arrays
 from pytensor_fastpath.pairwise.layout import Layout
@@ -32,6 +32,8 @@ from pytensor_fastpath.pairwise.terms import (
 _PAIRS_A_TILE = 2**18
 # XLA vectorises sums written out as additions, and is several times slower at reducing an axis.
 _UNROLLED = 16
+# Each masked branch is computed afresh. Further ones are differentiated as in stock.
+_MAX_MASKS = 16
 _PRODUCTS = ("mul", "sqr", "div")
 _ARITHMETIC = (*_PRODUCTS, "add", "sub")
 
@@ -61,6 +63,8 @@ class _Tile(evaluate.Tile):
     functions = evaluate.functions(jnp, special)
     mask: Any = None
     unmasked: "_Tile"
+    is_narrow = False  # it holds all pairs, of which one side has few
+    masks: list[Term]  # those that its branches have a tile for, shared with them
 
     @property
     def wide(self) -> Any:
@@ -113,23 +117,35 @@ class _Tile(evaluate.Tile):
         features = self.layout.length([x.shape for x in self.inputs], "k", summand)
         lengths = dict(zip("ijk", (*self.shape, features), strict=True))
         rest, parts = "ijk".replace(axis, ""), walk([summand], stop=_is_given)
-        fixed: dict[int, Any] = {}
-        stepped: dict[int, Any] = {}
-        for n, term in enumerate(parts):
-            if _is_given(term):
-                value = jnp.asarray(self.value(term))
-                value = value.reshape((1,) * (3 - value.ndim) + value.shape)
-                value = value.transpose(["kij".index(a) for a in axis + rest])
-                varies = axis in term.axes and len(value) == lengths[axis]
-                (stepped if varies else fixed)[n] = value if varies else value[0]
 
-        def summand_at(given: dict[int, Any]) -> Any:
+        def operands(order: str) -> dict[int, Any]:
+            found = {n: jnp.asarray(self.value(t)) for n, t in enumerate(parts) if _is_given(t)}
+            return {
+                n: x.reshape((1,) * (3 - x.ndim) + x.shape).transpose(list(map("kij".index, order)))
+                for n, x in found.items()
+            }
+
+        def summand_at(given: dict[int, Any], apply: Callable[..., Any] = self.apply) -> Any:
             values: dict[Term, Any] = {}
             for n, term in enumerate(parts):
                 values[term] = (
-                    given[n] if n in given else self.apply(term, [values[a] for a in term.args])
+                    given[n] if n in given else apply(term, [values[a] for a in term.args])
                 )
             return values[summand]
+
+        if self.is_narrow and features:
+            # The shorter side goes first, so that every pass has the same code and the same bits.
+            order = "ijk" if lengths["i"] <= lengths["j"] else "jik"
+            whole = summand_at(operands(order), partial(evaluate.Tile.apply, self))
+            whole = jnp.broadcast_to(whole, [lengths[a] for a in order])
+            reduced = getattr(whole, reduction)(order.index(axis))
+            return reduced if order.replace(axis, "") == rest else reduced.T
+
+        fixed: dict[int, Any] = {}
+        stepped: dict[int, Any] = {}
+        for n, value in operands(axis + rest).items():
+            varies = axis in parts[n].axes and len(value) == lengths[axis]
+            (stepped if varies else fixed)[n] = value if varies else value[0]
 
         def take_in(total: Any, chunk: dict[int, Any], count: int) -> Any:
             terms = (summand_at(fixed | {n: x[u] for n, x in chunk.items()}) for u in range(count))
@@ -139,17 +155,20 @@ class _Tile(evaluate.Tile):
         total = jnp.full([lengths[a] for a in rest], IDENTITIES[reduction], self.wide)
         chunks, spare = divmod(lengths[axis], _UNROLLED)
         total = take_in(total, {n: x[chunks * _UNROLLED :] for n, x in stepped.items()}, spare)
-        whole = {
+        stacks = {
             n: x[: chunks * _UNROLLED].reshape(chunks, _UNROLLED, *x.shape[1:])
             for n, x in stepped.items()
         }
         step = jax.checkpoint(
             lambda so_far, chunk: (take_in(so_far, chunk, _UNROLLED), None), prevent_cse=False
         )
-        return jax.lax.scan(step, total, whole, length=chunks)[0].astype(self.dtype)
+        return jax.lax.scan(step, total, stacks, length=chunks)[0].astype(self.dtype)
 
     def _within(self, mask: Any, key: Term) -> "_Tile":
+        if key not in self.values and len(self.masks) >= _MAX_MASKS:
+            return self
         if key not in self.values:
+            self.masks.append(key)
             inner = self.values[key] = copy(self)
             inner.values = {}
             inner.unmasked = self if self.mask is None else self.unmasked
@@ -159,10 +178,9 @@ class _Tile(evaluate.Tile):
 
 def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     dtype = jax.dtypes.canonicalize_dtype(layout.dtype)
-    n = layout.length([x.shape for x in inputs], "i")
-    step = _rows_a_tile(
-        n, max(1, _PAIRS_A_TILE // max(1, layout.length([x.shape for x in inputs], "j")))
-    )
+    n, m = (layout.length([x.shape for x in inputs], axis) for axis in "ij")
+    is_narrow = min(n, m) < costs.JAX_FEW_ROWS
+    step = n if is_narrow else _rows_a_tile(n, max(1, _PAIRS_A_TILE // m))
     across = {place: sink for place, sink in enumerate(layout.sinks) if not is_by_row(sink.kept)}
 
     def tile(start: Any, count: int) -> list[Any]:
@@ -171,6 +189,7 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
             for x, axes in zip(inputs, layout.axes, strict=False)
         ]
         values = _Tile(layout, own, start + jnp.arange(count), dtype)
+        values.is_narrow, values.masks = is_narrow, []
         return [values.result(sink) for sink in layout.sinks]
 
     def advance(totals: dict[int, Any], start: Any) -> tuple[dict[int, Any], list[Any]]:

@@ -16,6 +16,8 @@ WIDEST = 256
 PANEL_BYTES = 2**18
 # Sums of this many terms are made in the formula's precision, and then added to the rest.
 CHUNK = 128
+# A pair's terms for this many features are added to a result at once.
+LINE = 512
 
 
 def block_width(features: int, least: int, most: int) -> int:
@@ -47,6 +49,12 @@ def count_from(first: int, count: int, block: Array) -> None:
 def copy(source: Array, start: int, count: int, target: Array, place: int) -> None:
     for n in simd_range(count):
         target[np.uint64(place + n)] = source[np.uint64(start + n)]
+
+
+@inlined
+def add_to(target: Array, place: int, source: Array, start: int, count: int) -> None:
+    for n in simd_range(count):
+        target[np.uint64(place + n)] += source[np.uint64(start + n)]
 
 
 def pack_features(points: Array, first: int, count: int, panel: Array, pitch: int) -> None:

@@ -35,6 +35,7 @@ from pytensor_fastpath.pairwise.terms import (
     where,
 )
 from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.walks import Walk, each, walked
 
 Roles = tuple[str | None, ...]
 Lengths = dict[str, Any]  # by role: a number, or a scalar variable
@@ -225,10 +226,10 @@ def _range(x: Variable) -> scalars.Range | None:
         return None
     if isinstance(x, Constant) and x.data.size:
         return int(x.data.min()), int(x.data.max())
-    return (max(limits[0], -(2**40)), min(limits[1], 2**40)) if _counts(x) else limits
+    return (max(limits[0], -(2**40)), min(limits[1], 2**40)) if walked(_counts, x) else limits
 
 
-def _counts(x: Variable) -> bool:
+def _counts(x: Variable) -> Walk[bool]:
     """Whether `x` is made of lengths and small constants, as the indices in `tril` are."""
     if isinstance(x, Constant):
         return bool(np.abs(np.asarray(x.data, float)).max(initial=0) < 2**31)
@@ -236,5 +237,5 @@ def _counts(x: Variable) -> bool:
     if isinstance(op, ARange | DimShuffle) or isinstance(
         scalar_op_of(x), ps.Add | ps.Sub | ps.Cast
     ):
-        return all(map(_counts, x.owner.inputs))
+        return all((yield from each(x.owner.inputs)))
     return isinstance(op, Shape_i)

@@ -25,7 +25,6 @@ class PairMap(KernelOp):
     """
 
     __props__ = ("formula", "dtype")
-    keeps_order = True  # every pass must compute the same bits: a maximum is compared with them
 
     def __init__(self, formula: tuple[Any, ...], dtype: str) -> None:
         self.formula, self.dtype = formula, dtype

@@ -11,7 +11,6 @@ from pytensor.tensor.basic import Eye
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise import algebra, costs
 from pytensor_fastpath.pairwise.factored import as_matrix_product
-from pytensor_fastpath.pairwise.holding import will_fold
 from pytensor_fastpath.pairwise.operands import View, merged, size_of, spanning
 from pytensor_fastpath.pairwise.ops import arranged, fuse
 from pytensor_fastpath.pairwise.terms import (
@@ -80,7 +79,8 @@ class Region:
         self.hides_pairs = False  # whether it avoids a NaN of stock's
         self.levels: dict[Variable, int] = {}
         self.exits: list[Exit] = []
-        for node in reading.order:
+        places = [reading.places[x.owner] for x in self.members]
+        for node in reading.order[min(places) : max(places) + 1]:
             before = max((self._level(x) for x in node.inputs), default=0)
             self.levels.update(dict.fromkeys(node.outputs, before))
             if node.outputs and (found := self._exit(node.outputs[0])):
@@ -105,8 +105,9 @@ class Region:
         return "float32" if not wide and small and bounded else "float64"
 
     def _level(self, x: Variable) -> int:
-        if x not in self.levels:  # made for a formula, from variables of the graph
-            self.levels[x] = max(map(self._level, x.owner.inputs), default=0) if x.owner else 0
+        if x not in self.levels:  # from before the region, or made for a formula from the graph's
+            is_new = x.owner is not None and x.owner not in self.reading.places
+            self.levels[x] = max(map(self._level, x.owner.inputs), default=0) if is_new else 0
         return self.levels[x]
 
     def _latest(self, term: Term) -> int:
@@ -131,9 +132,14 @@ class Region:
         term = spanning(term, view, "ijk" if "k" in found.kept else "ij")
         if "k" in found.kept:
             term = algebra.by_coefficients(term)
-        hidden = algebra.hide_masked(term, _is_structural)
+        hidden = algebra.hide_masked(term, self._is_structural)
         self.hides_pairs |= hidden is not term or algebra.OFF_DIAGONAL in walk([term])
         return replace(found, view=replace(view, term=hidden), level=self._latest(hidden) + 1)
+
+    def _is_structural(self, condition: Term) -> bool:
+        """A comparison of floats fails at a NaN, which a product with it must still show."""
+        sources = (part.payload.source for part in leaves([condition]))
+        return all(x.dtype not in FLOATS or self.reading.will_fold(x) for x in sources)
 
     def _with_factors_outside(self, found: Exit) -> Exit:
         """A gradient is often a sum times what an earlier sum gives. Apart, they share a pass."""
@@ -184,12 +190,6 @@ class Region:
         return {x: results[x] for x in reversed(order)}
 
 
-def _is_structural(condition: Term) -> bool:
-    """A comparison of floats fails at a NaN, which a product with it must still show."""
-    sources = (part.payload.source for part in leaves([condition]))
-    return all(x.dtype not in FLOATS or will_fold(x) for x in sources)
-
-
 def _remember(known: dict[Term, Term], term: Term, matrix: Variable) -> None:
     known[term] = leaf(matrix, "ij")
     known.setdefault(transposed(term), leaf(matrix, "ji"))
@@ -200,15 +200,15 @@ def _connected(reading: Reading, start: Variable) -> dict[Variable, None]:
     for x in queue:
         clients = (client for client, _ in reading.fgraph.clients[x])
         users = [client.outputs[0] for client in clients if x in reading.absorbed.get(client, ())]
-        new = [y for y in (*reading.absorbed[x.owner], *users) if y not in members]
-        members |= dict.fromkeys(new)
+        new = dict.fromkeys(y for y in (*reading.absorbed[x.owner], *users) if y not in members)
+        members |= new
         queue += new
     return members
 
 
 def _pair_terms(terms: Iterable[Term]) -> set[Term]:
     """Those that tie a formula to one set of rows and one of columns."""
-    return {t for t in terms if t.axes >= PAIR and any(p.axes for p in leaves(t.args or [t]))}
+    return {t for t in terms if t.axes >= PAIR and t.all_axes}
 
 
 def _passes(exits: list[Exit]) -> list[Pass]:

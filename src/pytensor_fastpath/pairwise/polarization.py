@@ -41,10 +41,13 @@ def as_points(total: Variable) -> tuple[Variable, Variable] | None:
     return None
 
 
-def _summands(x: Variable) -> list[Variable]:
-    if isinstance(scalar_op_of(x), ps.Add):
-        return [part for operand in x.owner.inputs for part in _summands(operand)]
-    return [x]
+def _summands(total: Variable) -> list[Variable]:
+    """Of a nest of sums, or just enough to show that they are more than three."""
+    parts = [total]
+    while len(parts) <= 3 and (sums := [x for x in parts if isinstance(scalar_op_of(x), ps.Add)]):
+        parts.remove(sums[0])
+        parts += sums[0].owner.inputs
+    return parts
 
 
 def _norms(x: Variable) -> tuple[Variable, int] | None:

@@ -2,7 +2,6 @@
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply
-from pytensor.graph.fg import Output
 from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
@@ -17,9 +16,10 @@ from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
 from pytensor_fastpath.pairwise.terms import PAIR, has_features
 from pytensor_fastpath.pairwise.views import Reading
-from pytensor_fastpath.patterns import static_bytes, varying_axes
+from pytensor_fastpath.patterns import op_name, static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.stabilising import late_stabilisations
 
 _UNFOLDED = (Stage.MODEL, Stage.EARLY)
 
@@ -36,7 +36,7 @@ def exact_distances(node: Apply, context: Context) -> Outcome:
         return None
     return Fired(
         [sqdist(*points).astype(out.dtype)],
-        "exact distances replace the polarization identity",
+        "the distances are computed from differences, which keeps their digits",
         points,
     )
 
@@ -73,7 +73,7 @@ def _reading(context: Context) -> Reading:
     operands = context.memo.setdefault(Operands, Operands())
     packs = context.backend is not Backend.JAX  # which would compute the masked pairs too
     if context.memo.get(Reading, (None, None))[0] != context.version:
-        context.memo[Reading] = context.version, Reading(context.fgraph, operands, packs)
+        context.memo[Reading] = context.version, Reading(context, operands, packs)
     return context.memo[Reading][1]
 
 
@@ -104,10 +104,10 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     if is_new and (fired := _open_any(reading, context)):
         return fired
     if client := reading.needed_whole.get(out):
-        user = "it is an output" if isinstance(client.op, Output) else f"{client.op} needs it whole"
+        user = f"{op_name(client.op)} needs it whole"
         return Declined(
             f"an array of all pairs and features is built: {user}",
-            "reduce it first, or index its operands",
+            "sum over the features first, or index the points before subtracting them",
             [out],
         )
     if out not in reading.views or out in reading.judged:
@@ -119,33 +119,41 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     largest = max(region.members, key=lambda x: (len(varying_axes(x)), static_bytes(x) or 0))
     if isinstance(verdict, Declined):
         return Declined(verdict.reason, verdict.remedy, [largest])
+    latest_first = sorted(region.members, key=lambda x: -reading.places[x.owner])
+    if stable := late_stabilisations(context.fgraph, latest_first):
+        return Fired(list(stable.values()), replaces=list(stable))
     new = region.replacements()
     stored = [exit.variable for exit in region.exits if exit.is_stored]
     passes = len({exit.level for exit in region.exits})
-    message = f"{passes} fused pass{'es' * (passes > 1)} over the pairs"
+    message = f"all pairs are visited in {passes} vectorised loop{'s' * (passes > 1)}, "
     if stored:
-        users = {
-            str(c.op) for x in stored for c in reading.stored(x) if not isinstance(c.op, Output)
-        }
-        message += f"; a matrix is stored for {', '.join(sorted(users)) or 'the output'}"
+        users = {op_name(c.op) for x in stored for c in reading.stored(x)}
+        message += f"and a matrix is stored for {', '.join(sorted(users))}"
+    else:
+        message += "and no matrix is stored"
     sizes = [static_bytes(x) for x in new]
     after = None if None in sizes else sum(filter(None, sizes))
     return Fired(list(new.values()), message, [largest], static_bytes(largest), after, list(new))
 
 
+def _known_size(region: Region, axes: str) -> int:
+    """From whichever variable's type gives it. An unknown one is taken to be huge."""
+    sizes = (size_of(view, axes) for view in region.views)
+    return max((size for size in sizes if size is not None), default=costs.HUGE)
+
+
 def _gains(region: Region, backend: Backend | None) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
-    features = any("k" in term.axes for term in region.terms)
-    if region.hides_pairs and (
-        features or any(t.op in ("div", "log", "pow") for t in region.terms)
-    ):
-        return True
-    pairs = size_of(max(region.views, key=lambda view: len(view.lengths)), "ij") or costs.HUGE
-    if features:
-        work = max(size_of(view, "".join(view.lengths)) or costs.HUGE for view in region.views)
+    if region.hides_pairs and any(t.op in ("div", "log", "pow") for t in region.terms):
+        return True  # for the right value
+    pairs = _known_size(region, "ij")
+    if any("k" in term.axes for term in region.terms):
+        work = _known_size(region, "ijk")
         enough = work >= costs.MIN_WORK * (1 if pairs >= costs.MIN_PAIRS else 16)
-        return enough or Declined("there are too few pairs for a fused loop to be faster")
+        return (enough and pairs >= costs.FEWEST_PAIRS) or Declined(
+            "there are too few pairs for a fused loop to be faster"
+        )
     matrices = any(term.op == "leaf" and term.axes == PAIR for term in region.terms)
     stores_nothing = not (matrices or any(exit.is_stored for exit in region.exits))
     if backend is Backend.JAX:

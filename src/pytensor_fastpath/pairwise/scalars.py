@@ -20,12 +20,14 @@ from pytensor_fastpath.pairwise.terms import (
     leaf,
     negation,
     times,
+    walk,
     where,
 )
 
 # Whole numbers are computed as floats, so they must stay below this.
 EXACT = 2.0**53
 _MAX_POWER = 64
+_SIGN_KEEPING = ("add", "mul", "div", "sqrt", "feature_sum")
 
 Range = tuple[float, float]
 
@@ -34,6 +36,8 @@ def _power(base: Term, exponent: Term) -> Term:
     p = exponent.value
     if p is None or not abs(p) <= _MAX_POWER or 2 * p != int(2 * p):
         return Term("pow", base, exponent)
+    if p != int(p) and abs(p) != 0.5:  # stock takes those two as plain roots
+        base = _without_signed_limits(base)
     if p < 0:
         return _power(Term("div", ONE, base), constant(-p)) if p == int(p) else _over_root(base, p)
     if p != int(p):
@@ -42,6 +46,20 @@ def _power(base: Term, exponent: Term) -> Term:
         return base if p else ONE
     square = Term("sqr", _power(base, constant(p // 2)))
     return times(square, base) if p % 2 else square
+
+
+def _without_signed_limits(base: Term) -> Term:
+    """A fractional power takes -0 as 0 and -inf as inf, unlike a root."""
+    if _is_never_negative(base):
+        return base
+    is_limit = Term("or", Term("eq", base, ZERO), Term("eq", base, constant(-inf)))
+    return where(is_limit, Term("abs", base), base)
+
+
+def _is_never_negative(term: Term) -> bool:
+    parts = walk([term], stop=lambda part: part.op not in _SIGN_KEEPING)
+    ends = (part for part in parts if part.op not in _SIGN_KEEPING)
+    return all(part.op in ("sqr", "abs", "exp") or (part.value or 0) > 0 for part in ends)
 
 
 def _over_root(base: Term, p: float) -> Term:

@@ -29,6 +29,8 @@ class Term:
     args: tuple["Term", ...]
     payload: Any
     axes: frozenset[str]
+    all_axes: frozenset[str]  # those of its leaves, even if they are summed over
+    depth: int
     _known: ClassVar[WeakValueDictionary[Any, "Term"]] = WeakValueDictionary()
 
     def __new__(cls, op: str, *args: "Term", payload: Any = None) -> "Term":
@@ -38,6 +40,8 @@ class Term:
             own = payload.axes.replace(PACKED, "ij") if op == "leaf" else ""
             axes = frozenset(payload if op == "index" else own).union(*(a.axes for a in args))
             term.axes = axes - {"k"} if op in OVER_FEATURES else axes
+            term.all_axes = frozenset(own).union(*(a.all_axes for a in args))
+            term.depth = 1 + max((a.depth for a in args), default=0)
         return term
 
     @property
@@ -104,7 +108,7 @@ def leaves(roots: Iterable[Term]) -> list[Term]:
 
 
 def has_features(root: Term) -> bool:
-    return any("k" in term.axes for term in walk([root]))
+    return "k" in root.all_axes
 
 
 def feature_leaves(term: Term) -> list[Term]:

@@ -39,13 +39,16 @@ from pytensor_fastpath.pairwise.terms import (
     constant,
     has_features,
     leaf,
-    leaves,
     times,
     where,
 )
 from pytensor_fastpath.patterns import is_zeros, scalar_value, varying_axes
+from pytensor_fastpath.rule import Context
+from pytensor_fastpath.walks import Walk, each, walked
 
 _DTYPES = (*NUMBERS, "bool")
+# A deeper formula is cut there. It would take longer to compile as a kernel than in stock.
+_MAX_DEPTH = 100
 _REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
 
 
@@ -61,10 +64,12 @@ class Reduction:
 class Reading:
     """All formulas over pairs in one graph."""
 
-    def __init__(self, fgraph: FunctionGraph, operands: Operands, packs: bool) -> None:
+    def __init__(self, context: Context, operands: Operands, packs: bool) -> None:
         self.packs = packs  # whether to read a triangle's indices as a mask
-        self.fgraph, self.operands = fgraph, operands
-        self.order = fgraph.toposort()
+        self.fgraph, self.will_fold, self.operands = context.fgraph, context.will_fold, operands
+        self.order = self.fgraph.toposort()
+        self.places = {node: n for n, node in enumerate(self.order)}
+        self._constant_terms: dict[Any, bool] = {}
         self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
         self.judged: set[Variable] = set()
         self._used: list[Variable] = []  # by the node being read
@@ -90,6 +95,8 @@ class Reading:
                 continue
             [out], self._used = node.outputs, []
             found = None if out in self._literal else self._lift(node)
+            if isinstance(found, View) and found.term.depth > _MAX_DEPTH:
+                continue
             if isinstance(found, View):
                 self.views[out] = self._rounded(found, out)
             elif found:
@@ -99,6 +106,8 @@ class Reading:
         needed = [x for x, view in self.views.items() if len(view.axes) == 3 and self.stored(x)]
         self.needed_whole |= {x: self.stored(x)[0] for x in needed if not self._literal}
         for x in needed:
+            if x in self._literal:
+                continue
             self._literal.add(x)
             needed += [
                 y
@@ -226,7 +235,7 @@ class Reading:
         if view.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
             return False
         size = size_of(view, "".join(view.lengths))
-        known = all(isinstance(part.payload.source, Constant) for part in leaves([view.term]))
+        known = walked(_is_constant, view.term, known=self._constant_terms)
         return known and size is not None and size < costs.HUGE
 
     def _reduced(self, node: Apply, view: View) -> View | Reduction | None:
@@ -358,6 +367,12 @@ class Reading:
         else:
             term = Term("add", old, where(mask, view.term))
         return View(term, ("i", "j"), bases[0].lengths, None, runs)
+
+
+def _is_constant(term: Term) -> Walk[bool]:
+    if term.op == "leaf":
+        return isinstance(term.payload.source, Constant)
+    return all((yield from each(term.args)))
 
 
 def _is_large_tanh(node: Apply) -> bool:

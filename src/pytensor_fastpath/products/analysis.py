@@ -133,6 +133,10 @@ def background_share(matrix: Array, zero: bool) -> float:
     return float((sample == _backgrounds(sample, zero)).mean())
 
 
+def usual_values(matrix: Array) -> Array:
+    return _backgrounds(matrix[_sampled_rows(len(matrix))], zero=False).astype("float64")
+
+
 def _sampled_rows(n: int) -> Array:
     return np.random.default_rng(0).choice(n, min(n, _SAMPLED_ROWS), replace=False)
 

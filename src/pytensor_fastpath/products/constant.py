@@ -11,7 +11,7 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Dense, Operand, Use
 from pytensor_fastpath.patterns import along
 from pytensor_fastpath.products import costs
-from pytensor_fastpath.products.analysis import Array, Layers, Plan, analyse
+from pytensor_fastpath.products.analysis import Array, Layers, Plan, analyse, usual_values
 from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
 from pytensor_fastpath.remarks import Declined
 
@@ -24,12 +24,13 @@ class Planned(Operand):
     def summary(self) -> str:
         plan = self.plan
         parts = [
-            _summarise(plan.units, "one-hot" if plan.scales is None else "scaled one-hot"),
-            _summarise(plan.weighted, "weighted"),
+            _summarise(plan.units, "dummy-coded factor"),
+            _summarise(plan.weighted, "slope or spline weight"),
             _counted(plan.dense_columns.size, "dense column"),
-            "" if plan.offsets is None else "column offsets",
+            "" if plan.offsets is None else "column offsets, as from centring",
         ]
-        return "constant: " + (" + ".join(filter(None, parts)) or "all zeros")
+        found = " + ".join(filter(None, parts)) or "nothing but zeros"
+        return f"holds {found}, so its zeros are skipped"
 
     @property
     def stored_bytes(self) -> int:
@@ -91,8 +92,8 @@ def _counted(count: int, noun: str) -> str:
 
 def _summarise(part: Any, kind: str) -> str:
     if isinstance(part, Layers):
-        return _counted(part.labels.shape[1], f"{kind} layer")
-    return "" if part is None else _counted(part.nnz, "sparse value")
+        return _counted(part.labels.shape[1], kind)
+    return "" if part is None else _counted(part.nnz, "scattered value")
 
 
 def _labels(columns: Array, width: int) -> Variable:
@@ -123,9 +124,9 @@ def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
         plan = _plan(values.T if transposed else values, use)
         if plan is None or (use.binary_only and not plan.is_binary):
             continue
-        if (refusal := _refusal(plan, use)) is None:
+        if _is_faster(plan, use):
             return Planned(plan).T if transposed else Planned(plan)
-        declined = declined or refusal
+        declined = declined or _refusal(values.T if transposed else values, plan, use)
     return declined
 
 
@@ -139,21 +140,23 @@ def _is_pure(labels: Array, width: int) -> bool:
     return bool(labels.shape[1] == 1 and labels.max() < width)
 
 
-def _refusal(plan: Plan, use: Use) -> Declined | None:
+def _is_faster(plan: Plan, use: Use) -> bool:
     size = plan.shape[0] * plan.shape[1]
     if use.dtype not in FLOATS:
-        return None  # stock has no BLAS for integers, and on Numba rounds them through floats
+        return True  # stock has no BLAS for integers, and on Numba rounds them through floats
     if size < costs.TINY_MATRIX:
         # Stock would index by a pure one-hot matrix, but loses the length check as it does.
         labels = plan.units.labels if isinstance(plan.units, Layers) else None
-        if labels is not None and plan.is_binary and _is_pure(labels, plan.shape[1]):
-            return None
-    elif plan.cost(costs.prices(use.context.backend, use.vectors)) < size:
-        return None
-    if plan.offsets_refused:
+        return labels is not None and plan.is_binary and _is_pure(labels, plan.shape[1])
+    return plan.cost(costs.prices(use.context.backend, use.vectors)) < size
+
+
+def _refusal(values: Array, plan: Plan, use: Use) -> Declined:
+    shifted = analyse(values - usual_values(values), False) if plan.offsets_refused else None
+    if shifted is not None and _is_faster(shifted, use):
         return Declined(
             "columns are constant but for a few entries, and splitting that constant off would "
             "lose digits",
-            "if they are covariates, centre those columns",
+            "subtract each column's most common value, and let an intercept absorb it",
         )
     return Declined("the matrix is too small or too full for a sparse product to be faster")

@@ -30,7 +30,7 @@ LAYER_IN_DENSE_COLUMNS = 3
 MAX_LAYERS = 12
 # Below this many entries the call is all that a product costs.
 TINY_MATRIX = 1024
-# The boolean kernel passes over the mask once a vector; from here, casting for BLAS can win.
+# The boolean kernel takes this many vectors in one pass. For more, casting for BLAS can win.
 MASK_MAX_VECTORS = 4
 
 

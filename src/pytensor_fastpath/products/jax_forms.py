@@ -33,7 +33,7 @@ def _column(values: Any, like: Any) -> Any:
     return values.reshape(values.shape + (1,) * (like.ndim - 1))
 
 
-def _accurately(apply: Callable[[Any, int], Any], x: Any, axis: int, n: int, k: int) -> Any:
+def accurately(apply: Callable[[Any, int], Any], x: Any, axis: int, n: int, k: int) -> Any:
     """Run `apply(x, copies)` along the first axis, so that float32 sums keep their digits."""
     x = jnp.moveaxis(jnp.asarray(x), axis, 0)
     if x.dtype != jnp.float32:
@@ -55,7 +55,7 @@ def _slots(labels: Any, k: int, copies: int) -> Any:
     return slots.astype(np.int32) if copies * (k + 1) < 2**31 else slots
 
 
-def _take(x: Any, labels: Any, copies: int) -> Any:
+def take_by_label(x: Any, labels: Any, copies: int) -> Any:
     k = len(x)
     if copies == 1:
         return x.at[_slots(labels, k, 1)].get(mode="fill", fill_value=0)
@@ -64,7 +64,7 @@ def _take(x: Any, labels: Any, copies: int) -> Any:
     return tiled.at[_slots(labels, k, copies)].get(mode="promise_in_bounds")
 
 
-def _add(x: Any, labels: Any, k: int, copies: int) -> Any:
+def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
     slots = _slots(labels, k, copies)
     if copies == 1:
         return jnp.zeros((k, *x.shape[1:]), x.dtype).at[slots].add(x, mode="drop")
@@ -105,10 +105,12 @@ def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
         def apply(x: Any, copies: int) -> Any:
             if k == 0:
                 return jnp.zeros((len(labels), *x.shape[1:]), x.dtype)
-            first, *rest = (_scale(_take(x, i, copies), w) for i, w in _layers(labels, weights))
+            first, *rest = (
+                _scale(take_by_label(x, i, copies), w) for i, w in _layers(labels, weights)
+            )
             return sum(rest, first)
 
-        return _accurately(apply, x, op.axis, len(labels), k)
+        return accurately(apply, x, op.axis, len(labels), k)
 
     return gather
 
@@ -120,10 +122,12 @@ def _scatter_add(op: ScatterAdd, node: Apply, **kwargs: Any) -> Callable[..., An
         _check_length(x, op.axis, len(labels))
 
         def apply(x: Any, copies: int) -> Any:
-            first, *rest = (_add(_scale(x, w), i, k, copies) for i, w in _layers(labels, weights))
+            first, *rest = (
+                add_by_label(_scale(x, w), i, k, copies) for i, w in _layers(labels, weights)
+            )
             return sum(rest, first)
 
-        return _accurately(apply, x, op.axis, len(labels), k)
+        return accurately(apply, x, op.axis, len(labels), k)
 
     return scatter_add
 
@@ -137,10 +141,10 @@ def _sparse_dot(op: SparseDot, node: Apply, **kwargs: Any) -> Callable[..., Any]
         _check_length(x, op.axis, matrix.shape[1])
 
         def apply(x: Any, copies: int) -> Any:
-            entries = _scale(_take(x, matrix.col, copies), weights)
-            return _add(entries, matrix.row, matrix.shape[0], copies)
+            entries = _scale(take_by_label(x, matrix.col, copies), weights)
+            return add_by_label(entries, matrix.row, matrix.shape[0], copies)
 
-        return _accurately(apply, x, op.axis, matrix.nnz, max(matrix.shape))
+        return accurately(apply, x, op.axis, matrix.nnz, max(matrix.shape))
 
     return sparse_dot
 

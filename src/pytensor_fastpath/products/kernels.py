@@ -11,11 +11,12 @@ import numpy as np
 from pytensor_fastpath.backends.language import (
     Array,
     Constants,
+    check_signals,
     flat,
     fold,
     simd_range,
+    sum_range,
     with_length,
-    word_at,
 )
 
 MISMATCH = "Shape mismatch in a matrix product: the operand's length differs from the matrix's"
@@ -24,10 +25,8 @@ NEGATIVE_SIZE = "The number of categories is negative"
 
 # Neighbours often share a label. Spread over copies, their additions need not wait for each other.
 LANES = 4
-# Entries of a boolean row that are skipped at once if all are false.
-CHUNK = 64
-# Shorter boolean rows than this are read by column, in blocks.
-NARROW, NARROW_BLOCK = 16, 1024
+# A sparse product with a wide matrix looks for Ctrl-C after this many rows.
+SIGNAL_ROWS = 64
 
 
 class Given(Constants):
@@ -63,7 +62,7 @@ def _weighted(value: Any, weights: Any, entry: int) -> Any:
     return value * weights[entry] if Given.weighted else value
 
 
-def _narrowed(totals: Array) -> Array:
+def narrowed(totals: Array) -> Array:
     """Accumulated sums in the result's dtype."""
     if Given.accumulator == Given.dtype:
         return totals
@@ -177,7 +176,7 @@ def scatter_add(x: Array, labels: Array, size: Array, weights: Any = None) -> Ar
         _scatter_vectors(source, flat(labels), factors, out)
     else:
         _scatter_rows(source, flat(labels), factors, out)
-    return _narrowed(out).reshape(with_length(x.shape, Given.axis, k))
+    return narrowed(out).reshape(with_length(x.shape, Given.axis, k))
 
 
 def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> Array:
@@ -191,99 +190,20 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
     factors = flat(weights) if Given.weighted else None
     out = np.zeros((source.shape[0], n, inner), Given.accumulator)
     for o in range(source.shape[0]):
+        check_signals()
         vector = flat(source[o])
         for i in range(n):
             if Given.inner == 1:
                 total = Given.accumulator(0)
-                for entry in simd_range(bounds[i], bounds[i + 1]):
+                for entry in sum_range(bounds[i], bounds[i + 1]):
                     total += _weighted(Given.accumulator(vector[labels[entry]]), factors, entry)
                 out[o, i, 0] = total
             else:
+                if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
+                    check_signals()
                 for entry in range(bounds[i], bounds[i + 1]):
                     j = labels[entry]
                     for c in simd_range(inner):
                         value = Given.accumulator(source[o, j, c])
                         out[o, i, c] += _weighted(value, factors, entry)
-    return _narrowed(out).reshape(with_length(x.shape, Given.axis, n))
-
-
-def _any_in_chunk(row: Array, start: int) -> bool:
-    seen = np.uint64(0)
-    for word in range(CHUNK // 8):
-        seen |= word_at(row, start + 8 * word)
-    return seen != 0
-
-
-def _masked_sum(row: Array, x: Array, start: int, count: int) -> Any:
-    total = np.float64(0)
-    for step in simd_range(count):
-        j = np.uint64(start + step)
-        value = np.float64(x[j])
-        total += value if row[j] else 0.0
-    return total
-
-
-def _masked_add(row: Array, value: Any, start: int, count: int, out: Array) -> None:
-    for step in simd_range(count):
-        j = np.uint64(start + step)
-        out[j] += value if row[j] else 0.0
-
-
-def _mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
-    n = mask.shape[0]
-    k = mask.shape[1]
-    entries = flat(mask)
-    # A row's last chunk runs on into the next row. The padding absorbs that.
-    padded = np.zeros(k + CHUNK, np.float64)
-    for j in range(0 if transposed else k):
-        padded[j] = x[j]
-    for i in range(n):
-        row = entries[i * k : entries.size]
-        stop = min(k, row.size - row.size % CHUNK)  # only the last rows lack whole chunks
-        if transposed:
-            value = np.float64(x[i])
-            for start in range(0, stop, CHUNK):
-                if _any_in_chunk(row, start):
-                    _masked_add(row, value, start, CHUNK, padded)
-            _masked_add(row, value, stop, k - stop, padded)
-        else:
-            total = _masked_sum(row, padded, stop, k - stop)
-            for start in range(0, stop, CHUNK):
-                if _any_in_chunk(row, start):
-                    total += _masked_sum(row, padded, start, CHUNK)
-            out[i] = total
-    for j in range(k if transposed else 0):
-        out[j] = padded[j]
-
-
-def _narrow_mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
-    """Rows too short to fill a vector: work down the columns, a cached block at a time."""
-    n = mask.shape[0]
-    column = np.empty(NARROW_BLOCK, np.uint8)
-    for first in range(0, n, NARROW_BLOCK):
-        count = min(NARROW_BLOCK, n - first)
-        for j in range(mask.shape[1]):
-            for i in range(count):
-                column[i] = mask[np.uint64(first + i), j]
-            if transposed:
-                out[j] += _masked_sum(column, x[first : first + count], 0, count)
-            else:
-                _masked_add(column, np.float64(x[j]), 0, count, out[first : first + count])
-
-
-def mask_dot(x: Array, mask: Array) -> Array:
-    """Expects `axis` to be the last. Follows the mask's memory order, as pandas gives either."""
-    if x.shape[Given.axis] != mask.shape[1]:
-        raise ValueError(MISMATCH)
-    vectors = fold(x, Given.axis)
-    out = np.zeros((vectors.shape[0], mask.shape[0]), np.float64)
-    transposed = mask.flags.f_contiguous
-    rows = (np.ascontiguousarray(mask.T) if transposed else np.ascontiguousarray(mask)).view(
-        np.uint8
-    )
-    for o in range(out.shape[0]):
-        if rows.shape[1] < NARROW:
-            _narrow_mask_product(rows, flat(vectors[o]), out[o], transposed)
-        else:
-            _mask_product(rows, flat(vectors[o]), out[o], transposed)
-    return _narrowed(out).reshape(with_length(x.shape, Given.axis, mask.shape[0]))
+    return narrowed(out).reshape(with_length(x.shape, Given.axis, n))

@@ -7,12 +7,14 @@ import pytensor.tensor as pt
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.variable import TensorConstant
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.patterns import op_of, scalar_op_of, squeezed, static_bytes
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import background_share
+from pytensor_fastpath.products.constant import as_sparse_constant
 from pytensor_fastpath.products.ops import MaskDot
 from pytensor_fastpath.remarks import Declined
 from pytensor_fastpath.rule import Backend
@@ -26,7 +28,7 @@ class Mask(Operand):
 
     @property
     def summary(self) -> str:
-        return "boolean matrix, read without a cast"
+        return "is boolean, so it is read in place and not converted to floats"
 
     @property
     def stored_bytes(self) -> int | None:
@@ -43,13 +45,8 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     # Stock fuses a computed mask with its cast or its sum.
     if isinstance(matrix, Constant) or scalar_op_of(matrix) is not None:
         return None
-    if matrix.dtype != "bool":
-        return _missed_structure(
-            matrix,
-            "pass its labels or booleans, as a NumPy array (PyMC casts a DataFrame to floats)",
-        )
-    if use.context.backend is Backend.JAX or use.dtype not in FLOATS:
-        return _missed_structure(matrix, "pass the labels instead")
+    if matrix.dtype != "bool" or use.context.backend is Backend.JAX or use.dtype not in FLOATS:
+        return _missed_structure(matrix, use)
     if use.vectors is None or use.vectors > costs.MASK_MAX_VECTORS:
         return Declined(
             "the boolean matrix may multiply many vectors at once, where BLAS repays the cast",
@@ -58,7 +55,7 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
     return Mask(squeezed(matrix))
 
 
-def _missed_structure(matrix: Variable, remedy: str) -> Declined | None:
+def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
     """Tell `explain` if the present values would gain as a constant. They decide nothing else."""
     while isinstance(op_of(matrix), TypeCastingOp):  # as from the named dimensions of `pm.dims`
         [matrix] = matrix.owner.inputs
@@ -69,8 +66,12 @@ def _missed_structure(matrix: Variable, remedy: str) -> Declined | None:
         return None
     if background_share(values, zero=False) < _WORTH_A_REMARK:
         return None
+    if not isinstance(
+        as_sparse_constant(TensorConstant(matrix.type, matrix.get_value(borrow=True)), use), Operand
+    ):
+        return None
     name = f"matrix {matrix.name!r}" if matrix.name else "matrix"
     return Declined(
         f"the {name} is pm.Data or a shared variable, so it may change",
-        f"sample fastpath.freeze(model), make it a plain array, or {remedy}",
+        "sample fastpath.freeze(model), make it a plain array, or index by its labels",
     )

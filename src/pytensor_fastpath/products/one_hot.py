@@ -38,7 +38,9 @@ class OneHot(Operand):
 
     @property
     def summary(self) -> str:
-        return f"one-hot from labels ({self.spelling})"
+        return (
+            f"is a one-hot coding of labels ({self.spelling}), so the labels are used as an index"
+        )
 
     @property
     def stored_bytes(self) -> int | None:

@@ -1,6 +1,7 @@
 """Gather, scatter-add, sparse and boolean products: types, gradients and NumPy references."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.linear.op import LinearMap
 from pytensor_fastpath.patterns import scalar_value
-from pytensor_fastpath.products import kernels
+from pytensor_fastpath.products import kernels, mask_kernels
 
 
 def _multiply(matrix: Any, x: Any, axis: int) -> Any:
@@ -101,7 +102,7 @@ class _LabelMap(LinearMap):
         known = scalar_value(size) if self.size is None else self.size
         if known is not None and known < 0:
             raise ValueError(kernels.NEGATIVE_SIZE)
-        op = type(self)(self.axis, known)
+        op = self if known == self.size else type(self)(self.axis, known)
         inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
         return op._node(inputs, op._static_rows(labels))
 
@@ -209,4 +210,8 @@ class MaskDot(LinearMap):
         outputs[0][0] = _multiply(sparse.csr_array(inputs[1]), inputs[0], self.axis)
 
     def program(self, node: Apply) -> Program:
-        return self._specialise(kernels.mask_dot, node)
+        others = node.inputs[0].type.shape[:-1]
+        vectors = 4 if None in others else prod(others)
+        return self._specialise(
+            mask_kernels.mask_dot, node, group=vectors if vectors in (1, 2) else 4
+        )

@@ -30,7 +30,7 @@ def batched_one_hot_product(node: Apply, context: Context) -> Outcome:
     if (found := batched_gather(node) or batched_scatter(node)) is None:
         return None
     result, one_hot, encoded = found
-    return Fired([result], one_hot.summary, [encoded], static_bytes(encoded))
+    return Fired([result], f"the array {one_hot.summary}", [encoded], static_bytes(encoded))
 
 
 # Early too, since stock's own rule for selection matrices drops the check of x's length.

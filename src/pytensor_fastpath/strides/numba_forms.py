@@ -22,7 +22,7 @@ from pytensor_fastpath.strides.ops import StrideGuard
 
 @register_funcify_and_cache_key(StrideGuard)
 def _stride_guard(op: StrideGuard, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    kernel, kernel_key = numba_dispatch.compile_program(op.program(node), op.keeps_order)
+    kernel, kernel_key = numba_dispatch.compile_program(op.program(node))
     if not isinstance(op.stock, Dot | BatchedDot):
         return kernel, kernel_key
     stock, stock_key = numba_funcify_and_cache_key(op.stock, node=op.stock_node(node), **kwargs)

@@ -56,7 +56,6 @@ class StrideGuard(KernelOp):
     """
 
     __props__ = ("stock",)
-    keeps_order = True
 
     def __init__(self, stock: Op) -> None:
         self.stock = stock

@@ -10,6 +10,7 @@ from pytensor_fastpath.patterns import scalar_value
 from pytensor_fastpath.remarks import Fired, Outcome
 from pytensor_fastpath.rule import Backend, Context, Stage, rule
 from pytensor_fastpath.strides.ops import FORMS, StrideGuard, form_of
+from pytensor_fastpath.walks import Walk, each
 
 
 @rule("strides", tracks=list(FORMS), stages=[Stage.FINAL])
@@ -23,11 +24,11 @@ def guard_strides(node: Apply, context: Context) -> Outcome:
         return None
     form = form_of(node.op)
     operands = [node.inputs[n] for n in form.operands]
-    if not any(_may_be_hostile(x, form.takes_reversed) for x in operands):
+    if not any(context.walked(_may_be_hostile, x, form.takes_reversed) for x in operands):
         return None
     kind = "broadcast" if form.takes_reversed else "reversed or strided"
     outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
-    return Fired(outputs, f"{node.op} checks for {kind} operands as it runs", operands)
+    return Fired(outputs, f"a matrix product takes {kind} arrays without a detour", operands)
 
 
 def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
@@ -40,7 +41,7 @@ def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
     return isinstance(node.op, BatchedDot) and all(x.owner is None for x in node.inputs)
 
 
-def _may_be_hostile(x: Variable, takes_reversed: bool) -> bool:
+def _may_be_hostile(x: Variable, takes_reversed: bool) -> Walk[bool]:
     """Follow views and in-place results back to whatever decides the strides."""
     if isinstance(x, Constant):
         steps = [step for step, n in zip(x.data.strides, x.data.shape, strict=True) if n > 1]
@@ -52,8 +53,8 @@ def _may_be_hostile(x: Variable, takes_reversed: bool) -> bool:
         if any(step is not None and scalar_value(step) != 1 for step in steps):
             return True
     aliased = [*node.op.view_map.get(x.index, ()), *node.op.destroy_map.get(x.index, ())]
-    sources = (node.inputs[n] for n in aliased)
-    return any(_may_be_hostile(s, takes_reversed) for s in sources if getattr(s, "ndim", 0))
+    sources = [node.inputs[n] for n in aliased if getattr(node.inputs[n], "ndim", 0)]
+    return any((yield from each(sources, takes_reversed)))
 
 
 RULES = [guard_strides]

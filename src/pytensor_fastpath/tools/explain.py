@@ -3,21 +3,28 @@
 import html
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, overload
 
 import pytensor
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import explicit_graph_inputs
 
 from pytensor_fastpath import compat, remarks
 from pytensor_fastpath.activation import as_mode
-from pytensor_fastpath.remarks import Remark
-from pytensor_fastpath.tools.targets import as_variables, is_model, logp_and_gradients, our_ops
+from pytensor_fastpath.remarks import LargeArray, Remark
+from pytensor_fastpath.tools.targets import (
+    as_variables,
+    is_model,
+    our_ops,
+    rewritten,
+    rewritten_for_sampling,
+)
 
 _HEADINGS = ("", "rule", "operands", "memory", "where", "what")
+_OFF = "off, by the switch or for this mode, or for want of a C++ compiler"
 _WRAPPED = ("f", "_pytensor_function")
 
 
@@ -27,6 +34,7 @@ class Explanation(Sequence[Remark]):
 
     remarks: tuple[Remark, ...]
     note: str | None = None
+    largest: tuple[LargeArray, ...] = ()  # of the arrays that no rule reached
 
     @property
     def fired(self) -> list[Remark]:
@@ -62,6 +70,17 @@ class Explanation(Sequence[Remark]):
                 Path(remark.location).name if remark.location else "",
                 remark.message + (f".\nRemedy: {remark.remedy}" if remark.remedy else ""),
             )
+        for array in self.largest:
+            what = f"{array.count} arrays of this size are" if array.count > 1 else "this array is"
+            where = _near(array.variables)
+            yield (
+                "unreached",
+                "",
+                _shape(array.shape),
+                _size(array.bytes),
+                Path(array.location).name if array.location else "",
+                f"{where}{what} left to stock PyTensor on every call",
+            )
 
     def __repr__(self) -> str:
         rows = list(self._rows())
@@ -84,6 +103,10 @@ class Explanation(Sequence[Remark]):
         return f"<p>{html.escape(self._headline())}</p>{table}"
 
 
+def _near(names: Sequence[str]) -> str:
+    return f"For {', '.join(map(repr, names))}: " if names else ""
+
+
 def _shape(shape: remarks.Shape) -> str:
     lengths = ("?" if length is None else str(length) for length in shape if length != 1)
     return "x".join(lengths) or "scalar"
@@ -99,24 +122,32 @@ def _size(count: int | None) -> str:
 
 
 def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
-    """Report which rules fire, and which nearly do, with the reason and the remedy.
+    """Report which rules fire, which nearly do, and the largest arrays that none reaches.
 
-    `target` is a PyMC model (its log-density and gradient are examined) or one or more PyTensor
-    variables. These are rewritten afresh for `mode`, by default PyTensor's, but not compiled to
-    machine code. For a compiled function, the report is of the compile that made it.
+    `target` is a PyMC model (its log-density and gradient, as a sampler compiles them) or one or
+    more PyTensor variables. These are rewritten afresh for `mode`, by default PyTensor's, but not
+    compiled to machine code. For a compiled function, the report is of the compile that made it.
     """
     if (function := _compiled_function(target)) is not None:
         if mode is not None:
             raise TypeError("a compiled function has its mode; pass its outputs to try another")
         return _explain_function(function.maker.fgraph)
     resolved = as_mode(mode)
-    with remarks.collecting() as found:
-        fgraph = FunctionGraph(outputs=_outputs(target), clone=True)
-        # In-place rewrites come after ours, and need a real compile to guard the inputs.
-        with pytensor.config.change_flags(mode=resolved):
-            resolved.excluding("inplace").optimizer.rewrite(fgraph)
-    off = fgraph not in remarks.BY_GRAPH
-    return Explanation(tuple(found), "off, by the switch or for this mode" if off else None)
+    with remarks.collecting() as heard:
+        fgraph = (rewritten_for_sampling if is_model(target) else _rewritten_graph)(
+            target, resolved
+        )
+    found = remarks.kept(fgraph)
+    found += [remark for remark in dict.fromkeys(heard) if not remark.fired and remark not in found]
+    if (record := remarks.BY_GRAPH.get(fgraph)) is None:
+        return Explanation(tuple(found), _OFF)
+    if is_model(target):
+        found = [_naming_variables(remark) for remark in found]
+    return Explanation(tuple(found), largest=tuple(record.largest))
+
+
+def _naming_variables(remark: Remark) -> Remark:
+    return replace(remark, message=_near(remark.variables) + remark.message)
 
 
 def _compiled_function(target: Any) -> Any:
@@ -127,20 +158,22 @@ def _compiled_function(target: Any) -> Any:
 
 
 def _explain_function(fgraph: FunctionGraph) -> Explanation:
-    found = remarks.BY_GRAPH.get(fgraph)
+    record = remarks.BY_GRAPH.get(fgraph)
     note = None
-    if ours := our_ops(fgraph):  # from `model.logp()`, direct use, or another process
+    if ours := our_ops(fgraph):  # from direct use, or another process
         note = f"this function holds {ours} from before its compile or loading"
-    elif found is None:
+    elif record is None:
         note = "off when this function was compiled, or it was copied or loaded"
-    return Explanation(tuple(found or ()), note)
+    return Explanation(tuple(remarks.kept(fgraph)), note, tuple(record.largest if record else ()))
 
 
-def _outputs(target: Any) -> list[Variable]:
-    if is_model(target):
-        return logp_and_gradients(target)
-    return as_variables(
+def _rewritten_graph(target: Any, mode: Mode) -> FunctionGraph:
+    outputs = as_variables(
         target,
         "explain takes a PyMC model, a PyTensor variable, a list of variables "
         "or a compiled function",
+    )
+    inputs = list(explicit_graph_inputs(outputs))
+    return rewritten(
+        lambda mode: pytensor.function(inputs, outputs, mode=mode, accept_inplace=True), mode
     )

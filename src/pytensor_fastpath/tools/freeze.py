@@ -8,9 +8,20 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pytensor_fastpath import switch
+from pytensor_fastpath import remarks, switch
 from pytensor_fastpath.tools.explain import explain
-from pytensor_fastpath.tools.targets import is_model
+from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
+
+# Programs rely on which data stays settable, so no later rule is added here.
+_WORTH_FREEZING = frozenset(
+    (
+        *("vectorise_scan", "accumulate_scan", "comparison_product", "staircase_product"),
+        *("flipped_cumsum", "cumprod_gradient", "cumsum_kernel", "join_product", "any_match"),
+        *("nonzero_matches", "index_by_matches", "scatter_by_matches", "one_hot_product"),
+        *("batched_one_hot_product", "sparse_constant_product", "mutable_product"),
+        *("exact_distances", "fuse_pairs"),
+    )
+)
 
 
 def freeze(model: Any, mode: Mode | str | None = None) -> Any:
@@ -22,10 +33,9 @@ def freeze(model: Any, mode: Mode | str | None = None) -> Any:
         raise TypeError(f"freeze takes a PyMC model, not {type(model).__name__}")
 
     def fired(data: list[Any]) -> Counter[str]:
-        with switch.set_to(True):
-            remarks = explain(_frozen(model, data), mode).fired
-        # A guard on strides comes and goes with shapes, and is nothing to freeze data for.
-        return Counter(remark.rule for remark in remarks if remark.family != "strides")
+        with switch.set_to(True), remarks.collecting() as found:
+            explain(logp_and_gradients(_frozen(model, data)), mode)
+        return Counter(r.rule for r in found if r.fired and r.rule in _WORTH_FREEZING)
 
     used = set(ancestors([*model.basic_RVs, *model.potentials]))
     chosen = [x for x in model.data_vars if isinstance(x, SharedVariable) and x in used]

@@ -1,14 +1,23 @@
 """What the tools examine: a PyMC model, or PyTensor variables."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from copy import copy
+from functools import partial
+from typing import Any, NoReturn
 
+import numpy as np
 import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
+
+from pytensor_fastpath.origins import joined_from
+from pytensor_fastpath.patterns import is_ours, op_name
 
 
 def is_model(target: Any) -> bool:
@@ -52,6 +61,48 @@ def logp_and_gradients(model: Any) -> list[Variable]:
 
 def our_ops(fgraph: FunctionGraph) -> str:
     """The names of the plugin's Ops in a graph."""
-    kinds = {type(getattr(node.op, "core_op", node.op)) for node in fgraph.apply_nodes}
-    ours = (kind for kind in kinds if kind.__module__.startswith("pytensor_fastpath."))
-    return ", ".join(sorted(kind.__name__ for kind in ours))
+    ours = {op_name(node.op) for node in fgraph.apply_nodes if is_ours(node.op)}
+    return ", ".join(sorted(ours))
+
+
+class _Rewritten(Exception):
+    """Ends a compile before any code is generated."""
+
+
+def rewritten(compile_function: Callable[[Mode], Any], mode: Mode) -> FunctionGraph:
+    """The graph that `compile_function` would link, given a mode like this one."""
+
+    def stop(fgraph: FunctionGraph, *arguments: Any, **options: Any) -> NoReturn:
+        raise _Rewritten(fgraph)
+
+    linker = copy(mode.linker)
+    linker.accept = stop
+    try:
+        compile_function(Mode(linker, mode.provided_optimizer))
+    except _Rewritten as stopped:
+        return stopped.args[0]
+    raise AssertionError("the graph was compiled without the mode's linker")
+
+
+def rewritten_for_sampling(model: Any, mode: Mode) -> FunctionGraph:
+    """By the call that PyMC's NUTS makes, and never from the cache of a frozen model."""
+    from pymc.model.core import Model, ValueGradFunction
+
+    # Only the shapes matter, and a start need not be finite or quick to find.
+    shapes = model.eval_rv_shapes()
+    point = {x.name: np.zeros(shapes[x.name], x.dtype) for x in model.value_vars}
+
+    def compile_function(mode: Mode, continuous: list[Variable]) -> Any:
+        logp = Model.logp(model)
+        others = {x: point[x.name] for x in explicit_graph_inputs(logp) if x not in continuous}
+        options = {"initial_point": point, "ravel_inputs": bool(continuous), "mode": mode}
+        with joined_from({x.name: point[x.name].size for x in continuous}):
+            ValueGradFunction([logp], continuous, others, compute_grads=bool(continuous), **options)
+
+    with model:
+        with suppress(NotImplementedError, NullTypeGradError):
+            return rewritten(
+                partial(compile_function, continuous=model.continuous_value_vars), mode
+            )
+        # A black-box likelihood has no gradient, and is sampled without.
+        return rewritten(partial(compile_function, continuous=[]), mode)

@@ -1,0 +1,1 @@
+"""Products with `a[:, None] == b` or `a[:, None] >= b`, for keys of any lengths."""

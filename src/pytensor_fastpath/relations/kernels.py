@@ -1,0 +1,216 @@
+"""The loops of the relation Ops, in the kernel language (docs/kernels.md).
+
+The keys are a and b. A second pair, c and d, must be equal too; with one pair they repeat it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.backends.language import (
+    Array,
+    Constants,
+    flat,
+    fold,
+    inlined,
+    simd_range,
+    sort_in_place,
+    sum_range,
+    with_length,
+)
+from pytensor_fastpath.relations.hashing import label_matches, number_combinations
+
+MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
+
+# This many keys of the longer side, and their values, stay in the first-level cache.
+BLOCK = 512
+
+
+class Given(Constants):
+    comparison: str
+    two_keys: bool
+    counts: bool  # every value is 1, and there is no x
+    price: int  # of labelling a key, in comparisons
+    axis: int
+    inner: int  # 0 if not known at compile time
+    dtype: Any
+    accumulator: Any
+
+
+def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
+    if Given.two_keys:
+        return (a == b) & (c == d)
+    elif Given.comparison == "eq":
+        return a == b
+    elif Given.comparison in ("ge", "le"):
+        return a >= b if Given.comparison == "ge" else a <= b
+    else:
+        return a > b if Given.comparison == "gt" else a < b
+
+
+def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> bool:
+    return np.float64(n) * m * vectors <= np.float64(Given.price) * (n + m)
+
+
+@inlined
+def _value(x: Any, place: Any) -> Any:
+    return Given.accumulator(1) if Given.counts else Given.accumulator(x[place])
+
+
+@inlined
+def _add_columns(
+    x: Any, a: Array, b: Array, c: Array, d: Array, first: int, j: int, width: int, totals: Array
+) -> None:
+    """`width` is a literal, so the columns are unrolled and share a load and a store."""
+    for i in simd_range(min(BLOCK, a.size - first)):
+        row = np.uint64(first + i)
+        total = totals[i]
+        for step in range(width):
+            column = np.uint64(j + step)
+            value = _value(x, column)
+            total += value if holds(a[row], b[column], c[row], d[column]) else Given.accumulator(0)
+        totals[i] = total
+
+
+def _compare_along_rows(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    totals = np.empty(min(BLOCK, a.size), Given.accumulator)
+    blocked = b.size - b.size % 4
+    for first in range(0, a.size, BLOCK):
+        count = min(BLOCK, a.size - first)
+        for i in simd_range(count):
+            totals[i] = 0
+        for j in range(0, blocked, 4):
+            _add_columns(x, a, b, c, d, first, j, 4, totals)
+        for j in range(blocked, b.size):
+            _add_columns(x, a, b, c, d, first, j, 1, totals)
+        for i in simd_range(count):
+            out[np.uint64(first + i)] = totals[i]
+
+
+def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    totals = np.zeros(a.size, Given.accumulator)
+    for first in range(0, b.size, 2 * BLOCK):
+        count = min(2 * BLOCK, b.size - first)
+        for i in range(a.size):
+            key = a[i]
+            second = c[i]
+            total = Given.accumulator(0)
+            for step in sum_range(count):
+                j = np.uint64(first + step)
+                value = _value(x, j)
+                total += value if holds(key, b[j], second, d[j]) else Given.accumulator(0)
+            totals[i] += total
+    for i in range(a.size):
+        out[i] = totals[i]
+
+
+def _rank(ordered: Array, key: Any, counts_ties: bool) -> int:
+    """How many of the ordered keys are less than `key`. The search takes no branch."""
+    low = np.uint64(0)
+    size = np.uint64(ordered.size)
+    while size > np.uint64(0):
+        half = size >> np.uint64(1)
+        middle = ordered[low + half]
+        passed = (middle < key) | (counts_ties & (middle == key))
+        low += (size - half) * np.uint64(passed)
+        size = half
+    return np.int64(low)  # type: ignore[return-value]
+
+
+def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: int, out: Array) -> None:
+    for n in range(keys.size):
+        out[n] = _rank(ordered, keys[n], counts_ties) - shift if keys[n] == keys[n] else -1
+
+
+def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
+    """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
+    strict = True if Given.comparison in ("gt", "lt") else False  # noqa: SIM210 (a constant)
+    sorts_lesser = lesser.size <= greater.size
+    shorter = lesser if sorts_lesser else greater
+    numbers = np.empty(shorter.size, shorter.dtype)
+    count = np.int64(0)
+    for n in range(shorter.size):
+        numbers[count] = shorter[n]
+        count += np.int64(shorter[n] == shorter[n])
+    ordered = numbers[0:count]
+    sort_in_place(ordered)
+    _rank_all(greater, ordered, sorts_lesser and not strict, np.int64(sorts_lesser), above)
+    _rank_all(lesser, ordered, strict and not sorts_lesser, np.int64(0), below)
+
+
+def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) -> None:
+    if Given.two_keys:
+        left = np.empty(a.size, np.int64)
+        right = np.empty(b.size, np.int64)
+        number_combinations(a, b, c, d, left, right)
+        label_matches(left, right, rows, columns)
+    elif Given.comparison == "eq":
+        label_matches(a, b, rows, columns)
+    elif Given.comparison in ("ge", "gt"):
+        _label_by_order(a, b, rows, columns)
+    else:
+        _label_by_order(b, a, columns, rows)
+
+
+def _sum_by_level(x: Any, rows: Array, columns: Array, width: int, out: Array) -> None:
+    """For flat arrays whose rows have `width` entries. The first total is that of the level -1."""
+    inner = Given.inner if Given.inner else width
+    size = (min(rows.size, columns.size) + 2) * inner
+    totals = np.zeros(size, Given.accumulator)
+    for j in range(columns.size):
+        for c in simd_range(inner):
+            totals[np.uint64((columns[j] + 1) * inner + c)] += _value(x, np.uint64(j * inner + c))
+    for c in range(inner):
+        totals[c] = 0
+    if Given.comparison in ("ge", "gt"):
+        for n in range(inner, size):
+            totals[n] += totals[np.uint64(n - inner)]
+    elif Given.comparison != "eq":
+        for n in range(size - inner - 1, inner - 1, -1):
+            totals[n] += totals[np.uint64(n + inner)]
+    for i in range(rows.size):
+        for c in simd_range(inner):
+            out[np.uint64(i * inner + c)] = totals[np.uint64((rows[i] + 1) * inner + c)]
+
+
+def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    if c.size != a.size or d.size != b.size:
+        raise ValueError(MISMATCH)
+    by_pairs = out.shape[2] == 1 and is_cheaper_by_pairs(a.size, b.size, out.shape[0])
+    rows = np.empty(0 if by_pairs else a.size, np.int64)
+    columns = np.empty(0 if by_pairs else b.size, np.int64)
+    if not by_pairs:
+        _label(a, b, c, d, rows, columns)
+    for o in range(out.shape[0]):
+        values = None if Given.counts else flat(x[o])
+        if not by_pairs:
+            _sum_by_level(values, rows, columns, out.shape[2], flat(out[o]))
+        elif a.size >= b.size:
+            _compare_along_rows(values, a, b, c, d, flat(out[o]))
+        else:
+            _compare_along_columns(values, a, b, c, d, flat(out[o]))
+
+
+def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
+    if x.shape[Given.axis] != b.size:
+        raise ValueError(MISMATCH)
+    source = fold(x, Given.axis)
+    out = np.empty((source.shape[0], a.size, source.shape[2]), Given.dtype)
+    rows = flat(a)
+    columns = flat(b)
+    if Given.two_keys:
+        _multiply(source, rows, columns, flat(c), flat(d), out)
+    else:
+        _multiply(source, rows, columns, rows, columns, out)
+    return out.reshape(with_length(x.shape, Given.axis, a.size))
+
+
+def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
+    out = np.empty((1, a.size, 1), Given.dtype)
+    rows = flat(a)
+    columns = flat(b)
+    if Given.two_keys:
+        _multiply(None, rows, columns, flat(c), flat(d), out)
+    else:
+        _multiply(None, rows, columns, rows, columns, out)
+    return out.reshape(a.size)

@@ -1,0 +1,59 @@
+"""Applies stock's stabilising rewrites to a formula before it goes where they cannot see it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import pytensor.scalar as ps
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.elemwise import Elemwise
+
+from pytensor_fastpath.patterns import rebound, scalar_op_of
+
+# Every formula that stock makes stable holds one of these.
+_EXPONENTIALS = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)
+# These run in `specialize`: the first five there alone, the others again on what those leave.
+# Each PyTensor version has most of them.
+_LATE = (
+    *("local_mul_exp_to_exp_add", "local_div_exp_to_mul_exp", "local_mul_pow_to_pow_add"),
+    *("local_exp_log_nan_switch", "local_log_sqrt"),
+    *("local_exp_log", "local_log_sqrt_sqr", "local_log1p", "local_expm1", "local_log_add_exp"),
+    *("local_log1p_plusminus_exp", "local_reciprocal_1_plus_exp", "local_log_div"),
+)
+
+
+def stabilised(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
+    """A new graph from `inputs` to `outputs`, as stock would compile it on its own."""
+    if not any(isinstance(scalar_op_of(x), _EXPONENTIALS) for x in ancestors(outputs, inputs)):
+        return outputs
+    copies = {x: x.type() for x in inputs}
+    stable = rewrite_graph(
+        rebound(outputs, copies),
+        include=("canonicalize", "stabilize"),
+        exclude=("fastpath_model",),
+        clone=True,
+    )
+    return rebound(list(stable), {copy: x for x, copy in copies.items()})
+
+
+@cache
+def _late_rewrites() -> list[Any]:
+    return [optdb["specialize"][name] for name in _LATE if name in optdb["specialize"]]
+
+
+def late_stabilisations(
+    fgraph: FunctionGraph, variables: Iterable[Variable]
+) -> dict[Variable, Variable]:
+    """What `specialize` would yet put in place of some of the variables, in their order."""
+    found = {}
+    for x in variables:
+        if x.owner is None or not isinstance(x.owner.op, Elemwise) or len(x.owner.outputs) > 1:
+            continue
+        results = (rewrite.transform(fgraph, x.owner) for rewrite in _late_rewrites())
+        if (new := next(filter(None, results), None)) and x.type.is_super(new[0].type):
+            found[x] = new[0]
+    return found

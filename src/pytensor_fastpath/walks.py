@@ -1,0 +1,40 @@
+"""Recursion over a graph in time linear in its size, and at any depth."""
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A recursive function, written with `result = yield arguments` in place of each call of itself.
+Walk = Generator[tuple[Any, ...], Any, T]
+
+
+def walked(
+    function: Callable[..., Walk[T]], *arguments: Any, known: dict[Any, T] | None = None
+) -> T:
+    """The function's result. It runs once for any arguments, whose results go into `known`."""
+    known = {} if known is None else known
+    if arguments in known:
+        return known[arguments]
+    stack: list[tuple[tuple[Any, ...], Walk[T]]] = [(arguments, function(*arguments))]
+    result: Any = None
+    while stack:
+        key, running = stack[-1]
+        try:
+            wanted = running.send(result)
+        except StopIteration as stop:
+            result = known[key] = stop.value
+            stack.pop()
+            continue
+        result = known.get(wanted)
+        if wanted not in known:
+            stack.append((wanted, function(*wanted)))
+    return known[arguments]
+
+
+def each(operands: Any, *rest: Any) -> Walk[list[Any]]:
+    """`yield from` this for the results on all operands, with the same further arguments."""
+    results = []
+    for operand in operands:
+        results.append((yield (operand, *rest)))
+    return results

@@ -1,0 +1,69 @@
+"""What stock makes stable stays stable in every place that a rule rewrites."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+import pytensor_fastpath as fastpath
+from tests.fuzz.extremes import FORMULAS, PLACES, less_stable
+from tests.helpers import compiled, like, our_ops
+
+
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize(
+    ("family", "place"), [(family, place) for family in PLACES for place in PLACES[family]]
+)
+def test_every_formula_in_every_place(family, place, static):
+    shape = (3, 2) if family == "loops" else (70, 70)
+    X, w = like(np.ones(shape), static), like(np.ones(shape[1]), static)
+    # One place of each family takes them all; the fuzzer draws the others.
+    step = 1 if (place, static) in (("product", True), ("outer", True)) else 6
+    for name, (formula, arguments) in list(FORMULAS.items())[::step]:
+        out = PLACES[family][place](formula, X, w)
+        outputs = [out, pt.grad(out.sum(), w)]
+        ours = compiled([X, w], outputs)
+        with fastpath.disabled():
+            stock = compiled([X, w], outputs)
+        for at in arguments:
+            values = {X: np.full(shape, float(at)), w: np.ones(shape[1])}
+            with np.errstate(all="ignore"):
+                results = ours(*values.values()), stock(*values.values())
+            assert less_stable(*results, name) is None
+
+
+def test_a_bernoulli_density_in_chunks(any_backend):
+    X, w = pt.dmatrix(), pt.dvector()
+    steps = pytensor.scan(
+        lambda x: pm.logp(pm.Bernoulli.dist(logit_p=(x * w).max()), 0), [X], return_updates=False
+    )
+    fn = compiled([X, w], steps.sum(), any_backend)
+    assert "Chunked" in our_ops(fn)
+    np.testing.assert_allclose(fn(np.full((3, 2), 40.0), np.ones(2)), -120)
+
+
+def test_the_gradient_of_a_summed_softplus(any_backend):
+    X, w = pt.matrix(shape=(3, 2)), pt.vector(shape=(2,))
+    total = pytensor.scan(lambda x: pt.log(1 + pt.exp(x @ w)), [X], return_updates=False).sum()
+    fn = compiled([X, w], pt.grad(total, w), any_backend)
+    np.testing.assert_allclose(fn(np.full((3, 2), 400.0), np.ones(2)), [1200, 1200])
+
+
+def test_a_square_in_chunks_is_no_general_power():
+    X, w = pt.dmatrix(), pt.dvector()
+    total = pytensor.scan(lambda x: ((x - w) ** 2).sum(), [X], return_updates=False).sum()
+    [op] = [
+        n.op for n in compiled([X, w], total).maker.fgraph.apply_nodes if "Chunked" in str(n.op)
+    ]
+    assert "pow" not in pytensor.dprint(op.fn, file="str").lower()
+
+
+@pytest.mark.parametrize("power", [-2.5, -1.5, 1.5, 2.5, -3, 3])
+def test_special_values_of_a_power(power):
+    base = np.array([-0.0, 0, -np.inf, np.inf, np.nan, -2, 2])
+    s, t = pt.dvector(), pt.dvector()
+    fn = compiled([s, t], ((s[:, None] * t) ** power).sum(1))
+    assert our_ops(fn) == {"PairMap"}
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(fn(base, np.ones(2)), 2 * base**power)
