@@ -9,6 +9,9 @@ from pytensor.compile.mode import Mode, get_mode, optdb
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from wrapt import register_post_import_hook
 
+from pytensor_fastpath.data.hoisting import Hoist
+from pytensor_fastpath.data.packing import Pack
+from pytensor_fastpath.hosts import hooks
 from pytensor_fastpath.passes import FORCED, RulePass, StageDatabase
 from pytensor_fastpath.rule import Stage
 from pytensor_fastpath.survey import Survey
@@ -30,7 +33,8 @@ POSITIONS = {
     Stage.FUSION: 1.66,
     Stage.FINAL: 80,
 }
-SURVEY_POSITION = 9  # stock fuses from 48
+# The passes over whole graphs. Stock fuses from 48, and reads constant indices at 100.
+PASSES = {"hoist_data": (Hoist, 1.63), "survey": (Survey, 9), "pack_data": (Pack, 99)}
 
 
 def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
@@ -56,11 +60,13 @@ def install() -> None:
     for stage, position in POSITIONS.items():
         name = f"fastpath_{stage.name.lower()}"
         optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
-    optdb.register("fastpath_survey", Survey(), "fast_run", "fastpath", position=SURVEY_POSITION)
+    for name, (kind, place) in PASSES.items():
+        optdb.register(f"fastpath_{name}", kind(), "fast_run", "fastpath", position=place)
     # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
     # Without a mode's tags, this runs only where canonicalize is asked for by name.
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))
     register_post_import_hook(_hook_pymc, "pymc.logprob.rewriting")
+    hooks.install()
     register_post_import_hook(_hook_numba, "pytensor.link.numba.dispatch")
     register_post_import_hook(_hook_jax, "pytensor.link.jax.dispatch")
 
@@ -73,7 +79,7 @@ def _hook_pymc(module: ModuleType) -> None:
 
 def _hook_numba(_: ModuleType) -> None:
     import_module(f"{__package__}.backends.numba_dispatch")
-    for family in FAMILIES:
+    for family in (*FAMILIES, "data"):
         if find_spec(name := f"{__package__}.{family}.numba_forms"):
             import_module(name)
 

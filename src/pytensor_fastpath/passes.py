@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pytensor
+from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.features import ReplaceValidate
 from pytensor.graph.fg import FunctionGraph
@@ -151,6 +152,17 @@ def _awaits_logprob_inference(node: Apply) -> bool:
     """Whether PyMC may yet derive a density for the node, which it can for stock Ops alone."""
     logprob = sys.modules.get("pymc.logprob.utils")
     return logprob is not None and logprob.check_potential_measurability(node.inputs)
+
+
+def rewrites_data(mode: Mode) -> bool:
+    """Whether the passes over fixed data will run, and the rules after them."""
+    query, linker = mode.provided_optimizer, mode.linker
+    if not isinstance(query, RewriteDatabaseQuery) or "fast_run" not in query.include:
+        return False
+    is_known = not isinstance(linker, JITLinker) or {"numba", "jax"} & set(linker.required_rewrites)
+    return bool(is_known) and not {"fastpath", "fastpath_data", "fastpath_hoist_data"} & set(
+        query.exclude
+    )
 
 
 class StageDatabase(RewriteDatabase):

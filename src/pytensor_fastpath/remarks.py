@@ -92,6 +92,16 @@ def collecting() -> Iterator[list[Remark]]:
         _listeners.reset(token)
 
 
+@contextmanager
+def unheard() -> Iterator[None]:
+    """For the rewrites of a graph that is none of the listeners' concern."""
+    token = _listeners.set(())
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
 def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variable) -> Remark:
     if isinstance(outcome, Fired):
         message, remedy = outcome.message or "", None

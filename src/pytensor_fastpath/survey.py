@@ -47,7 +47,7 @@ class Survey(GraphRewriter):
         if (record := remarks.BY_GRAPH.get(fgraph)) is None:
             return
         by_shape: dict[Shape, dict[Variable, Shape]] = defaultdict(dict)
-        for x in list(fgraph.clients):
+        for x in dict.fromkeys(x for n in fgraph.toposort() for x in (*n.inputs, *n.outputs)):
             if not isinstance(x.type, DenseTensorType) or _entries(x.type.shape) < _LEAST_ENTRIES:
                 continue
             if (

@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.ops import wrap_py
@@ -16,7 +17,7 @@ def test_a_model():
     with pm.Model() as model:
         mean = pt.dot(DUMMIES, pm.Normal("a", shape=100))
         line = inspect.currentframe().f_lineno - 1
-        mean += pm.Data("D", DUMMIES) @ pm.Normal("b", shape=100)
+        mean += pytensor.shared(DUMMIES, "D") @ pm.Normal("b", shape=100)
         pm.Normal("y", mean, observed=np.zeros(1000))
     explanation = fastpath.explain(model, MODES["python"])
     value = explanation.fired[0]
@@ -28,7 +29,7 @@ def test_a_model():
     for shown in (str(explanation), explanation._repr_html_()):
         assert "2 fired, 2 declined" in shown
         assert "800.0 kB" in shown
-        assert "Remedy: sample fastpath.freeze(model), make it a plain array" in shown
+        assert "Remedy: compile fastpath.freeze(model), make it a plain array" in shown
 
 
 def test_a_function_and_the_switch():

@@ -1,8 +1,14 @@
 import numpy as np
 import pymc as pm
+import pytest
 
 import pytensor_fastpath as fastpath
 from tests.tools.test_verify import LABELS, PYTHON, model_with_labels
+
+
+@pytest.fixture(autouse=True)
+def heard(caplog):
+    caplog.set_level("INFO", "pymc")
 
 
 def model_with_data():
@@ -16,12 +22,15 @@ def model_with_data():
     return model
 
 
-def test_freeze_takes_only_the_data_that_unlocks_a_rewrite():
+def test_freeze_takes_only_the_data_that_unlocks_a_rewrite(caplog):
     model = model_with_data()
-    assert "fastpath.freeze" in fastpath.explain(model).declined[0].remedy
+    assert "fastpath.freeze" in fastpath.explain(model.logp()).declined[0].remedy
     frozen = fastpath.freeze(model)
+    assert "fastpath froze the data 'dummies'" in caplog.messages
     assert [x.name for x in frozen.data_vars if not hasattr(x, "get_value")] == ["dummies"]
-    assert "sparse_constant_product" in [remark.rule for remark in fastpath.explain(frozen).fired]
+    assert "sparse_constant_product" in [
+        remark.rule for remark in fastpath.explain(frozen.logp()).fired
+    ]
     point = {"level": np.arange(40.0), "slope": np.ones(3)}
     np.testing.assert_allclose(*(m.compile_logp(mode=PYTHON)(point) for m in (model, frozen)))
     assert hasattr(model["dummies"], "get_value")
@@ -39,3 +48,14 @@ def test_the_copy_keeps_initial_values_and_check_bounds():
     assert not frozen.check_bounds and not hasattr(frozen["dummies"], "get_value")
     for either in (model, frozen):
         np.testing.assert_array_equal(either.initial_point()["level"], np.arange(40))
+
+
+def test_everything_is_what_a_run_fixes(caplog):
+    with pm.Model(coords={"row": range(3)}) as model:
+        x, drifting = pm.Data("x", np.ones(3), dims="row"), pm.Data("drifting", 0.0)
+        drifting.default_update = drifting + 1
+        pm.Normal("z", pm.math.exp(x) + drifting, dims="row")
+    frozen = fastpath.freeze(model, everything=True)
+    assert "fastpath froze the data 'x' and the dimensions 'row'" in caplog.messages
+    assert frozen["z"].type.shape == (3,) and hasattr(frozen["drifting"], "get_value")
+    assert hasattr(fastpath.freeze(model)["x"], "get_value")

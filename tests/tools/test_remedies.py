@@ -20,7 +20,7 @@ ONE_HOT, GAPS = pt.eye(100)[a], X[:, None] - X
 # By the remedy's first words: the backend, the graph that gets it, and those that follow it.
 REMEDIES = {
     "subtract each column's": ("numba", (1e9 + DUMMIES) @ w, [DUMMIES @ w + 1e9 * w.sum()]),
-    "sample fastpath.freeze": ("numba", pytensor.shared(DUMMIES) @ w, [DUMMIES @ w]),
+    "compile fastpath.freeze": ("numba", pytensor.shared(DUMMIES) @ w, [DUMMIES @ w]),
     "if they are at most": ("numba", mask @ X, [mask @ pt.specify_shape(X, (None, 4))]),
     "fix them with": (
         "numba",

@@ -24,13 +24,9 @@ from pytensor_fastpath.patterns import (
 )
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.relations import costs as relation_costs
 from pytensor_fastpath.relations.operand import Relation
 from pytensor_fastpath.remarks import Declined
-
-# Stock fuses a comparison of known size with what follows. A kernel matches that from these many
-# values on a side, and pairs. `benchmarks/crossover.py` measures them.
-MIN_SIDE_TO_SORT = 64
-MIN_PAIRS = 2**14
 
 _TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
 
@@ -100,8 +96,8 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
     if _is_counting(a) and _is_counting(b):
         steps: Operand = _steps_by_counting(a.astype("int64"), b, strict)
-    elif any(n < MIN_SIDE_TO_SORT for n in lengths) or (
-        len(lengths) == 2 and lengths[0] * lengths[1] < MIN_PAIRS
+    elif any(n < relation_costs.MIN_SIDE_TO_SORT for n in lengths) or (
+        len(lengths) == 2 and lengths[0] * lengths[1] < relation_costs.MIN_PAIRS
     ):
         # Constants are folded and judged as such, before a refusal here is reported.
         return Declined("with so few values on a side, comparing beats sorting")

@@ -33,7 +33,7 @@ def first_matches(a: Array, b: Array) -> Any:
     return rows, columns
 
 
-def _room_for(total: int) -> Array:
+def _room_for(total: Any) -> Array:
     if total > Given.max_pairs:
         raise MemoryError(TOO_MANY_PAIRS)
     if Given.size < 0:

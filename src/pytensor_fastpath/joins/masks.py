@@ -12,12 +12,9 @@ from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.patterns import scalar_op_of, shape_of, squeezed, unshuffled, varying_axes
 from pytensor_fastpath.products.one_hot import as_encoding
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
+from pytensor_fastpath.relations import costs
 from pytensor_fastpath.relations.operand import Relation
 from pytensor_fastpath.remarks import Declined
-
-# Stock unrolls a comparison with a known number of keys, and fuses it with what follows. A kernel
-# matches that from this many keys on a side. `benchmarks/crossover.py` measures it.
-MIN_KEYS = 8
 
 Keys = tuple[Variable, ...]  # of the rows, then of the columns
 
@@ -47,7 +44,8 @@ def _groups(a: Variable, b: Variable) -> Groups:
     if n < m:
         columns, rows = FirstMatches()(b, a)
         return Groups(rows, columns, shape_of(a)[0])
-    return Groups(*FirstMatches()(a, b), shape_of(b)[0])
+    rows, columns = FirstMatches()(a, b)
+    return Groups(rows, columns, shape_of(b)[0])
 
 
 def _on_both_keys(first: Keys, second: Keys) -> Keys:
@@ -100,7 +98,7 @@ def as_keys(mask: Variable) -> Relation | Declined | None:
                 "cast both to int64",
                 [a, b],
             )
-        if any(n is not None and n <= MIN_KEYS for n in (*a.type.shape, *b.type.shape)):
+        if any(n is not None and n <= costs.MIN_KEYS for n in (*a.type.shape, *b.type.shape)):
             return Declined("with so few keys on a side, comparing beats looking up", None, [a, b])
         pairs.append((a.astype(dtype), b.astype(dtype)))
     if not pairs:

@@ -76,7 +76,7 @@ def _kept(even: Mask, odd: Mask, x: Array, place: int) -> Vector:
     return select(even, load(x, place), 0.0) + select(odd, load(x, place + lane_count(x)), 0.0)
 
 
-def _sum_rows(flags: Array, k: int, rows: int, x: Array, pitch: int, out: Array) -> None:
+def _sum_rows(flags: Array, k: int, rows: Any, x: Array, pitch: int, out: Array) -> None:
     """Each row is read once for all vectors. Past its end, they hold zeros."""
     lanes = lane_count(x)
     for i in range(rows):
@@ -103,7 +103,7 @@ def _sum_rows(flags: Array, k: int, rows: int, x: Array, pitch: int, out: Array)
             out[3, i] = lane_sum(d)
 
 
-def _add_rows(flags: Array, k: int, rows: int, x: Array, pitch: int, out: Array) -> None:
+def _add_rows(flags: Array, k: int, rows: Any, x: Array, pitch: int, out: Array) -> None:
     """The transposed product. What a row adds past its end lands in the padding."""
     lanes = lane_count(out)
     for i in range(rows):

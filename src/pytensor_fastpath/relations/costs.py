@@ -8,3 +8,7 @@ JAX_SEARCH = 48
 LOOKUP_FOR_PAIRS = 6
 # With this many keys known to be on each side, a product and its gradient share one labelling.
 LONG_SIDE = 384
+# Stock fuses a comparison of known size with what follows. A kernel matches that with more than
+# this many keys on a side for equality, and from these many keys and pairs for order.
+MIN_KEYS = 8
+MIN_SIDE_TO_SORT, MIN_PAIRS = 64, 2**14

@@ -48,7 +48,7 @@ def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
         return a > b if Given.comparison == "gt" else a < b
 
 
-def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> bool:
+def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
     return np.float64(n) * m * vectors <= np.float64(Given.price) * (n + m)
 
 
@@ -117,7 +117,7 @@ def _rank(ordered: Array, key: Any, counts_ties: bool) -> int:
     return np.int64(low)  # type: ignore[return-value]
 
 
-def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: int, out: Array) -> None:
+def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: Array) -> None:
     for n in range(keys.size):
         out[n] = _rank(ordered, keys[n], counts_ties) - shift if keys[n] == keys[n] else -1
 

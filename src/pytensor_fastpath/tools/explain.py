@@ -71,7 +71,7 @@ class Explanation(Sequence[Remark]):
                 remark.message + (f".\nRemedy: {remark.remedy}" if remark.remedy else ""),
             )
         for array in self.largest:
-            what = f"{array.count} arrays of this size are" if array.count > 1 else "this array is"
+            what = "arrays of this size are" if array.count > 1 else "this array is"
             where = _near(array.variables)
             yield (
                 "unreached",

@@ -1,6 +1,8 @@
-"""`freeze`: make constant just the data that keeps a rewrite from firing."""
+"""`freeze`: a model whose data is constant, for those who compile it themselves."""
 
+import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from pytensor.compile.mode import Mode
@@ -9,8 +11,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pytensor_fastpath import remarks, switch
+from pytensor_fastpath.hosts.runs import fixable_data
 from pytensor_fastpath.tools.explain import explain
 from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
+
+_log = logging.getLogger("pymc.fastpath")  # which shows beside PyMC's own messages
 
 # Programs rely on which data stays settable, so no later rule is added here.
 _WORTH_FREEZING = frozenset(
@@ -24,14 +29,27 @@ _WORTH_FREEZING = frozenset(
 )
 
 
-def freeze(model: Any, mode: Mode | str | None = None) -> Any:
+def freeze(model: Any, mode: Mode | str | None = None, *, everything: bool = False) -> Any:
     """A copy of a PyMC model in which the `pm.Data` that unlock a rewrite are constants.
 
-    All other data can still be set. `mode` is the one that the model will be compiled for.
+    All other data can still be set. `mode` is the one that the model will be compiled for. With
+    `everything`, all data and dimensions are constant that a sampling run takes to be.
     """
     if not is_model(model):
         raise TypeError(f"freeze takes a PyMC model, not {type(model).__name__}")
+    if everything:
+        fixed = fixable_data(model)
+        data = [x for x in model.data_vars if x in fixed]
+        dims = [name for name, length in model.dim_lengths.items() if length in fixed]
+    else:
+        data, dims = _unlocking_data(model, mode), []
+    kinds = {"data": [x.name for x in data], "dimensions": dims}
+    said = [f"the {kind} {', '.join(map(repr, names))}" for kind, names in kinds.items() if names]
+    _log.info(f"fastpath froze {' and '.join(said) or 'nothing'}")
+    return _frozen(model, data, dims)
 
+
+def _unlocking_data(model: Any, mode: Mode | str | None) -> list[Any]:
     def fired(data: list[Any]) -> Counter[str]:
         with switch.set_to(True), remarks.collecting() as found:
             explain(logp_and_gradients(_frozen(model, data)), mode)
@@ -40,15 +58,15 @@ def freeze(model: Any, mode: Mode | str | None = None) -> Any:
     used = set(ancestors([*model.basic_RVs, *model.potentials]))
     chosen = [x for x in model.data_vars if isinstance(x, SharedVariable) and x in used]
     if not chosen or (wanted := fired(chosen)) <= fired([]):
-        return _frozen(model, [])
+        return []
     for candidate in list(chosen):
         others = [x for x in chosen if x is not candidate]
         if others and fired(others) >= wanted:
             chosen = others
-    return _frozen(model, chosen)
+    return chosen
 
 
-def _frozen(model: Any, data: list[Any]) -> Any:
+def _frozen(model: Any, data: list[Any], dims: Sequence[str] = ()) -> Any:
     """PyMC's copy forgets `check_bounds`, and 5.28 refuses a model with initial values."""
     from pymc.model.transform.optimization import freeze_dims_and_data
 
@@ -59,7 +77,7 @@ def _frozen(model: Any, data: list[Any]) -> Any:
     }
     model.rvs_to_initial_values.update(dict.fromkeys(plain))
     try:
-        copy = freeze_dims_and_data(model, dims=[], data=[x.name for x in data])
+        copy = freeze_dims_and_data(model, dims=dims, data=[x.name for x in data])
     finally:
         model.rvs_to_initial_values.update(plain)
     copy.rvs_to_initial_values.update({copy[rv.name]: start for rv, start in plain.items()})

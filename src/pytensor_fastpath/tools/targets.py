@@ -16,6 +16,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_fastpath.hosts.runs import data_for_a_run, running
 from pytensor_fastpath.origins import joined_from
 from pytensor_fastpath.patterns import is_ours, op_name
 
@@ -99,7 +100,7 @@ def rewritten_for_sampling(model: Any, mode: Mode) -> FunctionGraph:
         with joined_from({x.name: point[x.name].size for x in continuous}):
             ValueGradFunction([logp], continuous, others, compute_grads=bool(continuous), **options)
 
-    with model:
+    with model, running(data_for_a_run(model, is_trial=True)):
         with suppress(NotImplementedError, NullTypeGradError):
             return rewritten(
                 partial(compile_function, continuous=model.continuous_value_vars), mode

@@ -1,0 +1,1 @@
+"""Sampling runs of PyMC and nutpie. `hooks` alone changes anything of theirs."""

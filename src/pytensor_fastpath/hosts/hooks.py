@@ -1,0 +1,90 @@
+"""The hooks by which a sampling run fixes its model's data. Nothing else changes PyMC or nutpie.
+
+A run's entry point says which data cannot change. PyMC's `compile`, which all its samplers and
+nutpie call, then hands PyTensor the graph with that data fixed. The model itself is never touched.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from wrapt import FunctionWrapper, register_post_import_hook
+
+from pytensor_fastpath import switch
+from pytensor_fastpath.data.fixing import with_fixed_data
+from pytensor_fastpath.hosts.compiling import compile_in_run, recompiled
+from pytensor_fastpath.hosts.refitting import compiled_for_nutpie
+from pytensor_fastpath.hosts.runs import (
+    current,
+    data_for_a_run,
+    running,
+    runs_foreign_code,
+    step_methods,
+)
+
+
+def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
+        model = sys.modules["pymc"].modelcontext(arguments.get("model"))
+        data = {} if runs_foreign_code(arguments, model) else data_for_a_run(model)
+    except (TypeError, AttributeError):
+        data, arguments = {}, {}  # a faulty call, which PyMC reports in its own words
+    worth_it = not all(fixed.is_length for fixed in data.values())
+    with running(data), recompiled(step_methods(arguments.get("step")) if worth_it else []):
+        return original(*args, **kwargs)
+
+
+def _jaxified_graph(original: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Any:
+    """PyMC makes all data constant here, but without its shapes, and whatever is folded from it."""
+    run = current()
+    fixed = (
+        run and outputs and with_fixed_data(outputs, run.data, pt.constant(np.zeros(0, "int64")))
+    )
+    return original(inputs, fixed or outputs)
+
+
+def _compile_for_nutpie(original: Callable[..., Any], model: Any, **options: Any) -> Any:
+    outer = current()
+    is_jax = str(options.get("backend")).lower() == "jax"  # where nutpie freezes the model itself
+    if is_jax or options.get("freeze_model") or not hasattr(model, "data_vars"):
+        with running({}):
+            return original(model, **options)
+    data = data_for_a_run(model) if outer is None else outer.data
+    if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
+        data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
+    return compiled_for_nutpie(original, model, options, data)
+
+
+class _Hook(FunctionWrapper):  # type: ignore[misc]
+    def __reduce_ex__(self, protocol: Any) -> str:
+        return str(self.__name__)  # by its name, as the function that it stands for
+
+
+def _wrap(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
+    """While the switch is off, a call goes straight to the original."""
+    original = getattr(module, name)
+    wrapper = _Hook(
+        original, lambda wrapped, _, args, kwargs: hook(wrapped, *args, **kwargs), switch.is_enabled
+    )
+    for key, other in list(sys.modules.items()):
+        if (
+            key.split(".")[0] in ("pymc", "nutpie", "__main__")
+            and vars(other).get(name) is original
+        ):
+            setattr(other, name, wrapper)
+
+
+def install() -> None:
+    for module, name, hook in (
+        ("pymc.pytensorf", "compile", compile_in_run),
+        *(("pymc", name, _one_run) for name in ("sample", "sample_smc", "find_MAP", "fit")),
+        ("pymc.sampling.jax", "get_jaxified_graph", _jaxified_graph),
+        ("nutpie", "compile_pymc_model", _compile_for_nutpie),
+    ):
+        register_post_import_hook(partial(_wrap, name, hook), module)

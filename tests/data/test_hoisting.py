@@ -1,0 +1,190 @@
+"""What a function that PyMC compiles within a run holds."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.data.ops import Unpack, packed
+from pytensor_fastpath.hosts import refitting, runs
+from tests.helpers import MODES, assert_same, compiled, largest_array, nodes, our_ops
+
+
+class Counted(Op):
+    """The sine, which counts its calls."""
+
+    calls = 0
+
+    def make_node(self, x):
+        return Apply(self, [x], [x.type()])
+
+    def perform(self, node, inputs, outputs):
+        self.calls += 1
+        outputs[0][0] = np.sin(inputs[0])
+
+
+def regression(mean, size, **data):
+    with pm.Model() as model:
+        held = {name: pm.Data(name, value) for name, value in data.items()}
+        centre = mean(pm.Normal("b", shape=size), **held)
+        pm.Normal(
+            "y", centre, observed=pm.Data("seen", np.cos(np.arange(len(next(iter(data.values()))))))
+        )
+    return model
+
+
+def in_a_run(model, backend="python"):
+    with runs.running(runs.data_for_a_run(model)):
+        function = model.logp_dlogp_function(ravel_inputs=True, mode=MODES[backend])
+    return function._pytensor_function
+
+
+def checked(model, backend="python"):
+    """The run's function, once it agrees with stock's."""
+    with fastpath.disabled():
+        stock = model.logp_dlogp_function(ravel_inputs=True, mode=MODES["python"])
+    function, point = in_a_run(model, backend), np.linspace(0.1, 1, model.initial_point()["b"].size)
+    assert_same(function(point), stock._pytensor_function(point))
+    return function
+
+
+def scalar_ops(function):
+    return {type(getattr(n.op, "scalar_op", None)).__name__ for n in nodes(function.maker.fgraph)}
+
+
+def design(seed, n=900, k=60):
+    rng = np.random.default_rng(seed)
+    return {"D": np.eye(k)[rng.integers(k, size=n)], "t": rng.random(n)}
+
+
+def mixed(b, D, t):
+    waves = pt.sin((t - t.mean())[:, None] * np.arange(1.0, 61))
+    return (D + waves) @ b / t.std() + D @ b**2
+
+
+@pytest.mark.parametrize("backend", ["python", "cvm", "numba", "jax"])
+def test_data_is_computed_with_once_and_seen_by_the_rules(backend):
+    function = checked(regression(mixed, 60, **design(0)), backend)
+    assert "Gather" in our_ops(function) and "FixedData" not in our_ops(function)
+    assert "sin" not in pytensor.dprint(function, file="str").lower()
+    assert {"hoist_data", "sparse_constant_product"} <= {r.rule for r in fastpath.explain(function)}
+
+
+def test_a_users_op_runs_once_unless_it_refuses_to_be_folded():
+    op = Counted()
+    model = regression(lambda b, t: op(t) * b, 1, t=np.arange(5.0))
+    function, op.calls = in_a_run(model), 0
+    function(np.ones(1))
+    assert op.calls == 0
+    op.do_constant_folding = lambda fgraph, node: False
+    function, op.calls = in_a_run(model), 0
+    function(np.ones(1))
+    assert op.calls == 1
+
+
+@pytest.mark.smoke
+def test_other_data_of_the_same_shapes_has_the_same_code():
+    model, keys = regression(mixed, 60, **design(0)), set()
+    for seed in (0, 1):
+        pm.set_data(design(seed) | {"seen": np.random.default_rng(seed).random(900)}, model)
+        function = in_a_run(model, "numba")
+        keys.add(refitting.machine_code_key(function))
+    assert len(keys) == 1 and None not in keys
+
+
+def test_a_matrix_and_its_transpose_are_stored_once():
+    X = np.random.default_rng(0).random((900, 60))
+    [pool] = in_a_run(regression(lambda b, X: X @ b, 60, X=X), "numba").get_shared()
+    assert X.nbytes < pool.get_value().nbytes < 1.1 * X.nbytes
+
+
+def test_unpack(raising_backend):
+    arrays = [np.array(2.5), np.eye(3, dtype=bool), np.zeros((0, 2), "int8"), np.ones(3, "float32")]
+    pool = pt.lvector()
+    views = Unpack([pt.TensorType(x.dtype.name, x.shape) for x in arrays])(pool)
+    assert_same(compiled([pool], views, raising_backend)(packed(arrays)), arrays)
+
+
+PAIRS = {
+    "cheap": lambda b, t: pt.exp(-abs(t[:, None] - t) * b).sum(1),
+    "one-hot": lambda b, t: pt.eye(400)[(t * 400).astype("int64")] @ (b * np.arange(400)),
+    "reduced": lambda b, t: pt.exp(-((t[:, None] - t) ** 2)).sum(1) * b,
+    "keys": lambda b, t: (t[:, None] >= t) @ (b * t),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_no_array_of_pairs_is_kept(name):
+    function = checked(regression(PAIRS[name], 1, t=np.random.default_rng(0).random(400)))
+    assert largest_array(function) <= 400
+    assert name != "reduced" or "PairMap" not in our_ops(function)
+    assert name != "keys" or "RunningSum" in our_ops(function)
+
+
+def test_a_huge_array_is_streamed_even_if_it_is_dear():
+    model = regression(lambda b, t: pt.sin(t[:, None] * t) @ (b * t), 1, t=np.linspace(0, 1, 10**5))
+    assert largest_array(in_a_run(model)) == 10**5
+
+
+def test_a_formula_across_data_and_parameters_stays_stable():
+    checked(regression(lambda b, t: pt.exp(t) * pt.exp(-t - b), 1, t=np.arange(800.0, 803)))
+    checked(regression(lambda b, t: pt.log(pt.exp(t) + pt.exp(b)), 1, t=np.arange(800.0, 803)))
+
+
+def test_errors_are_stocks():
+    model = regression(lambda b, t, i: b * t[i], 1, t=np.ones(3), i=np.array([0, 1, 7]))
+    with pytest.raises(IndexError):
+        in_a_run(model)(np.ones(1))
+    model = regression(lambda b, t, u: b * t * u, 3, t=np.ones(3), u=np.ones(1))
+    with pytest.raises(ValueError, match="broadcasting not allowed"):
+        in_a_run(model)(np.ones(3))
+
+
+def test_a_length_of_one_is_no_obstacle():
+    model = regression(lambda b, X: pt.exp(X) @ b, 1, X=np.arange(5.0)[:, None])
+    assert "Exp" not in scalar_ops(checked(model))
+
+
+def test_data_with_an_update_and_other_shared_variables_stay_live():
+    scale = pytensor.shared(np.ones(3))
+    model = regression(lambda b, t: b * pt.exp(t) * pt.sqrt(scale), 1, t=np.ones(3))
+    model["t"].default_update = model["t"] + 1
+    assert {scale, model["t"]} <= set(in_a_run(model).get_shared())
+
+
+def test_a_plain_function_never_sees_the_data():
+    model = regression(lambda b, t: b * t, 1, t=np.ones(3))
+    x = pt.dvector()
+    with runs.running(runs.data_for_a_run(model)):
+        function = compiled([x], x * pt.exp(model["t"]))
+    pm.set_data({"t": np.zeros(2)}, model)
+    assert function(np.ones(2)).tolist() == [1, 1]
+
+
+def test_the_mode_may_exclude_it():
+    model = regression(lambda b, t: b * pt.exp(t), 1, t=np.arange(3.0))
+    for tag in ("fastpath", "fastpath_data"):
+        assert not fastpath.explain(model, MODES["python"].excluding(tag)).fired
+    assert fastpath.explain(model).fired[0].message.startswith("For 't': a result depends")
+
+
+def test_a_loop_over_many_sizes_stops_specialising():
+    model = regression(lambda b, t: b * t, 1, t=np.ones(2))
+    is_fixed = []
+    for n in (2, 3, 4, 5, 2, 200_000):
+        pm.set_data({"t": np.ones(n)}, model)
+        is_fixed.append(bool(runs.data_for_a_run(model)))
+    assert is_fixed == [True, True, True, False, True, True]
+
+
+def test_named_dimensions():
+    dims = pytest.importorskip("pymc.dims")
+    with pm.Model(coords={"row": range(5), "k": range(2)}) as model:
+        X = dims.Data("X", np.arange(10.0).reshape(5, 2) / 9, dims=("row", "k"))
+        centre = dims.math.exp(X).dot(dims.Normal("b", dims="k"))
+        dims.Normal("y", centre, observed=dims.Data("seen", np.ones(5), dims="row"))
+    assert "Exp" not in scalar_ops(checked(model))
