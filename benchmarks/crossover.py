@@ -15,6 +15,9 @@ import pytensor.tensor as pt
 from scipy.linalg import block_diag
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.data.fixing import Fixed, with_fixed_data
+from pytensor_fastpath.data.packing import new_pool
 from pytensor_fastpath.pairwise.generate import generate
 from pytensor_fastpath.pairwise.ops import _layout
 
@@ -67,6 +70,22 @@ def soft_minimum(x, y):
 
 def gaps(function, n, m):
     return graph(lambda a, b: function(a[:, None] - b).sum(1), normal(n), normal(m), gradient=True)
+
+
+def mixture(n, k):
+    def density(weights, y, means):
+        return pt.logsumexp(pt.log(weights) - (y[:, None] - means) ** 2, axis=1)
+
+    return graph(density, np.exp(normal(n, k)), normal(n), normal(k), gradient=True)
+
+
+def kept_in_a_run(formula, n):
+    """As PyMC compiles it within a run."""
+    t, scale = pytensor.shared(normal(n)), pt.dscalar()
+    data = {t: Fixed(t.get_value(), is_length=False)}
+    outputs = [(formula(t[:, None] - t) * scale).max(1)]
+    fixed = fastpath.is_enabled() and with_fixed_data(outputs, data, new_pool())
+    return [scale], fixed or outputs, [np.array(0.5)]
 
 
 def band(n, width):
@@ -149,6 +168,7 @@ CROSSOVERS = {
         partial(clouds, soft_minimum),
         [(300, 300, 32), (999, 999, 32)],
     ),
+    "pairwise.CACHED_PAIRS": (NATIVE, mixture, [(400, 20), (5000, 20)]),
     "pairwise.HUGE": (NATIVE, folded_kernel, [(2000,), (4000,)]),
     "pairwise.MIN_FEATURES_FOR_BLAS": (
         NATIVE,
@@ -166,6 +186,8 @@ CROSSOVERS = {
     "products.MAX_LAYERS": (NATIVE, factors, [(2000, 8, 30), (2000, 20, 30)]),
     "products.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
     "products.MASK_MAX_VECTORS": (NATIVE, masked, [(4,), (16,)]),
+    "data.ALWAYS_KEPT": (NATIVE, partial(kept_in_a_run, abs), [(45,), (180,)]),
+    "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_LARGE_STEP": (JAX, long_steps, [(1000, 2000), (200, 20_000)]),

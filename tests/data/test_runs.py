@@ -17,7 +17,7 @@ SHORT = {"draws": 60, "tune": 60, "chains": 1, "compute_convergence_checks": Fal
 
 def data(slope, n=40):
     x = np.linspace(0, 1, n)
-    return {"x": x, "seen": slope * np.exp(x)}
+    return {"x": x, "seen": slope * np.exp(x) + 1e-3}
 
 
 def build(slope=1.0):

@@ -26,6 +26,8 @@ MIN_INDEXED_SHARE = 0.2
 # A matrix that several passes need is kept between them: up to this size if it is a sum over many
 # features, and short of HUGE if it calls the C library.
 KEPT_PAIRS = 2**18
+# Up to this size, so is one with a vector function, if the formula reads or stores matrices anyway.
+CACHED_PAIRS = 2**15
 # A constant of this many entries is not folded.
 HUGE = 2**23
 # From this many features, a sum of products goes to BLAS.

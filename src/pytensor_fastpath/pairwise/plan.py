@@ -14,6 +14,7 @@ from pytensor_fastpath.pairwise.factored import as_matrix_product
 from pytensor_fastpath.pairwise.operands import View, merged, size_of, spanning
 from pytensor_fastpath.pairwise.ops import arranged, fuse
 from pytensor_fastpath.pairwise.terms import (
+    CONDITIONS,
     OVER_FEATURES,
     PACKED,
     PAIR,
@@ -163,8 +164,14 @@ class Region:
         options += [pulled(side + found.kept, 0) for side in sides if latest]
         return min(options, key=lambda option: option.level)
 
-    def replacements(self) -> dict[Variable, Variable]:
+    @property
+    def touches_matrices(self) -> bool:
+        reads = any(term.op == "leaf" and term.axes == PAIR for term in self.terms)
+        return reads or any(exit.is_stored for exit in self.exits)
+
+    def replacements(self, is_native: bool) -> dict[Variable, Variable]:
         """The new variables, late ones first: the others' replacements must reach into them."""
+        keeps_small = is_native and self.touches_matrices
         dtype, passes = self.dtype, _passes(self.exits)
         known: dict[Term, Term] = {}
         if any(exit.is_stored for exit in self.exits):
@@ -175,7 +182,7 @@ class Region:
         results: dict[Variable, Variable] = {}
         for n, current in enumerate(passes):
             later = [p for p in passes[n:] if p.exits[0].level > current.exits[0].level]
-            kept = [t for t in _worth_keeping(current, later, dtype) if t not in known]
+            kept = [t for t in _worth_keeping(current, later, dtype, keeps_small) if t not in known]
             sinks = [_sink(exit) for exit in current.exits] + [
                 Sink(t, "ij", dtype=dtype) for t in kept
             ]
@@ -241,12 +248,22 @@ def _along_longer_side(current: Pass) -> Pass:
     return Pass([exit.T for exit in current.exits]) if turns else current
 
 
-def _worth_keeping(current: Pass, later: list[Pass], dtype: str) -> list[Term]:
+def _worth_keeping(current: Pass, later: list[Pass], dtype: str, keeps_small: bool) -> list[Term]:
     """The dear matrices of this pass that a later one would compute again."""
     size = size_of(current.exits[0].view, "ij")
     stored = {sink.term for sink in map(_sink, current.exits) if sink[1:4] == ("ij", "sum", dtype)}
 
+    # One that stays in the cache is read faster than any formula with an `exp` or a `log` in it.
+    with_calls: set[Term] = set()
+    for term in current.terms if keeps_small and (size or costs.HUGE) <= costs.CACHED_PAIRS else ():
+        if (term.op in costs.VECTOR_CALLS and term.axes == PAIR) or with_calls.intersection(
+            term.args
+        ):
+            with_calls.add(term)
+
     def is_dear(term: Term) -> bool:
+        if term in with_calls and term.op not in CONDITIONS:
+            return True
         if term.op in costs.LIBRARY_CALLS:
             return size is None or size < costs.HUGE
         if term.op not in OVER_FEATURES:

@@ -14,7 +14,7 @@ from pytensor_fastpath.pairwise.opening import OPAQUE, literal_polynomial, opene
 from pytensor_fastpath.pairwise.operands import Operands, View, size_of
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
-from pytensor_fastpath.pairwise.terms import PAIR, has_features
+from pytensor_fastpath.pairwise.terms import has_features
 from pytensor_fastpath.pairwise.views import Reading
 from pytensor_fastpath.patterns import op_name, static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
@@ -122,7 +122,7 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     latest_first = sorted(region.members, key=lambda x: -reading.places[x.owner])
     if stable := late_stabilisations(context.fgraph, latest_first):
         return Fired(list(stable.values()), replaces=list(stable))
-    new = region.replacements()
+    new = region.replacements(is_native=context.backend is not Backend.JAX)
     stored = [exit.variable for exit in region.exits if exit.is_stored]
     passes = len({exit.level for exit in region.exits})
     message = f"all pairs are visited in {passes} vectorised loop{'s' * (passes > 1)}, "
@@ -154,8 +154,7 @@ def _gains(region: Region, backend: Backend | None) -> bool | Declined:
         return (enough and pairs >= costs.FEWEST_PAIRS) or Declined(
             "there are too few pairs for a fused loop to be faster"
         )
-    matrices = any(term.op == "leaf" and term.axes == PAIR for term in region.terms)
-    stores_nothing = not (matrices or any(exit.is_stored for exit in region.exits))
+    stores_nothing = not region.touches_matrices
     if backend is Backend.JAX:
         return stores_nothing and pairs >= costs.MIN_JAX_PAIRS
     if any(term.op in costs.VECTOR_CALLS for term in region.terms):
