@@ -111,6 +111,18 @@ def filled_columns(percent):
     return design(np.c_[np.eye(100)[labels(4000, 100)], columns])
 
 
+def tensor_basis(rows, p, q):
+    return design((normal(rows, p, 1) * normal(rows, 1, q)).reshape(rows, -1))
+
+
+def folded_basis(rows):
+    waves = [
+        pt.sin(pt.as_tensor(normal(rows, 1) + n) * k.ravel())
+        for n, k in enumerate(np.indices((30, 30)))
+    ]
+    return graph(lambda x: (pt.ones((rows, 900)) * waves[0] * waves[1]) @ x, normal(900))
+
+
 def masked(vectors):
     return graph(lambda mask, x: mask @ x, normal(300, 300) > 0, normal(300, vectors))
 
@@ -185,6 +197,9 @@ CROSSOVERS = {
     ),
     "products.MAX_LAYERS": (NATIVE, factors, [(2000, 8, 30), (2000, 20, 30)]),
     "products.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
+    "products.MIN_KRONECKER": (ALL, tensor_basis, [(200, 12, 12), (900, 12, 12), (65, 40, 40)]),
+    "products.KRONECKER_SAVING": (ALL, tensor_basis, [(2000, 7, 7), (900, 10, 10), (400, 6, 40)]),
+    "products.NEVER_FOLDED": (NATIVE, folded_basis, [(2000,), (20_000,)]),
     "products.MASK_MAX_VECTORS": (NATIVE, masked, [(4,), (16,)]),
     "data.ALWAYS_KEPT": (NATIVE, partial(kept_in_a_run, abs), [(45,), (180,)]),
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),

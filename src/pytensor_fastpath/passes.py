@@ -73,7 +73,9 @@ class RulePass(GraphRewriter):
                     continue
                 if offered.get(node) != node.inputs:
                     offered[node] = list(node.inputs)
-                    changed |= self._rewrite(node, context, refusals)
+                    if self._rewrite(node, context, refusals):
+                        changed = True
+                        del offered[node]  # it may be an operand that was replaced
             if changed and any(rule.repeats for rule in self.rules):
                 offered.clear()
         for (node, rule), refusal in refusals.items():

@@ -135,6 +135,11 @@ class Builder:
             slopes=lambda: dummies * rng.normal(size=(n, 1)),
             centred=lambda: dummies - dummies.sum(0) / max(n, 1),
             mixed=lambda: np.where(np.arange(m) < 2, rng.normal(size=(n, m)), dummies),
+            tensor=lambda: (
+                (rng.normal(size=(n, m // 20 + 1, 1)) * rng.normal(size=(n, 1, 20)))
+                .reshape(n, 20 * (m // 20 + 1))[:, :m]
+                .copy()
+            ),
             sparse=lambda: rng.normal(size=(n, m)) * (rng.random((n, m)) < 0.02),
         )
         return pt.constant(matrix)

@@ -30,6 +30,11 @@ LAYER_IN_DENSE_COLUMNS = 3
 MAX_LAYERS = 12
 # Below this many entries the call is all that a product costs.
 TINY_MATRIX = 1024
+# A row-wise Kronecker product is taken apart from this many entries, which leave the cache, if
+# its factors are this many times smaller.
+MIN_KRONECKER, KRONECKER_SAVING = 2**16, 5
+# A matrix of this many entries is left for a loop over pairs to compute as it goes.
+NEVER_FOLDED = 2**23
 # The boolean kernel takes this many vectors in one pass. For more, casting for BLAS can win.
 MASK_MAX_VECTORS = 4
 

@@ -1,14 +1,21 @@
 """Products with a matrix that is mostly zeros become gathers, scatters and sparse loops."""
 
+from math import prod
+
 import numpy as np
 from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.math import Sum
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.rewriting.basic import topo_unconditional_constant_folding
+from pytensor.tensor.type import TensorType
 
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
-from pytensor_fastpath.patterns import static_bytes
+from pytensor_fastpath.patterns import scalar_op_of, static_bytes, unshuffled
+from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.batched import as_reshaped_one_hot, batched_gather, batched_scatter
 from pytensor_fastpath.products.constant import as_sparse_constant
+from pytensor_fastpath.products.kronecker import as_row_kronecker
 from pytensor_fastpath.products.mutable import as_mask
 from pytensor_fastpath.products.one_hot import as_one_hot
 from pytensor_fastpath.products.ops import Gather, ScatterAdd
@@ -40,6 +47,29 @@ def sparse_constant_product(node: Apply, context: Context) -> Outcome:
     return rewrite_product(node, context, as_sparse_constant)
 
 
+@rule("products", tracks=[Dot], stages=[Stage.LATE])
+def fold_matrix(node: Apply, context: Context) -> Outcome:
+    """Stock folds constants that are built up from `ones` too late for the other rules."""
+    for matrix, axes in map(unshuffled, node.inputs):
+        if len(axes) != 2 or scalar_op_of(matrix) is None or not context.will_fold(matrix):
+            continue
+        folded = FunctionGraph(outputs=[matrix], clone=True)
+        arrays = (x for x in folded.variables if isinstance(x.type, TensorType))
+        if all(
+            None not in x.type.shape and prod(x.type.shape) < costs.NEVER_FOLDED for x in arrays
+        ):
+            topo_unconditional_constant_folding.rewrite(folded)
+            if isinstance(folded.outputs[0], Constant):
+                return Fired(folded.outputs, replaces=[matrix])
+    return None
+
+
+@rule("products", tracks=PRODUCT_OPS, stages=[Stage.LATE])
+def kronecker_rows_product(node: Apply, context: Context) -> Outcome:
+    """(a[:, :, None] * b[:, None]).reshape(n, -1) @ x -> ((a @ x.reshape(p, q)) * b).sum(1)"""
+    return rewrite_product(node, context, as_row_kronecker)
+
+
 @rule("products", tracks=PRODUCT_OPS, stages=[Stage.LATE])
 def mutable_product(node: Apply, context: Context) -> Outcome:
     """mask.astype(float) @ x -> sums of x where the mask holds"""
@@ -61,6 +91,8 @@ RULES = [
     one_hot_product,
     batched_one_hot_product,
     sparse_constant_product,
+    fold_matrix,
+    kronecker_rows_product,
     mutable_product,
     identity_labels,
 ]
