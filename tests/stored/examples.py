@@ -10,6 +10,8 @@ import pytensor.tensor as pt
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
+from pytensor_fastpath.data.ops import FixedData, Unpack, packed
+from pytensor_fastpath.joins.ops import FirstMatches
 from pytensor_fastpath.pairwise.holding import Held, HeldEye
 from pytensor_fastpath.products.ops import SparseDot
 from tests.helpers import MODES, compiled
@@ -34,6 +36,9 @@ def graph():
         *fastpath.equal_pairs(i, i),
         fastpath.map_sum(lambda row: pt.sin(row).max(), X),
         X[::-1] @ X.T,
+        (w[:, None] > w) @ w,
+        pytensor.scan(lambda k: X[k].max(), [i], return_updates=False),
+        FirstMatches()(i, i)[0],
     ]
     return [i, w, X, mask], values, outputs
 
@@ -44,6 +49,8 @@ def stored():
     fn = pytensor.function(inputs, outputs, mode=MODES["c"], name="stored")
     # These are in graphs only, as in one that `model.logp()` returns.
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
+    pool = pytensor.shared(packed([values[2]]))
+    unrewritten += [Unpack([X.type])(pool), FixedData(values[2], "X")(pool)]
     return {
         "function": fn,
         "graph": (inputs, outputs + unrewritten),

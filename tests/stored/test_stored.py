@@ -24,9 +24,11 @@ LOAD = """
 """
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
 def test_released_pickles_load(path):
-    assert run_python(LOAD.format(path=str(path))).count("same") == 2 * 12 + 2
+    count = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4}[path.stem]
+    assert run_python(LOAD.format(path=str(path))).count("same") == count
 
 
 def test_every_op_is_in_a_stored_pickle():
