@@ -41,13 +41,13 @@ try:
     from pytensor_fastpath.tools.freeze import freeze
     from pytensor_fastpath.tools.verify import verify
 except Exception as error:
-    if _obstacle is None:
-        raise
+    # With `autoload`, an error here would be one of `import pytensor`.
+    _obstacle = _obstacle or f"pytensor-fastpath fails to load with this PyTensor ({error!r})"
     _import_error = error
 
 
 def _unavailable(*arguments: Any, **options: Any) -> NoReturn:
-    raise RuntimeError(f"{_obstacle}, on which it cannot run") from _import_error
+    raise RuntimeError(f"{_obstacle}, so it cannot run") from _import_error
 
 
 def enable() -> None:
@@ -69,7 +69,7 @@ def _start() -> bool:
     if wanted is not False and not is_enabled():
         force = " To force it on, set PYTENSOR_FASTPATH=1 or call pytensor_fastpath.enable()."
         warnings.warn(
-            f"{_obstacle}, so it stays off.{force * (_import_error is None)}", stacklevel=2
+            f"{_obstacle}, so it stays off.{force * (_import_error is None)}", stacklevel=3
         )
     return is_enabled()
 

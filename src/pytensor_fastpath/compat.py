@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import pytensor
@@ -35,7 +37,9 @@ INDEX_WRITES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
 # Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
 NUMBA_COPIES_REVERSED = _OLD
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
-IfElse = import_module("pytensor.ifelse" if _OLD else "pytensor.conditional.op").IfElse
+# It moved within the 3.3 series.
+_has_conditional = find_spec("pytensor.conditional") is not None
+IfElse = import_module("pytensor.conditional.op" if _has_conditional else "pytensor.ifelse").IfElse
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
 
 # Whether a scan of no steps raises if only its last state is read.
@@ -53,8 +57,10 @@ UNBATCHABLE: tuple[type, ...] = (
     else ()
 )
 _symbolic = None if _OLD else import_module("pytensor.tensor.symbolic")
-FUSIBLE_GRAPHS: tuple[type, ...] = (
-    (_symbolic.FusibleSymbolicOp, _symbolic.FusibleSymbolicOpDerivative) if _symbolic else ()
+FUSIBLE_GRAPHS: tuple[type, ...] = tuple(
+    getattr(_symbolic, name)
+    for name in ("FusibleSymbolicOp", "FusibleSymbolicOpDerivative")
+    if hasattr(_symbolic, name)
 )
 
 __all__ = ["Function", "inline_ofg_node"]
@@ -123,8 +129,9 @@ def join_parts(node: Apply) -> tuple[int | None, list[Variable]]:
 
 
 def max_or_minus_infinity(x: Variable, axis: Any) -> Variable:
-    """The maximum as softmax takes it, with its axes kept. On 2.38 an empty one raises."""
-    return x.max(axis, keepdims=True, **({} if _OLD else {"initial": float("-inf")}))
+    """The maximum as softmax takes it, with its axes kept. An empty one used to raise."""
+    has_initial = "initial" in signature(x.max).parameters
+    return x.max(axis, keepdims=True, **({"initial": float("-inf")} if has_initial else {}))
 
 
 def is_gradient_of(client: Apply, node: Apply) -> bool:
