@@ -54,7 +54,10 @@ def build():
 
 
 def test_every_family_fires():
-    fired = {remark.family for remark in fastpath.explain(build()[0]).fired}
+    # In a run, the pairs are of data alone, and so are computed ahead.
+    assert "data" in {remark.family for remark in fastpath.explain(build()[0]).fired}
+    report = fastpath.explain(build()[0], MODES["python"].excluding("fastpath_data"))
+    fired = {remark.family for remark in report.fired}
     assert fired >= {"products", "cumulative", "pairwise", "joins", "loops"}
 
 

@@ -130,6 +130,14 @@ def test_a_huge_array_is_streamed_even_if_it_is_dear():
     assert largest_array(in_a_run(model)) == 10**5
 
 
+def test_a_huge_array_of_a_length_that_depends_on_values_is_not_kept():
+    def mean(b, t):
+        return (b * pt.sin(pt.arange(t.max()))).mean() * t
+
+    model = regression(mean, 1, t=np.array([1.0, 2**23]))
+    assert largest_array(in_a_run(model)) < 10
+
+
 def test_a_formula_across_data_and_parameters_stays_stable():
     checked(regression(lambda b, t: pt.exp(t) * pt.exp(-t - b), 1, t=np.arange(800.0, 803)))
     checked(regression(lambda b, t: pt.log(pt.exp(t) + pt.exp(b)), 1, t=np.arange(800.0, 803)))

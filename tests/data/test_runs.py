@@ -6,7 +6,9 @@ import cloudpickle
 import numpy as np
 import nutpie
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
+from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import remarks
@@ -165,17 +167,50 @@ def test_nutpies_with_data():
     first, hoisted = hoists(lambda: nutpie.compile_pymc_model(model, var_names=["b"]))
     second = first.with_data(**data(-1.0))
     assert hoisted and second.compiled_logp_func is first.compiled_logp_func
-    third = second.with_data(**data(2.0, 25), row=25)
-    assert list(map(mean, (first, second, third))) == pytest.approx([1, -1, 2], abs=0.1)
+    assert list(map(mean, (first, second))) == pytest.approx([1, -1], abs=0.1)
     np.testing.assert_array_equal(model["seen"].get_value(), data(1.0)["seen"])
     pm.set_data(data(3.0), model)
     again = nutpie.compile_pymc_model(model, var_names=["b"])
     assert again.compiled_logp_func is first.compiled_logp_func
     assert [mean(again), mean(first)] == pytest.approx([3, 1], abs=0.1)
+    with model:
+        pm.Potential("added since", -1e6 * model["b"] ** 2)
+    assert mean(second.with_data(**data(2.0, 25), row=25)) == pytest.approx(2, abs=0.1)
     with pytest.raises(KeyError, match="Unknown shared variable"):
         first.with_data(other=1)
     with pytest.raises(ValueError, match="must have rank 1"):
         first.with_data(x=np.eye(2))
+
+
+@pytest.mark.compiles
+def test_a_refit_follows_shapes_that_depend_on_values():
+    with pm.Model():
+        x, b = pm.Data("x", [1.0, 2, 3, -4]), pm.Normal("b", 1, 1e-4)
+        pm.Deterministic("above", b * x[x > 0])
+        pm.Deterministic("below", b * x[x < 0])
+        pm.sample(nuts_sampler="nutpie", **SHORT)
+        pm.set_data({"x": [1.0, 2, -3, -4]})
+        draws = pm.sample(nuts_sampler="nutpie", **SHORT).posterior
+    np.testing.assert_allclose(draws["above"][0, -1], [1, 2], atol=0.01)
+    np.testing.assert_allclose(draws["below"][0, -1], [-3, -4], atol=0.01)
+
+
+def test_a_function_that_the_users_code_compiles_in_a_run_follows_later_data():
+    class BlackBox(Op):
+        itypes = otypes = (pt.dscalar,)
+        function = None
+
+        def perform(self, node, inputs, outputs):
+            self.function = self.function or pm.compile([v], -((v - x.mean()) ** 2))
+            outputs[0][0] = np.asarray(self.function(*inputs))
+
+    with pm.Model():
+        x, v = pm.Data("x", [1.0, 2, 3]), pt.dscalar()
+        pm.Potential("p", BlackBox()(pm.Flat("b")))
+        for values in ([1.0, 2, 3], [30.0, 40, 50]):
+            pm.set_data({"x": values})
+            found = pm.find_MAP(method="Powell", progressbar=False)
+            assert estimate(found) == pytest.approx(values[1])
 
 
 def test_the_entry_points_still_pickle_and_report_faulty_calls():

@@ -172,7 +172,7 @@ def vector_log(x: Vector) -> Vector:
 def vector_log1p(x: Vector) -> Vector:
     rounded = x + 1.0
     lost = (x - (rounded - 1.0)) / rounded
-    return vector_log(rounded) + select(lost == lost, lost, 0.0)
+    return select(x == 0.0, x, vector_log(rounded) + select(lost == lost, lost, 0.0))
 
 
 @inlined
@@ -188,6 +188,12 @@ def vector_minimum(a: Vector, b: Vector) -> Vector:
 @inlined
 def vector_softplus(x: Vector) -> Vector:
     return select(x > 0.0, x, 0.0) + vector_log1p(vector_exp(-magnitude(x)))
+
+
+@inlined
+def vector_sigmoid(x: Vector) -> Vector:
+    small = vector_exp(-magnitude(x))  # exp(-x) would overflow while the result is still above 0
+    return select(x < 0.0, small, 1.0) / (1.0 + small)
 
 
 @inlined

@@ -1,5 +1,6 @@
 """Computes once what depends on fixed data alone, and hands the results on as constants."""
 
+import logging
 from math import prod
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from pytensor_fastpath.patterns import op_of, rebound, scalar_value, varying_axe
 from pytensor_fastpath.remarks import Fired
 from pytensor_fastpath.stabilising import late_stabilisations
 
+_log = logging.getLogger("pymc.fastpath")
+
 # A fused loop computes these faster than it reads their results from memory.
 _CHEAP = (
     *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Maximum, ps.Minimum),
@@ -43,7 +46,7 @@ def _size(x: Variable) -> int:
     shape = getattr(x.type, "shape", ())
     if None not in shape:
         return prod(shape)
-    # As from `unique`. Only a product of unknown lengths can outgrow the data.
+    # One unknown length, as from `unique`, is checked when it is known.
     return costs.NEVER_KEPT if len(varying_axes(x)) > 1 else 0
 
 
@@ -150,16 +153,19 @@ class Hoist(GraphRewriter):
         packing.remember_literals(fgraph)
         kept = _frontier(fgraph, derived)
         try:
-            values = _evaluated(list(kept))
-        except Exception:
-            return  # the graph raises that itself, if and when it reaches the node
+            values = dict(zip(kept, _evaluated(list(kept)), strict=True))
+        except Exception as error:  # the graph raises that itself, if and when it reaches the node
+            _log.info("Nothing is computed ahead from the data, as that raises %r", error)
+            return
+        # Only now are the sizes known that depend on values, as that of `repeat(x, counts)`.
+        for x in list(kept):
+            if values[x].size >= max(costs.NEVER_KEPT, 2 * derived[x].source_size + 1):
+                del kept[x], values[x]
         computed = [x for x in kept if not op_of(x).view_map]
         if computed and fgraph in remarks.BY_GRAPH:
-            remarks.BY_GRAPH[fgraph].remarks.append(
-                _remark(computed, dict(zip(kept, values, strict=True)))
-            )
+            remarks.BY_GRAPH[fgraph].remarks.append(_remark(computed, values))
         names = [next(iter(nearest_names([x])), None) for x in kept]
-        for (x, readers), value, name in zip(kept.items(), values, names, strict=True):
+        for (x, readers), value, name in zip(kept.items(), values.values(), names, strict=True):
             hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)(pool)
             shown = pt.TensorConstant(hidden.type, value, name=name)
             for reader, place in list(fgraph.clients.get(x, ())):

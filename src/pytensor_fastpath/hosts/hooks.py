@@ -7,6 +7,7 @@ nutpie call, then hands PyTensor the graph with that data fixed. The model itsel
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,7 @@ from pytensor_fastpath.hosts.refitting import compiled_for_nutpie
 from pytensor_fastpath.hosts.runs import (
     current,
     data_for_a_run,
+    is_in_foreign_code,
     running,
     runs_foreign_code,
     step_methods,
@@ -38,6 +40,12 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     worth_it = not all(fixed.is_length for fixed in data.values())
     with running(data), recompiled(step_methods(arguments.get("step")) if worth_it else []):
         return original(*args, **kwargs)
+
+
+def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The user's code may compile a function during a run, and keep it for later data."""
+    with running({}) if is_in_foreign_code() else nullcontext():
+        return compile_in_run(original, *args, **kwargs)
 
 
 def _jaxified_graph(original: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Any:
@@ -81,10 +89,14 @@ def _wrap(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
 
 
 def install() -> None:
+    """Where each is defined: with `autoload`, the package itself is still half imported."""
     for module, name, hook in (
-        ("pymc.pytensorf", "compile", compile_in_run),
-        *(("pymc", name, _one_run) for name in ("sample", "sample_smc", "find_MAP", "fit")),
+        ("pymc.pytensorf", "compile", _compile),
+        ("pymc.sampling.mcmc", "sample", _one_run),
+        ("pymc.smc.sampling", "sample_smc", _one_run),
+        ("pymc.tuning.starting", "find_MAP", _one_run),
+        ("pymc.variational.inference", "fit", _one_run),
         ("pymc.sampling.jax", "get_jaxified_graph", _jaxified_graph),
-        ("nutpie", "compile_pymc_model", _compile_for_nutpie),
+        ("nutpie.compile_pymc", "compile_pymc_model", _compile_for_nutpie),
     ):
         register_post_import_hook(partial(_wrap, name, hook), module)

@@ -25,18 +25,26 @@ _last: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def compiled_for_nutpie(original: Callable[..., Any], model: Any, options: Any, data: Data) -> Any:
-    compile_model = partial(original, model, **options)
     description, (before, earlier) = _description(model, options), _last.get(model, (None, None))
     is_same = (
         description is not None and description == before and data.keys() == earlier.run.data.keys()
     )
     if is_same and (refitted := _refitted(earlier, data)):
-        return dataclasses.replace(refitted, compile_model=compile_model)
-    compiled = _compiled(compile_model, data)
+        return refitted
+    compiled = _compiled(partial(original, **options), _snapshot(model), data)
     # Any other shared variable has the value that it had in the earlier compile.
     if hasattr(compiled, "run") and all(map(is_pool, compiled.shared_var_keys)):
-        _last[model] = description, dataclasses.replace(compiled, compile_model=None)
+        _last[model] = description, compiled
     return compiled
+
+
+def _snapshot(model: Any) -> Any:
+    """The same variables in containers of its own, which later edits to the model do not reach."""
+    snapshot = object.__new__(type(model))
+    for name, value in vars(model).items():
+        plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
+        vars(snapshot)[name] = plain(value) if plain else value
+    return snapshot
 
 
 def _description(model: Any, options: dict[str, Any]) -> Any:
@@ -50,18 +58,29 @@ def _description(model: Any, options: dict[str, Any]) -> Any:
     return repr([*options, *settings, model.named_vars_to_dims]), variables, labels, flags
 
 
-def _compiled(compile_model: Callable[[], Any], data: Data) -> Any:
+def _compiled(compile_model: Callable[[Any], Any], model: Any, data: Data) -> Any:
     with running(data) as run:
-        compiled = compile_model()
+        compiled = compile_model(model)
     if not run.compiled:
         return compiled
     fields = {x.name: getattr(compiled, x.name) for x in dataclasses.fields(compiled)}
-    return _refittable(type(compiled))(**fields, run=run, compile_model=compile_model)
+    return _refittable(type(compiled))(**fields, run=run, compile_model=compile_model, model=model)
+
+
+def _keeps_its_shapes(compiled: Any, data: Data) -> bool:
+    """A shape may depend on the data's values, as that of `x[x > 0]` does."""
+    from nutpie.compile_pymc import _compute_shapes
+
+    if shapes_of(data) != shapes_of(compiled.run.data):
+        return False
+    with _set_for_now(data), running({}):
+        shapes = _compute_shapes(compiled.model)
+    return all(tuple(shapes[name]) == shape for name, shape in compiled._shapes.items())
 
 
 def _refitted(compiled: Any, data: Data) -> Any:
     """The same machine code with other data, if rewriting for that data gives the same code."""
-    if shapes_of(data) != shapes_of(compiled.run.data):
+    if not _keeps_its_shapes(compiled, data):
         return None
     with running(data) as run:
         for function in compiled.run.compiled:
@@ -109,6 +128,7 @@ def _refittable(base: Any) -> type:
     class CompiledPyMCModel(base):
         run: Any = field(default=None, repr=False)
         compile_model: Any = field(default=None, repr=False)
+        model: Any = field(default=None, repr=False)
 
         with_values = base.with_data
 
@@ -125,7 +145,7 @@ def _refittable(base: Any) -> type:
             with switch.set_to(True):  # as it was for the first compile
                 if (new := _refitted(self, data)) is None:
                     with _set_for_now(data):
-                        new = _compiled(self.compile_model, data)
+                        new = _compiled(self.compile_model, self.model, data)
             new = dataclasses.replace(new, _transform_adapt_args=self._transform_adapt_args)
             return base.with_data(new, **live)
 

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import takewhile
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +20,8 @@ from pytensor_fastpath.data.fixing import Fixed
 
 # Each new shape is a new native compile. After this many, small data is left as it is.
 _MOST_SHAPES, _SMALL_DATA = 3, 100_000
+_SAMPLERS = {"pymc", "nutpie", "pytensor", "pytensor_fastpath", "cachetools", "wrapt"}
+_SAMPLERS |= sys.stdlib_module_names
 _shapes_seen: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 
 
@@ -24,6 +29,7 @@ _shapes_seen: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 class Run:
     data: dict[Variable, Fixed]
     compiled: list[Any] = field(default_factory=list)  # the functions that hold this data
+    opener: CodeType | None = None  # of the function that began the run
 
 
 _run: ContextVar[Run | None] = ContextVar("fastpath_run", default=None)
@@ -35,11 +41,19 @@ def current() -> Run | None:
 
 @contextmanager
 def running(data: dict[Variable, Fixed]) -> Iterator[Run]:
-    token = _run.set(run := Run(data))
+    token = _run.set(run := Run(data, opener=sys._getframe(2).f_code))
     try:
         yield run
     finally:
         _run.reset(token)
+
+
+def is_in_foreign_code() -> bool:
+    """Whether the run in progress has called code that is not a sampler's, such as a user's Op."""
+    if (run := current()) is None:
+        return False
+    frames = takewhile(lambda pair: pair[0].f_code is not run.opener, walk_stack(sys._getframe()))
+    return any(x.f_globals.get("__name__", "").split(".")[0] not in _SAMPLERS for x, _ in frames)
 
 
 def fixable_data(model: Any) -> dict[Variable, Fixed]:

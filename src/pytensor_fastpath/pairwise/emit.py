@@ -17,7 +17,6 @@ _SPELLINGS = {
     **{name: f"vector_{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     **{name: f"lanewise_{name}({', '.join(['{}'] * n)})" for name, n in LIBRARY.items()},
     **{name: f"vector_{name}({{}})" for name in VECTOR_CALLS},
-    "sigmoid": "1.0 / (1.0 + vector_exp(-{}))",
 }
 COMBINE = {"sum": "{} + {}", "max": _SPELLINGS["maximum"], "min": _SPELLINGS["minimum"]}
 
