@@ -25,6 +25,7 @@ pytensor.config.gcc__cxxflags = f"-O1 -g0 {pytensor.config.gcc__cxxflags}"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the cases marked `slow`")
     parser.addoption(
         "--smoke",
         action="store_true",
@@ -32,13 +33,22 @@ def pytest_addoption(parser):
     )
 
 
-def _compiles(item):
+def _names(item):
     arguments = (getattr(item, "callspec", None) and item.callspec.params.values()) or ()
-    names = {value for value in arguments if isinstance(value, str)}
-    return bool(names & {"c", "cvm", "numba", "jax"} or item.get_closest_marker("compiles"))
+    return {value for value in arguments if isinstance(value, str)}
+
+
+def _compiles(item):
+    return bool(_names(item) & {"c", "cvm", "numba", "jax"} or item.get_closest_marker("compiles"))
+
+
+def _is_slow(item):
+    return any(not mark.args or _names(item) & set(mark.args) for mark in item.iter_markers("slow"))
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if not _is_slow(item)]
     if not config.getoption("--smoke"):
         return
     taken = Counter()

@@ -84,6 +84,7 @@ def test_samplers_find_the_posterior(options):
     assert abs(errors).max() < 0.7
 
 
+@pytest.mark.slow
 def test_map_advi_and_the_hessian():
     model, exact, precision = build()
     python = {"mode": MODES["python"]}

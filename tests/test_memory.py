@@ -12,6 +12,7 @@ from tests.stored.examples import graph
 
 
 @pytest.mark.parametrize("backend", ["c", "numba"])
+@pytest.mark.slow("c")
 def test_thousands_of_calls_leak_nothing(backend):
     inputs, values, outputs = graph()
     # Numba frees nothing when a function raises, with or without us.

@@ -54,6 +54,7 @@ INTERRUPTED = """
 
 
 @pytest.mark.parametrize("backend", ["c", "numba"])
+@pytest.mark.slow("numba")
 def test_ctrl_c_ends_a_long_call(backend):
     assert run_python(INTERRUPTED.format(backend=backend)).split() == ["4.0", "0.0"]
 

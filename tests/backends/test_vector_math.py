@@ -45,6 +45,7 @@ X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="a flag of x86")
         pytest.param("-march=native -mno-avx512f -mno-fma", marks=X86),
     ],
 )
+@pytest.mark.slow("-march=x86-64 -ffast-math", "-march=native -mno-avx512f -mno-fma")
 def test_compiler_flags_change_nothing(flags, monkeypatch):
     if "-march" in flags:
         monkeypatch.setattr(GCC_compiler, "march_flags", [])

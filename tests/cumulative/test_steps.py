@@ -92,6 +92,7 @@ def test_comparisons_with_ties_and_nan(compare, shapes, rng):
     assert ("RelationProduct" if None in shapes else "RunningSum") in our_ops(fn)
 
 
+@pytest.mark.slow("numba")
 def test_on_each_backend(backend, rng):
     times = np.where(EVENTS, TIMES, np.nan)
     t, x = like(times), like(times)

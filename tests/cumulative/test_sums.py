@@ -100,6 +100,7 @@ def test_narrow_integers_are_left_to_stock():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.slow("numba")
 def test_kernels_on_any_layout(axis, any_backend, rng):
     x = pt.dmatrix()
     fn = compiled([x], [RunningSum(axis)(x), fastpath.reverse_cumsum(x, axis)], any_backend)
@@ -113,6 +114,7 @@ def test_kernels_on_any_layout(axis, any_backend, rng):
             np.testing.assert_array_equal(values, before)
 
 
+@pytest.mark.slow("numba")
 def test_in_place_and_other_dtypes(any_backend, rng):
     x, counts = pt.ftensor3(), pt.bvector()
     outputs = [fastpath.reverse_cumsum(2 * x, 1), fastpath.reverse_cumsum(counts)]

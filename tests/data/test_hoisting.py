@@ -67,6 +67,7 @@ def mixed(b, D, t):
 
 
 @pytest.mark.parametrize("backend", ["python", "cvm", "numba", "jax"])
+@pytest.mark.slow("cvm")
 def test_data_is_computed_with_once_and_seen_by_the_rules(backend):
     function = checked(regression(mixed, 60, **design(0)), backend)
     assert "Gather" in our_ops(function) and "FixedData" not in our_ops(function)

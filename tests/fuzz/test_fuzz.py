@@ -14,6 +14,7 @@ from pytensor_fastpath.strides.ops import FORMS, Form
 from tests.fuzz.compare import difference, fuzz
 
 
+@pytest.mark.slow("numba")
 def test_random_graphs_agree(any_backend):
     graphs = 60 if any_backend == "python" else 2
     assert fuzz(graphs, any_backend) >= 0.9 * graphs
@@ -48,6 +49,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("family", FAULTS)
+@pytest.mark.slow("products", "loops", "loops, unstable")
 def test_a_planted_fault_is_caught(family):
     owner, name, fault = FAULTS[family]
     planted = (

@@ -158,6 +158,7 @@ def test_lookups_on_each_backend(name, backend, rng):
     check(*lookups(rng, name), backend)
 
 
+@pytest.mark.slow("numba")
 def test_large_lookups_are_not_copied(raising_backend, rng):
     k, R, T = pt.lvector(), pt.dmatrix(), pt.dtensor3()
     steps = scan(lambda k, r: T[k] @ r, [k, R])
@@ -183,6 +184,7 @@ def test_a_lookup_takes_any_number_of_steps(rng):
         assert_same(fn(table, labels), [2 * table * np.bincount(labels, minlength=4)[:, None]])
 
 
+@pytest.mark.slow("numba")
 def test_a_step_may_slice_its_own_row_beside_a_label(any_backend, rng):
     values = {like(x): x for x in (rng.normal(size=(7, 3, 4, 5)), rng.integers(-3, 3, size=7))}
     X, labels = values

@@ -197,6 +197,7 @@ def test_masks_across_tiles(d, backend, rng):
     assert backend == "jax" or d > 2 or largest_array(fn) < 300 * 300
 
 
+@pytest.mark.slow("numba")
 def test_masked_tiles_skip_their_features(backend, rng):
     points = rng.normal(size=(300, 9))
     x = like(points)
@@ -262,6 +263,7 @@ def test_a_huge_mask_is_never_folded():
     assert [remark.rule for remark in fastpath.explain(model).fired] == ["fuse_pairs"]
 
 
+@pytest.mark.slow("numba")
 def test_integer_labels_are_compared_exactly(any_backend, rng):
     labels, t = 2**62 + rng.integers(3, size=N), rng.normal(size=N)
     group, x = like(labels), like(t)
@@ -274,6 +276,7 @@ def test_integer_labels_are_compared_exactly(any_backend, rng):
     assert largest_array(fn) == N
 
 
+@pytest.mark.slow("numba")
 def test_a_float32_maximum_is_found_again_among_float64(backend, rng):
     values = operands(rng, dtype="float32")
     x, y, *_ = values
@@ -285,6 +288,7 @@ def test_a_float32_maximum_is_found_again_among_float64(backend, rng):
     assert_same(fn(values[x], values[y]), expected(values[x], values[y]))
 
 
+@pytest.mark.slow("numba")
 def test_long_float32_sums_keep_their_digits(backend):
     a, b = pt.fvectors("a", "b")
     terms = pt.exp(a[:, None] - b)
@@ -364,6 +368,7 @@ def test_a_sum_over_features_that_is_the_same_in_every_column(backend, rng):
     assert "PairMap" in our_ops(check(values, [total], backend))
 
 
+@pytest.mark.slow("numba")
 def test_a_maximum_is_found_again_after_a_product_from_outside(backend, rng):
     values = {like(v := rng.normal(size=shape)): v for shape in ((33, 3), (70, 3), (70,), (33,))}
     x, y, offsets, scales = values
@@ -373,6 +378,7 @@ def test_a_maximum_is_found_again_after_a_product_from_outside(backend, rng):
 
 
 @pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.slow("numba", "jax")
 def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng):
     values = {like(v := rng.normal(size=shape)): v for shape in ((70, 20), (90, 20))}
     x, y = values

@@ -91,7 +91,7 @@ def test_structures(name, vectors, rng):
     assert remarks[0].bytes_after < remarks[0].bytes_before == matrix.nbytes
 
 
-@pytest.mark.parametrize("build", [everything, ragged])
+@pytest.mark.parametrize("build", [everything, pytest.param(ragged, marks=pytest.mark.slow)])
 def test_on_each_backend(build, backend, rng):
     matrix = build()
     values = rng.normal(size=matrix.shape[1])
@@ -185,6 +185,7 @@ def test_one_row_of_the_product_is_left_to_stock():
     assert not our_ops(check({x: np.ones(100)}, [pt.dot(dummies(100), x)[3]]))
 
 
+@pytest.mark.slow("numba", "c")
 def test_integer_products(any_backend):
     matrix = np.int64([[1, 0, 0, 0], [0, 0, 3, 0], [0, 1, 0, 1], [0, 0, 0, 0]])
     huge, small, flags = pt.lvector(), pt.bvector(), pt.vector(dtype="bool")

@@ -61,6 +61,7 @@ def stored():
 
 if __name__ == "__main__":
     pytensor.config.traceback__limit = 0
+    contents = stored()
     FOLDER.mkdir(exist_ok=True)
     with open(FOLDER / f"{version('pytensor-fastpath')}.pickle", "xb") as file:
-        pickle.dump(stored(), file)
+        pickle.dump(contents, file)

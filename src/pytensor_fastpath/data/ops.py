@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.exceptions import ShapeError
 
 from pytensor_fastpath.compat import Portable
 
@@ -74,7 +75,7 @@ class Unpack(Portable):
         return Apply(self, [pool], [kind() for kind in self.types])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
-        return [kind.shape for kind in self.types]
+        raise ShapeError("The lengths that the types leave open are in the pool")
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         [pool], place = inputs, 0
