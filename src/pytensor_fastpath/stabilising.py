@@ -31,13 +31,9 @@ def stabilised(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Vari
     if not any(isinstance(scalar_op_of(x), _EXPONENTIALS) for x in ancestors(outputs, inputs)):
         return outputs
     copies = {x: x.type() for x in inputs}
-    stable = rewrite_graph(
-        rebound(outputs, copies),
-        include=("canonicalize", "stabilize"),
-        exclude=("fastpath_model",),
-        clone=True,
-    )
-    return rebound(list(stable), {copy: x for x, copy in copies.items()})
+    graph = FunctionGraph(outputs=rebound(outputs, copies), copy_inputs=False)
+    rewrite_graph(graph, include=("canonicalize", "stabilize"), exclude=("fastpath_model",))
+    return rebound(graph.outputs, {copy: x for x, copy in copies.items()})
 
 
 @cache

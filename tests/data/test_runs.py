@@ -59,6 +59,7 @@ RUNS = {
 @pytest.mark.parametrize("run", RUNS)
 def test_each_run_uses_the_data_of_its_time(run):
     with build():
+        pm.Normal("other")  # PyMC 5 fits a lone number with shapes too vague to fix
         assert hoists(RUNS[run]) == (pytest.approx(1, abs=0.2), True)
         pm.set_data(data(-1.0, 25), coords={"row": range(25)})
         assert hoists(RUNS[run]) == (pytest.approx(-1, abs=0.2), True)
@@ -114,6 +115,7 @@ def test_a_callback_may_set_data():
         callback = lambda **_: model.set_data("seen", data(3.0)["seen"])  # noqa: E731
         trace, hoisted = hoists(lambda: pm.sample(step=pm.Slice(), callback=callback, **SHORT))
         assert not hoisted and mean_of(trace) == pytest.approx(3, abs=0.2)
+        pm.Normal("other")
         assert not hoists(lambda: pm.fit(2, callbacks=[lambda *_: None], **QUIET))[1]
         checks = [pm.variational.callbacks.CheckParametersConvergence()]
         assert hoists(lambda: pm.fit(2, callbacks=checks, **QUIET))[1]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
@@ -60,7 +61,8 @@ def _jaxified_graph(original: Callable[..., Any], inputs: Any = None, outputs: A
 def _compile_for_nutpie(original: Callable[..., Any], model: Any, **options: Any) -> Any:
     outer = current()
     is_jax = str(options.get("backend")).lower() == "jax"  # where nutpie freezes the model itself
-    if is_jax or options.get("freeze_model") or not hasattr(model, "data_vars"):
+    is_known = version("nutpie").startswith("0.16.")  # `refitting` reads its internals
+    if not is_known or is_jax or options.get("freeze_model") or not hasattr(model, "data_vars"):
         with running({}):
             return original(model, **options)
     data = data_for_a_run(model) if outer is None else outer.data

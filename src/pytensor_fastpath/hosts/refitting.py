@@ -33,9 +33,15 @@ def compiled_for_nutpie(original: Callable[..., Any], model: Any, options: Any, 
         return refitted
     compiled = _compiled(partial(original, **options), _snapshot(model), data)
     # Any other shared variable has the value that it had in the earlier compile.
-    if hasattr(compiled, "run") and all(map(is_pool, compiled.shared_var_keys)):
+    if hasattr(compiled, "run") and all(map(is_pool, _shared_values(compiled))):
         _last[model] = description, compiled
     return compiled
+
+
+def _shared_values(compiled: Any) -> dict[Variable, Any]:
+    shared = *compiled.logp_func.get_shared(), *compiled.expand_func.get_shared()
+    keys = getattr(compiled, "shared_var_keys", {})  # in nutpie 0.16.8, the names
+    return {x: compiled.shared_data[keys.get(x, x.name)] for x in shared}
 
 
 def _snapshot(model: Any) -> Any:
@@ -135,12 +141,9 @@ def _refittable(base: Any) -> type:
         def with_data(self, **updates: Any) -> Any:
             data = _updated(self.run.data, updates)
             # A function that fixed nothing reads the data as it does any shared variable.
-            fixed = {x.name for x in data if x not in self.shared_var_keys}
-            live = {
-                x.name: self.shared_data[key]
-                for x, key in self.shared_var_keys.items()
-                if x.name and not is_pool(x)
-            }
+            shared = _shared_values(self)
+            fixed = {x.name for x in data if x not in shared}
+            live = {x.name: value for x, value in shared.items() if x.name and not is_pool(x)}
             live |= {name: value for name, value in updates.items() if name not in fixed}
             with switch.set_to(True):  # as it was for the first compile
                 if (new := _refitted(self, data)) is None:
