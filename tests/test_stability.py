@@ -50,6 +50,15 @@ def test_the_gradient_of_a_summed_softplus(any_backend):
     np.testing.assert_allclose(fn(np.full((3, 2), 400.0), np.ones(2)), [1200, 1200])
 
 
+def test_a_product_of_exponentials_stays_joined_in_a_gradient():
+    X, w = pt.dmatrix(), pt.dvector()
+    z = (X[:, None] * pt.outer(w, w)[None]).mean(-1)
+    total = (pt.exp(z) * pt.exp(-0.999 * z)).sum()
+    fn = compiled([X, w], [total, pt.grad(total, w)])
+    assert "PairMap" in our_ops(fn)
+    np.testing.assert_allclose(fn(np.full((70, 70), 800.0), np.ones(70))[1], 112 * np.exp(0.8))
+
+
 def test_a_square_in_chunks_is_no_general_power():
     X, w = pt.dmatrix(), pt.dvector()
     total = pytensor.scan(lambda x: ((x - w) ** 2).sum(), [X], return_updates=False).sum()

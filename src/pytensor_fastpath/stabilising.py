@@ -5,14 +5,15 @@ from functools import cache
 from typing import Any
 
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.compile.mode import optdb
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from pytensor_fastpath.patterns import rebound, scalar_op_of
+from pytensor_fastpath.patterns import op_of, rebound, scalar_op_of
 
 # Every formula that stock makes stable holds one of these.
 _EXPONENTIALS = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)
@@ -41,6 +42,19 @@ def _late_rewrites() -> list[Any]:
     return [optdb["specialize"][name] for name in _LATE if name in optdb["specialize"]]
 
 
+def _with_exponentials_exposed(node: Apply) -> Apply:
+    """In a product, `exp(x)[:, None]` as `exp(x[:, None])`, which `specialize` would make of it."""
+    exposed = {}
+    for x in node.inputs if isinstance(node.op.scalar_op, ps.Mul) else ():
+        if isinstance(op_of(x), DimShuffle) and isinstance(scalar_op_of(x.owner.inputs[0]), ps.Exp):
+            exposed[x] = pt.exp(x.owner.op(x.owner.inputs[0].owner.inputs[0]))
+    inputs = [exposed.get(x, x) for x in node.inputs]
+    patterns = [x.type.broadcastable for x in inputs if isinstance(scalar_op_of(x), ps.Exp)]
+    # Those of a row and of a column stay apart: their product is far cheaper than an `exp`.
+    is_joined = exposed and len(patterns) > 1 and len(set(patterns)) == 1
+    return node.op.make_node(*inputs) if is_joined else node
+
+
 def late_stabilisations(
     fgraph: FunctionGraph, variables: Iterable[Variable]
 ) -> dict[Variable, Variable]:
@@ -49,7 +63,8 @@ def late_stabilisations(
     for x in variables:
         if x.owner is None or not isinstance(x.owner.op, Elemwise) or len(x.owner.outputs) > 1:
             continue
-        results = (rewrite.transform(fgraph, x.owner) for rewrite in _late_rewrites())
+        node = _with_exponentials_exposed(x.owner)
+        results = (rewrite.transform(fgraph, node) for rewrite in _late_rewrites())
         if (new := next(filter(None, results), None)) and x.type.is_super(new[0].type):
             found[x] = new[0]
     return found

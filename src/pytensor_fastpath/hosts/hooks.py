@@ -71,7 +71,7 @@ def _compile_for_nutpie(original: Callable[..., Any], model: Any, **options: Any
     return compiled_for_nutpie(original, model, options, data)
 
 
-class _Hook(FunctionWrapper):  # type: ignore[misc]
+class _Hook(FunctionWrapper):
     def __reduce_ex__(self, protocol: Any) -> str:
         return str(self.__name__)  # by its name, as the function that it stands for
 

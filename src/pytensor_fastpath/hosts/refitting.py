@@ -70,7 +70,8 @@ def _compiled(compile_model: Callable[[Any], Any], model: Any, data: Data) -> An
     if not run.compiled:
         return compiled
     fields = {x.name: getattr(compiled, x.name) for x in dataclasses.fields(compiled)}
-    return _refittable(type(compiled))(**fields, run=run, compile_model=compile_model, model=model)
+    base: Any = type(compiled)
+    return _refittable(base)(**fields, run=run, compile_model=compile_model, model=model)
 
 
 def _keeps_its_shapes(compiled: Any, data: Data) -> bool:

@@ -2,6 +2,7 @@
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
@@ -16,7 +17,7 @@ from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
 from pytensor_fastpath.pairwise.terms import has_features
 from pytensor_fastpath.pairwise.views import Reading
-from pytensor_fastpath.patterns import op_name, static_bytes, varying_axes
+from pytensor_fastpath.patterns import op_name, scalar_op_of, static_bytes, varying_axes
 from pytensor_fastpath.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rule import Backend, Context, Stage, rule
 from pytensor_fastpath.stabilising import late_stabilisations
@@ -120,7 +121,13 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     if isinstance(verdict, Declined):
         return Declined(verdict.reason, verdict.remedy, [largest])
     latest_first = sorted(region.members, key=lambda x: -reading.places[x.owner])
-    if stable := late_stabilisations(context.fgraph, latest_first):
+    # The loop's operands are reshaped, which would keep stock from joining `exp(a) * exp(b)` there.
+    above = (x for x in ancestors(latest_first) if x not in region.members)
+    products = [x for x in above if isinstance(scalar_op_of(x), ps.Mul)]
+    if stable := (
+        late_stabilisations(context.fgraph, latest_first)
+        or late_stabilisations(context.fgraph, products)
+    ):
         return Fired(list(stable.values()), replaces=list(stable))
     new = region.replacements(is_native=context.backend is not Backend.JAX)
     stored = [exit.variable for exit in region.exits if exit.is_stored]
