@@ -205,7 +205,7 @@ CROSSOVERS = {
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
-    "loops.JAX_LARGE_STEP": (JAX, long_steps, [(1000, 2000), (200, 20_000)]),
+    "loops.JAX_LARGE_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),
     "loops.MAX_COPIED": (NUMBA, lookups, [(8,), (23,)]),
     "loops.MAX_COPIED_ON_C": (C, lookups, [(32,), (128,)]),
 }
