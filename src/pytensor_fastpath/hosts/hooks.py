@@ -1,7 +1,7 @@
 """The hooks by which a sampling run fixes its model's data. Nothing else changes PyMC or nutpie.
 
 A run's entry point says which data cannot change. PyMC's `compile`, which all its samplers and
-nutpie call, then hands PyTensor the graph with that data fixed. The model itself is never touched.
+nutpie call, then hands PyTensor the graph with that data fixed. The model is left as it was.
 """
 
 import inspect
