@@ -150,18 +150,38 @@ with_gradient = partial(partial, gradient=True)
 
 # By the threshold's name: the backends that it bears on, a graph, and sizes on either side of it.
 CROSSOVERS = {
-    "relations.LOOKUP": (NATIVE, unknown(counted, pt.eq), [(50_000, 24), (96, 50_000), (96, 96)]),
-    "relations.SEARCH": (
+    "primitives.relations.LOOKUP": (
+        NATIVE,
+        unknown(counted, pt.eq),
+        [(50_000, 24), (96, 50_000), (96, 96)],
+    ),
+    "primitives.relations.SEARCH": (
         NATIVE,
         unknown(compared, pt.ge),
         [(20_000, 80), (320, 20_000), (320, 320)],
     ),
-    "relations.JAX_SEARCH": (JAX, unknown(counted, pt.eq), [(20_000, 24), (96, 20_000), (96, 96)]),
-    "relations.LOOKUP_FOR_PAIRS": (NATIVE, listed, [(3, 50_000), (12, 50_000), (50_000, 3)]),
-    "relations.LONG_SIDE": (NATIVE, with_gradient(compared, pt.eq), [(200, 200), (800, 800)]),
-    "relations.MIN_KEYS": (ALL, partial(counted, pt.eq), [(50_000, 4), (50_000, 16)]),
-    "relations.MIN_SIDE_TO_SORT": (ALL, partial(counted, pt.ge), [(20_000, 32), (20_000, 128)]),
-    "relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
+    "primitives.relations.JAX_SEARCH": (
+        JAX,
+        unknown(counted, pt.eq),
+        [(20_000, 24), (96, 20_000), (96, 96)],
+    ),
+    "primitives.relations.LOOKUP_FOR_PAIRS": (
+        NATIVE,
+        listed,
+        [(3, 50_000), (12, 50_000), (50_000, 3)],
+    ),
+    "primitives.relations.LONG_SIDE": (
+        NATIVE,
+        with_gradient(compared, pt.eq),
+        [(200, 200), (800, 800)],
+    ),
+    "primitives.relations.MIN_KEYS": (ALL, partial(counted, pt.eq), [(50_000, 4), (50_000, 16)]),
+    "primitives.relations.MIN_SIDE_TO_SORT": (
+        ALL,
+        partial(counted, pt.ge),
+        [(20_000, 32), (20_000, 128)],
+    ),
+    "primitives.relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
     "pairwise.MIN_WORK": (NATIVE, partial(gaps, pt.exp), [(32, 32), (128, 128), (2000, 3)]),
     "pairwise.MIN_PAIRS": (ALL, with_gradient(clouds, gaussian), [(16, 16, 32), (64, 64, 3)]),
     "pairwise.FEWEST_PAIRS": (ALL, with_gradient(clouds, gaussian), [(2, 2, 20_000), (8, 8, 2000)]),
@@ -196,7 +216,7 @@ CROSSOVERS = {
         [(3,), (8,)],
     ),
     "products.MAX_LAYERS": (NATIVE, factors, [(2000, 8, 30), (2000, 20, 30)]),
-    "products.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
+    "linear.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
     "products.MIN_KRONECKER": (ALL, tensor_basis, [(200, 12, 12), (900, 12, 12), (65, 40, 40)]),
     "products.KRONECKER_SAVING": (ALL, tensor_basis, [(2000, 7, 7), (900, 10, 10), (400, 6, 40)]),
     "products.NEVER_FOLDED": (NATIVE, folded_basis, [(2000,), (20_000,)]),
@@ -205,14 +225,14 @@ CROSSOVERS = {
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
-    "loops.JAX_LARGE_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),
+    "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),
     "loops.MAX_COPIED": (NUMBA, lookups, [(8,), (23,)]),
     "loops.MAX_COPIED_ON_C": (C, lookups, [(32,), (128,)]),
 }
 
 
 def speed_ups(name, build, backend):
-    family, threshold = name.split(".")
+    family, threshold = name.rsplit(".", 1)
     costs = import_module(f"pytensor_fastpath.{family}.costs")
     calls = [compiled_call(build, backend, plugin=False)]
     for value in (0, HUGE):

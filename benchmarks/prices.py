@@ -1,4 +1,4 @@
-"""The prices in `products/costs.py`: the time of a product and its transpose, per label or per
+"""The prices in `linear/costs.py`: the time of a product and its transpose, per label or per
 stored entry, over stock's time per entry of a dense matrix that fits in the cache."""
 
 import numpy as np
@@ -6,7 +6,8 @@ import pytensor.tensor as pt
 from scipy import sparse
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
-from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.products.ops import SparseDot
 
 N, K = 4000, 40
 

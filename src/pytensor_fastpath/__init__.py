@@ -30,7 +30,7 @@ _obstacle = support.obstacle()
 _import_error: Exception | None = None
 
 try:
-    from pytensor_fastpath import activation
+    from pytensor_fastpath import activation, moved
     from pytensor_fastpath.activation import mode
     from pytensor_fastpath.cumulative.ops import reverse_cumsum
     from pytensor_fastpath.joins.ops import equal_pairs
@@ -40,6 +40,8 @@ try:
     from pytensor_fastpath.tools.explain import explain
     from pytensor_fastpath.tools.freeze import freeze
     from pytensor_fastpath.tools.verify import verify
+
+    moved.install()
 except Exception as error:
     # With `autoload`, an error here would be one of `import pytensor`.
     _obstacle = _obstacle or f"pytensor-fastpath fails to load with this PyTensor ({error!r})"

@@ -12,9 +12,9 @@ from wrapt import register_post_import_hook
 from pytensor_fastpath.data.hoisting import Hoist
 from pytensor_fastpath.data.packing import Pack
 from pytensor_fastpath.hosts import hooks
-from pytensor_fastpath.passes import FORCED, RulePass, StageDatabase
-from pytensor_fastpath.rule import Stage
-from pytensor_fastpath.survey import Survey
+from pytensor_fastpath.rewriting.passes import FORCED, RulePass, StageDatabase
+from pytensor_fastpath.rewriting.rule import Stage
+from pytensor_fastpath.rewriting.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
@@ -27,11 +27,12 @@ RULES = [
 # Stock: scans at 0.05, canonicalize at 1, stabilize at 1.5, scans again up to 1.62, BLAS at 1.7,
 # specialize at 2, and in-place rewrites from 50 to 70.
 POSITIONS = {
-    Stage.FIRST: 0.02,
-    Stage.EARLY: 0.85,
-    Stage.LATE: 1.64,
-    Stage.FUSION: 1.66,
-    Stage.FINAL: 80,
+    Stage.BEFORE_SCANS: 0.02,
+    Stage.BEFORE_FOLDING: 0.85,
+    Stage.CANONICAL: 1.64,
+    Stage.BEFORE_BLAS: 1.66,
+    Stage.BEFORE_FUSION: 9.5,
+    Stage.AFTER_INPLACE: 80,
 }
 # The passes over whole graphs. Stock fuses from 48, and reads constant indices at 100.
 PASSES = {"hoist_data": (Hoist, 1.63), "survey": (Survey, 9), "pack_data": (Pack, 99)}
@@ -85,5 +86,5 @@ def _hook_numba(_: ModuleType) -> None:
 
 
 def _hook_jax(_: ModuleType) -> None:
-    for package in (*FAMILIES, "relations"):
+    for package in (*FAMILIES, "primitives.labels", "primitives.relations"):
         import_module(f"{__package__}.{package}.jax_forms")

@@ -66,7 +66,7 @@ FUSIBLE_GRAPHS: tuple[type, ...] = tuple(
 __all__ = ["Function", "inline_ofg_node"]
 
 
-class Portable(Op):
+class CompatibleOp(Op):
     """An Op that defines `output_shapes`, `pullback` and `pushforward` as 3.4 spells them."""
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:

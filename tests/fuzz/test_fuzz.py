@@ -5,11 +5,11 @@ import pytest
 from pytensor.tensor.blas import Dot22
 
 from pytensor_fastpath.backends.language import matmul
+from pytensor_fastpath.linear import one_hot
+from pytensor_fastpath.linear.relation import Relation
 from pytensor_fastpath.loops import mapping, sequences
 from pytensor_fastpath.pairwise import scalars
-from pytensor_fastpath.products import one_hot
-from pytensor_fastpath.relations import levels
-from pytensor_fastpath.relations.operand import Relation
+from pytensor_fastpath.primitives.relations import levels
 from pytensor_fastpath.strides.ops import FORMS, Form
 from tests.fuzz.compare import difference, fuzz
 

@@ -13,8 +13,8 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor import xtensor
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.products.ops import Gather, ScatterAdd
-from pytensor_fastpath.relations.ops import RelationProduct
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.primitives.relations.ops import RelationProduct
 from pytensor_fastpath.tools.comparison import difference
 from tests.helpers import MODES
 

@@ -13,7 +13,7 @@ from pytensor.link.c.op import COp
 from pytensor_fastpath.backends import cpp
 from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.backends.vectors import LIBRARY
-from pytensor_fastpath.compat import Portable
+from pytensor_fastpath.compat import CompatibleOp
 
 _CALL = """
 try {{
@@ -69,7 +69,7 @@ class StrictCompiler(GCC_compiler):
         return [*GCC_compiler.compile_args(march_flags), *_STRICT]
 
 
-class KernelOp(Portable, COp):
+class KernelOp(CompatibleOp, COp):
     """Subclasses give `program`, and a NumPy reference in `perform`."""
 
     remarks: tuple[Any, ...] = ()  # of the rules that put this very Op in a graph, for `explain`

@@ -12,8 +12,14 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.patterns import REVERSED, is_whole, is_zeros, scalar_op_of, static_slice
-from pytensor_fastpath.rule import Context
+from pytensor_fastpath.rewriting.patterns import (
+    REVERSED,
+    is_whole,
+    is_zeros,
+    scalar_op_of,
+    static_slice,
+)
+from pytensor_fastpath.rewriting.rule import Context
 
 # Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
 _DTYPES = (*FLOATS, "int64")

@@ -12,7 +12,7 @@ from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.cumulative import kernels
 from pytensor_fastpath.dtypes import require_numbers, wide_dtype
-from pytensor_fastpath.linear.op import LinearMap, specialise_along
+from pytensor_fastpath.primitives.linear_map import LinearMap, specialise_along
 
 
 def _reverse_sums(x: Any, axis: int) -> Any:

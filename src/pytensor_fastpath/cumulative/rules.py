@@ -15,26 +15,34 @@ from pytensor_fastpath.cumulative.flips import (
     sliced,
 )
 from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum
-from pytensor_fastpath.cumulative.steps import as_compared_steps, as_constant_steps, as_sorted_steps
+from pytensor_fastpath.cumulative.staircases import (
+    as_compared_steps,
+    as_constant_steps,
+    as_sorted_steps,
+)
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.linear.factors import Factors, factorise
+from pytensor_fastpath.linear.relation import labelled_once
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
-from pytensor_fastpath.patterns import REVERSED, op_of
-from pytensor_fastpath.relations.operand import labelled_once
-from pytensor_fastpath.relations.ops import RelationCount, RelationProduct
-from pytensor_fastpath.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, Stage, rule
+from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct
+from pytensor_fastpath.rewriting.factors import Factors, factorise
+from pytensor_fastpath.rewriting.patterns import REVERSED, op_of
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.rule import AROUND_FOLDING, Backend, Context, Stage, rule
 
-_COMPILING = (Stage.EARLY, Stage.LATE)
+_COMPILING = (Stage.BEFORE_FOLDING, Stage.CANONICAL)
 
 
-@rule("cumulative", tracks=PRODUCT_OPS, stages=BEFORE_FOLDING)
+class _TurnedSums(set[Variable]):
+    """The running sums whose direction this pass has changed."""
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=AROUND_FOLDING)
 def comparison_product(node: Apply, context: Context) -> Outcome:
     """(a[:, None] >= b) @ x -> cumsum(x in the order of b)[rank of a], and so for tril(ones)"""
     return rewrite_product(node, context, as_compared_steps)
 
 
-@rule("cumulative", tracks=[RelationProduct, RelationCount], stages=BEFORE_FOLDING)
+@rule("cumulative", tracks=[RelationProduct, RelationCount], stages=AROUND_FOLDING)
 def sort_keys(node: Apply, context: Context) -> Outcome:
     """That product through ranks, which are found once for constant or for many values."""
     return labelled_once(node, context, as_sorted_steps)
@@ -58,7 +66,7 @@ def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     if (unflipped := mirrored(x, op.axis, context)) is None:
         return None
     # A constant is as easily mirrored back, which would never end.
-    turned = context.memo.setdefault(RunningSum, set())
+    turned = context.state(_TurnedSums)
     if out in turned:
         return None
     turned.add(sums := RunningSum(op.axis, not op.reverse)(unflipped))
@@ -132,7 +140,7 @@ def _broadcast(factors: Factors, like: Variable) -> Variable:
     return product if fits else pt.second(like, product)
 
 
-@rule("cumulative", tracks=[CumOp], stages=[Stage.LATE])
+@rule("cumulative", tracks=[CumOp], stages=[Stage.CANONICAL])
 def cumsum_kernel(node: Apply, context: Context) -> Outcome:
     """cumsum(x) -> the same, by a loop that runs at memory speed on any axis"""
     [x], op = node.inputs, running_sum_of(node)
@@ -143,7 +151,7 @@ def cumsum_kernel(node: Apply, context: Context) -> Outcome:
     return Fired([op(x)], "a cumulative sum runs in a faster loop", [x])
 
 
-@rule("cumulative", tracks=[RunningSum], stages=[Stage.FINAL])
+@rule("cumulative", tracks=[RunningSum], stages=[Stage.AFTER_INPLACE])
 def running_sum_in_place(node: Apply, context: Context) -> Outcome:
     """Overwrite a temporary that nothing else needs."""
     [x] = node.inputs

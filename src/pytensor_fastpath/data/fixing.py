@@ -13,7 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath.data.ops import FixedData
-from pytensor_fastpath.patterns import scalar_value
+from pytensor_fastpath.rewriting.patterns import scalar_value
 
 
 class Fixed(NamedTuple):

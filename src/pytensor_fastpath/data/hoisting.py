@@ -18,13 +18,13 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath import remarks
 from pytensor_fastpath.data import costs, packing
 from pytensor_fastpath.data.ops import FixedData
-from pytensor_fastpath.origins import nearest_names
-from pytensor_fastpath.patterns import op_of, rebound, scalar_value, varying_axes
-from pytensor_fastpath.remarks import Fired
-from pytensor_fastpath.stabilising import late_stabilisations
+from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewriting.origins import nearest_names
+from pytensor_fastpath.rewriting.patterns import op_of, rebound, scalar_value, varying_axes
+from pytensor_fastpath.rewriting.remarks import Fired
+from pytensor_fastpath.rewriting.stabilising import late_stabilisations
 
 _log = logging.getLogger("pymc.fastpath")
 

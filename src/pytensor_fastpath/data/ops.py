@@ -8,13 +8,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
-from pytensor_fastpath.compat import Portable
+from pytensor_fastpath.compat import CompatibleOp
 
 # Each array starts at a multiple of this many words of the pool.
 _ALIGNMENT = 8
 
 
-class FixedData(Portable):
+class FixedData(CompatibleOp):
     """A known array, which stock's rewrites treat as unknown. It is gone from a compiled graph.
 
     Its input is the pool: the function's one shared variable for all such arrays.
@@ -59,7 +59,7 @@ def packed(arrays: Sequence[np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
     return pool
 
 
-class Unpack(Portable):
+class Unpack(CompatibleOp):
     """Views of the arrays in a pool that `packed` made. Its code depends on no value or length."""
 
     __props__ = ("types",)

@@ -19,7 +19,7 @@ from pytensor.tensor.shape import Reshape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.data.ops import FixedData, Unpack, packed
-from pytensor_fastpath.patterns import op_of
+from pytensor_fastpath.rewriting.patterns import op_of
 
 _POOL_NAME = "fastpath_data"
 

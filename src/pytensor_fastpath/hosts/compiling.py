@@ -14,7 +14,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.data import packing
 from pytensor_fastpath.data.fixing import with_fixed_data
 from pytensor_fastpath.hosts.runs import Run, current, is_pymcs
-from pytensor_fastpath.passes import rewrites_data
+from pytensor_fastpath.rewriting.passes import rewrites_data
 
 # By a function's graph: how to compile it again, in a run or with other data.
 _recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()

@@ -24,10 +24,10 @@ from pytensor_fastpath.hosts.refitting import compiled_for_nutpie
 from pytensor_fastpath.hosts.runs import (
     current,
     data_for_a_run,
-    is_in_foreign_code,
+    is_called_by_user_code,
     running,
-    runs_foreign_code,
     step_methods,
+    takes_user_callbacks,
 )
 
 
@@ -35,7 +35,7 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
         model = sys.modules["pymc"].modelcontext(arguments.get("model"))
-        data = {} if runs_foreign_code(arguments, model) else data_for_a_run(model)
+        data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
     except (TypeError, AttributeError):
         data, arguments = {}, {}  # a faulty call, which PyMC reports in its own words
     worth_it = not all(fixed.is_length for fixed in data.values())
@@ -45,7 +45,7 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The user's code may compile a function during a run, and keep it for later data."""
-    with running({}) if is_in_foreign_code() else nullcontext():
+    with running({}) if is_called_by_user_code() else nullcontext():
         return compile_in_run(original, *args, **kwargs)
 
 

@@ -48,7 +48,7 @@ def running(data: dict[Variable, Fixed]) -> Iterator[Run]:
         _run.reset(token)
 
 
-def is_in_foreign_code() -> bool:
+def is_called_by_user_code() -> bool:
     """Whether the run in progress has called code that is not a sampler's, such as a user's Op."""
     if (run := current()) is None:
         return False
@@ -96,7 +96,7 @@ def step_methods(step: Any) -> list[Any]:
     return found
 
 
-def runs_foreign_code(arguments: dict[str, Any], model: Any) -> bool:
+def takes_user_callbacks(arguments: dict[str, Any], model: Any) -> bool:
     """Whether anything but PyMC runs between two evaluations, and so might set data."""
     pymc = sys.modules["pymc"]
     nested = (x for x in arguments.values() if isinstance(x, dict))

@@ -11,7 +11,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import op_of, scalar_op_of
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of
 
 
 def entries(

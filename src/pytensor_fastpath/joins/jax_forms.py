@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.joins.ops import EqualPairs, FirstMatches, sorted_matches
-from pytensor_fastpath.relations.levels import first_matches
+from pytensor_fastpath.primitives.relations.levels import first_matches
 
 
 @jax_funcify.register(FirstMatches)

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from pytensor_fastpath.backends.language import Array, Constants, flat, sum_range
-from pytensor_fastpath.relations.hashing import (
+from pytensor_fastpath.primitives.relations.hashing import (
     chained_table,
     look_up,
     number_combinations,
     table_design,
 )
-from pytensor_fastpath.relations.kernels import MISMATCH, holds, is_cheaper_by_pairs
+from pytensor_fastpath.primitives.relations.kernels import MISMATCH, holds, is_cheaper_by_pairs
 
 TOO_MANY_PAIRS = "The equal pairs would not fit in memory; pass `size` for the first ones only"
 

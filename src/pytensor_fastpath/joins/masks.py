@@ -8,13 +8,19 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.joins.ops import FirstMatches, key_dtype
+from pytensor_fastpath.linear.one_hot import as_encoding
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import scalar_op_of, shape_of, squeezed, unshuffled, varying_axes
-from pytensor_fastpath.products.one_hot import as_encoding
-from pytensor_fastpath.products.ops import Gather, ScatterAdd
-from pytensor_fastpath.relations import costs
-from pytensor_fastpath.relations.operand import Relation
-from pytensor_fastpath.remarks import Declined
+from pytensor_fastpath.linear.relation import Relation
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.primitives.relations import costs
+from pytensor_fastpath.rewriting.patterns import (
+    scalar_op_of,
+    shape_of,
+    squeezed,
+    unshuffled,
+    varying_axes,
+)
+from pytensor_fastpath.rewriting.remarks import Declined
 
 Keys = tuple[Variable, ...]  # of the rows, then of the columns
 

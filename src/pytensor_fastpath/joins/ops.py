@@ -18,9 +18,9 @@ from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.joins import kernels
-from pytensor_fastpath.relations import costs
-from pytensor_fastpath.relations.levels import first_matches, single_keys
-from pytensor_fastpath.relations.ops import check_lengths
+from pytensor_fastpath.primitives.relations import costs
+from pytensor_fastpath.primitives.relations.levels import first_matches, single_keys
+from pytensor_fastpath.primitives.relations.ops import check_lengths
 
 
 def key_dtype(a: str, b: str) -> str | None:

@@ -17,9 +17,12 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.joins.entries import entries
 from pytensor_fastpath.joins.masks import as_groups, as_keys, as_matches
 from pytensor_fastpath.joins.ops import EqualPairs
-from pytensor_fastpath.linear.factors import factorise
+from pytensor_fastpath.linear.relation import Relation, labelled_once
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.primitives.labels.ops import ScatterAdd
+from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct
+from pytensor_fastpath.rewriting.factors import factorise
+from pytensor_fastpath.rewriting.patterns import (
     is_zeros,
     op_of,
     scalar_op_of,
@@ -28,24 +31,21 @@ from pytensor_fastpath.patterns import (
     uncast,
     varying_axes,
 )
-from pytensor_fastpath.products.ops import ScatterAdd
-from pytensor_fastpath.relations.operand import Relation, labelled_once
-from pytensor_fastpath.relations.ops import RelationCount, RelationProduct
-from pytensor_fastpath.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rule import BEFORE_FOLDING, Backend, Context, rule
-from pytensor_fastpath.walks import Walk
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.rule import AROUND_FOLDING, Backend, Context, rule
+from pytensor_fastpath.rewriting.walks import Walk
 
 _LISTED = "the matching pairs are listed by a join, in place of comparing all pairs"
 Pairs = tuple[Variable, Variable, tuple[Variable, ...]]  # rows, columns, and the mask's shape
 
 
-@rule("joins", tracks=PRODUCT_OPS, stages=BEFORE_FOLDING)
+@rule("joins", tracks=PRODUCT_OPS, stages=AROUND_FOLDING)
 def join_product(node: Apply, context: Context) -> Outcome:
     """eq(a[:, None], b) @ x -> the sums of x by key, looked up for a"""
     return rewrite_product(node, context, as_matches)
 
 
-@rule("joins", tracks=[AnyOf], stages=BEFORE_FOLDING)
+@rule("joins", tracks=[AnyOf], stages=AROUND_FOLDING)
 def any_match(node: Apply, context: Context) -> Outcome:
     """eq(a[:, None], b).any(1) -> whether a look-up of a in b succeeds"""
     [mask], axes = node.inputs, node.op.axis
@@ -58,7 +58,7 @@ def any_match(node: Apply, context: Context) -> Outcome:
     return Fired([result], message, [mask], static_bytes(mask), keys.stored_bytes)
 
 
-@rule("joins", tracks=[RelationProduct, RelationCount], stages=BEFORE_FOLDING)
+@rule("joins", tracks=[RelationProduct, RelationCount], stages=AROUND_FOLDING)
 def group_keys(node: Apply, context: Context) -> Outcome:
     """The same products through labels, which are found once for constant or for many keys."""
     return labelled_once(node, context, as_groups)
@@ -83,7 +83,7 @@ def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | No
     return rows, columns, tuple(side.shape[0] for side in keys.keys[:2])
 
 
-@rule("joins", tracks=[Nonzero], stages=BEFORE_FOLDING)
+@rule("joins", tracks=[Nonzero], stages=AROUND_FOLDING)
 def nonzero_matches(node: Apply, context: Context) -> Outcome:
     """nonzero(eq(a[:, None], b)) -> equal_pairs(a, b)"""
     mask = uncast(node.inputs[0])
@@ -92,7 +92,7 @@ def nonzero_matches(node: Apply, context: Context) -> Outcome:
     return Fired(pairs[:2], _LISTED, [mask], static_bytes(mask))
 
 
-@rule("joins", tracks=[AdvancedSubtensor], stages=BEFORE_FOLDING)
+@rule("joins", tracks=[AdvancedSubtensor], stages=AROUND_FOLDING)
 def index_by_matches(node: Apply, context: Context) -> Outcome:
     """f(u[:, None], v)[eq(a[:, None], b)] -> f(u[i], v[j]), for i, j = equal_pairs(a, b)"""
     grid = node.inputs[0]
@@ -137,7 +137,7 @@ def _at_pairs(x: Variable, context: Context) -> Walk[tuple[Variable, Pairs] | No
     return None
 
 
-@rule("joins", tracks=[Sum], stages=BEFORE_FOLDING)
+@rule("joins", tracks=[Sum], stages=AROUND_FOLDING)
 def scatter_by_matches(node: Apply, context: Context) -> Outcome:
     """(zeros[mask].inc(g) * h).sum(1) -> sums of g * h[mask] by row: the gradient of the above"""
     [x], [out], axes = node.inputs, node.outputs, node.op.axis

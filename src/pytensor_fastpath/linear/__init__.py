@@ -1,1 +1,1 @@
-"""Finds matrix products however they are spelled, for every family that speeds one up."""
+"""Finds a matrix product in any spelling, and describes the structure of its matrix."""

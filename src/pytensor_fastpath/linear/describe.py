@@ -9,9 +9,9 @@ from pytensor.tensor.basic import Join
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.linear.factors import Factors, factorise
 from pytensor_fastpath.linear.operand import Blocks, Dense, Operand, Recogniser, Scaled, Use
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.rewriting.factors import Factors, factorise
+from pytensor_fastpath.rewriting.patterns import (
     op_of,
     scalar_op_of,
     scalar_value,
@@ -19,7 +19,7 @@ from pytensor_fastpath.patterns import (
     unshuffled,
     varying_axes,
 )
-from pytensor_fastpath.remarks import Declined
+from pytensor_fastpath.rewriting.remarks import Declined
 
 
 def describe(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Declined | None:

@@ -8,10 +8,10 @@ from itertools import accumulate
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pytensor_fastpath.linear.factors import Factors
-from pytensor_fastpath.patterns import along
-from pytensor_fastpath.remarks import Declined
-from pytensor_fastpath.rule import Context
+from pytensor_fastpath.rewriting.factors import Factors
+from pytensor_fastpath.rewriting.patterns import along
+from pytensor_fastpath.rewriting.remarks import Declined
+from pytensor_fastpath.rewriting.rule import Context
 
 
 class Operand(ABC):

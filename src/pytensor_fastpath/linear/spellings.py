@@ -17,9 +17,9 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear.describe import describe, through_product
-from pytensor_fastpath.linear.factors import Factors, as_selection, factorise
 from pytensor_fastpath.linear.operand import Operand, Recogniser, Use
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.rewriting.factors import Factors, as_selection, factorise
+from pytensor_fastpath.rewriting.patterns import (
     along,
     has_own_rewrites,
     scalar_value,
@@ -27,8 +27,8 @@ from pytensor_fastpath.patterns import (
     static_bytes,
     varying_axes,
 )
-from pytensor_fastpath.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rule import Context, Stage
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.rule import Context, Stage
 
 PRODUCT_OPS = (Dot, Blockwise, Sum, OpFromGraph)
 
@@ -47,7 +47,7 @@ def rewrite_product(node: Apply, context: Context, recognise: Recogniser) -> Out
     """Replace a product, however spelled, if `recognise` describes one of its matrices."""
     if isinstance(node.op, OpFromGraph):
         return _inline_einsum(node, context, recognise)
-    if context.stage < Stage.LATE and _stock_may_shrink(node, context):
+    if context.stage < Stage.CANONICAL and _stock_may_shrink(node, context):
         return None
     declined = None
     for product in _readings(node, context):

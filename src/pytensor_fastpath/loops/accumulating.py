@@ -12,7 +12,7 @@ from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.loops.mapping import finished_sum, with_type_of
 from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.uses import Clients, readers, uses_of_map
-from pytensor_fastpath.patterns import rebound, shape_of
+from pytensor_fastpath.rewriting.patterns import rebound, shape_of
 
 
 def first_or_zeros(sequence: Variable) -> Variable:

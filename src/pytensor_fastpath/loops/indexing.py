@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import along, shape_of
-from pytensor_fastpath.products.ops import WrapLabels
+from pytensor_fastpath.primitives.labels.ops import WrapLabels
+from pytensor_fastpath.rewriting.patterns import along, shape_of
 
 
 def has_only_labels(node: Apply) -> bool:

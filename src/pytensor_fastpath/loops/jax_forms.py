@@ -55,6 +55,6 @@ def _steps_a_chunk(body: Callable[..., Any], sequences: list[Any]) -> int:
     sizes = ([x.aval.size for equation in side for x in equation.outvars] for side in (fewer, more))
     growth = max((b - a for a, b in zip(*sizes, strict=False)), default=1)
     has_product = any(equation.primitive.name == "dot_general" for equation in more)
-    if growth >= costs.JAX_LARGE_STEP and not has_product:
+    if growth >= costs.JAX_UNCHUNKED_STEP and not has_product:
         return 1
     return max(1, costs.CHUNK_ENTRIES // max(growth, 1))

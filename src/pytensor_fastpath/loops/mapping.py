@@ -15,21 +15,21 @@ from pytensor.scan.op import Scan
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.loops import costs
+from pytensor_fastpath.loops.body import NotVectorisable, ScanBody, read_body
 from pytensor_fastpath.loops.ops import Chunked, Stepwise
 from pytensor_fastpath.loops.sequences import Counter
-from pytensor_fastpath.loops.steps import NotVectorisable, Steps, read_steps
 from pytensor_fastpath.loops.totals import Totals
 from pytensor_fastpath.loops.uses import Clients, Uses, absorb, feeds_a_log, uses_of_trace
 from pytensor_fastpath.loops.vectorise import Batch
-from pytensor_fastpath.patterns import rebound, scalar_op_of, scalar_value
-from pytensor_fastpath.stabilising import stabilised
+from pytensor_fastpath.rewriting.patterns import rebound, scalar_op_of, scalar_value
+from pytensor_fastpath.rewriting.stabilising import stabilised
 
 
 class Mapping:
     """The replacements for one scan's outputs and for the nodes that reduce them."""
 
     def __init__(self, scan: Apply, clients: Clients, counter: Counter) -> None:
-        self.steps = steps = read_steps(scan, counter)
+        self.steps = steps = read_body(scan, counter)
         self.counter = counter
         self.uses = absorb(steps.maps, scan, clients)
         self.uses |= {out: uses_of_trace(out, clients) for out in steps.totals}
@@ -203,7 +203,7 @@ def _stabilised(values: dict[Variable, Variable], rows: list[Variable]) -> dict[
     return dict(zip(values, stabilised(rebound(outputs, literals), inputs), strict=True))
 
 
-def _without_inner_scans(steps: Steps) -> dict[Variable, Variable]:
+def _without_inner_scans(steps: ScanBody) -> dict[Variable, Variable]:
     """One step's value for each output. Scans within it run whole, so their steps must be small."""
     values = steps.maps | {out: share for out, (share, _) in steps.totals.items()}
     outputs, rows = list(values.values()), list(steps.sequences)

@@ -1,5 +1,6 @@
 """Scans of independent steps are vectorised, and other summed scans carry a total."""
 
+from dataclasses import dataclass, field
 from math import prod
 
 from pytensor.graph.basic import Apply
@@ -8,20 +9,28 @@ from pytensor.scan.op import Scan
 
 from pytensor_fastpath.loops import costs
 from pytensor_fastpath.loops.accumulating import accumulated
+from pytensor_fastpath.loops.body import NotVectorisable
 from pytensor_fastpath.loops.mapping import Mapping
 from pytensor_fastpath.loops.sequences import Counter
-from pytensor_fastpath.loops.steps import NotVectorisable
-from pytensor_fastpath.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, rule
 
 
-@rule("loops", tracks=[Scan], stages=[Stage.FIRST])
+@dataclass
+class _Scans:
+    """What one rule has found out for the other."""
+
+    accumulating: set[Apply] = field(default_factory=set)
+    not_vectorisable: dict[Apply, str] = field(default_factory=dict)
+
+
+@rule("loops", tracks=[Scan], stages=[Stage.BEFORE_SCANS])
 def vectorise_scan(node: Apply, context: Context) -> Outcome:
     """scan(f, xs).sum(0) -> f(xs).sum(0), on all steps at once or on chunks of them"""
-    if node in context.memo.get(accumulated, ()):
+    if node in context.state(_Scans).accumulating:
         return None
     try:
-        mapping = Mapping(node, context.fgraph.clients, context.memo.setdefault(Counter, Counter()))
+        mapping = Mapping(node, context.fgraph.clients, context.state(Counter))
         is_static = mapping.fits and mapping.steps.count.unknown is None
         if context.backend is Backend.JAX and not is_static and (op := mapping.whole.needs_lengths):
             raise NotVectorisable(f"on JAX, {op} needs the number of steps at compile time")
@@ -32,7 +41,7 @@ def vectorise_scan(node: Apply, context: Context) -> Outcome:
         if any(None not in shape and prod(shape) > limit for shape in shapes):
             raise NotVectorisable("each step picks a large array, which need not be copied")
     except NotVectorisable as refusal:
-        context.memo[node] = str(refusal)
+        context.state(_Scans).not_vectorisable[node] = str(refusal)
         return Declined(str(refusal))
     is_open = context.backend is not Backend.JAX and any(None in shape for shape in shapes)
     new = mapping.replacements(limit if is_open else None)
@@ -41,7 +50,7 @@ def vectorise_scan(node: Apply, context: Context) -> Outcome:
     return Fired(list(new.values()), message, operands, replaces=list(new))
 
 
-@rule("loops", tracks=[Scan], stages=[Stage.FIRST])
+@rule("loops", tracks=[Scan], stages=[Stage.BEFORE_SCANS])
 def accumulate_scan(node: Apply, context: Context) -> Outcome:
     """scan(f, xs).sum(0) -> the last value of scan(total + f(x)), if the steps must run in turn"""
     info = node.op.info
@@ -50,9 +59,9 @@ def accumulate_scan(node: Apply, context: Context) -> Outcome:
     if not (new := accumulated(node, context.fgraph.clients)):
         return None
     rebuilt = (x.owner for x in ancestors(new.values(), node.inputs) if x not in node.inputs)
-    context.memo.setdefault(accumulated, set()).update(rebuilt)
+    context.state(_Scans).accumulating.update(rebuilt)
     message = "a running total replaces the stored steps"
-    if reason := context.memo.get(node):
+    if reason := context.state(_Scans).not_vectorisable.get(node):
         message += f", which still run in turn: {reason}"
     return Fired(list(new.values()), message, replaces=list(new))
 

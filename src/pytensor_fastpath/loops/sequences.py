@@ -11,7 +11,7 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.rewriting.patterns import (
     REVERSED,
     is_zeros,
     op_of,
@@ -21,7 +21,7 @@ from pytensor_fastpath.patterns import (
     shape_of,
     static_slice,
 )
-from pytensor_fastpath.walks import Walk, each, walked
+from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 
 class Count(NamedTuple):

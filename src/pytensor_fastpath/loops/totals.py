@@ -15,8 +15,8 @@ from pytensor_fastpath.dtypes import FLOATS, wide_dtype
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.loops.indexing import Selection, has_only_labels
 from pytensor_fastpath.loops.vectorise import Batch
-from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
-from pytensor_fastpath.walks import Walk, each, walked
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 _LINEAR_IN_FIRST = (DimShuffle, Sum, Reshape, SpecifyShape, Subtensor, *compat.INDEX_READS)
 

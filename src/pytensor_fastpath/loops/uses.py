@@ -13,7 +13,7 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.loops.sequences import first_index
-from pytensor_fastpath.patterns import scalar_value, static_slice
+from pytensor_fastpath.rewriting.patterns import scalar_value, static_slice
 
 Clients = dict[Variable, list[tuple[Apply, int]]]
 

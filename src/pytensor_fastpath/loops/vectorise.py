@@ -18,9 +18,9 @@ from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.linear.spellings import is_dot
+from pytensor_fastpath.loops.body import NotVectorisable
 from pytensor_fastpath.loops.indexing import Selection, has_only_labels
-from pytensor_fastpath.loops.steps import NotVectorisable
-from pytensor_fastpath.patterns import along, op_name, op_of, shape_of
+from pytensor_fastpath.rewriting.patterns import along, op_name, op_of, shape_of
 
 _SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
 _INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)

@@ -34,7 +34,7 @@ def block(header: str, lines: list[str]) -> list[str]:
     return [f"{header}:", *indented(lines)]
 
 
-class At(NamedTuple):
+class TileIndex(NamedTuple):
     """A row of the tile, that row's number in the inputs, and a feature. The column is `j`."""
 
     r: str = "r"
@@ -61,13 +61,13 @@ class Loop:
         (self.inside if varies else self.before).append(f"{name} = {expression}")
         return name
 
-    def value(self, term: Term, at: At) -> str:
+    def value(self, term: Term, at: TileIndex) -> str:
         key = (term, at.r * ("i" in term.axes or term in self.tiles), at.k * ("k" in term.axes))
         if key not in self._names:
             self._names[key] = self.assign(self._expression(term, at), self.axis in term.axes)
         return self._names[key]
 
-    def accumulated(self, total: str, term: Term, at: At, reduction: str = "sum") -> str:
+    def accumulated(self, total: str, term: Term, at: TileIndex, reduction: str = "sum") -> str:
         """An expression for `total` with the term taken in."""
         if reduction == "sum" and term.op in ("mul", "sqr") and term not in self.tiles:
             return (
@@ -75,7 +75,7 @@ class Loop:
             )
         return COMBINE[reduction].format(total, self.value(term, at))
 
-    def _expression(self, term: Term, at: At) -> str:
+    def _expression(self, term: Term, at: TileIndex) -> str:
         if term in self.tiles:
             column = "j" if "j" in term.axes else "0"  # or it stands before the loop over j
             loaded = f"load({self.tiles[term]}, {at.r} * pitch + {column})"
@@ -93,13 +93,13 @@ class Loop:
             return f"to_single({args[0]})" if self.layout.dtype == "float64" else args[0]
         return _SPELLINGS[term.op].format(*args)
 
-    def _leaf(self, n: int, axes: str, at: At) -> str:
+    def _leaf(self, n: int, axes: str, at: TileIndex) -> str:
         if "j" in axes:
             return f"load(block{n}, {f'{at.k} * pitch + j' if 'k' in axes else 'j'})"
         offset = {"": "0", "i": at.row, "k": at.k, "ik": f"{at.row} * d{n} + {at.k}"}[axes]
         return f"spread(flat{n}, {offset})"
 
-    def _unrolled(self, term: Term, at: At) -> str:
+    def _unrolled(self, term: Term, at: TileIndex) -> str:
         [summand], reduction = term.args, term.op.removeprefix("feature_")
         total = self.value(summand, at._replace(k="0"))
         for k in range(1, self.layout.unrolled(summand)):
@@ -111,7 +111,7 @@ class Loop:
 class LoopAlongFeatures(Loop):
     """A loop for one pair, with a run of its features in the lanes, read where they lie."""
 
-    def _expression(self, term: Term, at: At) -> str:
+    def _expression(self, term: Term, at: TileIndex) -> str:
         if term in self.tiles:
             value = f"spread({self.tiles[term]}, {at.r} * pitch + j)"
             return f"{value} != 0.0" if term.op in CONDITIONS else value

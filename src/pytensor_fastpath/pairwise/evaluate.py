@@ -9,7 +9,7 @@ from scipy import special
 
 from pytensor_fastpath.backends.vectors import LIBRARY
 from pytensor_fastpath.pairwise.layout import MISMATCH, Layout
-from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, RUNS, Sink, Term
+from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, RUNS, Target, Term
 
 # About this many values of the largest term are alive at once.
 _NUMPY_TILE = 2**18
@@ -102,28 +102,28 @@ class Tile:
     def wide(self) -> Any:
         return np.float64
 
-    def result(self, sink: Sink) -> Any:
-        if "k" in sink.kept and (count := self.layout.unrolled(sink.term)):
+    def result(self, target: Target) -> Any:
+        if "k" in target.kept and (count := self.layout.unrolled(target.term)):
             return self.xp.stack(
-                [self._reduced(sink, self.value(sink.term, k)) for k in range(count)], -1
+                [self._reduced(target, self.value(target.term, k)) for k in range(count)], -1
             )
         return (
-            self.keeping_features(sink)
-            if "k" in sink.kept
-            else self._reduced(sink, self.value(sink.term))
+            self.keeping_features(target)
+            if "k" in target.kept
+            else self._reduced(target, self.value(target.term))
         )
 
-    def keeping_features(self, sink: Sink) -> Any:
-        return self._reduced(sink, self.value(sink.term)).T
+    def keeping_features(self, target: Target) -> Any:
+        return self._reduced(target, self.value(target.term)).T
 
-    def _reduced(self, sink: Sink, values: Any) -> Any:
+    def _reduced(self, target: Target, values: Any) -> Any:
         values = self.xp.broadcast_to(values, (*values.shape[:-2], *self.shape))
-        if sink.is_stored:
+        if target.is_stored:
             return values
-        axes = tuple(place for place, axis in ((-2, "i"), (-1, "j")) if axis not in sink.kept)
-        if sink.reduction == "sum":
+        axes = tuple(place for place, axis in ((-2, "i"), (-1, "j")) if axis not in target.kept)
+        if target.reduction == "sum":
             return values.sum(axes, dtype=self.wide)
-        return getattr(values, sink.reduction)(axes, initial=IDENTITIES[sink.reduction])
+        return getattr(values, target.reduction)(axes, initial=IDENTITIES[target.reduction])
 
 
 def in_runs(runs: Any, columns: int) -> Any:
@@ -164,26 +164,26 @@ def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
         layout.length([x.shape for x in inputs], "i"),
         -(-_NUMPY_TILE // _row_size(layout, inputs)),
     )
-    pieces: list[list[Any]] = [[] for _ in layout.sinks]
+    pieces: list[list[Any]] = [[] for _ in layout.targets]
     for start in range(0, max(n, 1), step):
         rows = np.arange(start, min(start + step, n))
         own = [
             x[rows] if is_by_row(axes) else x for x, axes in zip(inputs, layout.axes, strict=False)
         ]
         tile = Tile(layout, own, rows, layout.dtype)
-        for sink, found in zip(layout.sinks, pieces, strict=True):
-            found.append(tile.result(sink))
-            if len(found) > 1 and not is_by_row(sink.kept):
-                found[:] = [combined(np, sink, *found)]
+        for target, found in zip(layout.targets, pieces, strict=True):
+            found.append(tile.result(target))
+            if len(found) > 1 and not is_by_row(target.kept):
+                found[:] = [combined(np, target, *found)]
     results = [
         np.concatenate(found) if is_by_row(s.kept) else found[0]
-        for s, found in zip(layout.sinks, pieces, strict=True)
+        for s, found in zip(layout.targets, pieces, strict=True)
     ]
     return [
         np.asarray(x[mask] if s.kept == PACKED else x, s.dtype)
-        for s, x in zip(layout.sinks, results, strict=True)
+        for s, x in zip(layout.targets, results, strict=True)
     ]
 
 
-def combined(xp: Any, sink: Sink, a: Any, b: Any) -> Any:
-    return {"sum": xp.add, "max": xp.maximum, "min": xp.minimum}[sink.reduction](a, b)
+def combined(xp: Any, target: Target, a: Any, b: Any) -> Any:
+    return {"sum": xp.add, "max": xp.maximum, "min": xp.minimum}[target.reduction](a, b)

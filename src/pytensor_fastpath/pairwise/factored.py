@@ -22,7 +22,7 @@ from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.pairwise import costs, layout
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import Term
-from pytensor_fastpath.walks import Walk, each, walked
+from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 MISMATCH = layout.MISMATCH.format("features")
 _MAX_FACTORS, _MAX_POWER = 8, 64

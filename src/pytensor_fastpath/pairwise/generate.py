@@ -12,7 +12,14 @@ from itertools import count
 from pytensor_fastpath.backends import language, vector_math, vectors
 from pytensor_fastpath.backends.specialise import Program, specialise_source
 from pytensor_fastpath.pairwise import algebra, costs, kernels, long_rows
-from pytensor_fastpath.pairwise.emit import COMBINE, At, Loop, LoopAlongFeatures, block, number
+from pytensor_fastpath.pairwise.emit import (
+    COMBINE,
+    Loop,
+    LoopAlongFeatures,
+    TileIndex,
+    block,
+    number,
+)
 from pytensor_fastpath.pairwise.kernels import ROWS
 from pytensor_fastpath.pairwise.layout import MISMATCH, NO_PAIRS, Layout, Place
 from pytensor_fastpath.pairwise.terms import (
@@ -21,7 +28,7 @@ from pytensor_fastpath.pairwise.terms import (
     PACKED,
     PAIR,
     RUNS,
-    Sink,
+    Target,
     Term,
     as_number,
     feature_leaves,
@@ -33,7 +40,7 @@ _TILE = "i, rows, first, count, {}, pitch"
 _COLUMNS = "for j in range(0, count, lanes)"
 # The rows of a tile whose sums are in registers at once. The next such group finds its columns in
 # the first-level cache.
-_GROUP = [At(f"(g + {r})", f"row{r}") for r in range(vectors.ACCUMULATORS)]
+_GROUP = [TileIndex(f"(g + {r})", f"row{r}") for r in range(vectors.ACCUMULATORS)]
 _LANE_NUMBERS = ["lane_numbers = workspace(MAX_LANES)", "count_from(0, MAX_LANES, lane_numbers)"]
 # A narrower block would spend its time adding up the lanes of its rows' sums.
 _NARROWEST, _NARROWEST_FOR_ROW_SUMS, _WIDEST_TO_MIRROR = 32, 128, 64
@@ -56,7 +63,7 @@ def _length(place: Place) -> str:
 
 class _Generator:
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.sinks = layout, dict(enumerate(layout.sinks))
+        self.layout, self.targets = layout, dict(enumerate(layout.targets))
         self.tiles: dict[Term, str] = {}
         self.numbers = count()
         self.setup: list[str] = []
@@ -64,12 +71,12 @@ class _Generator:
         self.looped_sums = [
             t for t in layout.terms if t.op in OVER_FEATURES and self._loops(t.args[0])
         ]
-        self.looped_sinks = {
-            n: s for n, s in self.sinks.items() if "k" in s.kept and self._loops(s.term)
+        self.looped_targets = {
+            n: s for n, s in self.targets.items() if "k" in s.kept and self._loops(s.term)
         }
         self.mirrors = bool(self.looped_sums) and all(
-            sink.kept == "ij" and algebra.is_symmetric(layout.by_variable(sink.term))
-            for sink in layout.sinks
+            target.kept == "ij" and algebra.is_symmetric(layout.by_variable(target.term))
+            for target in layout.targets
         )
 
     def _loop(self, axis: str) -> Loop:
@@ -103,7 +110,7 @@ class _Generator:
         per_block, per_tile = self._operands()
         results, flushes, writes = self._results()
         tile = [*per_tile, *self._stages(), *writes]
-        if self.looped_sums or self.looped_sinks:
+        if self.looped_sums or self.looped_targets:
             tile.append("check_signals()")
         else:
             flushes.append("check_signals()")
@@ -143,7 +150,7 @@ class _Generator:
             lines.append(f"d{n} = {_length((n, len(axes) - 1)) if known is None else known}")
             lines.append(f"long{n} = d{n} >= max(MAX_LANES, 2 * min(n, m)) and few")
         panels = " + ".join(f"d{n}" for n, axes in featured.items() if "j" in axes) or "0"
-        by_row = any("j" not in sink.kept for sink in self.looped_sinks.values())
+        by_row = any("j" not in target.kept for target in self.looped_targets.values())
         least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
         most = _WIDEST_TO_MIRROR if self.mirrors else kernels.WIDEST
         return [
@@ -196,34 +203,34 @@ class _Generator:
     def _results(self) -> tuple[list[str], list[str], list[str]]:
         """The returned expressions, what ends a chunk of rows, and what ends a tile."""
         results, flushes, writes = [], [], []
-        for n, sink in self.sinks.items():
+        for n, target in self.targets.items():
             out = f"out{n}"
-            features = self._features(sink.term) if "k" in sink.kept else "1"
+            features = self._features(target.term) if "k" in target.kept else "1"
             shape = [
-                {"i": "n", "j": "m", "k": features, PACKED: "offsets[n]"}[a] for a in sink.kept
+                {"i": "n", "j": "m", "k": features, PACKED: "offsets[n]"}[a] for a in target.kept
             ]
             as_tuple = f"({''.join(f'{length}, ' for length in shape)})"
-            if sink.is_stored:
-                dtype = "bool_" if sink.dtype == "bool" else sink.dtype
+            if target.is_stored:
+                dtype = "bool_" if target.dtype == "bool" else target.dtype
                 self.setup.append(f"{out} = np.empty({as_tuple}, np.{dtype})")
                 tile = _TILE.format(self._scratch(f"sums{n}", ROWS))
                 writes.append(
                     f"write_tile({out}, {tile})"
-                    if sink.kept == "ij"
+                    if target.kept == "ij"
                     else f"write_runs({out}, {self._runs}, {tile})"
                 )
                 if self.mirrors:
                     writes += block("if i >= first + count", [f"mirror_tile({out}, {tile})"])
                 results.append(out)
                 continue
-            identity = {"sum": "0.0", "max": "-INFINITY", "min": "INFINITY"}[sink.reduction]
+            identity = {"sum": "0.0", "max": "-INFINITY", "min": "INFINITY"}[target.reduction]
             self.setup.append(f"{out} = filled({' * '.join(shape) or 1}, {identity})")
             results.append(f"{out}.reshape({as_tuple})")
-            if "j" in sink.kept:
-                if "k" in sink.kept:
-                    features = f"(0 if {self._is_long(sink.term)} else {features})"
+            if "j" in target.kept:
+                if "k" in target.kept:
+                    features = f"(0 if {self._is_long(target.term)} else {features})"
                 sums = self._scratch(f"sums{n}", features)
-                if sink.reduction == "sum":
+                if target.reduction == "sum":
                     flushes.append(f"add_columns({out}, {features}, first, count, {sums}, pitch)")
                 else:
                     self.starts.append(f"copy({out}, first, count, {sums}, 0)")
@@ -241,12 +248,12 @@ class _Generator:
 
     def _stages(self) -> list[str]:
         lines = []
-        roots = [sink.term for sink in self.layout.sinks]
+        roots = [target.term for target in self.layout.targets]
         skip = [g for g in _common_guards(roots) if not set(walk([g])) & set(self.looped_sums)]
         skips = (
             skip
             and self.looped_sums
-            and not any(s.is_stored or s.reduction != "sum" for s in self.layout.sinks)
+            and not any(s.is_stored or s.reduction != "sum" for s in self.layout.targets)
         )
         search = self._search(algebra.all_of(skip)) if skips else None
         for term in self.looped_sums:
@@ -258,13 +265,13 @@ class _Generator:
             )
             lines += self._by_length(summand, long, self._feature_stage(term, tile))
             self.tiles[term] = tile
-        direct = {n: sink for n, sink in self.sinks.items() if n not in self.looped_sinks}
+        direct = {n: target for n, target in self.targets.items() if n not in self.looped_targets}
         lines += self._pair_stage(
-            direct, self._carried([s.term for s in self.looped_sinks.values()])
+            direct, self._carried([s.term for s in self.looped_targets.values()])
         )
-        groups: dict[frozenset[Term], dict[int, Sink]] = {}
-        for n, sink in self.looped_sinks.items():
-            groups.setdefault(frozenset(feature_leaves(sink.term)), {})[n] = sink
+        groups: dict[frozenset[Term], dict[int, Target]] = {}
+        for n, target in self.looped_targets.items():
+            groups.setdefault(frozenset(feature_leaves(target.term)), {})[n] = target
         for group in groups.values():
             summand = next(iter(group.values())).term
             if self._is_long(summand) != "False":
@@ -276,7 +283,7 @@ class _Generator:
     def _search(self, guard: Term) -> list[str]:
         """Whether the mask leaves any pair of the tile."""
         loop = self._loop("j")
-        loop.inside.append(f"live = live or any_lane({loop.value(guard, At())})")
+        loop.inside.append(f"live = live or any_lane({loop.value(guard, TileIndex())})")
         row = ["row = i + r", *loop.before, *block(_COLUMNS, loop.inside)]
         return ["live = False", *block("for r in range(rows)", row)]
 
@@ -299,24 +306,24 @@ class _Generator:
             f"for low in range(0, max({d}, 1), CHUNK)", block(_COLUMNS, _by_groups(column))
         )
 
-    def _pair_stage(self, sinks: dict[int, Sink], carried: list[Term]) -> list[str]:
+    def _pair_stage(self, targets: dict[int, Target], carried: list[Term]) -> list[str]:
         """The formula, one row of the tile at a time."""
         loop = self._loop("j")
-        stores = {f"sums{n}": sink.term for n, sink in sinks.items() if sink.is_stored}
+        stores = {f"sums{n}": target.term for n, target in targets.items() if target.is_stored}
         for term in carried:
             self.tiles[term] = self._tile(term)
             stores[self.tiles[term]] = as_number(term)
-        reduced = {n: sink for n, sink in sinks.items() if not sink.is_stored}
-        sums_only = all(sink.reduction == "sum" for sink in reduced.values())
+        reduced = {n: target for n, target in targets.items() if not target.is_stored}
+        sums_only = all(target.reduction == "sum" for target in reduced.values())
         guards = _common_guards([*stores.values(), *(s.term for s in reduced.values())])
-        guard = loop.value(algebra.all_of(guards), At()) if guards and sums_only else None
+        guard = loop.value(algebra.all_of(guards), TileIndex()) if guards and sums_only else None
         head, loop.inside = loop.inside, []
         after = []
-        for n, sink in reduced.items():
-            for k in range(self.layout.unrolled(sink.term) if "k" in sink.kept else 1):
-                after += self._reduce(loop, n, sink, [At(k=str(k))])
+        for n, target in reduced.items():
+            for k in range(self.layout.unrolled(target.term) if "k" in target.kept else 1):
+                after += self._reduce(loop, n, target, [TileIndex(k=str(k))])
         for tile, term in stores.items():
-            loop.inside.append(f"store({tile}, r * pitch + j, {loop.value(term, At())})")
+            loop.inside.append(f"store({tile}, r * pitch + j, {loop.value(term, TileIndex())})")
         body, (saving, restoring) = loop.inside, self._without_spare_lanes(loop)
         if guard:
             zeros = [f"store({tile}, r * pitch + j, {number(0.0)})" for tile in stores]
@@ -328,21 +335,21 @@ class _Generator:
             *restoring,
             *after,
         ]
-        return block("for r in range(rows)", row) if sinks or carried else []
+        return block("for r in range(rows)", row) if targets or carried else []
 
-    def _keeping_stage(self, sinks: dict[int, Sink]) -> list[str]:
+    def _keeping_stage(self, targets: dict[int, Target]) -> list[str]:
         """Sums over rows or columns for each of many features. The edges go row by row."""
-        features = self._features(next(iter(sinks.values())).term)
+        features = self._features(next(iter(targets.values())).term)
 
-        def sums(rows: list[At], columns: str, is_edge: bool) -> list[str]:
+        def sums(rows: list[TileIndex], columns: str, is_edge: bool) -> list[str]:
             loop = self._loop("j")
-            after = [line for n, s in sinks.items() for line in self._reduce(loop, n, s, rows)]
+            after = [line for n, s in targets.items() for line in self._reduce(loop, n, s, rows)]
             saving, restoring = self._without_spare_lanes(loop) if is_edge else ([], [])
             inside = block(f"for j in range({columns}, lanes)", saving + loop.inside)
             body = [*loop.before, *inside, *restoring, *after]
             return block(f"for k in range({features})", body if is_edge else _by_groups(body))
 
-        edges = ["row = i + r", *sums([At()], "full, count", True)]
+        edges = ["row = i + r", *sums([TileIndex()], "full, count", True)]
         return [
             f"full = count - count % lanes if rows == {ROWS} else 0",
             *block("if full > 0", sums(_GROUP, "0, full", False)),
@@ -366,30 +373,30 @@ class _Generator:
             "if count % lanes > 0", [real, *restores]
         )
 
-    def _reduce(self, loop: Loop, n: int, sink: Sink, rows: list[At]) -> list[str]:
-        """Take the sink's term in, for each of the rows. Returns what must follow the loop."""
+    def _reduce(self, loop: Loop, n: int, target: Target, rows: list[TileIndex]) -> list[str]:
+        """Take the target's term in, for each of the rows. Returns what must follow the loop."""
 
         k = rows[0].k
-        if "j" in sink.kept:  # the lanes past the last column are never read
-            place = f"sums{n}, {f'{k} * pitch + j' if 'k' in sink.kept else 'j'}"
+        if "j" in target.kept:  # the lanes past the last column are never read
+            place = f"sums{n}, {f'{k} * pitch + j' if 'k' in target.kept else 'j'}"
             total = loop.assign(f"load({place})")
             for at in rows:
-                total = loop.assign(loop.accumulated(total, sink.term, at, sink.reduction))
+                total = loop.assign(loop.accumulated(total, target.term, at, target.reduction))
             loop.inside.append(f"store({place}, {total})")
             return []
         after = []
         for at in rows:
             total = f"total{next(self.numbers)}"
-            loop.before.append(f"{total} = {number(IDENTITIES[sink.reduction])}")
+            loop.before.append(f"{total} = {number(IDENTITIES[target.reduction])}")
             loop.inside.append(
-                f"{total} = {loop.accumulated(total, sink.term, at, sink.reduction)}"
+                f"{total} = {loop.accumulated(total, target.term, at, target.reduction)}"
             )
             loop.totals.append(total)
             place = {"": "0", "i": at.row, "k": k}.get(
-                sink.kept
-            ) or f"{at.row} * {self._features(sink.term)} + {k}"
-            out, sign = f"out{n}[np.uint64({place})]", 1.0 if sink.reduction == "max" else -1.0
-            if sink.reduction == "sum":
+                target.kept
+            ) or f"{at.row} * {self._features(target.term)} + {k}"
+            out, sign = f"out{n}[np.uint64({place})]", 1.0 if target.reduction == "max" else -1.0
+            if target.reduction == "sum":
                 after.append(f"{out} += lane_sum({total})")
             else:
                 after.append(f"{out} = extreme_lane({total}, {out}, {sign}, spare)")

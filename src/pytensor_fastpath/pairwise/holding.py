@@ -11,12 +11,12 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.pairwise import costs
-from pytensor_fastpath.patterns import varying_axes
-from pytensor_fastpath.rule import Context
-from pytensor_fastpath.walks import Walk
+from pytensor_fastpath.rewriting.patterns import varying_axes
+from pytensor_fastpath.rewriting.rule import Context
+from pytensor_fastpath.rewriting.walks import Walk
 
 
-class Held(compat.Portable, TypeCastingOp):
+class Held(compat.CompatibleOp, TypeCastingOp):
     """Its input, which constant folding does not see through."""
 
     hides_constants = True

@@ -24,7 +24,7 @@ from pytensor_fastpath.pairwise.terms import (
     PACKED,
     PAIR,
     RUNS,
-    Sink,
+    Target,
     Term,
     walk,
 )
@@ -108,9 +108,9 @@ class _Tile(evaluate.Tile):
             return super().over_features(summand, reduction)
         return self._contracted(summand, "k", reduction)
 
-    def keeping_features(self, sink: Sink) -> Any:
-        sums = self._contracted(sink.term, "i" if "j" in sink.kept else "j", "sum")
-        return sums.sum(0, dtype=self.wide) if sink.kept == "k" else sums
+    def keeping_features(self, target: Target) -> Any:
+        sums = self._contracted(target.term, "i" if "j" in target.kept else "j", "sum")
+        return sums.sum(0, dtype=self.wide) if target.kept == "k" else sums
 
     def _contracted(self, summand: Term, axis: str, reduction: str) -> Any:
         """Reduce one axis of three. The other two remain, in order."""
@@ -181,7 +181,9 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     n, m = (layout.length([x.shape for x in inputs], axis) for axis in "ij")
     is_narrow = min(n, m) < costs.JAX_FEW_ROWS
     step = n if is_narrow else _rows_a_tile(n, max(1, _PAIRS_A_TILE // m))
-    across = {place: sink for place, sink in enumerate(layout.sinks) if not is_by_row(sink.kept)}
+    across = {
+        place: target for place, target in enumerate(layout.targets) if not is_by_row(target.kept)
+    }
 
     def tile(start: Any, count: int) -> list[Any]:
         own = [
@@ -190,12 +192,12 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
         ]
         values = _Tile(layout, own, start + jnp.arange(count), dtype)
         values.is_narrow, values.masks = is_narrow, []
-        return [values.result(sink) for sink in layout.sinks]
+        return [values.result(target) for target in layout.targets]
 
     def advance(totals: dict[int, Any], start: Any) -> tuple[dict[int, Any], list[Any]]:
         results = jax.checkpoint(tile, static_argnums=1, prevent_cse=False)(start, step)
         totals = {
-            p: evaluate.combined(jnp, sink, totals[p], results[p]) for p, sink in across.items()
+            p: evaluate.combined(jnp, target, totals[p], results[p]) for p, target in across.items()
         }
         return totals, [None if place in across else x for place, x in enumerate(results)]
 
@@ -225,10 +227,10 @@ def _pair_map(op: PairMap, node: Apply, **kwargs: Any) -> Callable[..., Any]:
             arrays[-1] = node.inputs[-1].data
         arrays, mask = evaluate.unpacked(layout, arrays)
         results = [
-            (x[mask] if sink.kept == PACKED else x).astype(
-                jax.dtypes.canonicalize_dtype(sink.dtype)
+            (x[mask] if target.kept == PACKED else x).astype(
+                jax.dtypes.canonicalize_dtype(target.dtype)
             )
-            for sink, x in zip(layout.sinks, _by_tiles(layout, arrays), strict=True)
+            for target, x in zip(layout.targets, _by_tiles(layout, arrays), strict=True)
         ]
         return results if len(results) > 1 else results[0]
 

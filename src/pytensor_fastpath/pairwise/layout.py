@@ -10,7 +10,7 @@ from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
     PACKED,
     RUNS,
-    Sink,
+    Target,
     Term,
     feature_leaves,
     leaf,
@@ -26,25 +26,29 @@ Place = tuple[int, int]  # an input, and one of its axes
 
 
 class Layout:
-    """The sinks of one node, whose leaves are the numbers of its inputs."""
+    """The targets of one node, whose leaves are the numbers of its inputs."""
 
     def __init__(
-        self, sinks: list[Sink], dtype: str, shapes: Sequence[Sequence[Any]], twins: Sequence[int]
+        self,
+        targets: list[Target],
+        dtype: str,
+        shapes: Sequence[Sequence[Any]],
+        twins: Sequence[int],
     ) -> None:
-        self.sinks, self.dtype, self.shapes = sinks, dtype, shapes
+        self.targets, self.dtype, self.shapes = targets, dtype, shapes
         self.twins = twins  # for each input, the first that is the same variable
-        self.terms = walk(sink.term for sink in sinks)
+        self.terms = walk(target.term for target in targets)
         self.leaves = sorted((t for t in self.terms if t.op == "leaf"), key=lambda t: t.payload)
         self.axes = [part.payload.axes for part in self.leaves]
         self.axes += [RUNS] * (len(shapes) - len(self.axes))
         # A formula may hold several sets of features, each with a number of its own.
         self.summands = [term.args[0] for term in self.terms if term.op in OVER_FEATURES]
-        self.summands += [sink.term for sink in sinks if "k" in sink.kept]
+        self.summands += [target.term for target in targets if "k" in target.kept]
 
     @cached_property
     def compared(self) -> set[Term]:
         """The terms whose every bit counts, as a maximum is found again by equality."""
-        roots = [sink.term for sink in self.sinks if sink.reduction != "sum"]
+        roots = [target.term for target in self.targets if target.reduction != "sum"]
         return set(walk(roots + [t for t in self.terms if t.op in ("eq", "feature_max")]))
 
     def by_variable(self, term: Term) -> Term:
@@ -68,8 +72,8 @@ class Layout:
 
     def non_empty(self) -> list[Place]:
         """The places whose length must not be zero."""
-        strict = [sink for sink in self.sinks if sink.needs_pairs]
-        found = [self.places(axis) for sink in strict for axis in "ij" if axis not in sink.kept]
+        strict = [target for target in self.targets if target.needs_pairs]
+        found = [self.places(axis) for target in strict for axis in "ij" if axis not in target.kept]
         found += [self.places("k", t.args[0]) for t in self.terms if t.op == "feature_max"]
         return [places[0] for places in found]
 
@@ -107,6 +111,8 @@ class Layout:
 
     def output_shapes(self, shapes: Sequence[Sequence[Any]], packed: Any = None) -> list[Any]:
         return [
-            tuple(packed if a == PACKED else self.length(shapes, a, sink.term) for a in sink.kept)
-            for sink in self.sinks
+            tuple(
+                packed if a == PACKED else self.length(shapes, a, target.term) for a in target.kept
+            )
+            for target in self.targets
         ]

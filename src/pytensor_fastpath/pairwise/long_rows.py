@@ -3,8 +3,8 @@
 Copying a block of columns pays only if many rows use it, and a tile only if it is full.
 """
 
-from pytensor_fastpath.pairwise.emit import COMBINE, At, LoopAlongFeatures, block, number
-from pytensor_fastpath.pairwise.terms import IDENTITIES, Sink, Term
+from pytensor_fastpath.pairwise.emit import COMBINE, LoopAlongFeatures, TileIndex, block, number
+from pytensor_fastpath.pairwise.terms import IDENTITIES, Target, Term
 
 
 def _for_each_pair(lines: list[str]) -> list[str]:
@@ -17,9 +17,11 @@ def feature_stage(loop: LoopAlongFeatures, term: Term, d: str, tile: str) -> lis
     [summand], reduction = term.args, term.op.removeprefix("feature_")
     start, combine = number(IDENTITIES[reduction]), COMBINE[reduction].format
     for total, k in (("even", "k"), ("odd", "k + lanes")):
-        loop.inside.append(f"{total} = {loop.accumulated(total, summand, At(k=k), reduction)}")
+        loop.inside.append(
+            f"{total} = {loop.accumulated(total, summand, TileIndex(k=k), reduction)}"
+        )
     whole, loop.inside = loop.inside, ["last = min(k, " + d + " - lanes)"]
-    value = loop.value(summand, At(k="last"))
+    value = loop.value(summand, TileIndex(k="last"))
     unseen = f"select(load(lane_numbers, 0) >= Given.dtype(k - last), {value}, {start})"
     both = combine("even", "odd")
     chunk = [
@@ -45,14 +47,14 @@ def feature_stage(loop: LoopAlongFeatures, term: Term, d: str, tile: str) -> lis
     )
 
 
-def keeping_stage(loop: LoopAlongFeatures, sinks: dict[int, Sink], d: str) -> list[str]:
+def keeping_stage(loop: LoopAlongFeatures, targets: dict[int, Target], d: str) -> list[str]:
     """Sums over rows or columns for each feature. A pair's terms pass through `line{n}`."""
     loop.inside.append("last = min(k, high - lanes)")
     additions = []
-    for n, sink in sinks.items():
-        value = loop.value(sink.term, At(k="last"))
+    for n, target in targets.items():
+        value = loop.value(target.term, TileIndex(k="last"))
         loop.inside.append(f"store(line{n}, last - low + lanes, {value})")
-        point = {"k": "0", "ik": "row", "jk": "(first + j)"}[sink.kept]
+        point = {"k": "0", "ik": "row", "jk": "(first + j)"}[target.kept]
         additions.append(f"add_to(out{n}, {point} * {d} + low, line{n}, lanes, high - low)")
     chunk = [
         f"high = min(low + LINE, {d})",

@@ -34,15 +34,15 @@ from pytensor_fastpath.pairwise.terms import (
     walk,
     where,
 )
-from pytensor_fastpath.patterns import op_of, scalar_op_of, varying_axes
-from pytensor_fastpath.walks import Walk, each, walked
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 Roles = tuple[str | None, ...]
 Lengths = dict[str, Any]  # by role: a number, or a scalar variable
 
 
 @dataclass(frozen=True)
-class View:
+class Formula:
     """A variable as a formula. Each axis has a role: i, j, k, PACKED, or None if it broadcasts."""
 
     term: Term
@@ -56,13 +56,13 @@ class View:
         return "".join(filter(None, self.roles))
 
     @property
-    def T(self) -> "View":
+    def T(self) -> "Formula":
         roles = tuple(role and swapped(role) for role in self.roles)
         lengths = {swapped(role): n for role, n in self.lengths.items()}
         return replace(self, term=transposed(self.term), roles=roles, lengths=lengths)
 
 
-def spanning(term: Term, view: View, roles: Iterable[str]) -> Term:
+def spanning(term: Term, formula: Formula, roles: Iterable[str]) -> Term:
     """`term`, plus zeros along any of the roles that no leaf gives the length of."""
     spanned = {
         axis
@@ -73,12 +73,12 @@ def spanning(term: Term, view: View, roles: Iterable[str]) -> Term:
     spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
     for role in roles:
         if role not in spanned:
-            term = Term("add", term, leaf(pt.zeros((view.lengths[role],), "float32"), role))
+            term = Term("add", term, leaf(pt.zeros((formula.lengths[role],), "float32"), role))
     return term
 
 
-def size_of(view: View, roles: str) -> int | None:
-    lengths = [view.lengths.get(role) for role in roles]
+def size_of(formula: Formula, roles: str) -> int | None:
+    lengths = [formula.lengths.get(role) for role in roles]
     return prod(lengths) if all(isinstance(n, int) for n in lengths) else None  # type: ignore[arg-type]
 
 
@@ -125,14 +125,14 @@ def spanned_axes(x: Variable) -> frozenset[int]:
 
 
 class Operands:
-    """Makes the views of variables that are not themselves formulas."""
+    """Makes the formulas of variables that are not themselves formulas."""
 
     def __init__(self) -> None:
         self._constants: dict[Any, Variable] = {}
         self._structures: dict[tuple[Variable, str], Term | None] = {}
         self._squeezed: dict[Variable, Variable] = {}
 
-    def view(self, x: Variable, roles: Roles) -> View | None:
+    def formula(self, x: Variable, roles: Roles) -> Formula | None:
         source, source_roles, lengths = core(x, roles)
         axes = "".join(filter(None, source_roles))
         if isinstance(source, Constant):
@@ -141,7 +141,7 @@ class Operands:
             term = leaf(self._squeeze(source), axes) if len(axes) < 3 else None
         if term is None:
             return None
-        return View(
+        return Formula(
             as_condition(term) if x.dtype == "bool" else term, roles, lengths, _range(source)
         )
 

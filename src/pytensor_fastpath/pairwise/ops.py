@@ -14,11 +14,11 @@ from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.pairwise import algebra, evaluate, terms
 from pytensor_fastpath.pairwise.generate import generate
 from pytensor_fastpath.pairwise.layout import Layout
-from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Leaf, Sink, Term
+from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Leaf, Target, Term
 
 
 class PairMap(KernelOp):
-    """Computes the sinks of a formula (see `terms`) in the precision `dtype`.
+    """Computes the targets of a formula (see `terms`) in the precision `dtype`.
 
     The inputs are the leaves, with their axes in the order i, j, k. If anything is packed, a table
     of each row's first and last-plus-one column follows.
@@ -30,8 +30,8 @@ class PairMap(KernelOp):
         self.formula, self.dtype = formula, dtype
 
     def __str__(self) -> str:
-        sinks = (f"{kind} to {kept or 'scalar'}" for _, kept, kind, *_ in self.formula[1])
-        return f"{type(self).__name__}{{{', '.join(sinks)}}}"
+        targets = (f"{kind} to {kept or 'scalar'}" for _, kept, kind, *_ in self.formula[1])
+        return f"{type(self).__name__}{{{', '.join(targets)}}}"
 
     def layout(self, inputs: Sequence[Variable]) -> Layout:
         return _layout(
@@ -47,13 +47,13 @@ class PairMap(KernelOp):
         packed = [int(np.diff(inputs[-1].data).sum())] if RUNS in layout.axes else []
         shapes = layout.output_shapes(static, *packed)
         outputs = [
-            pt.tensor(dtype=s.dtype, shape=n) for s, n in zip(layout.sinks, shapes, strict=True)
+            pt.tensor(dtype=s.dtype, shape=n) for s, n in zip(layout.targets, shapes, strict=True)
         ]
         return Apply(self, inputs, outputs)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         layout = self.layout(node.inputs)
-        outputs = zip(node.outputs, layout.sinks, strict=True)
+        outputs = zip(node.outputs, layout.targets, strict=True)
         return layout.output_shapes(
             shapes, *[x.type.shape[0] for x, s in outputs if s.kept == PACKED][:1]
         )
@@ -83,20 +83,22 @@ class PairPolynomial(PairMap):
 
     @property
     def gufunc_signature(self) -> str:
-        [sink] = terms.decode(self.formula)
-        found = sorted(term.payload for term in terms.leaves([sink.term]))
-        return ",".join(f"({','.join(part.axes)})" for part in found) + f"->({','.join(sink.kept)})"
+        [target] = terms.decode(self.formula)
+        found = sorted(term.payload for term in terms.leaves([target.term]))
+        return (
+            ",".join(f"({','.join(part.axes)})" for part in found) + f"->({','.join(target.kept)})"
+        )
 
     def polynomial(self, inputs: Sequence[Variable]) -> tuple[Term, list[Term], str]:
         """The summand, its leaves in the order of `inputs`, and the kept axes."""
         layout = self.layout(inputs)
-        [sink] = layout.sinks
+        [target] = layout.targets
         parts = [terms.leaf(Slot(x), axes) for x, axes in zip(inputs, layout.axes, strict=True)]
-        summand = sink.term.args[0] if sink.term.op == "feature_sum" else sink.term
+        summand = target.term.args[0] if target.term.op == "feature_sum" else target.term
         bound = terms.substituted(
             summand, lambda t: parts[t.payload.source] if t.op == "leaf" else None
         )
-        return bound, parts, sink.kept
+        return bound, parts, target.kept
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
         summand, parts, kept = self.polynomial(inputs)
@@ -149,9 +151,9 @@ def polynomial_sum(term: Term, kept: str, dtype: str) -> Variable:
     term = terms.substituted(term, numbered.get)
     if "k" not in kept:
         term = Term("feature_sum", term)
-    sink = Sink(term, kept, dtype=dtype if kept == "ij" else "float64")
+    target = Target(term, kept, dtype=dtype if kept == "ij" else "float64")
     inputs = [part.payload.source.variable.astype(dtype) for part in found]
-    return PairPolynomial(terms.encode([sink]), dtype)(*inputs).astype(dtype)
+    return PairPolynomial(terms.encode([target]), dtype)(*inputs).astype(dtype)
 
 
 def arranged(found: Leaf, axes: str) -> Variable:
@@ -161,18 +163,18 @@ def arranged(found: Leaf, axes: str) -> Variable:
 
 
 def fuse(
-    sinks: Sequence[Sink], dtype: str, lengths: dict[str, Any], runs: Variable | None
+    targets: Sequence[Target], dtype: str, lengths: dict[str, Any], runs: Variable | None
 ) -> list[Variable]:
-    """The results of sinks whose leaves are variables, from at most one node."""
+    """The results of targets whose leaves are variables, from at most one node."""
     ready = {
         s: arranged(s.term.payload, "ij")
-        for s in sinks
+        for s in targets
         if s.kept == "ij" and s.term.op == "leaf" and len(s.term.payload.axes) == 2
     }
-    todo = [sink for sink in dict.fromkeys(sinks) if sink not in ready]
+    todo = [target for target in dict.fromkeys(targets) if target not in ready]
     inputs: list[Variable] = []
     numbered: dict[Term, Term] = {}
-    for part in terms.leaves(sink.term for sink in todo):
+    for part in terms.leaves(target.term for target in todo):
         axes = "".join(sorted(part.payload.axes))
         x = arranged(part.payload, axes)
         known = [
@@ -182,11 +184,11 @@ def fuse(
             x = pt.specify_shape(x, known)
         numbered[part] = terms.leaf(len(inputs), axes)
         inputs.append(x if part.axes >= PAIR else x.astype(dtype))
-    if PACKED in (*(sink.kept for sink in todo), *(part.payload.axes for part in numbered)):
+    if PACKED in (*(target.kept for target in todo), *(part.payload.axes for part in numbered)):
         inputs.append(runs)
     if todo:
         formula = terms.encode(
             [s._replace(term=terms.substituted(s.term, numbered.get)) for s in todo]
         )
         ready |= zip(todo, PairMap(formula, dtype)(*inputs, return_list=True), strict=True)
-    return [ready[sink] for sink in sinks]
+    return [ready[target] for target in targets]

@@ -8,9 +8,9 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape
 
-from pytensor_fastpath.linear.factors import factorise
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.patterns import op_of, scalar_op_of, scalar_value
+from pytensor_fastpath.rewriting.factors import factorise
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, scalar_value
 
 
 def is_clip_at_zero(node: Apply) -> bool:

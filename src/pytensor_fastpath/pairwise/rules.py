@@ -1,7 +1,10 @@
 """Computations over all pairs run as fused loops, and `pm.gp` gets exact distances."""
 
+from collections.abc import Iterator
+
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import CAReduce, Elemwise
@@ -9,20 +12,20 @@ from pytensor.tensor.math import Dot
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise import costs, polarization
+from pytensor_fastpath.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
-from pytensor_fastpath.pairwise.opening import OPAQUE, literal_polynomial, opened
-from pytensor_fastpath.pairwise.operands import Operands, View, size_of
+from pytensor_fastpath.pairwise.inlining import OPAQUE, inlined, literal_polynomial
+from pytensor_fastpath.pairwise.operands import Formula, Operands, size_of
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
 from pytensor_fastpath.pairwise.terms import has_features
-from pytensor_fastpath.pairwise.views import Reading
-from pytensor_fastpath.patterns import op_name, scalar_op_of, static_bytes, varying_axes
-from pytensor_fastpath.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rule import Backend, Context, Stage, rule
-from pytensor_fastpath.stabilising import late_stabilisations
+from pytensor_fastpath.rewriting.patterns import op_name, scalar_op_of, static_bytes, varying_axes
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, graph_rule, rule
+from pytensor_fastpath.rewriting.stabilising import late_stabilisations
 
-_UNFOLDED = (Stage.MODEL, Stage.EARLY)
+_UNFOLDED = (Stage.MODEL, Stage.BEFORE_FOLDING)
 
 
 @rule("pairwise", tracks=[Elemwise], stages=_UNFOLDED)
@@ -52,13 +55,13 @@ def hold_constants(node: Apply, context: Context) -> Outcome:
     return Fired([node.op(*(Held()(x) if varying_axes(x) else x for x in node.inputs))])
 
 
-@rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.LATE])
+@rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.CANONICAL])
 def release_constants(node: Apply, context: Context) -> Outcome:
     """Undo the above. Nothing folds constants between here and `fuse_pairs`."""
     return Fired(node.inputs if isinstance(node.op, Held) else [Eye(node.op.dtype)(*node.inputs)])
 
 
-@rule("pairwise", tracks=[PairPolynomial], stages=[Stage.LATE])
+@rule("pairwise", tracks=[PairPolynomial], stages=[Stage.CANONICAL])
 def open_distances(node: Apply, context: Context) -> Outcome:
     """sqdist(x, y) -> ((x[:, None] - y[None]) ** 2).sum(-1), to be fused with what uses it"""
     if not context.runs("fuse_pairs"):
@@ -70,57 +73,67 @@ def open_distances(node: Apply, context: Context) -> Outcome:
     return Fired([literal_polynomial(node)])
 
 
-def _reading(context: Context) -> Reading:
-    operands = context.memo.setdefault(Operands, Operands())
-    packs = context.backend is not Backend.JAX  # which would compute the masked pairs too
-    if context.memo.get(Reading, (None, None))[0] != context.version:
-        context.memo[Reading] = context.version, Reading(context, operands, packs)
-    return context.memo[Reading][1]
-
-
-def _is_large(view: View) -> bool:
-    size = size_of(view, "".join(view.lengths))
+def _is_large(formula: Formula) -> bool:
+    size = size_of(formula, "".join(formula.lengths))
     return size is None or size >= costs.MIN_WORK
 
 
-def _open_any(reading: Reading, context: Context) -> Fired | None:
-    for node in reading.order:
+def _inline_any(pairs: PairAnalysis, context: Context) -> Fired | None:
+    for node in pairs.order:
         if not isinstance(node.op, OPAQUE):
             continue
-        views = filter(None, map(reading.candidates.get, node.inputs))
-        wanted = any(_is_large(view) or has_features(view.term) for view in views)
-        if wanted and (new := opened(node, reading.candidates.get, context)):
+        formulas = filter(None, map(pairs.candidates.get, node.inputs))
+        wanted = any(_is_large(formula) or has_features(formula.term) for formula in formulas)
+        if wanted and (new := inlined(node, pairs.candidates.get, context)):
             return Fired(list(new.values()), replaces=list(new))
     return None
 
 
-@rule("pairwise", tracks=[Elemwise, CAReduce, Dot], stages=[Stage.FUSION], repeats=True)
-def fuse_pairs(node: Apply, context: Context) -> Outcome:
+@graph_rule("pairwise", Stage.BEFORE_BLAS)
+def fuse_pairs(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """f(x[:, None], y[None]).sum(axis) -> a loop over tiles, which stores no more than it must"""
-    out = node.outputs[0]
-    if len(varying_axes(out)) < 2:
-        return None
-    is_new = context.memo.get(Reading, (None,))[0] != context.version
-    reading = _reading(context)
-    if is_new and (fired := _open_any(reading, context)):
-        return fired
-    if client := reading.needed_whole.get(out):
+    operands, version = Operands(), -1
+    packs = context.backend is not Backend.JAX  # which would compute the masked pairs too
+    refusals: list[tuple[Variable, Declined]] = []
+    while version != context.version and (sites := _matrices(context.fgraph)):
+        version, refusals = context.version, []
+        pairs = PairAnalysis(context, operands, packs)
+        if fired := _inline_any(pairs, context):
+            yield sites[0], fired
+        for site in sites:
+            if context.version != version:
+                break
+            outcome = _fused(site, pairs, context)
+            if isinstance(outcome, Fired):
+                yield site, outcome
+            elif outcome:
+                refusals.append((site, outcome))
+    yield from (refusal for refusal in refusals if refusal[0] in context.fgraph.variables)
+
+
+def _matrices(fgraph: FunctionGraph) -> list[Variable]:
+    nodes = (node for node in fgraph.toposort() if isinstance(node.op, Elemwise | CAReduce | Dot))
+    return [x for x, *rest in (n.outputs for n in nodes) if not rest and len(varying_axes(x)) > 1]
+
+
+def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
+    if client := pairs.needed_whole.get(out):
         user = f"{op_name(client.op)} needs it whole"
         return Declined(
             f"an array of all pairs and features is built: {user}",
             "sum over the features first, or index the points before subtracting them",
             [out],
         )
-    if out not in reading.views or out in reading.judged:
+    if out not in pairs.formulas or out in pairs.judged:
         return None
-    region = Region(reading, out)
-    reading.judged.update(region.members)
-    if not region.exits or not (verdict := _gains(region, context.backend)):
+    region = Region(pairs, out)
+    pairs.judged.update(region.members)
+    if not region.live_outs or not (verdict := _gains(region, context.backend)):
         return None
     largest = max(region.members, key=lambda x: (len(varying_axes(x)), static_bytes(x) or 0))
     if isinstance(verdict, Declined):
         return Declined(verdict.reason, verdict.remedy, [largest])
-    latest_first = sorted(region.members, key=lambda x: -reading.places[x.owner])
+    latest_first = sorted(region.members, key=lambda x: -pairs.places[x.owner])
     # The loop's operands are reshaped, which would keep stock from joining `exp(a) * exp(b)` there.
     above = (x for x in ancestors(latest_first) if x not in region.members)
     products = [x for x in above if isinstance(scalar_op_of(x), ps.Mul)]
@@ -130,11 +143,11 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
     ):
         return Fired(list(stable.values()), replaces=list(stable))
     new = region.replacements(is_native=context.backend is not Backend.JAX)
-    stored = [exit.variable for exit in region.exits if exit.is_stored]
-    passes = len({exit.level for exit in region.exits})
+    stored = [live_out.variable for live_out in region.live_outs if live_out.is_stored]
+    passes = len({live_out.level for live_out in region.live_outs})
     message = f"all pairs are visited in {passes} vectorised loop{'s' * (passes > 1)}, "
     if stored:
-        users = {op_name(c.op) for x in stored for c in reading.stored(x)}
+        users = {op_name(c.op) for x in stored for c in pairs.stored(x)}
         message += f"and a matrix is stored for {', '.join(sorted(users))}"
     else:
         message += "and no matrix is stored"
@@ -145,7 +158,7 @@ def fuse_pairs(node: Apply, context: Context) -> Outcome:
 
 def _known_size(region: Region, axes: str) -> int:
     """From whichever variable's type gives it. An unknown one is taken to be huge."""
-    sizes = (size_of(view, axes) for view in region.views)
+    sizes = (size_of(formula, axes) for formula in region.formulas)
     return max((size for size in sizes if size is not None), default=costs.HUGE)
 
 

@@ -140,7 +140,7 @@ def transposed(root: Term) -> Term:
     return substituted(root, swap)
 
 
-class Sink(NamedTuple):
+class Target(NamedTuple):
     """One result: a term, reduced over the axes that are not kept."""
 
     term: Term
@@ -157,20 +157,20 @@ class Sink(NamedTuple):
 IDENTITIES = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
-def encode(sinks: Sequence[Sink]) -> tuple[Any, ...]:
-    """The sinks in plain tuples, which compare, hash and pickle without recursion."""
-    places = {term: n for n, term in enumerate(walk(sink.term for sink in sinks))}
+def encode(targets: Sequence[Target]) -> tuple[Any, ...]:
+    """The targets in plain tuples, which compare, hash and pickle without recursion."""
+    places = {term: n for n, term in enumerate(walk(target.term for target in targets))}
     steps = tuple(
         (t.op, tuple(map(places.get, t.args)), t.payload[:2] if t.op == "leaf" else t.payload)
         for t in places
     )
-    return steps, tuple((places[sink.term], *sink[1:]) for sink in sinks)
+    return steps, tuple((places[target.term], *target[1:]) for target in targets)
 
 
-def decode(formula: tuple[Any, ...]) -> list[Sink]:
-    steps, sinks = formula
+def decode(formula: tuple[Any, ...]) -> list[Target]:
+    steps, targets = formula
     terms: list[Term] = []
     for op, args, payload in steps:
         known = Leaf(*payload) if op == "leaf" else payload
         terms.append(Term(op, *(terms[n] for n in args), payload=known))
-    return [Sink(terms[place], *rest) for place, *rest in sinks]
+    return [Target(terms[place], *rest) for place, *rest in targets]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pytensor_fastpath.linear import costs as linear_costs
 from pytensor_fastpath.products import costs
 
 Array = np.ndarray[Any, Any]
@@ -54,7 +55,7 @@ class Plan:
                 arrays += [part.indptr, part.indices, part.data]
         return sum(array.nbytes for array in arrays if array is not None)
 
-    def cost(self, prices: costs.Prices) -> float:
+    def cost(self, prices: linear_costs.Prices) -> float:
         """The time of a product, in units of one entry of a dense matrix."""
         rows = self.shape[0]
         total: float = self.dense.size + rows * (self.offsets is not None)
@@ -172,7 +173,7 @@ def _pack(row: Array, column: Array, weights: Array | None, n: int, k: int) -> L
     values = np.ones(row.size, "int8") if weights is None else weights
     matrix = sparse.csr_array((values, (row, column)), (n, k))
     counts = np.diff(matrix.indptr)
-    width, prices = int(counts.max()), costs.NATIVE_VECTOR
+    width, prices = int(counts.max()), linear_costs.NATIVE_VECTOR
     if (
         width > costs.MAX_LAYERS
         or prices.layer * n * width > prices.entry * row.size + prices.row * n

@@ -9,10 +9,16 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.linear.one_hot import Encoding, OneHot, as_encoding
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.patterns import op_of, scalar_op_of, scalar_value, unshuffled, varying_axes
-from pytensor_fastpath.products.one_hot import Encoding, OneHot, as_encoding
+from pytensor_fastpath.rewriting.patterns import (
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    unshuffled,
+    varying_axes,
+)
 
 
 def _batched_encoding(x: Variable) -> Encoding | None:

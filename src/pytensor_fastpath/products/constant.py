@@ -8,12 +8,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.linear import costs as linear_costs
 from pytensor_fastpath.linear.operand import Dense, Operand, Use
-from pytensor_fastpath.patterns import along
-from pytensor_fastpath.products import costs
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.products.analysis import Array, Layers, Plan, analyse, usual_values
-from pytensor_fastpath.products.ops import Gather, ScatterAdd, SparseDot
-from pytensor_fastpath.remarks import Declined
+from pytensor_fastpath.products.ops import SparseDot
+from pytensor_fastpath.rewriting.patterns import along
+from pytensor_fastpath.rewriting.remarks import Declined
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 
 def _plan(values: Array, use: Use) -> Plan | None:
-    tiny = values.size < costs.TINY_MATRIX
+    tiny = values.size < linear_costs.TINY_MATRIX
     entries_only = use.binary_only or use.skips_zeros or use.dtype not in FLOATS or tiny
     return use.context.analysed(analyse, values, entries_only)
 
@@ -144,11 +145,11 @@ def _is_faster(plan: Plan, use: Use) -> bool:
     size = plan.shape[0] * plan.shape[1]
     if use.dtype not in FLOATS:
         return True  # stock has no BLAS for integers, and on Numba rounds them through floats
-    if size < costs.TINY_MATRIX:
+    if size < linear_costs.TINY_MATRIX:
         # Stock would index by a pure one-hot matrix, but loses the length check as it does.
         labels = plan.units.labels if isinstance(plan.units, Layers) else None
         return labels is not None and plan.is_binary and _is_pure(labels, plan.shape[1])
-    return plan.cost(costs.prices(use.context.backend, use.vectors)) < size
+    return plan.cost(linear_costs.prices(use.context.backend, use.vectors)) < size
 
 
 def _refusal(values: Array, plan: Plan, use: Use) -> Declined:

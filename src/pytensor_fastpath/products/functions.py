@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.dtypes import INTEGERS, require_numbers
-from pytensor_fastpath.products.ops import Gather, ScatterAdd, WrapLabels
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
 def gather(x: Any, labels: Any, axis: int = 0) -> Variable:

@@ -27,7 +27,7 @@ from pytensor_fastpath.backends.vectors import (
     splat,
     store,
 )
-from pytensor_fastpath.products.kernels import MISMATCH, narrowed
+from pytensor_fastpath.primitives.labels.kernels import MISMATCH, narrowed
 
 # Entries of a boolean row that are skipped at once if all are false.
 CHUNK = 64

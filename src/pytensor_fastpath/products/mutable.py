@@ -10,14 +10,15 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.variable import TensorConstant
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.linear import costs as linear_costs
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import op_of, scalar_op_of, squeezed, static_bytes
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import background_share
 from pytensor_fastpath.products.constant import as_sparse_constant
 from pytensor_fastpath.products.ops import MaskDot
-from pytensor_fastpath.remarks import Declined
-from pytensor_fastpath.rule import Backend
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, squeezed, static_bytes
+from pytensor_fastpath.rewriting.remarks import Declined
+from pytensor_fastpath.rewriting.rule import Backend
 
 _WORTH_A_REMARK = 0.85
 
@@ -62,7 +63,7 @@ def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
     if not isinstance(matrix, SharedVariable):
         return None
     values = np.squeeze(matrix.get_value(borrow=True))
-    if values.ndim != 2 or values.size < costs.TINY_MATRIX:
+    if values.ndim != 2 or values.size < linear_costs.TINY_MATRIX:
         return None
     if background_share(values, zero=False) < _WORTH_A_REMARK:
         return None

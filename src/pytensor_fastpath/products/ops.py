@@ -1,4 +1,4 @@
-"""Gather, scatter-add, sparse and boolean products: types, gradients and NumPy references."""
+"""Sparse and boolean products: types, gradients and NumPy references."""
 
 from collections.abc import Sequence
 from math import prod
@@ -6,155 +6,13 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.replace import _vectorize_node
-from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
-from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.backends.specialise import Program, specialise
-from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.linear.op import LinearMap
-from pytensor_fastpath.patterns import scalar_value
+from pytensor_fastpath.backends.specialise import Program
+from pytensor_fastpath.primitives.labels.ops import sparse_product
+from pytensor_fastpath.primitives.linear_map import LinearMap
 from pytensor_fastpath.products import kernels, mask_kernels
-
-
-def _multiply(matrix: Any, x: Any, axis: int) -> Any:
-    """The reference for every product: a SciPy sparse matrix times `x` along `axis`."""
-    if x.shape[axis] != matrix.shape[1]:
-        raise ValueError(kernels.MISMATCH)
-    wide = wide_dtype(x.dtype)
-    moved = np.moveaxis(x, axis, 0)
-    columns = moved.reshape(len(moved), int(np.prod(moved.shape[1:]))).astype(wide)
-    product = (matrix.astype(wide) @ columns).reshape(matrix.shape[0], *moved.shape[1:])
-    return np.moveaxis(product, 0, axis).astype(x.dtype, order="C")
-
-
-class WrapLabels(KernelOp):
-    """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
-
-    JAX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of range, so
-    that it is dropped, as `x.at[i]` does.
-    """
-
-    __props__ = ("clamps",)
-
-    def __init__(self, clamps: bool) -> None:
-        self.clamps = clamps
-
-    def make_node(self, labels: Variable, size: Variable | int) -> Apply:
-        out = pt.tensor(dtype="int64", shape=labels.type.shape)
-        return Apply(self, [labels, pt.as_tensor(size).astype("int64")], [out])
-
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        labels, size = inputs[0], int(inputs[1])
-        if labels.size and not -size <= int(labels.min()) <= int(labels.max()) < size:
-            raise IndexError(kernels.BAD_LABEL)
-        outputs[0][0] = np.asarray(labels.astype("int64") + size * (labels < 0))
-
-    def program(self, node: Apply) -> Program:
-        return specialise(kernels.wrap_labels)
-
-    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
-        return [shapes[0]]
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False], [False]]
-
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        return [DisconnectedType()(), DisconnectedType()()]
-
-    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
-        return [DisconnectedType()()]
-
-
-@_vectorize_node.register(WrapLabels)
-def _vectorize_labels(op: WrapLabels, node: Apply, labels: Variable, size: Variable) -> Apply:
-    if size.ndim:
-        return vectorize_node_fallback(op, node, labels, size)
-    return op.make_node(labels, size)
-
-
-class _LabelMap(LinearMap):
-    """Inputs: x, labels, size and, optionally, weights shaped like the labels.
-
-    They encode a matrix of `size` columns, whose row i holds weights[i], or ones, in the columns
-    labels[i]. A label outside range(size) stands for no entry.
-    """
-
-    __props__ = ("axis", "size")
-
-    def __init__(self, axis: int, size: int | None = None) -> None:
-        super().__init__(axis)
-        self.size = size  # the size input, if constant: a `Blockwise` hides that from its core
-
-    def _static_rows(self, labels: Variable) -> int | None:
-        raise NotImplementedError
-
-    def make_node(self, x: Any, labels: Any, size: Any, *weights: Any) -> Apply:
-        x, labels = pt.as_tensor(x), pt.as_tensor(labels)
-        if labels.ndim == 0 or labels.type.shape[1:] in ((None,), (0,)) or labels.ndim > 2:
-            raise TypeError("labels must be a vector, or a matrix of known width")
-        if any(w.type.shape != labels.type.shape or None in w.type.shape for w in weights):
-            raise TypeError("weights must have the labels' shape, known at compile time")
-        size = pt.as_tensor(size).astype("int64")
-        known = scalar_value(size) if self.size is None else self.size
-        if known is not None and known < 0:
-            raise ValueError(kernels.NEGATIVE_SIZE)
-        op = self if known == self.size else type(self)(self.axis, known)
-        inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
-        return op._node(inputs, op._static_rows(labels))
-
-    def _label_program(self, kernel: Any, node: Apply) -> Program:
-        layers = (*node.inputs[1].type.shape, 1)[1]
-        return self._specialise(kernel, node, layers=layers, weighted=len(node.inputs) == 4)
-
-    @staticmethod
-    def _matrix(labels: Any, size: Any, weights: Any = None) -> Any:
-        if size < 0:
-            raise ValueError(kernels.NEGATIVE_SIZE)
-        valid = np.nonzero((labels >= 0) & (labels < size))
-        values = np.ones(len(valid[0]), "int8") if weights is None else weights[valid]
-        return sparse.csr_array((values, (valid[0], labels[valid])), (len(labels), int(size)))
-
-
-class Gather(_LabelMap):
-    """The labels' matrix times x: `x[labels]` along `axis`, summed over a row's labels."""
-
-    def _static_rows(self, labels: Variable) -> int | None:
-        return labels.type.shape[0]
-
-    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
-        return shapes[1][0]
-
-    def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return ScatterAdd(self.axis, self.size)(x, *structure)
-
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _multiply(self._matrix(*inputs[1:]), inputs[0], self.axis)
-
-    def program(self, node: Apply) -> Program:
-        return self._label_program(kernels.gather, node)
-
-
-class ScatterAdd(_LabelMap):
-    """The transpose of `Gather`: sums of x by label along `axis`."""
-
-    def _static_rows(self, labels: Variable) -> int | None:
-        return self.size
-
-    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
-        return node.inputs[2]
-
-    def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return Gather(self.axis, self.size)(x, *structure)
-
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _multiply(self._matrix(*inputs[1:]).T, inputs[0], self.axis)
-
-    def program(self, node: Apply) -> Program:
-        return self._label_program(kernels.scatter_add, node)
 
 
 class SparseDot(LinearMap):
@@ -186,7 +44,7 @@ class SparseDot(LinearMap):
         return self.apply(self.matrix(*(part.data for part in structure)).T, x)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _multiply(self.matrix(*inputs[1:]), inputs[0], self.axis)
+        outputs[0][0] = sparse_product(self.matrix(*inputs[1:]), inputs[0], self.axis)
 
     def program(self, node: Apply) -> Program:
         return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
@@ -207,7 +65,7 @@ class MaskDot(LinearMap):
         return self(x, structure[0].T)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _multiply(sparse.csr_array(inputs[1]), inputs[0], self.axis)
+        outputs[0][0] = sparse_product(sparse.csr_array(inputs[1]), inputs[0], self.axis)
 
     def program(self, node: Apply) -> Program:
         others = node.inputs[0].type.shape[:-1]

@@ -6,14 +6,14 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.patterns import scalar_value
-from pytensor_fastpath.remarks import Fired, Outcome
-from pytensor_fastpath.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewriting.patterns import scalar_value
+from pytensor_fastpath.rewriting.remarks import Fired, Outcome
+from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewriting.walks import Walk, each
 from pytensor_fastpath.strides.ops import FORMS, StrideGuard, form_of
-from pytensor_fastpath.walks import Walk, each
 
 
-@rule("strides", tracks=list(FORMS), stages=[Stage.FINAL])
+@rule("strides", tracks=list(FORMS), stages=[Stage.AFTER_INPLACE])
 def guard_strides(node: Apply, context: Context) -> Outcome:
     """a[::-1] @ b -> (a @ b)[::-1], and likewise on any axis, decided by the strides at run time"""
     if not _stock_is_slow(node, context.backend):

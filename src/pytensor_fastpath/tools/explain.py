@@ -12,9 +12,10 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import explicit_graph_inputs
 
-from pytensor_fastpath import compat, remarks
+from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
-from pytensor_fastpath.remarks import LargeArray, Remark
+from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewriting.remarks import LargeArray, Remark
 from pytensor_fastpath.tools.targets import (
     as_variables,
     is_model,

@@ -10,8 +10,9 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pytensor_fastpath import remarks, switch
+from pytensor_fastpath import switch
 from pytensor_fastpath.hosts.runs import fixable_data
+from pytensor_fastpath.rewriting import remarks
 from pytensor_fastpath.tools.explain import explain
 from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
 

@@ -17,8 +17,8 @@ from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath.hosts.runs import data_for_a_run, running
-from pytensor_fastpath.origins import joined_from
-from pytensor_fastpath.patterns import is_ours, op_name
+from pytensor_fastpath.rewriting.origins import joined_from
+from pytensor_fastpath.rewriting.patterns import is_ours, op_name
 
 
 def is_model(target: Any) -> bool:

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import Alloc
 
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.patterns import op_of, scalar_op_of, scalar_value, varying_axes
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, scalar_value, varying_axes
 
 # Flattening repeats shared subexpressions, which could otherwise take exponential time.
 _MAX_DEPTH = 6

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
-from pytensor_fastpath.origins import nearest_names, user_line
+from pytensor_fastpath.rewriting.origins import nearest_names, user_line
 
 Shape = tuple[int | None, ...]
 

@@ -12,8 +12,8 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.linear.op import LinearMap
-from pytensor_fastpath.relations import costs, kernels, levels
+from pytensor_fastpath.primitives.linear_map import LinearMap
+from pytensor_fastpath.primitives.relations import costs, kernels, levels
 
 # The comparison with its sides exchanged.
 CONVERSE = {"eq": "eq", "ge": "le", "le": "ge", "gt": "lt", "lt": "gt"}

@@ -13,7 +13,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from pytensor_fastpath.patterns import op_of, rebound, scalar_op_of
+from pytensor_fastpath.rewriting.patterns import op_of, rebound, scalar_op_of
 
 # Every formula that stock makes stable holds one of these.
 _EXPONENTIALS = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)

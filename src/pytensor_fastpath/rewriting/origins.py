@@ -15,10 +15,10 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.patterns import op_of, scalar_value
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_value
 
 _LIBRARIES = (
-    str(Path(__file__).parent),
+    str(Path(__file__).parents[1]),
     *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
 )
 _MOST_NAMES, _MOST_VISITS = 3, 300

@@ -7,11 +7,16 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.linear.operand import Operand
-from pytensor_fastpath.patterns import shape_of, static_bytes
-from pytensor_fastpath.relations import costs
-from pytensor_fastpath.relations.ops import CONVERSE, RelationCount, RelationProduct, exchanged
-from pytensor_fastpath.remarks import Fired, Outcome
-from pytensor_fastpath.rule import Context
+from pytensor_fastpath.primitives.relations import costs
+from pytensor_fastpath.primitives.relations.ops import (
+    CONVERSE,
+    RelationCount,
+    RelationProduct,
+    exchanged,
+)
+from pytensor_fastpath.rewriting.patterns import shape_of, static_bytes
+from pytensor_fastpath.rewriting.remarks import Fired, Outcome
+from pytensor_fastpath.rewriting.rule import Context
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.pairwise.operands import View
+from pytensor_fastpath.pairwise.operands import Formula
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import PACKED, Term, walk
-from pytensor_fastpath.rule import Context
+from pytensor_fastpath.rewriting.rule import Context
 
 OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Blockwise, Shape, Shape_i)
 
@@ -50,13 +50,13 @@ def literal_polynomial(node: Apply) -> Variable:
     return values[summand].sum(summed).astype(node.outputs[0].dtype)
 
 
-def opened(
-    node: Apply, view_of: Callable[[Variable], View | None], context: Context
+def inlined(
+    node: Apply, formula_of: Callable[[Variable], Formula | None], context: Context
 ) -> dict[Variable, Variable]:
     """Replacements for the node's gradients and then for its outputs, if there are any."""
     op, [x, *_], out = node.op, node.inputs, node.outputs[0]
     if isinstance(op, Shape | Shape_i):
-        return _shape(node, view_of(x))
+        return _shape(node, formula_of(x))
     if isinstance(op, compat.SOFTMAX_GRADIENT):
         weighted = x * node.inputs[1]
         return {out: weighted - weighted.sum(node.op.axis, keepdims=True) * node.inputs[1]}
@@ -71,11 +71,11 @@ def opened(
     return {}
 
 
-def _shape(node: Apply, view: View | None) -> dict[Variable, Variable]:
-    if view is None or PACKED in view.roles:
+def _shape(node: Apply, formula: Formula | None) -> dict[Variable, Variable]:
+    if formula is None or PACKED in formula.roles:
         return {}
     lengths = [
-        pt.as_tensor(view.lengths[role] if role else 1).astype("int64") for role in view.roles
+        pt.as_tensor(formula.lengths[role] if role else 1).astype("int64") for role in formula.roles
     ]
     return {
         node.outputs[0]: lengths[node.op.i] if isinstance(node.op, Shape_i) else pt.stack(lengths)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.products import jax_forms as products  # whole, as it may still be loading
-from pytensor_fastpath.relations import costs, levels
-from pytensor_fastpath.relations.ops import RelationCount, RelationProduct, check_lengths
+from pytensor_fastpath.primitives.labels import jax_forms as labels  # whole, as it may be loading
+from pytensor_fastpath.primitives.relations import costs, levels
+from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct, check_lengths
 
 
 def _mask_if_small(comparison: str, keys: Sequence[Any]) -> Any:
@@ -27,12 +27,10 @@ def _by_levels(comparison: str, keys: Sequence[Any], x: Any, axis: int) -> Any:
     size = min(len(rows), len(columns)) + 1
 
     def apply(x: Any, copies: int) -> Any:
-        by_level = products.add_by_label(x, columns, size, copies)
-        return products.take_by_label(
-            levels.running_totals(jnp, comparison, by_level), rows, copies
-        )
+        by_level = labels.add_by_label(x, columns, size, copies)
+        return labels.take_by_label(levels.running_totals(jnp, comparison, by_level), rows, copies)
 
-    return products.accurately(apply, x, axis, max(len(rows), len(columns)), size)
+    return labels.accurately(apply, x, axis, max(len(rows), len(columns)), size)
 
 
 @jax_funcify.register(RelationProduct)

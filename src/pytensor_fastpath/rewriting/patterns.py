@@ -16,7 +16,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pytensor_fastpath.walks import Walk
+from pytensor_fastpath.rewriting.walks import Walk
 
 REVERSED = slice(None, None, -1)
 _USUAL_TAGS = {"fast_run", "fast_compile", "py_only", "numba", "jax", "fastpath_forced"}
@@ -33,7 +33,7 @@ def op_name(op: Any) -> str:
 
 
 def is_ours(op: Any) -> bool:
-    return type(getattr(op, "core_op", op)).__module__.startswith(f"{__package__}.")
+    return type(getattr(op, "core_op", op)).__module__.startswith("pytensor_fastpath.")
 
 
 def scalar_op_of(x: Variable) -> Any:

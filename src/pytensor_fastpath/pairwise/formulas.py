@@ -21,9 +21,9 @@ from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.pairwise import analysis, costs, scalars
 from pytensor_fastpath.pairwise.algebra import feature_sum
 from pytensor_fastpath.pairwise.operands import (
+    Formula,
     Operands,
     Roles,
-    View,
     merged,
     size_of,
     spanned_axes,
@@ -42,9 +42,9 @@ from pytensor_fastpath.pairwise.terms import (
     times,
     where,
 )
-from pytensor_fastpath.patterns import is_zeros, scalar_value, varying_axes
-from pytensor_fastpath.rule import Context
-from pytensor_fastpath.walks import Walk, each, walked
+from pytensor_fastpath.rewriting.patterns import is_zeros, scalar_value, varying_axes
+from pytensor_fastpath.rewriting.rule import Context
+from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 _DTYPES = (*NUMBERS, "bool")
 # A deeper formula is cut there. It would take longer to compile as a kernel than in stock.
@@ -56,12 +56,12 @@ _REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
 class Reduction:
     """A variable as a formula reduced over the roles that it lacks."""
 
-    view: View  # with the roles of the result
+    formula: Formula  # with the roles of the result
     kind: str
     needs_pairs: bool = False
 
 
-class Reading:
+class PairAnalysis:
     """All formulas over pairs in one graph."""
 
     def __init__(self, context: Context, operands: Operands, packs: bool) -> None:
@@ -75,7 +75,7 @@ class Reading:
         self._used: list[Variable] = []  # by the node being read
         self._literal: set[Variable] = set()
         again = self._read()
-        self.candidates = self.views  # before any array of three axes turned out to be needed
+        self.candidates = self.formulas  # before any array of three axes turned out to be needed
         while again:
             again = self._read()
 
@@ -87,7 +87,7 @@ class Reading:
 
     def _read(self) -> bool:
         """Returns whether to read again, as an array of three axes turned out to be needed."""
-        self.views: dict[Variable, View] = {}
+        self.formulas: dict[Variable, Formula] = {}
         self.reductions: dict[Variable, Reduction] = {}
         self.absorbed: dict[Apply, list[Variable]] = {}  # the inputs that a node reads as formulas
         for node in self.order:
@@ -95,15 +95,17 @@ class Reading:
                 continue
             [out], self._used = node.outputs, []
             found = None if out in self._literal else self._lift(node)
-            if isinstance(found, View) and found.term.depth > _MAX_DEPTH:
+            if isinstance(found, Formula) and found.term.depth > _MAX_DEPTH:
                 continue
-            if isinstance(found, View):
-                self.views[out] = self._rounded(found, out)
+            if isinstance(found, Formula):
+                self.formulas[out] = self._rounded(found, out)
             elif found:
                 self.reductions[out] = found
             if found:
                 self.absorbed[node] = self._used
-        needed = [x for x, view in self.views.items() if len(view.axes) == 3 and self.stored(x)]
+        needed = [
+            x for x, formula in self.formulas.items() if len(formula.axes) == 3 and self.stored(x)
+        ]
         self.needed_whole |= {x: self.stored(x)[0] for x in needed if not self._literal}
         for x in needed:
             if x in self._literal:
@@ -112,11 +114,11 @@ class Reading:
             needed += [
                 y
                 for y in x.owner.inputs
-                if len(varying_axes(y)) == 3 and y in self.views and y not in self._literal
+                if len(varying_axes(y)) == 3 and y in self.formulas and y not in self._literal
             ]
         return bool(needed)
 
-    def _lift(self, node: Apply) -> View | Reduction | None:
+    def _lift(self, node: Apply) -> Formula | Reduction | None:
         op = node.op
         if isinstance(op, Elemwise):
             return self._elemwise(node)
@@ -126,28 +128,28 @@ class Reading:
             return self._eye(node)
         if isinstance(op, AdvancedIncSubtensor):
             return self._scattered(node)
-        if not node.inputs or (view := self.views.get(node.inputs[0])) is None:
+        if not node.inputs or (formula := self.formulas.get(node.inputs[0])) is None:
             return None
         self._used.append(node.inputs[0])
         if isinstance(op, DimShuffle):
             return replace(
-                view, roles=tuple(None if d == "x" else view.roles[d] for d in op.new_order)
+                formula, roles=tuple(None if d == "x" else formula.roles[d] for d in op.new_order)
             )
         if isinstance(op, SpecifyShape | Alloc):
-            return self._shaped(node, view)
+            return self._shaped(node, formula)
         if isinstance(op, compat.INDEX_READS):
-            return self._indexed(node, view)
-        return self._reduced(node, view) if type(op) in _REDUCTIONS else None
+            return self._indexed(node, formula)
+        return self._reduced(node, formula) if type(op) in _REDUCTIONS else None
 
-    def _rounded(self, view: View, x: Variable) -> View:
+    def _rounded(self, formula: Formula, x: Variable) -> Formula:
         """Among float64 values, a float32 one must be rounded before it is compared."""
-        if x.dtype != "float32" or view.term.op == "single":
-            return view
+        if x.dtype != "float32" or formula.term.op == "single":
+            return formula
         if any(_compares(client, self.fgraph) for client, _ in self.fgraph.clients[x]):
-            return replace(view, term=Term("single", view.term))
-        return view
+            return replace(formula, term=Term("single", formula.term))
+        return formula
 
-    def _elemwise(self, node: Apply) -> View | None:
+    def _elemwise(self, node: Apply) -> Formula | None:
         op, [out] = node.op.scalar_op, node.outputs
         if not all(x.dtype in _DTYPES for x in node.inputs):
             return None
@@ -163,18 +165,18 @@ class Reading:
             return self._wide_integers(op, args, roles)
         if (term := scalars.as_term(op, terms, out.dtype)) is None:
             return None
-        view = _combined(term, roles, args, known)
-        if not set(view.axes) <= {PACKED, *view.lengths}:
+        formula = _combined(term, roles, args, known)
+        if not set(formula.axes) <= {PACKED, *formula.lengths}:
             return None  # an operand has since turned out to have length one
-        return None if self._is_better_folded(view) else view
+        return None if self._is_better_folded(formula) else formula
 
     def _roles(self, node: Apply) -> Roles | None:
         axes = varying_axes(node.outputs[0])
-        views = [self.views[x] for x in node.inputs if x in self.views]
-        if not views and len(axes) not in (2, 3):
+        formulas = [self.formulas[x] for x in node.inputs if x in self.formulas]
+        if not formulas and len(axes) not in (2, 3):
             return None
         spans = [spanned_axes(x) for x in node.inputs]
-        main = max(views, key=_precedence, default=None)
+        main = max(formulas, key=_precedence, default=None)
         matrices = {span for span in spans if len(span) == 2}
         # Points less points, where one set happens to be an outer product itself.
         anew = len(axes) == 3 and len(matrices) > 1 and max(map(len, spans)) < 3
@@ -202,23 +204,23 @@ class Reading:
             for d in range(node.outputs[0].ndim)
         )
 
-    def _operands(self, inputs: Iterable[Variable], roles: Roles) -> list[View] | None:
-        args: list[View] = []
+    def _operands(self, inputs: Iterable[Variable], roles: Roles) -> list[Formula] | None:
+        args: list[Formula] = []
         inputs = list(inputs)
-        runs = _first_runs(self.views[x] for x in inputs if x in self.views)
+        runs = _first_runs(self.formulas[x] for x in inputs if x in self.formulas)
         for x in inputs:
             wanted = tuple(None if n == 1 else r for r, n in zip(roles, x.type.shape, strict=True))
-            view = self.views.get(x)
-            if view and view.roles != wanted and view.runs is None:
-                view = view.T
-            if view and view.roles == wanted and view.runs in (None, runs):
+            formula = self.formulas.get(x)
+            if formula and formula.roles != wanted and formula.runs is None:
+                formula = formula.T
+            if formula and formula.roles == wanted and formula.runs in (None, runs):
                 self._used.append(x)
-            elif (view := self.operands.view(x, wanted)) is None:
+            elif (formula := self.operands.formula(x, wanted)) is None:
                 return None
-            args.append(view)
+            args.append(formula)
         return args
 
-    def _wide_integers(self, op: Any, args: list[View], roles: Roles) -> View | None:
+    def _wide_integers(self, op: Any, args: list[Formula], roles: Roles) -> Formula | None:
         """Compare 64-bit integers by their halves, which floats hold exactly."""
         if not isinstance(op, ps.LogicalComparison) or any(a.term.op != "leaf" for a in args):
             return None
@@ -230,27 +232,27 @@ class Reading:
         term = scalars.as_term(op, [Term("add", high, low), constant(0)], "bool")
         return None if term is None else _combined(term, roles, args, (0, 1))
 
-    def _is_better_folded(self, view: View) -> bool:
-        """Whether it is a constant that is dear to compute, and of a size that can be stored."""
-        if view.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
+    def _is_better_folded(self, formula: Formula) -> bool:
+        """Whether it is an expensive constant of a size that can be stored."""
+        if formula.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
             return False
-        size = size_of(view, "".join(view.lengths))
-        known = walked(_is_constant, view.term, known=self._constant_terms)
+        size = size_of(formula, "".join(formula.lengths))
+        known = walked(_is_constant, formula.term, known=self._constant_terms)
         return known and size is not None and size < costs.HUGE
 
-    def _reduced(self, node: Apply, view: View) -> View | Reduction | None:
+    def _reduced(self, node: Apply, formula: Formula) -> Formula | Reduction | None:
         [x], [out], kind = node.inputs, node.outputs, _REDUCTIONS[type(node.op)]
         axes = range(x.ndim) if node.op.axis is None else node.op.axis
-        roles = tuple(role for axis, role in enumerate(view.roles) if axis not in axes)
-        gone, term = {view.roles[axis] for axis in axes}, as_number(view.term)
-        if out.dtype not in FLOATS and view.range != (0, 1):
+        roles = tuple(role for axis, role in enumerate(formula.roles) if axis not in axes)
+        gone, term = {formula.roles[axis] for axis in axes}, as_number(formula.term)
+        if out.dtype not in FLOATS and formula.range != (0, 1):
             return None
         if kind == "sum" and out.dtype not in (*FLOATS, "int64", "uint64"):
             return None
         needs_pairs = isinstance(node.op, Max | Min) and not getattr(node.op, "initial", False)
-        result = replace(view, roles=roles)
+        result = replace(formula, roles=roles)
         if "k" in gone:
-            term = spanning(term, view, "k")
+            term = spanning(term, formula, "k")
             if kind != "sum" and not (needs_pairs and kind == "max"):
                 return None
             term = feature_sum(term) if kind == "sum" else Term("feature_max", term)
@@ -258,9 +260,11 @@ class Reading:
             if self._is_better_folded(result):
                 return None
             counts = (
-                (0, size_of(view, "k") or 2**40) if view.range and kind == "sum" else view.range
+                (0, size_of(formula, "k") or 2**40)
+                if formula.range and kind == "sum"
+                else formula.range
             )
-            lengths = {role: n for role, n in view.lengths.items() if role != "k"}
+            lengths = {role: n for role, n in formula.lengths.items() if role != "k"}
             result = replace(result, range=None if out.dtype in FLOATS else counts, lengths=lengths)
         if not gone & {"i", "j", PACKED}:
             return result
@@ -268,24 +272,24 @@ class Reading:
             return None
         if PACKED in gone:
             term = where(
-                self.mask(view), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[kind])
+                self.mask(formula), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[kind])
             )
         return Reduction(replace(result, term=term), kind, needs_pairs)
 
-    def _dot(self, node: Apply) -> View | Reduction | None:
+    def _dot(self, node: Apply) -> Formula | Reduction | None:
         a, b = node.inputs
         if not {a.dtype, b.dtype} <= set(_DTYPES) or node.outputs[0].dtype not in FLOATS:
             return None
         for matrix, vector, inner in ((a, b, 1), (b, a, 0)):
-            view = self.views.get(matrix)
-            if view and len(view.axes) == 2 and vector.type.shape[inner] == 1:
-                summed, kept = view.roles[inner], view.roles[1 - inner]
-                other = self.operands.view(vector, (summed, None) if inner else (None, summed))
+            formula = self.formulas.get(matrix)
+            if formula and len(formula.axes) == 2 and vector.type.shape[inner] == 1:
+                summed, kept = formula.roles[inner], formula.roles[1 - inner]
+                other = self.operands.formula(vector, (summed, None) if inner else (None, summed))
                 assert other is not None
                 self._used.append(matrix)
-                term = times(as_number(view.term), as_number(other.term))
+                term = times(as_number(formula.term), as_number(other.term))
                 roles = (kept, None) if inner else (None, kept)
-                return Reduction(_combined(term, roles, [view, other], None), "sum")
+                return Reduction(_combined(term, roles, [formula, other], None), "sum")
         is_outer = a.type.shape[1] == b.type.shape[0] == 1 and varying_axes(node.outputs[0]) == (
             0,
             1,
@@ -294,7 +298,7 @@ class Reading:
             return None
         return _combined(times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None)
 
-    def _eye(self, node: Apply) -> View | None:
+    def _eye(self, node: Apply) -> Formula | None:
         offset = scalar_value(node.inputs[2])
         if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
             return None
@@ -304,20 +308,20 @@ class Reading:
             r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
         }
         term = mask if out.dtype == "bool" else as_number(mask)
-        return View(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
+        return Formula(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
 
-    def _shaped(self, node: Apply, view: View) -> View | None:
+    def _shaped(self, node: Apply, formula: Formula) -> Formula | None:
         [out] = node.outputs
-        roles = (None,) * (out.ndim - len(view.roles)) + view.roles
+        roles = (None,) * (out.ndim - len(formula.roles)) + formula.roles
         extra = [axis for axis in varying_axes(out) if roles[axis] is None]
-        if len(extra) > (len(view.axes) == 2) or PACKED in roles:
+        if len(extra) > (len(formula.axes) == 2) or PACKED in roles:
             return None
         roles = tuple("k" if axis in extra else role for axis, role in enumerate(roles))
         static = {r: n for r, n in zip(roles, out.type.shape, strict=True) if r and n is not None}
         if 1 in static.values():
             return None
         added = {"k": node.inputs[1 + extra[0]]} if extra else {}
-        return replace(view, roles=roles, lengths=merged(view.lengths, static, added))
+        return replace(formula, roles=roles, lengths=merged(formula.lengths, static, added))
 
     def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:
         """The runs that a node's constant index lists, as those of a triangle."""
@@ -329,44 +333,44 @@ class Reading:
         runs = analysis.runs_of_index([x.data for x in index], shape)
         return None if runs is None else self.operands.interned(runs)
 
-    def mask(self, view: View) -> Term:
-        assert view.runs is not None
-        return self.operands.runs_mask(np.asarray(view.runs.data))
+    def mask(self, formula: Formula) -> Term:
+        assert formula.runs is not None
+        return self.operands.runs_mask(np.asarray(formula.runs.data))
 
-    def _indexed(self, node: Apply, view: View) -> View | None:
+    def _indexed(self, node: Apply, formula: Formula) -> Formula | None:
         """matrix[triu_indices(n, 1)]"""
-        if view.roles == ("j", "i") and view.runs is None:
-            view = view.T
-        if view.roles != ("i", "j"):
+        if formula.roles == ("j", "i") and formula.runs is None:
+            formula = formula.T
+        if formula.roles != ("i", "j"):
             return None
-        runs = self._runs(node, (view.lengths["i"], view.lengths["j"]))
-        if runs is None or view.runs not in (None, runs):
+        runs = self._runs(node, (formula.lengths["i"], formula.lengths["j"]))
+        if runs is None or formula.runs not in (None, runs):
             return None
-        return replace(view, roles=(PACKED,), runs=runs)
+        return replace(formula, roles=(PACKED,), runs=runs)
 
-    def _scattered(self, node: Apply) -> View | None:
+    def _scattered(self, node: Apply) -> Formula | None:
         """matrix[triu_indices(n, 1)].inc(values), the gradient of the above"""
         base, values = node.inputs[:2]
         if values.ndim != 1 or values.dtype != base.dtype or base.dtype not in FLOATS:
             return None
-        if not (base in self.views or is_zeros(base)):
+        if not (base in self.formulas or is_zeros(base)):
             return None
         if (runs := self._runs(node, base.type.shape)) is None:
             return None
-        view = self.views.get(values)
-        if view is not None and view.runs is runs:
+        formula = self.formulas.get(values)
+        if formula is not None and formula.runs is runs:
             self._used.append(values)
-        elif (view := self.operands.view(values, (PACKED,))) is None:
+        elif (formula := self.operands.formula(values, (PACKED,))) is None:
             return None
         bases = self._operands([base], ("i", "j"))
         if bases is None or bases[0].runs not in (None, runs):
             return None
-        old, mask = bases[0].term, self.mask(replace(view, runs=runs))
+        old, mask = bases[0].term, self.mask(replace(formula, runs=runs))
         if node.op.set_instead_of_inc or old.value == 0:
-            term = where(mask, view.term, old)
+            term = where(mask, formula.term, old)
         else:
-            term = Term("add", old, where(mask, view.term))
-        return View(term, ("i", "j"), bases[0].lengths, None, runs)
+            term = Term("add", old, where(mask, formula.term))
+        return Formula(term, ("i", "j"), bases[0].lengths, None, runs)
 
 
 def _is_constant(term: Term) -> Walk[bool]:
@@ -382,14 +386,16 @@ def _is_large_tanh(node: Apply) -> bool:
     return is_tanh and None not in out.type.shape and prod(out.type.shape) >= costs.MIN_TANH
 
 
-def _precedence(view: View) -> tuple[bool, int, bool]:
+def _precedence(formula: Formula) -> tuple[bool, int, bool]:
     """Whose roles an elementwise result takes."""
-    return view.runs is not None, len(view.axes), has_features(view.term)
+    return formula.runs is not None, len(formula.axes), has_features(formula.term)
 
 
-def _combined(term: Term, roles: Roles, args: list[View], known: scalars.Range | None) -> View:
+def _combined(
+    term: Term, roles: Roles, args: list[Formula], known: scalars.Range | None
+) -> Formula:
     runs = _first_runs(args)
-    return View(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
+    return Formula(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
 
 
 def _compares(client: Apply, fgraph: FunctionGraph) -> bool:
@@ -400,5 +406,5 @@ def _compares(client: Apply, fgraph: FunctionGraph) -> bool:
     return isinstance(getattr(client.op, "scalar_op", None), ps.LogicalComparison | ps.Cast)
 
 
-def _first_runs(views: Iterable[View]) -> Variable | None:
-    return next((view.runs for view in views if view.runs is not None), None)
+def _first_runs(formulas: Iterable[Formula]) -> Variable | None:
+    return next((formula.runs for formula in formulas if formula.runs is not None), None)

@@ -1,16 +1,16 @@
 """What a rule is, and what it knows about the compile that it runs in."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 
-from pytensor_fastpath.patterns import folds
-from pytensor_fastpath.remarks import Outcome
-from pytensor_fastpath.walks import Walk, walked
+from pytensor_fastpath.rewriting.patterns import folds
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewriting.walks import Walk, walked
 
 T = TypeVar("T")
 
@@ -26,15 +26,16 @@ class Stage(enum.IntEnum):
     """When a rule runs, in order. `activation` gives each stage its place."""
 
     MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
-    FIRST = enum.auto()  # before stock rewrites any scan
-    EARLY = enum.auto()  # before constants are folded
-    LATE = enum.auto()  # on the canonical graph, before BLAS Ops appear
-    FUSION = enum.auto()  # right after that, on what those rules leave
-    FINAL = enum.auto()  # after the in-place rewrites
+    BEFORE_SCANS = enum.auto()  # before stock rewrites any scan
+    BEFORE_FOLDING = enum.auto()  # before constants are folded
+    CANONICAL = enum.auto()  # on the canonical, stabilised graph
+    BEFORE_BLAS = enum.auto()  # on what those rules leave
+    BEFORE_FUSION = enum.auto()  # on the specialised graph, before stock fuses elementwise Ops
+    AFTER_INPLACE = enum.auto()  # after the in-place rewrites
 
 
 # Before `eye(k)` and its like are folded, and again for what canonicalize brings to light.
-BEFORE_FOLDING = (Stage.MODEL, Stage.EARLY, Stage.LATE)
+AROUND_FOLDING = (Stage.MODEL, Stage.BEFORE_FOLDING, Stage.CANONICAL)
 
 
 @dataclass(eq=False)
@@ -42,9 +43,17 @@ class Context:
     fgraph: FunctionGraph
     stage: Stage
     backend: Backend | None
-    memo: dict[Any, Any] = field(default_factory=dict)  # shared by the rules of one pass
     version: int = 0  # how often the pass has changed the graph
     runs: Callable[[str], bool] = lambda name: True  # whether the mode has the rule of that name
+    _states: dict[type, Any] = field(default_factory=dict)
+    _walks: dict[Callable[..., Any], dict[Any, Any]] = field(default_factory=dict)
+    _analyses: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict)
+
+    def state(self, kind: type[T]) -> T:
+        """The one instance of `kind` that the rules of this pass share."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return self._states[kind]
 
     def clients(self, variable: Variable) -> list[Apply]:
         return [client for client, _ in self.fgraph.clients[variable]]
@@ -54,7 +63,7 @@ class Context:
 
         A replacement keeps a variable's value, so what was found about that value stays true.
         """
-        return walked(function, *arguments, known=self.memo.setdefault(function, {}))
+        return walked(function, *arguments, known=self._walks.setdefault(function, {}))
 
     def will_fold(self, x: Variable) -> bool:
         return self.walked(folds, x)
@@ -62,13 +71,15 @@ class Context:
     def analysed(self, analyse: Callable[..., T], values: Any, *options: Any) -> T:
         """`analyse(values, *options)`, once a pass: a gradient's matrix is the same memory."""
         key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, options)
-        if key not in self.memo:
+        if key not in self._analyses:
             # Holding on to the values keeps their address from being reused.
-            self.memo[key] = values, analyse(values, *options)
-        return self.memo[key][1]
+            self._analyses[key] = values, analyse(values, *options)
+        return self._analyses[key][1]
 
 
 Transform = Callable[[Apply, Context], Outcome]
+# With each outcome, the variable that a remark points to.
+GraphTransform = Callable[[Context], Iterator[tuple[Variable, Fired | Declined]]]
 
 
 @dataclass(frozen=True)
@@ -78,13 +89,26 @@ class Rule:
     tracks: tuple[type, ...]
     stages: tuple[Stage, ...]
     transform: Transform
-    repeats: bool = False  # it looks beyond the node, so any change offers the node again
+
+
+@dataclass(frozen=True)
+class GraphRule:
+    """A rule for the whole graph. Each outcome that it yields is applied before it goes on."""
+
+    family: str
+    name: str
+    stages: tuple[Stage, ...]
+    transform: GraphTransform
 
 
 def rule(
-    family: str, tracks: Sequence[type], stages: Sequence[Stage], repeats: bool = False
+    family: str, tracks: Sequence[type], stages: Sequence[Stage]
 ) -> Callable[[Transform], Rule]:
     """Make a rule that sees the nodes whose Op is of a type in `tracks`."""
     return lambda transform: Rule(
-        family, transform.__name__, tuple(tracks), tuple(stages), transform, repeats
+        family, transform.__name__, tuple(tracks), tuple(stages), transform
     )
+
+
+def graph_rule(family: str, stage: Stage) -> Callable[[GraphTransform], GraphRule]:
+    return lambda transform: GraphRule(family, transform.__name__, (stage,), transform)

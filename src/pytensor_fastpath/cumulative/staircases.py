@@ -11,9 +11,13 @@ from pytensor.tensor.basic import ARange, infer_static_shape
 from pytensor_fastpath.cumulative.analysis import Array, find_staircase
 from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS, NUMBERS
-from pytensor_fastpath.linear.factors import Factors
+from pytensor_fastpath.linear import costs
 from pytensor_fastpath.linear.operand import Operand, Scaled, Use
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.linear.relation import Relation
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.primitives.relations import costs as relation_costs
+from pytensor_fastpath.rewriting.factors import Factors
+from pytensor_fastpath.rewriting.patterns import (
     op_of,
     scalar_op_of,
     scalar_value,
@@ -22,17 +26,13 @@ from pytensor_fastpath.patterns import (
     uncast,
     varying_axes,
 )
-from pytensor_fastpath.products import costs
-from pytensor_fastpath.products.ops import Gather, ScatterAdd
-from pytensor_fastpath.relations import costs as relation_costs
-from pytensor_fastpath.relations.operand import Relation
-from pytensor_fastpath.remarks import Declined
+from pytensor_fastpath.rewriting.remarks import Declined
 
 _TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
 
 
 @dataclass(frozen=True)
-class Steps(Operand):
+class Staircase(Operand):
     """Entry (i, j) is 1 where rows[i] >= columns[j], and both are in range(size)."""
 
     rows: Variable
@@ -73,7 +73,7 @@ def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     prices = costs.prices(use.context.backend, use.vectors)
     if prices.layer * (sum(values.shape) + 2 * found.size) + 3 * prices.node > values.size:
         return _TOO_SMALL
-    steps: Operand = Steps(pt.constant(found.rows), pt.constant(found.columns), found.size)
+    steps: Operand = Staircase(pt.constant(found.rows), pt.constant(found.columns), found.size)
     steps = Scaled(steps, *scales) if any(scales) else steps
     return steps.T if transposed else steps
 
@@ -133,9 +133,9 @@ def _length(vector: Variable) -> Variable | int:
     return length if known is None else known
 
 
-def _steps_by_counting(a: Variable, b: Variable, strict: bool) -> Steps:
+def _steps_by_counting(a: Variable, b: Variable, strict: bool) -> Staircase:
     first, size = b.owner.inputs[0].astype("int64"), _length(b)
-    return Steps(pt.minimum(a - first - int(strict), size - 1), b - first, size)
+    return Staircase(pt.minimum(a - first - int(strict), size - 1), b - first, size)
 
 
 def as_sorted_steps(relation: Relation) -> Operand | None:
@@ -146,7 +146,7 @@ def as_sorted_steps(relation: Relation) -> Operand | None:
     return converse and converse.T
 
 
-def _steps_by_sorting(a: Variable, b: Variable, strict: bool) -> Steps:
+def _steps_by_sorting(a: Variable, b: Variable, strict: bool) -> Staircase:
     """Levels are places in the sorted values of the shorter side. NaN sorts last."""
     n, k = a.type.shape[0], b.type.shape[0]
     if n is not None and (k is None or n < k):
@@ -159,4 +159,4 @@ def _steps_by_sorting(a: Variable, b: Variable, strict: bool) -> Steps:
         columns = pt.searchsorted(ordered, b, "left")
     if a.dtype in FLOATS:
         rows = pt.switch(pt.isnan(a), np.int64(-1), rows)
-    return Steps(rows, columns, size)
+    return Staircase(rows, columns, size)

@@ -17,11 +17,11 @@ from pytensor.link.basic import JITLinker, PerformLinker
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 
-from pytensor_fastpath import compat, remarks, switch
-from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.patterns import op_of
-from pytensor_fastpath.remarks import Declined, Fired, make_remark
-from pytensor_fastpath.rule import Backend, Context, Rule, Stage
+from pytensor_fastpath import compat, switch
+from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewriting.patterns import op_of
+from pytensor_fastpath.rewriting.remarks import Declined, Fired, make_remark
+from pytensor_fastpath.rewriting.rule import Backend, Context, GraphRule, Rule, Stage
 
 
 class _ForcingTag(str):
@@ -35,12 +35,16 @@ FORCED = _ForcingTag("fastpath_forced")
 
 
 class RulePass(GraphRewriter):
-    """Offers every node, inputs first, to the rules that track its Op."""
+    """Offers every node, inputs first, to the rules that track its Op. Graph rules follow."""
 
-    def __init__(self, stage: Stage, rules: Sequence[Rule], tags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, stage: Stage, rules: Sequence[Rule | GraphRule], tags: Sequence[str] = ()
+    ) -> None:
         self.stage = stage
         self.names = {rule.name for rule in rules}
-        self.rules = [rule for rule in rules if stage in rule.stages]
+        own = [rule for rule in rules if stage in rule.stages]
+        self.rules = [rule for rule in own if isinstance(rule, Rule)]
+        self.graph_rules = [rule for rule in own if isinstance(rule, GraphRule)]
         self.tracks = tuple({op_type for rule in self.rules for op_type in rule.tracks})
         self.tags = frozenset(tags)
 
@@ -60,9 +64,18 @@ class RulePass(GraphRewriter):
             return
         context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
         record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
-        if not any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
-            return
-        # A replacement may make new work for a rule, as an opened einsum does.
+        if any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
+            self._offer_nodes(context, record)
+        for rule in self.graph_rules:
+            for site, outcome in rule.transform(context):
+                if isinstance(outcome, Fired):
+                    self._replace([site], context, rule, outcome)
+                else:
+                    record.remarks.append(make_remark(rule.family, rule.name, outcome, site))
+
+    def _offer_nodes(self, context: Context, record: remarks.Record) -> None:
+        fgraph = context.fgraph
+        # A replacement may make new work for a rule, as a distance that is spelled out does.
         offered: dict[Apply, list[Variable]] = {}
         refusals: dict[tuple[Apply, Rule], Declined] = {}
         changed = True
@@ -76,8 +89,6 @@ class RulePass(GraphRewriter):
                     if self._rewrite(node, context, refusals):
                         changed = True
                         del offered[node]  # it may be an operand that was replaced
-            if changed and any(rule.repeats for rule in self.rules):
-                offered.clear()
         for (node, rule), refusal in refusals.items():
             # Until its last stage a rule may still fire, so only that refusal is news.
             if node in fgraph.apply_nodes and self.stage is max(rule.stages):
@@ -108,16 +119,16 @@ class RulePass(GraphRewriter):
             if isinstance(outcome, Declined):
                 refusals[node, rule] = outcome
             elif isinstance(outcome, Fired):
-                changed = self._replace(node, context, rule, outcome)
-                context.version += changed
-                return changed
+                if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
+                    return False
+                return self._replace(node.outputs, context, rule, outcome)
         return False
 
-    def _replace(self, node: Apply, context: Context, rule: Rule, fired: Fired) -> bool:
+    def _replace(
+        self, sites: Sequence[Variable], context: Context, rule: Rule | GraphRule, fired: Fired
+    ) -> bool:
         fgraph = context.fgraph
-        if self.stage is Stage.MODEL and _awaits_logprob_inference(node):
-            return False
-        pairs = list(zip(fired.replaces or node.outputs, fired.outputs, strict=True))
+        pairs = list(zip(fired.replaces or sites, fired.outputs, strict=True))
         for old, new in pairs:
             if new.owner is not None:
                 copy_stack_trace(old, new)
@@ -128,10 +139,11 @@ class RulePass(GraphRewriter):
             fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
         except InconsistencyError:
             return False  # it would overwrite an array that is still needed
+        context.version += 1
         if fired.message is not None:
-            said.append(make_remark(rule.family, rule.name, fired, node.outputs[0]))
+            said.append(make_remark(rule.family, rule.name, fired, sites[0]))
         # A remark goes with its kernels, wherever the graph is cloned, merged, folded or pruned.
-        kernels = [op for op in map(op_of, added) if isinstance(op, KernelOp)]
+        kernels = [op for op in map(op_of, added) if hasattr(op, "remarks")]
         for op in kernels:
             op.remarks = tuple({id(remark): remark for remark in (*op.remarks, *said)}.values())
         if not (kernels or is_folded):
@@ -174,7 +186,7 @@ class StageDatabase(RewriteDatabase):
     backend's tag, the excluded families, and whether the mode forces the rewrites.
     """
 
-    def __init__(self, stage: Stage, rules: Sequence[Rule]) -> None:
+    def __init__(self, stage: Stage, rules: Sequence[Rule | GraphRule]) -> None:
         super().__init__()
         self.stage = stage
         self.rules = rules

@@ -10,10 +10,10 @@ from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath import remarks
-from pytensor_fastpath.origins import nearest_names, user_line
-from pytensor_fastpath.patterns import is_ours, scalar_value
-from pytensor_fastpath.remarks import LargeArray, Shape
+from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewriting.origins import nearest_names, user_line
+from pytensor_fastpath.rewriting.patterns import is_ours, scalar_value
+from pytensor_fastpath.rewriting.remarks import LargeArray, Shape
 
 _SHOWN, _LEAST_ENTRIES = 3, 10_000
 # For ranking alone, an unknown length counts as this.

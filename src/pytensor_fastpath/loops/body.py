@@ -12,8 +12,8 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.loops import sequences
 from pytensor_fastpath.loops.sequences import Count, Counter
-from pytensor_fastpath.patterns import has_own_rewrites, is_zeros, rebound, scalar_op_of
-from pytensor_fastpath.walks import Walk, walked
+from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_zeros, rebound, scalar_op_of
+from pytensor_fastpath.rewriting.walks import Walk, walked
 
 # A narrower total of integers may wrap, and one of booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
@@ -25,7 +25,7 @@ class NotVectorisable(Exception):
 
 
 @dataclass
-class Steps:
+class ScanBody:
     """A scan's body, on the rows of its sequences and on variables from outside it."""
 
     count: Count
@@ -37,7 +37,7 @@ class Steps:
     constants: dict[Variable, Variable] = field(default_factory=dict)  # by output: its every row
 
 
-def read_steps(node: Apply, counter: Counter) -> Steps:
+def read_body(node: Apply, counter: Counter) -> ScanBody:
     op, info = node.op, node.op.info
     if info.as_while:
         raise NotVectorisable("the scan may stop early")
@@ -53,7 +53,7 @@ def read_steps(node: Apply, counter: Counter) -> Steps:
         raise NotVectorisable("the steps are empty")  # stock cannot batch their products
     inputs, outputs = compat.fresh_body(op)
     outside = dict(zip(op.inner_non_seqs(inputs), op.outer_non_seqs(node.inputs), strict=True))
-    steps = Steps(counter.count(node.inputs[0]), {}, False)
+    steps = ScanBody(counter.count(node.inputs[0]), {}, False)
     if any(counter.count(length) != steps.count for length in op.outer_nitsot(node.inputs)):
         raise NotVectorisable("a result may have more or fewer rows than there are steps")
     carries, values = op.inner_sitsot(inputs), op.inner_nitsot_outs(outputs)
@@ -126,7 +126,7 @@ def _read_cotangents(
     inputs: list[Variable],
     outputs: list[Variable],
     counter: Counter,
-    steps: Steps,
+    steps: ScanBody,
     outside: dict[Variable, Variable],
 ) -> bool:
     """The gradient of a running total's last value hands that cotangent to every step."""

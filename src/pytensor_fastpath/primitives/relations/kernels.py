@@ -18,7 +18,7 @@ from pytensor_fastpath.backends.language import (
     sum_range,
     with_length,
 )
-from pytensor_fastpath.relations.hashing import label_matches, number_combinations
+from pytensor_fastpath.primitives.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
 

@@ -14,7 +14,8 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.linear.operand import Operand, Use
-from pytensor_fastpath.patterns import (
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd, WrapLabels
+from pytensor_fastpath.rewriting.patterns import (
     is_whole,
     op_of,
     scalar_op_of,
@@ -25,7 +26,6 @@ from pytensor_fastpath.patterns import (
     unshuffled,
     varying_axes,
 )
-from pytensor_fastpath.products.ops import Gather, ScatterAdd, WrapLabels
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The Ops that several families emit."""

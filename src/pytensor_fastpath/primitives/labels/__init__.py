@@ -1,0 +1,1 @@
+"""Gather and scatter-add by integer labels."""

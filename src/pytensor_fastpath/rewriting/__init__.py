@@ -1,0 +1,1 @@
+"""What all rules are made of: outcomes, passes, and queries and walks of a graph."""
