@@ -6,25 +6,20 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.tensor.basic import ARange, infer_static_shape
+from pytensor.tensor.basic import infer_static_shape
 
 from pytensor_fastpath.cumulative.analysis import Array, find_staircase
 from pytensor_fastpath.cumulative.ops import RunningSum
-from pytensor_fastpath.dtypes import FLOATS, INTEGERS, NUMBERS
+from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear import costs
+from pytensor_fastpath.linear.comparisons import comparisons_of, is_counting
 from pytensor_fastpath.linear.operand import Operand, Scaled, Use
 from pytensor_fastpath.linear.relation import Relation
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.primitives.relations import costs as relation_costs
 from pytensor_fastpath.rewriting.factors import Factors
 from pytensor_fastpath.rewriting.patterns import (
-    op_of,
-    scalar_op_of,
-    scalar_value,
-    squeezed,
     static_bytes,
-    uncast,
-    varying_axes,
 )
 from pytensor_fastpath.rewriting.remarks import Declined
 
@@ -83,18 +78,17 @@ def _factors(scales: Array | None) -> Factors:
 
 
 def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
-    if (comparison := _comparison(matrix)) is None:
+    comparison, *others = comparisons_of(matrix) or [None]
+    if comparison is None or others or not comparison.is_order:
         return None
-    greater, lesser, strict = comparison
-    axes = varying_axes(greater) + varying_axes(lesser)
-    if len(axes) != 2 or set(axes) != set(varying_axes(matrix)) or not varying_axes(greater):
-        return None
-    a, b = squeezed(greater), squeezed(lesser)
+    transposed = comparison.name in ("le", "lt")
+    comparison = comparison.T if transposed else comparison
+    a, b, strict = comparison.rows, comparison.columns, comparison.is_strict
     dtype = ps.upcast(a.dtype, b.dtype)
-    if a.ndim != 1 or dtype not in NUMBERS or "uint64" in (a.dtype, b.dtype):
+    if dtype not in NUMBERS or "uint64" in (a.dtype, b.dtype):
         return None
     lengths = [n for n in (*a.type.shape, *b.type.shape) if n is not None]
-    if _is_counting(a) and _is_counting(b):
+    if is_counting(a) and is_counting(b):
         steps: Operand = _steps_by_counting(a.astype("int64"), b, strict)
     elif any(n < relation_costs.MIN_SIDE_TO_SORT for n in lengths) or (
         len(lengths) == 2 and lengths[0] * lengths[1] < relation_costs.MIN_PAIRS
@@ -103,28 +97,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
         return Declined("with so few values on a side, comparing beats sorting")
     else:
         steps = Relation("gt" if strict else "ge", (a.astype(dtype), b.astype(dtype)))
-    return steps if axes[0] < axes[1] else steps.T
-
-
-def _comparison(x: Variable) -> tuple[Variable, Variable, bool] | None:
-    """`x` as greater >= lesser, or strictly so."""
-    op = scalar_op_of(x)
-    subtracts = isinstance(op, ps.Sub) and scalar_value(x.owner.inputs[0]) == 1
-    if negated := subtracts or (isinstance(op, ps.Invert) and x.dtype == "bool"):
-        x = uncast(x.owner.inputs[-1])  # `triu` is 1 - tri
-    if not isinstance(op := scalar_op_of(x), ps.GE | ps.GT | ps.LE | ps.LT):
-        return None
-    a, b = x.owner.inputs if isinstance(op, ps.GE | ps.GT) else x.owner.inputs[::-1]
-    strict = isinstance(op, ps.GT | ps.LT)
-    if not negated:
-        return a, b, strict
-    # A NaN fails a comparison and its opposite alike.
-    return (b, a, not strict) if a.dtype in INTEGERS and b.dtype in INTEGERS else None
-
-
-def _is_counting(x: Variable) -> bool:
-    is_range = isinstance(op_of(x), ARange) and x.dtype in ("int32", "int64")
-    return is_range and scalar_value(x.owner.inputs[2]) == 1
+    return steps.T if transposed else steps
 
 
 def _length(vector: Variable) -> Variable | int:

@@ -46,7 +46,7 @@ def entries(
                 ]
                 return take(inputs[0], *inner).dimshuffle([0, *order])
             if isinstance(op, Join) and (join := compat.join_parts(x.owner))[0] in rest:
-                parts = [spread(take(part, i, j)) for part in join[1]]
+                parts = [for_every_pair(take(part, i, j)) for part in join[1]]
                 return pt.concatenate(parts, 1 + rest.index(join[0]))
             if (
                 isinstance(op, Subtensor)
@@ -61,7 +61,7 @@ def entries(
             x = pt.specify_shape(x, [*(lengths[n] for n in taken.values()), *[None] * len(rest)])
         return x[tuple((rows, columns)[n] for n in taken.values())]
 
-    def spread(x: Variable) -> Variable:
+    def for_every_pair(x: Variable) -> Variable:
         return pt.broadcast_to(x, (rows.shape[0], *x.shape[1:])) if x.type.shape[0] == 1 else x
 
-    return spread(take(grid, 0, 1))
+    return for_every_pair(take(grid, 0, 1))

@@ -3,22 +3,18 @@
 from dataclasses import dataclass
 from functools import reduce
 
-import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.joins.ops import FirstMatches, key_dtype
+from pytensor_fastpath.linear.comparisons import comparisons_of
 from pytensor_fastpath.linear.one_hot import as_encoding
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.relation import Relation
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.primitives.relations import costs
+from pytensor_fastpath.primitives.relations.hashing import combined
 from pytensor_fastpath.rewriting.patterns import (
-    scalar_op_of,
     shape_of,
-    squeezed,
-    unshuffled,
-    varying_axes,
 )
 from pytensor_fastpath.rewriting.remarks import Declined
 
@@ -55,12 +51,8 @@ def _groups(a: Variable, b: Variable) -> Groups:
 
 
 def _on_both_keys(first: Keys, second: Keys) -> Keys:
-    """One key that numbers the combinations. Each side has its own for "matches nothing"."""
     p, q = _groups(*first), _groups(*second)
-    return (
-        pt.switch((p.rows < 0) | (q.rows < 0), -1, p.rows * q.size + q.rows),
-        pt.switch((p.columns < 0) | (q.columns < 0), -2, p.columns * q.size + q.columns),
-    )
+    return combined(p.rows, q.rows, q.size, -1), combined(p.columns, q.columns, q.size, -2)
 
 
 def as_groups(relation: Relation) -> Groups | None:
@@ -70,34 +62,13 @@ def as_groups(relation: Relation) -> Groups | None:
     return _groups(*(_on_both_keys(keys[:2], keys[2:]) if keys[2:] else keys))
 
 
-def _conjuncts(mask: Variable) -> list[tuple[Variable, bool]] | None:
-    """The matrices whose logical product the mask is, and whether each is transposed in it."""
-    found, queue = [], [(mask, False)]
-    seen = set(queue)
-    for x, transposed in queue:
-        source, axes = unshuffled(x)
-        if len(axes) != 2:
-            return None
-        transposed ^= axes[0] > axes[1]
-        if source.dtype == "bool" and isinstance(scalar_op_of(source), ps.AND | ps.Mul):
-            parts = dict.fromkeys((part, transposed) for part in source.owner.inputs)
-            queue += [part for part in parts if part not in seen]
-            seen.update(parts)
-        elif isinstance(scalar_op_of(source), ps.EQ):
-            found.append((source, transposed))
-        else:
-            return None
-    return list(dict.fromkeys(found))
-
-
 def as_keys(mask: Variable) -> Relation | Declined | None:
     """The keys along the first and the second varying axis of a mask, through transposes."""
     pairs: list[Keys] = []
-    for equality, transposed in _conjuncts(mask) or ():
-        sides = sorted(equality.owner.inputs, key=varying_axes, reverse=transposed)
-        if any(len(varying_axes(side)) != 1 for side in sides):
-            return None
-        a, b = map(squeezed, sides)
+    comparisons = comparisons_of(mask) or ()
+    if any(comparison.name != "eq" for comparison in comparisons):
+        return None
+    for a, b in ((comparison.rows, comparison.columns) for comparison in comparisons):
         if (dtype := key_dtype(a.dtype, b.dtype)) is None:
             return Declined(
                 f"{a.dtype} and {b.dtype} keys have no exact common dtype",

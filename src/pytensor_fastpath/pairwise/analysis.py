@@ -11,15 +11,8 @@ from pytensor_fastpath.pairwise import costs
 Array = np.ndarray[Any, Any]
 
 
-def find_runs(mask: Array) -> Array | None:
-    """Each row's first true column and the one after its last, if all between are true too."""
-    counts, starts = np.count_nonzero(mask, axis=1), mask.argmax(axis=1)
-    stops = np.where(counts, mask.shape[1] - mask[:, ::-1].argmax(axis=1), starts)
-    return np.c_[starts, stops].astype("int64") if (stops - starts == counts).all() else None
-
-
 def runs_of_index(index: list[Array], shape: tuple[int, ...]) -> Array | None:
-    """The same for an index that takes a good share of a matrix row by row, as `triu_indices`."""
+    """The runs of an index that takes a good share of a matrix row by row, as `triu_indices`."""
     if len(index) == 1 and index[0].dtype == bool and index[0].shape == shape:
         index = list(index[0].nonzero())
     if len(index) != 2 or any(x.ndim != 1 or x.dtype == bool or x.size < 2 for x in index):

@@ -14,6 +14,7 @@ from pytensor.tensor.basic import Alloc, ARange
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Shape_i
 
+from pytensor_fastpath.linear.runs import find_runs
 from pytensor_fastpath.pairwise import analysis, scalars
 from pytensor_fastpath.pairwise.algebra import OFF_DIAGONAL
 from pytensor_fastpath.pairwise.terms import (
@@ -200,9 +201,9 @@ class Operands:
     def _region(self, mask: Any) -> Term | None:
         if mask.diagonal().all() and np.count_nonzero(mask) == min(mask.shape):
             return negation(OFF_DIAGONAL)
-        if (runs := analysis.find_runs(mask)) is not None:
+        if (runs := find_runs(mask)) is not None:
             return self.runs_mask(runs)
-        runs = analysis.find_runs(mask.T)
+        runs = find_runs(mask.T)
         return None if runs is None else transposed(self.runs_mask(runs))
 
     def _gaps(self, data: Any) -> Term | None:

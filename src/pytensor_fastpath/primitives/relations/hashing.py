@@ -85,9 +85,17 @@ def label_matches(a: Array, b: Array, rows: Array, columns: Array) -> None:
     look_up(b, table, indexed, design, columns)
 
 
+def combined(first: Any, second: Any, size: Any, unmatched: int) -> Any:
+    """One key for two labels below `size`. Each side has its own `unmatched`, for a label of -1.
+
+    It is plain arithmetic, so that kernels, arrays and graphs all share it.
+    """
+    return unmatched + ((first >= 0) & (second >= 0)) * (first * size + second - unmatched)
+
+
 def _combine(labels: Array, more: Array, size: int, unmatched: int) -> None:
     for n in simd_range(labels.size):
-        labels[n] = unmatched if min(labels[n], more[n]) < 0 else labels[n] * size + more[n]
+        labels[n] = combined(labels[n], more[n], size, unmatched)
 
 
 def number_combinations(a: Array, b: Array, c: Array, d: Array, left: Array, right: Array) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pytensor_fastpath.primitives.relations.hashing import combined
+
 
 def first_matches(xp: Any, a: Any, b: Any) -> Any:
     if len(b) == 0:
@@ -23,7 +25,7 @@ def single_keys(xp: Any, a: Any, b: Any, *second: Any) -> tuple[Any, Any]:
         return a, b
     sides = zip(_equal_levels(xp, a, b), _equal_levels(xp, *second), (-1, -2), strict=True)
     size = min(len(a), len(b))
-    left, right = (xp.where((p < 0) | (q < 0), none, p * size + q) for p, q, none in sides)
+    left, right = (combined(p, q, size, none) for p, q, none in sides)
     return left, right
 
 
