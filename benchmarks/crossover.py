@@ -145,6 +145,24 @@ def lookups(size):
     return graph(total, labels(1000, 5), normal(1000, size), normal(5, size, size), static=False)
 
 
+def process(times, draws=1):
+    """A latent Gaussian process, differentiated by its lengthscale."""
+    lags = abs(times[:, None] - times)
+
+    def draw(noise, scale):
+        return pt.linalg.cholesky(pt.exp(-lags / scale**2) + np.eye(len(lags))) @ noise
+
+    return graph(draw, normal(len(times), draws), np.array(3.0), gradient=True)
+
+
+def scattered_process(n, draws=1):
+    return process(normal(n), draws)
+
+
+def process_with_gaps(n, slots):
+    return process(np.random.default_rng(0).choice(slots, n, replace=False) / slots)
+
+
 unknown = partial(partial, static=False)
 with_gradient = partial(partial, gradient=True)
 
@@ -209,6 +227,12 @@ CROSSOVERS = {
     ),
     "pairwise.FEW_ROWS": (NATIVE, partial(clouds, squared), [(12, 500, 500), (48, 500, 500)]),
     "pairwise.JAX_FEW_ROWS": (JAX, partial(clouds, squared), [(8, 2000, 99), (32, 2000, 99)]),
+    "gaussian.MIN_ROWS": (ALL, scattered_process, [(3,), (6,), (24,)]),
+    "gaussian.WIDE_BLOCKS": (NATIVE, scattered_process, [(100,), (400,), (1500,)]),
+    "gaussian.MAX_RANK": (NATIVE, scattered_process, [(200, 2), (200, 8)]),
+    "gaussian.MAX_DISTINCT_SHARE": (ALL, process_with_gaps, [(128, 2**12), (128, 2**15)]),
+    "gaussian.MAX_SORTED": (NUMBA, process_with_gaps, [(2000, 2**12)]),
+    "gaussian.MIN_JAX_TOEPLITZ": (JAX, process_with_gaps, [(32, 32), (128, 128)]),
     "products.DENSE_COLUMN": (NATIVE, filled_columns, [(12,), (50,)]),
     "products.LAYER_IN_DENSE_COLUMNS": (
         NATIVE,

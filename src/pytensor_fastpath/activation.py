@@ -18,7 +18,7 @@ from pytensor_fastpath.rewriting.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
-FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "strides")
+FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "gaussian", "strides")
 
 RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES

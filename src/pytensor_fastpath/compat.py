@@ -41,6 +41,8 @@ C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OL
 _has_conditional = find_spec("pytensor.conditional") is not None
 IfElse = import_module("pytensor.conditional.op" if _has_conditional else "pytensor.ifelse").IfElse
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
+_linalg = import_module("pytensor.tensor.slinalg" if _OLD else "pytensor.tensor.linalg")
+Cholesky, SolveTriangular = _linalg.Cholesky, _linalg.SolveTriangular
 
 # Whether a scan of no steps raises if only its last state is read.
 LAST_STATE_NEEDS_A_STEP = _OLD

@@ -19,6 +19,12 @@ from tests.helpers import MODES, compiled
 FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)
 
 
+def gaussian_gradients(scale):
+    for times in (np.arange(16.0), np.delete(np.arange(17.0), 5)):
+        factor = pt.linalg.cholesky(pt.exp(-abs(times[:, None] - times) / scale))
+        yield pt.grad(pt.linalg.solve_triangular(factor, times, lower=True).sum(), scale)
+
+
 def graph():
     """Inputs, their values, and outputs that need every Op once they are rewritten for C."""
     i, w, X, mask = pt.lvector("i"), pt.dvector("w"), pt.dmatrix("X"), pt.matrix("m", dtype="bool")
@@ -39,6 +45,7 @@ def graph():
         (w[:, None] > w) @ w,
         pytensor.scan(lambda k: X[k].max(), [i], return_updates=False),
         FirstMatches()(i, i)[0],
+        *gaussian_gradients(w[0]),
     ]
     return [i, w, X, mask], values, outputs
 

@@ -17,7 +17,7 @@ from pytensor import config
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pytensor_fastpath.backends import language, numba_vectors
+from pytensor_fastpath.backends import language, lapack, numba_lapack, numba_vectors
 from pytensor_fastpath.backends.kernel_op import KernelOp, digest
 from pytensor_fastpath.backends.specialise import Program
 
@@ -121,11 +121,12 @@ _PRIMITIVES = {
     "fold": _jit(language.fold),
     "address": _jit(language.address),
     "inlined": language.inlined,
+    **numba_lapack.PRIMITIVES,
     **numba_vectors.PRIMITIVES,
 }
 # All that shapes a kernel's machine code, besides its own source.
 _ENVIRONMENT = digest(
-    *map(inspect.getsource, (language, numba_vectors)),
+    *map(inspect.getsource, (language, lapack, numba_lapack, numba_vectors)),
     Path(__file__).read_text(),
     str((numba.config.BOUNDSCHECK, numba_vectors.VECTOR_BITS)),
 )

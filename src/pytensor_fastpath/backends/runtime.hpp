@@ -253,6 +253,8 @@ Array<E, N, true> ascontiguousarray(Arena& arena, Array<E, N, Contiguous> x) {
   return Array<E, N, true>::of(copy).packed_as(x.lengths);
 }
 
+inline double sqrt(Arena&, double x) { return std::sqrt(x); }
+
 }  // namespace np
 
 template <class A, class B>

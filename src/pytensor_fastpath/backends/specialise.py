@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.backends import language, vectors
+from pytensor_fastpath.backends import language, lapack, vectors
 
-_PRIMITIVES = (language.__name__, vectors.__name__)
+_PRIMITIVES = (language.__name__, lapack.__name__, vectors.__name__)
 _source_of = cache(inspect.getsource)
 
 

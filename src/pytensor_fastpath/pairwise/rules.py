@@ -11,7 +11,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
 
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.pairwise import costs, polarization
+from pytensor_fastpath.pairwise import costs, lengthscales, polarization
 from pytensor_fastpath.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
@@ -43,6 +43,14 @@ def exact_distances(node: Apply, context: Context) -> Outcome:
         "the distances are computed from differences, which keeps their digits",
         points,
     )
+
+
+@rule("pairwise", tracks=[PairPolynomial], stages=[Stage.MODEL])
+def factor_lengthscale(node: Apply, context: Context) -> Outcome:
+    """sqdist(data / scale) -> sqdist(data) / scale², of which the distances are computed once"""
+    if (new := lengthscales.factored_out(node, context)) is None:
+        return None
+    return Fired([new])
 
 
 @rule("pairwise", tracks=[Elemwise, Eye], stages=_UNFOLDED)
@@ -184,4 +192,11 @@ def _gains(region: Region, backend: Backend | None) -> bool | Declined:
     )
 
 
-RULES = [exact_distances, hold_constants, release_constants, open_distances, fuse_pairs]
+RULES = [
+    exact_distances,
+    factor_lengthscale,
+    hold_constants,
+    release_constants,
+    open_distances,
+    fuse_pairs,
+]

@@ -26,6 +26,11 @@ def op_of(x: Variable) -> Any:
     return x.owner.op if x.owner is not None else None
 
 
+def core_op_of(x: Variable) -> Any:
+    """The Op, or the one that a `Blockwise` applies."""
+    return getattr(op := op_of(x), "core_op", op)
+
+
 def op_name(op: Any) -> str:
     """For a message."""
     op = getattr(op, "core_op", op)

@@ -1,0 +1,1 @@
+"""Cholesky factors of covariance matrices, as in Gaussian processes, and their gradients."""

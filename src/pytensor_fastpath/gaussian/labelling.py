@@ -1,0 +1,60 @@
+"""Gives one label to the entries of a triangle at which some constants all agree. NumPy alone."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+class Labelling(NamedTuple):
+    labels: Array  # symmetric, and numbered in the order of the lower triangle's columns
+    first: Array  # each label's first place in `triangle`
+    is_toeplitz: bool  # if so, the labels are the lags
+
+
+def triangle(n: int) -> tuple[Array, Array]:
+    """The rows and columns of the lower triangle, column by column."""
+    columns, rows = np.triu_indices(n)
+    return rows, columns
+
+
+def labelled(keys: Iterable[Array], n: int, rounds: bool, most: float) -> Labelling | None:
+    """Each key has a value for each place in `triangle(n)`. None if over `most` labels are needed.
+
+    With `rounds`, distances agree if they differ only by the rounding of the points of a grid.
+    """
+    rows, columns = triangle(n)
+    lags = rows - columns
+    flat = np.zeros(len(rows), "int64")
+    for key in keys:
+        levels, codes = _levels(key, n, rounds)
+        values, flat = np.unique(flat * levels + codes, return_inverse=True)
+        if len(values) > max(most, n):
+            return None
+    if is_toeplitz := bool((flat == flat[lags]).all()):
+        flat, first = lags, np.arange(n)
+    else:
+        first = np.unique(flat, return_index=True)[1]
+        flat, first = np.argsort(np.argsort(first))[flat], np.sort(first)
+    labels = np.empty((n, n), "uint16" if len(first) <= 2**16 else "uint32")
+    labels[rows, columns] = labels[columns, rows] = flat
+    return Labelling(labels, first, is_toeplitz)
+
+
+def _levels(key: Array, n: int, rounds: bool) -> tuple[int, Array]:
+    """How many values there are, and the rank of each entry's."""
+    values, codes = np.unique(key, return_inverse=True)
+    if not rounds or key.dtype != "float64" or not np.isfinite(values).all():
+        return len(values), codes
+    # A rounded point moves a distance by an ulp of the grid's extent: up to n ulps of its own.
+    sizes = abs(values)
+    slack = np.finfo("float64").eps * np.minimum(8 * n * sizes, 16 * sizes.max())
+    with np.errstate(over="ignore"):
+        starts = np.r_[True, np.diff(values) > slack[1:]]
+    groups = starts.cumsum() - 1
+    # A chain of close values may be long. Each in such a chain stays apart.
+    too_wide = np.bincount(groups, values - values[starts][groups] > slack) > 0
+    groups = (starts | too_wide[groups]).cumsum() - 1
+    return groups[-1] + 1, groups[codes]
