@@ -86,5 +86,5 @@ def _hook_numba(_: ModuleType) -> None:
 
 
 def _hook_jax(_: ModuleType) -> None:
-    for package in (*FAMILIES, "primitives.labels", "primitives.relations"):
+    for package in (*FAMILIES, "primitives", "primitives.labels", "primitives.relations"):
         import_module(f"{__package__}.{package}.jax_forms")

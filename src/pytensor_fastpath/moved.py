@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 MOVED = {
+    "cumulative.ops": ("primitives.running_sum", "RunningSum"),
     "passes": ("rewriting.passes", "_ForcingTag"),
     "products.ops": ("primitives.labels.ops", "Gather", "ScatterAdd", "WrapLabels"),
     "relations.ops": ("primitives.relations.ops", "RelationCount", "RelationProduct"),

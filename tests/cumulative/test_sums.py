@@ -9,7 +9,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.cumulative.flips import reversing_slice
-from pytensor_fastpath.cumulative.ops import RunningSum
+from pytensor_fastpath.primitives.running_sum import RunningSum
 from tests.helpers import (
     assert_same,
     check,

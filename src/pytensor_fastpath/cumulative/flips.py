@@ -10,8 +10,8 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.primitives.running_sum import RunningSum
 from pytensor_fastpath.rewriting.patterns import (
     REVERSED,
     is_whole,

@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum, cumprod_gradient_at_zeros
-
-
-@jax_funcify.register(RunningSum)
-def _running_sum(op: RunningSum, **kwargs: Any) -> Callable[..., Any]:
-    def running_sum(x: Any) -> Any:
-        return jax.lax.cumsum(jnp.asarray(x), op.axis, reverse=op.reverse)
-
-    return running_sum
+from pytensor_fastpath.cumulative.ops import CumprodGradient, cumprod_gradient_at_zeros
 
 
 @jax_funcify.register(CumprodGradient)

@@ -14,7 +14,7 @@ from pytensor_fastpath.cumulative.flips import (
     running_sum_of,
     sliced,
 )
-from pytensor_fastpath.cumulative.ops import CumprodGradient, RunningSum
+from pytensor_fastpath.cumulative.ops import CumprodGradient
 from pytensor_fastpath.cumulative.staircases import (
     as_compared_steps,
     as_constant_steps,
@@ -24,6 +24,7 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.relation import labelled_once
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct
+from pytensor_fastpath.primitives.running_sum import RunningSum
 from pytensor_fastpath.rewriting.factors import Factors, factorise
 from pytensor_fastpath.rewriting.patterns import REVERSED, op_of
 from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome

@@ -9,7 +9,6 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.basic import infer_static_shape
 
 from pytensor_fastpath.cumulative.analysis import Array, find_staircase
-from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear import costs
 from pytensor_fastpath.linear.comparisons import comparisons_of, is_counting
@@ -17,6 +16,7 @@ from pytensor_fastpath.linear.operand import Operand, Scaled, Use
 from pytensor_fastpath.linear.relation import Relation
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.primitives.relations import costs as relation_costs
+from pytensor_fastpath.primitives.running_sum import RunningSum
 from pytensor_fastpath.rewriting.factors import Factors
 from pytensor_fastpath.rewriting.patterns import (
     static_bytes,
