@@ -1,0 +1,242 @@
+"""Spells a kernel as an LLVM module with one entry point, `i32 (ptr words)`.
+
+The words are, for each argument, its address, lengths and strides in bytes, and then the address of
+each result. It returns 0, `INTERRUPTED`, or one more than the place of an error in its list.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytensor_fastpath.backends.llvm.values import RARELY, Module, Values, in_memory, type_of
+from pytensor_fastpath.loopir.expressions import Buffer, Expr, Op, cast, walk
+from pytensor_fastpath.loopir.statements import (
+    Allocate,
+    Argument,
+    Assign,
+    CheckSignals,
+    Error,
+    Fail,
+    For,
+    Free,
+    If,
+    Kernel,
+    Let,
+    Parallel,
+    ReleaseGil,
+    Statement,
+    Store,
+    While,
+    expressions_of,
+    nested,
+    written_by,
+)
+
+INTERRUPTED = -1  # Python's exception is already set
+_NO_MEMORY = Error(MemoryError, "a kernel could not allocate its scratch memory")
+# The most bytes of one buffer on the stack, and of all those of a function.
+_STACK_BUFFER, _STACK_FRAME = 2**12, 2**16
+
+# Those of runtime.ll and of the C library.
+_RUNTIME = {
+    "fastpath_allocate": ("ptr", "ptr", "i64", "i1"),
+    "fastpath_contiguous": ("ptr", "ptr", "i64", "i64", "ptr"),
+    "fastpath_in_parallel": ("i32", "ptr", "ptr", "i64"),
+    "fastpath_release_gil": ("void", "ptr"),
+    "fastpath_regain_gil": ("void", "ptr"),
+    "fastpath_check_signals": ("i32",),
+    "llvm.memset.p0.i64": ("void", "ptr", "i8", "i64", "i1"),
+    "free": ("void", "ptr"),
+}
+
+
+class Rendered(NamedTuple):
+    text: str
+    errors: tuple[Error, ...]
+    routines: dict[str, int]  # the foreign ones, with their number of operands
+
+
+def render(kernel: Kernel, name: str) -> Rendered:
+    module, errors = Module(), [_NO_MEMORY]
+    function = _Function(module, errors)
+    words = 0
+    for argument in kernel.arguments:
+        function.take(argument, words)
+        words += 1 + 2 * len(argument.lengths)
+    for n, result in enumerate(kernel.results):
+        function.point(result.buffer, function.emit(f"load ptr, ptr {function.word(words + n)}"))
+    function.block(kernel.body)
+    function.finish(f"i32 @{name}(ptr %words)", name)
+    return Rendered(module.text(), tuple(errors), module.routines)
+
+
+class _Function(Values):
+    def __init__(self, module: Module, errors: list[Error]) -> None:
+        super().__init__(module)
+        self.errors = errors
+        self.status = self.slot("status", "i32")
+        self.owners: dict[Any, str] = {}  # the slots of what must be given back at the end
+        self.stack = 0
+
+    def runtime(self, name: str, *arguments: object) -> str:
+        result, *kinds = _RUNTIME[name]
+        self.module.declare(name, result, kinds)
+        typed = ", ".join(f"{kind} {a}" for kind, a in zip(kinds, arguments, strict=True))
+        if result != "void":
+            return self.emit(f"call {result} @{name}({typed})")
+        self.lines.append(f"call void @{name}({typed})")
+        return ""
+
+    def word(self, number: int) -> str:
+        return self.emit(f"getelementptr i64, ptr %words, i64 {number}")
+
+    def point(self, buffer: Buffer, address: str) -> None:
+        self.lines.append(f"store ptr {address}, ptr {self.slot(buffer, 'ptr')}")
+
+    def assign(self, target: Expr, value: str) -> None:
+        kind = type_of(target.dtype, target.lanes)
+        self.lines.append(f"store {kind} {value}, ptr {self.slot(target.payload, kind)}")
+        self.forget(target.payload)
+
+    def owner(self, key: Any) -> str:
+        if key not in self.owners:
+            self.owners[key] = self.slot((key, "owner"), "ptr")
+            self.entry.append(f"store ptr null, ptr {self.owners[key]}")
+        return self.owners[key]
+
+    def leave_if(self, flag: str, status: object) -> None:
+        self.lines.append(f"store i32 {status}, ptr {self.status}")
+        self.lines.append(f"br i1 {flag}, label %exit, label %{(on := self.fresh('on'))}, {RARELY}")
+        self.start(on)
+
+    def take(self, argument: Argument, first: int) -> None:
+        buffer, lengths, strides = argument
+        size = np.dtype(buffer.dtype).itemsize
+        for n, x in enumerate((*lengths, *(strides or ()))):
+            value = self.emit(f"load i64, ptr {self.word(first + 1 + n)}")
+            self.assign(x, value if n < len(lengths) else self.emit(f"sdiv i64 {value}, {size}"))
+        if strides is not None or not lengths:
+            return self.point(buffer, self.emit(f"load ptr, ptr {self.word(first)}"))
+        described = self.word(first), len(lengths), size, self.owner(buffer)
+        self._point_or_fail(buffer, self.runtime("fastpath_contiguous", *described))
+
+    def _point_or_fail(self, buffer: Buffer, address: str) -> None:
+        self.leave_if(self.emit(f"icmp eq ptr {address}, null"), 1 + self.errors.index(_NO_MEMORY))
+        self.point(buffer, address)
+
+    def finish(self, header: str, name: str) -> None:
+        self.lines += [f"store i32 0, ptr {self.status}", "br label %exit"]
+        self.start("exit")
+        for key, owner in self.owners.items():
+            release = "fastpath_regain_gil" if key is ReleaseGil else "free"
+            self.runtime(release, self.emit(f"load ptr, ptr {owner}"))
+        self.lines.append(f"ret i32 {self.emit(f'load i32, ptr {self.status}')}")
+        self.define(header, name)
+
+    def block(self, body: Iterable[Statement]) -> None:
+        for statement in body:
+            self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(value):
+                self.value(value)
+            case Assign(target, value):
+                self.assign(target, self.value(value, target.lanes))
+            case Store(buffer, offset, value):
+                stored = cast(value, in_memory(buffer.dtype))
+                name, place = self.value(stored), self.address(buffer, self.value(offset))
+                kind = type_of(stored.dtype, stored.lanes)
+                self.lines.append(f"store {kind} {name}, ptr {place}, align 1")
+                self.forget(buffer)
+            case For(index, start, stop, step, body):
+                self.assign(index, self.value(start))
+                self.value(stop)
+                self._loop(index < stop, [*body, Assign(index, index + step)])
+            case While(condition, body):
+                self._loop(condition, body)
+            case If(condition, body, otherwise):
+                self._choice(condition, body, otherwise)
+            case Parallel():
+                self._parallel(statement)
+            case Allocate(buffer, size, is_zeroed):
+                self._allocate(buffer, size, is_zeroed)
+            case Free(buffer) if owner := self.owners.get(buffer):
+                self.runtime("free", self.emit(f"load ptr, ptr {owner}"))
+                self.lines.append(f"store ptr null, ptr {owner}")
+            case Fail(error):
+                self.errors += [error] * (error not in self.errors)
+                self.leave_if("true", 1 + self.errors.index(error))
+            case ReleaseGil():
+                self.runtime("fastpath_release_gil", self.owner(ReleaseGil))
+            case CheckSignals():
+                self._pass_on(self.runtime("fastpath_check_signals"))
+
+    def _pass_on(self, status: str) -> None:
+        self.leave_if(self.emit(f"icmp ne i32 {status}, 0"), status)
+
+    def _forget_writes(self, body: Sequence[Statement]) -> None:
+        for statement in nested(body):
+            for source in written_by(statement):
+                self.forget(source)
+
+    def _loop(self, condition: Expr, body: Sequence[Statement]) -> None:
+        inside, after = self.fresh("loop"), self.fresh("after")
+        self.lines.append(f"br i1 {self.value(condition)}, label %{inside}, label %{after}")
+        self._forget_writes(body)
+        self.start(inside)
+        with self.scope():
+            self.block(body)
+            self.lines.append(f"br i1 {self.value(condition)}, label %{inside}, label %{after}")
+        self.start(after)
+
+    def _choice(self, condition: Expr, *sides: Sequence[Statement]) -> None:
+        *labels, after = self.fresh("then"), self.fresh("else"), self.fresh("after")
+        self.lines.append(f"br i1 {self.value(condition)}, label %{labels[0]}, label %{labels[1]}")
+        for label, side in zip(labels, sides, strict=True):
+            self.start(label)
+            with self.scope():
+                self.block(side)
+            self.lines.append(f"br label %{after}")
+        self.start(after)
+
+    def _allocate(self, buffer: Buffer, size: Expr, is_zeroed: bool) -> None:
+        total = size * np.dtype(buffer.dtype).itemsize
+        room = min(_STACK_BUFFER, _STACK_FRAME - self.stack)
+        if total.value is not None and total.value <= room:
+            self.stack += total.value
+            memory, element = self.fresh(), type_of(in_memory(buffer.dtype))
+            alignment = 64 if total.value >= 64 else 8
+            self.entry.append(f"{memory} = alloca [{size.value} x {element}], align {alignment}")
+            self.point(buffer, memory)
+            if is_zeroed:
+                self.runtime("llvm.memset.p0.i64", memory, 0, total.value, "false")
+        else:
+            arguments = self.owner(buffer), self.value(total), int(is_zeroed)
+            self._point_or_fail(buffer, self.runtime("fastpath_allocate", *arguments))
+        self.forget(buffer)
+
+    def _parallel(self, loop: Parallel) -> None:
+        """The body becomes a function, which is handed all that it reads from outside."""
+        statements = list(nested(loop.body))
+        used = walk(x for statement in statements for x in expressions_of(statement))
+        kinds = {x.payload: type_of(x.dtype, x.lanes) for x in used if x.op is Op.VARIABLE}
+        kinds |= {x.payload[0]: "ptr" for x in used if x.op is Op.LOAD}
+        kinds |= {s.buffer: "ptr" for s in statements if isinstance(s, Store)}
+        shared = {key: kind for key, kind in kinds.items() if key in self.slots}
+        layout = f"{{{', '.join(shared.values())}}}"
+        frame, step = self.slot(object(), layout), _Function(self.module, self.errors)
+        for n, (key, kind) in enumerate(shared.items()):
+            value = self.emit(f"load {kind}, ptr {self.slots[key]}")
+            place = self.emit(f"getelementptr {layout}, ptr {frame}, i32 0, i32 {n}")
+            self.lines.append(f"store {kind} {value}, ptr {place}")
+            place = step.emit(f"getelementptr {layout}, ptr %frame, i32 0, i32 {n}")
+            value = step.emit(f"load {kind}, ptr {place}")
+            step.lines.append(f"store {kind} {value}, ptr {step.slot(key, kind)}")
+        step.assign(loop.index, "%index")
+        step.block(loop.body)
+        name = f"step.{len(self.module.definitions)}"
+        step.finish(f"internal i32 @{name}(ptr %frame, i64 %index)", name)
+        self._pass_on(self.runtime("fastpath_in_parallel", f"@{name}", frame, self.value(loop.stop)))
+        self._forget_writes(loop.body)

@@ -1,0 +1,432 @@
+"""Typed expressions, of scalars or of vector lanes. Equal expressions are the same object.
+
+No operation is reordered or fused unless it is written so. A formula thus gives the same bits
+wherever it stands, and a maximum can be found again by equality.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from functools import reduce
+from itertools import count
+from typing import Any, ClassVar, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+INDEX = "int64"
+
+
+class Op(StrEnum):
+    CONSTANT = auto()
+    VARIABLE = auto()
+    LOAD = auto()  # the payload is a buffer, and how many neighbouring entries are read
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # of integers, towards zero
+    REMAINDER = auto()  # of that division
+    NEG = auto()
+    ABS = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+    COPYSIGN = auto()
+    MULADD = auto()  # a * b + c, fused where the CPU can
+    FMA = auto()  # the same, always with one rounding
+    MAXIMUM = auto()  # NaN wins
+    MINIMUM = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NEQ = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()
+    CAST = auto()  # to the payload
+    BITCAST = auto()
+    SELECT = auto()
+    BRANCH = auto()  # a select on a scalar, which computes only the side that it takes
+    PACK = auto()  # scalars as lanes
+    SHUFFLE = auto()  # the lanes that the payload numbers, of one or two vectors
+    ANY = auto()  # of the lanes
+    CALL = auto()  # of a function of `maths.table`
+    FOREIGN = auto()  # a call of the library routine that the payload names
+
+
+COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NEQ)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat memory. Its size is None if only the running kernel knows it."""
+
+    name: str
+    dtype: str
+    size: int | None = None
+    number: int = field(default_factory=count().__next__)  # so that a schedule repeats itself
+
+
+@dataclass(eq=False)
+class Name:
+    text: str
+
+
+class Axis(NamedTuple):
+    """A loop index. Axes of one length share it, so that their loops share expressions."""
+
+    length: int
+    number: int = 0  # tells the equally long axes of one nest apart
+
+
+Operand = Any  # an expression, or a plain number that takes the dtype of its partner
+
+
+def _binary(op: Op, is_reflected: bool = False) -> Callable[["Expr", Operand], "Expr"]:
+    return lambda a, b: apply(op, b, a) if is_reflected else apply(op, a, b)
+
+
+class Expr:
+    __slots__ = ("__weakref__", "args", "dtype", "lanes", "op", "payload", "sources")
+    _known: ClassVar[WeakValueDictionary[Any, "Expr"]] = WeakValueDictionary()
+    __array_ufunc__ = None
+
+    op: Op
+    args: tuple["Expr", ...]
+    payload: Any
+    dtype: str
+    lanes: int
+    sources: frozenset[Any]  # the buffers, and the variables' payloads, that it reads
+
+    def __new__(
+        cls, op: Op, args: tuple["Expr", ...], dtype: str, lanes: int = 1, payload: Any = None
+    ) -> "Expr":
+        key = (op, args, dtype, lanes, repr(payload) if op is Op.CONSTANT else payload)
+        if (x := cls._known.get(key)) is None:
+            x = cls._known[key] = super().__new__(cls)
+            x.op, x.args, x.dtype, x.lanes, x.payload = op, args, dtype, lanes, payload
+            own = [payload[0]] if op is Op.LOAD else [payload] * (op is Op.VARIABLE)
+            x.sources = frozenset(own).union(*(arg.sources for arg in args))
+        return x
+
+    @property
+    def value(self) -> Any:
+        """The number, if this is a constant."""
+        return self.payload if self.op is Op.CONSTANT else None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype[0] == "f"
+
+    def varies_with(self, variable: "Expr") -> bool:
+        return variable.payload in self.sources
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an expression has no truth value until its kernel runs")
+
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
+    __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, True)
+    __mul__, __rmul__ = _binary(Op.MUL), _binary(Op.MUL, True)
+    __truediv__, __rtruediv__ = _binary(Op.DIV), _binary(Op.DIV, True)
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__  # for indices, never negative
+    __mod__ = _binary(Op.REMAINDER)
+    __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, True)
+    __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, True)
+    __and__, __or__, __xor__ = _binary(Op.AND), _binary(Op.OR), _binary(Op.XOR)
+    __lshift__, __rshift__ = _binary(Op.SHIFT_LEFT), _binary(Op.SHIFT_RIGHT)
+
+    def __neg__(self) -> "Expr":
+        return apply(Op.NEG, self)
+
+    def __abs__(self) -> "Expr":
+        return apply(Op.ABS, self)
+
+    def __invert__(self) -> "Expr":
+        return apply(Op.NOT, self)
+
+
+def constant(value: Any, dtype: str = INDEX) -> Expr:
+    if dtype == "float64":
+        value = float(value)
+    elif dtype != INDEX or type(value) is not int or abs(value) >= 2**63:
+        with np.errstate(all="ignore"):
+            whole = value % 2**64 if type(value) is int and dtype[0] in "iu" else value
+            value = np.array(whole).astype(dtype).item()
+    return Expr(Op.CONSTANT, (), dtype, 1, value)
+
+
+TRUE, FALSE = constant(True, "bool"), constant(False, "bool")
+
+
+def as_expr(x: Operand, dtype: str = INDEX) -> Expr:
+    return x if isinstance(x, Expr) else constant(x, dtype)
+
+
+def variable(name: str, dtype: str = INDEX, lanes: int = 1) -> Expr:
+    return Expr(Op.VARIABLE, (), dtype, lanes, Name(name))
+
+
+def axis(length: int, number: int = 0) -> Expr:
+    return Expr(Op.VARIABLE, (), INDEX, 1, Axis(length, number))
+
+
+def load(buffer: Buffer, offset: Operand = 0, lanes: int = 1) -> Expr:
+    return Expr(Op.LOAD, (as_expr(offset),), buffer.dtype, lanes, (buffer, lanes))
+
+
+def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    dtypes = {x.dtype for x in operands if isinstance(x, Expr)} or {INDEX}
+    if len(dtypes) > 1:
+        raise TypeError(f"operands of one dtype are needed, not of {sorted(dtypes)}")
+    [dtype] = dtypes
+    return tuple(as_expr(x, dtype) for x in operands)
+
+
+def widest(args: Iterable[Expr]) -> int:
+    """A scalar beside a vector stands in every lane."""
+    return max(x.lanes for x in args)
+
+
+_FOLDS: dict[Op, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS, Op.XOR)},
+    **{Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq, Op.NEQ: operator.ne},
+    **{Op.AND: operator.and_, Op.OR: operator.or_, Op.MAXIMUM: max, Op.MINIMUM: min},
+}
+_COMMUTATIVE = (Op.ADD, Op.MUL, Op.AND, Op.OR)
+
+
+def apply(op: Op, *operands: Operand) -> Expr:
+    """An operation on operands of one dtype, after such simplifications as change no bit."""
+    args = _alike(operands)
+    if op in _COMMUTATIVE and args[0].op is Op.CONSTANT:
+        args = args[::-1]
+    dtype = "bool" if op in COMPARISONS else args[0].dtype
+    if op in _FOLDS and all(x.op is Op.CONSTANT and x.value == x.value for x in args):
+        return constant(_FOLDS[op](*(x.value for x in args)), dtype)
+    simplify = {"f": _float_identity, "b": _logical_identity}.get(args[0].dtype[0], _whole_identity)
+    simpler = simplify(op, args[0], args[-1])
+    return Expr(op, args, dtype, widest(args)) if simpler is None else simpler
+
+
+def _float_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
+    """Signs move outwards, so that f(x) and f(-x) find what they have in common."""
+    if op in (Op.MUL, Op.DIV):
+        if b.value in (1, -1):
+            return a if b.value == 1 else -a
+        if a.op is Op.NEG or a.value == -1:
+            return -apply(op, -a, b)
+        if b.op is Op.NEG:
+            return -apply(op, a, -b)
+    if op in (Op.NEG, Op.ABS) and a.op is Op.NEG:
+        return a.args[0] if op is Op.NEG else abs(a.args[0])
+    return None
+
+
+def _logical_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
+    if op is Op.NOT and a.op in (Op.CONSTANT, Op.NOT):
+        return a.args[0] if a.args else constant(not a.value, "bool")
+    if op in (Op.AND, Op.OR) and (b.op is Op.CONSTANT or a is b):
+        return b if b.value == (op is Op.OR) else a
+    return None
+
+
+def _whole_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
+    """Constants move outwards, so that an index has one spelling."""
+    if op in (Op.DIV, Op.REMAINDER) and b.value is not None and b.value > 0:
+        if a.value is not None and a.value >= 0:
+            return constant(divmod(a.value, b.value)[op is Op.REMAINDER], a.dtype)
+        return (a if op is Op.DIV else constant(0, a.dtype)) if b.value == 1 else None
+    if op is Op.SUB and b.value is not None:
+        return a + -b
+    if op is Op.MUL and b.value in (0, 1):
+        return a if b.value else b
+    if op in (Op.ADD, Op.MUL) and b.value is not None:
+        if b.value == 0:
+            return a
+        if a.op is op and a.args[1].value is not None:
+            return apply(op, a.args[0], apply(op, a.args[1], b))
+        return a.args[0] * b + a.args[1] * b if op is Op.MUL and _is_shifted(a) else None
+    if op is Op.ADD and (_is_shifted(a) or _is_shifted(b)):
+        shifted, other = (a, b) if _is_shifted(a) else (b, a)
+        return (shifted.args[0] + other) + shifted.args[1]
+    return None
+
+
+def _is_shifted(x: Expr) -> bool:
+    return x.op is Op.ADD and x.args[1].op is Op.CONSTANT
+
+
+def equal(a: Operand, b: Operand) -> Expr:
+    return apply(Op.EQ, a, b)
+
+
+def differs(a: Operand, b: Operand) -> Expr:
+    return apply(Op.NEQ, a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    return apply(Op.MAXIMUM, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    return apply(Op.MINIMUM, a, b)
+
+
+def muladd(a: Operand, b: Operand, c: Operand) -> Expr:
+    return apply(Op.MULADD, a, b, c)
+
+
+def cast(x: Expr, dtype: str) -> Expr:
+    if x.dtype == dtype:
+        return x
+    if dtype == "bool":
+        is_flag = x.op is Op.CAST and x.args[0].dtype == "bool"
+        return x.args[0] if is_flag else differs(x, 0)
+    if x.op is Op.CONSTANT:
+        return constant(x.value, dtype)
+    return Expr(Op.CAST, (x,), dtype, x.lanes, dtype)
+
+
+def bitcast(x: Expr, dtype: str) -> Expr:
+    return Expr(Op.BITCAST, (x,), dtype, x.lanes, dtype)
+
+
+def select(condition: Expr, a: Operand, b: Operand, op: Op = Op.SELECT) -> Expr:
+    a, b = _alike((a, b))
+    if condition.op is Op.CONSTANT or a is b:
+        return a if condition.value else b
+    return Expr(op, (condition, a, b), a.dtype, widest((condition, a, b)))
+
+
+def any_lane(mask: Expr) -> Expr:
+    return mask if mask.lanes == 1 else Expr(Op.ANY, (mask,), "bool")
+
+
+def branch(mask: Expr, if_any: Operand, if_none: Operand) -> Expr:
+    return select(any_lane(mask), if_any, if_none, Op.BRANCH)
+
+
+def pack(scalars: Sequence[Expr]) -> Expr:
+    if len(scalars) == 1:
+        return scalars[0]
+    return Expr(Op.PACK, tuple(scalars), scalars[0].dtype, len(scalars))
+
+
+def splat(x: Expr, lanes: int) -> Expr:
+    return x if x.lanes == lanes else pack([x] * lanes)
+
+
+def lane_numbers(lanes: int, dtype: str = INDEX) -> Expr:
+    return pack([constant(n, dtype) for n in range(lanes)])
+
+
+def shuffle(vectors: Sequence[Expr], numbers: Iterable[int]) -> Expr:
+    numbers = tuple(numbers)
+    return Expr(Op.SHUFFLE, tuple(vectors), vectors[0].dtype, len(numbers), numbers)
+
+
+def lane(x: Expr, number: int) -> Expr:
+    if x.op is Op.PACK:
+        return x.args[number]
+    return x if x.lanes == 1 else shuffle([x], [number])
+
+
+def across_lanes(op: Op, x: Expr) -> Expr:
+    while (half := x.lanes // 2) > 0:
+        x = apply(op, shuffle([x], range(half)), shuffle([x], range(half, 2 * half)))
+    return x
+
+
+def identity(op: Op, dtype: str) -> Expr:
+    """What a reduction starts from."""
+    if op in (Op.MAXIMUM, Op.MINIMUM):
+        limits = (-np.inf, np.inf) if dtype[0] == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return constant(limits[op is Op.MINIMUM], dtype)
+    return constant({Op.MUL: 1, Op.AND: -1}.get(op, 0), dtype)
+
+
+def combined(op: Op, values: Iterable[Expr]) -> Expr:
+    return reduce(lambda a, b: apply(op, a, b), values)
+
+
+def accumulated(op: Op, total: Expr, term: Expr) -> Expr:
+    """The one place where a product and a sum are fused unasked, as BLAS would."""
+    if op is Op.ADD and term.is_float and term.op is Op.MUL:
+        return muladd(term.args[0], term.args[1], total)
+    return apply(op, total, term)
+
+
+def rebuilt(x: Expr, args: Sequence[Expr]) -> Expr:
+    """The same operation on other operands, which may have other lanes."""
+    if all(map(operator.is_, args, x.args)):
+        return x
+    match x.op:
+        case Op.LOAD | Op.PACK | Op.SHUFFLE:
+            return Expr(x.op, tuple(args), x.dtype, x.lanes, x.payload)
+        case Op.CALL | Op.FOREIGN | Op.BITCAST:
+            return Expr(x.op, tuple(args), x.dtype, widest(args), x.payload)
+        case Op.CAST:
+            return cast(args[0], x.dtype)
+        case Op.SELECT:
+            return select(*args)  # type: ignore[arg-type]
+        case Op.BRANCH:
+            return branch(*args)
+        case Op.ANY:
+            return any_lane(*args)
+    return apply(x.op, *args)
+
+
+def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+    """Every expression once, operands first, but not the operands of those where `stop` holds."""
+    seen: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        x, is_ready = stack.pop()
+        if x in seen:
+            continue
+        if is_ready or not x.args or stop(x):
+            seen[x] = None
+        else:
+            stack.append((x, True))
+            stack += [(arg, False) for arg in reversed(x.args)]
+    return list(seen)
+
+
+def substituted(roots: Sequence[Expr], given: dict[Expr, Expr]) -> list[Expr]:
+    replaced = frozenset().union(*(x.sources for x in given))
+    new = dict(given)
+    for x in walk(roots, lambda x: x in given or x.sources.isdisjoint(replaced)):
+        if x not in new:
+            new[x] = rebuilt(x, [new.get(arg, arg) for arg in x.args])
+    return [new[root] for root in roots]
+
+
+def buffers_read(roots: Iterable[Expr]) -> list[Buffer]:
+    return list(dict.fromkeys(x.payload[0] for x in walk(roots) if x.op is Op.LOAD))
+
+
+def stride(offset: Expr, index: Expr) -> Expr | None:
+    """By how much the offset grows with each step of the index, if always by the same."""
+    if not offset.varies_with(index) or offset is index:
+        return constant(int(offset is index))
+    if offset.op not in (Op.ADD, Op.SUB, Op.NEG, Op.MUL):
+        return None
+    steps: list[Any] = [stride(arg, index) for arg in offset.args]
+    if any(step is None for step in steps):
+        return None
+    if offset.op is not Op.MUL:
+        return apply(offset.op, *steps)
+    a, b = offset.args
+    return None if a.varies_with(index) and b.varies_with(index) else steps[0] * b + steps[1] * a
+
+
+def step_of(offset: Expr, index: Expr) -> int | None:
+    """The stride, if it is a known number."""
+    found = stride(offset, index)
+    return None if found is None else found.value

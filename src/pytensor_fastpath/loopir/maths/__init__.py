@@ -1,0 +1,1 @@
+"""Maths functions. `table` lists them; the other modules hold their vector forms."""
