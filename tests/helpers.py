@@ -15,6 +15,7 @@ from pytensor.link.c.op import COp
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.backends.kernel_op import KernelOp
+from pytensor_fastpath.backends.llvm.op import LoopOp
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),
@@ -35,7 +36,7 @@ def _function(inputs, outputs, mode):
 
 
 def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
-    if not isinstance(op, KernelOp):
+    if not isinstance(op, KernelOp | LoopOp):
         raise NotImplementedError
     return original(op, *arguments, **options)
 
@@ -60,9 +61,15 @@ def nodes(fgraph):
             yield from nodes(node.op.fgraph)
 
 
+def op_paths(fn):
+    for node in nodes(fn.maker.fgraph):
+        kind = type(getattr(node.op, "core_op", node.op))
+        yield from getattr(node.op, "absorbed", [f"{kind.__module__}.{kind.__name__}"])
+
+
 def our_ops(fn, guards=False):
-    ops = (getattr(node.op, "core_op", node.op) for node in nodes(fn.maker.fgraph))
-    names = {type(op).__name__ for op in ops if "fastpath" in type(op).__module__}
+    """A fused kernel counts as the Ops that it stands for."""
+    names = {path.rpartition(".")[2] for path in op_paths(fn) if "fastpath" in path}
     return names if guards else names - {"StrideGuard"}
 
 

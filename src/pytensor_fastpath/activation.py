@@ -18,7 +18,7 @@ from pytensor_fastpath.rewriting.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
-FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "gaussian", "strides")
+FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "gaussian", "strides", "fusion")
 
 RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
@@ -32,10 +32,11 @@ POSITIONS = {
     Stage.CANONICAL: 1.64,
     Stage.BEFORE_BLAS: 1.66,
     Stage.BEFORE_FUSION: 9.5,
+    Stage.FUSION: 9.6,
     Stage.AFTER_INPLACE: 80,
 }
 # The passes over whole graphs. Stock fuses from 48, and reads constant indices at 100.
-PASSES = {"hoist_data": (Hoist, 1.63), "survey": (Survey, 9), "pack_data": (Pack, 99)}
+PASSES = {"hoist_data": (Hoist, 1.63), "survey": (Survey, 9.7), "pack_data": (Pack, 99)}
 
 
 def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
@@ -80,6 +81,7 @@ def _hook_pymc(module: ModuleType) -> None:
 
 def _hook_numba(_: ModuleType) -> None:
     import_module(f"{__package__}.backends.numba_dispatch")
+    import_module(f"{__package__}.backends.llvm.numba_call")
     for family in (*FAMILIES, "data"):
         if find_spec(name := f"{__package__}.{family}.numba_forms"):
             import_module(name)

@@ -33,6 +33,9 @@ else:
     INDEX_READS = (subtensor.AdvancedSubtensor,)
 
 INDEX_WRITES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+LABEL_WRITES: tuple[type, ...] = (
+    (subtensor.AdvancedIncSubtensor1,) if hasattr(subtensor, "AdvancedIncSubtensor1") else ()
+)
 
 # Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
 NUMBA_COPIES_REVERSED = _OLD
@@ -51,6 +54,12 @@ SCATTER_NEEDS_TWO_LABELS = _OLD
 
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
+PLAIN_SOFTMAXES: tuple[type, ...] = (special.Softmax, special.LogSoftmax) if _OLD else ()
+# These give NaN where LAPACK fails. On 2.38 they may raise.
+NAN_CHOLESKY: tuple[type, ...] = () if _OLD else (import_module("pytensor.tensor.linalg").Cholesky,)
+NAN_SOLVE_TRIANGULAR: tuple[type, ...] = (
+    () if _OLD else (import_module("pytensor.tensor.linalg").SolveTriangular,)
+)
 LOGSUMEXP: tuple[type, ...] = () if _OLD else (special.LogSumExp,)
 # On 2.38, stock's own rewrites fail on a batch of determinants.
 UNBATCHABLE: tuple[type, ...] = (
@@ -100,7 +109,7 @@ def active_mode(fgraph: FunctionGraph) -> Mode:
     return pytensor.graph.rewriting.basic.get_active_mode(fgraph)
 
 
-def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable] | None]) -> list[Any]:
     return node.op.infer_shape(*([None] if _OLD else []), node, shapes)
 
 

@@ -31,7 +31,11 @@ POLYNOMIALS = {
     "_ATANH": (_atanh_tail, [1e-40, (3 - 2 * mp.sqrt(2)) ** 2], 7),
     "_ERF": (lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z), [1e-40, 1], 12),
     "_ERFCX": (_erfcx_over_t, [-1, 1], 24),
-    "_GAMMALN_NEAR_TWO": (lambda z: mp.loggamma(2 + z) / z if abs(z) > 1e-30 else 1 - mp.euler, [-0.5, 0.5], 18),
+    "_GAMMALN_NEAR_TWO": (
+        lambda z: mp.loggamma(2 + z) / z if abs(z) > 1e-30 else 1 - mp.euler,
+        [-0.5, 0.5],
+        18,
+    ),
     "_STIRLING": (_stirling, [1e-40, 1 / mp.mpf(7.5) ** 2], 6),
     "_DIGAMMA": (_digamma_tail, [1e-40, 1 / mp.mpf(64)], 6),
 }

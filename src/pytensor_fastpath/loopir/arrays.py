@@ -107,13 +107,21 @@ def innermost(arrays: Sequence[Array]) -> Formula:
 
 
 def derived(
-    sources: Sequence[Array], shape: Shape, dtype: str, entry: Callable[[Index], Expr | None], **options: Any
+    sources: Sequence[Array],
+    shape: Shape,
+    dtype: str,
+    entry: Callable[[Index], Expr | None],
+    **options: Any,
 ) -> Array:
     return Array(innermost(sources), shape, dtype, entry, sources=sources, **options).shallow()
 
 
 def in_memory(
-    sources: Sequence[Array], shape: Shape, dtype: str, write: Callable[[Window], Phases], is_zeroed: bool = False
+    sources: Sequence[Array],
+    shape: Shape,
+    dtype: str,
+    write: Callable[[Window], Phases],
+    is_zeroed: bool = False,
 ) -> Array:
     """An array that has no formula for a single entry."""
     return Array(innermost(sources), shape, dtype, write=write, is_zeroed=is_zeroed)
@@ -121,7 +129,9 @@ def in_memory(
 
 def view(formula: Formula, window: Window, shape: Shape) -> Array:
     buffer = window.buffer
-    return Array(formula, shape, buffer.dtype, lambda i: load(buffer, window.offset(i)), is_view=True)
+    return Array(
+        formula, shape, buffer.dtype, lambda i: load(buffer, window.offset(i)), is_view=True
+    )
 
 
 def stores(

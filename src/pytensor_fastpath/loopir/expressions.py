@@ -290,6 +290,8 @@ def cast(x: Expr, dtype: str) -> Expr:
         return x.args[0] if is_flag else differs(x, 0)
     if x.op is Op.CONSTANT:
         return constant(x.value, dtype)
+    if x.op is Op.CAST and x.dtype == INDEX and x.args[0].dtype == "int32":
+        return cast(x.args[0], dtype)  # AVX2 converts int32 to floats, but not int64
     return Expr(Op.CAST, (x,), dtype, x.lanes, dtype)
 
 
@@ -346,7 +348,9 @@ def across_lanes(op: Op, x: Expr) -> Expr:
 def identity(op: Op, dtype: str) -> Expr:
     """What a reduction starts from."""
     if op in (Op.MAXIMUM, Op.MINIMUM):
-        limits = (-np.inf, np.inf) if dtype[0] == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        limits = (
+            (-np.inf, np.inf) if dtype[0] == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
         return constant(limits[op is Op.MINIMUM], dtype)
     return constant({Op.MUL: 1, Op.AND: -1}.get(op, 0), dtype)
 

@@ -58,8 +58,8 @@ def schedule(formula: Formula, machine: Machine) -> Kernel:
             code.assign(again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.guesses)))
             for stand_in, _, flag in tasks.guesses:
                 code.assign(stand_in, flag)
-    for error, flag in formula.errors.items():
-        code.require(~load(flag), error)
+    for error, failed in formula.errors.items():
+        code.require(~load(failed), error)
     code.body[checks:checks] = [ReleaseGil()] * (tasks.work >= _WORK_WITHOUT_GIL)
     return Kernel(formula.arguments, formula.results, code.body)
 
@@ -95,7 +95,9 @@ class _Tasks:
             for buffer in needed:
                 needed += self._define(buffer)
             self.guesses = [g for g in formula.guesses if g[0].payload in self.sources]
-            needed = [b for g in self.guesses for b in _buffers(g[2].sources) if b not in self.phases]
+            needed = [
+                b for g in self.guesses for b in _buffers(g[2].sources) if b not in self.phases
+            ]
 
     def _define(self, buffer: Buffer) -> list[Buffer]:
         if buffer in self.phases or (definition := self.formula.definitions.get(buffer)) is None:
@@ -118,10 +120,14 @@ class _Tasks:
             self.sources |= (sources := task.value.sources | task.offset.sources)
             self.reads[task] = _buffers(sources)
             return self.reads[task]
-        step = self.steps[task] = _Tasks(task.formula, self.machine, (), task.commits, self.repeats * task.count)
+        step = self.steps[task] = _Tasks(
+            task.formula, self.machine, (), task.commits, self.repeats * task.count
+        )
         self.sources |= step.sources
         own = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
-        self.reads[task] = [b for b in _buffers(step.sources) if b not in own and b not in step.phases]
+        self.reads[task] = [
+            b for b in _buffers(step.sources) if b not in own and b not in step.phases
+        ]
         return [*self.reads[task], *own]
 
     def _is_ready(self, task: Task) -> bool:
@@ -147,7 +153,12 @@ class _Tasks:
             readers.update(b for u in self.commits for b in _buffers(u.value.sources))
             for buffer in dict.fromkeys(read):
                 is_own = buffer in self.phases and buffer not in self.results
-                if is_own and not readers[buffer] and self.repeats == 1 and (buffer.size or 0) >= _FREED_ENTRIES:
+                if (
+                    is_own
+                    and not readers[buffer]
+                    and self.repeats == 1
+                    and (buffer.size or 0) >= _FREED_ENTRIES
+                ):
                     code.add(Free(buffer))
         by_axes = defaultdict(list)
         for update in self.commits:
@@ -174,7 +185,9 @@ class _Tasks:
         kept = self._keep_for_later(code, updates, axes) if axes else []
         nests.emit(code, [*updates, *kept], self.machine, self.repeats)
 
-    def _keep_for_later(self, code: Builder, updates: list[Update], axes: Sequence[Expr]) -> list[Update]:
+    def _keep_for_later(
+        self, code: Builder, updates: list[Update], axes: Sequence[Expr]
+    ) -> list[Update]:
         """Stores what a later nest would compute again at some cost, and has that nest load it."""
         own = {index.payload for index in axes}
 
@@ -198,7 +211,9 @@ class _Tasks:
             if x in costly:
                 buffer = code.allocate("kept", x.dtype, prod(shape))
                 self.phases[buffer] = []
-                stores[x] = Update(buffer, Window.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes)
+                stores[x] = Update(
+                    buffer, Window.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes
+                )
         loads = {x: load(u.buffer, u.offset) for x, u in stores.items()}
         for update, value in zip(later, substituted(values, loads), strict=True):
             update.value = value

@@ -9,8 +9,8 @@ from pytensor_fastpath.loopir.statements import (
     Let,
     Statement,
     expressions_of,
-    written_by,
     nested,
+    written_by,
 )
 
 

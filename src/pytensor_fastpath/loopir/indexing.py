@@ -1,6 +1,6 @@
 """Views, joins, gathers and scatters of arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -41,7 +41,9 @@ Ranges = Sequence[range]
 def transposed(x: Array, order: Sequence[int]) -> Array:
     back = [order.index(n) for n in range(len(order))]
     shape = tuple(x.shape[n] for n in order)
-    return derived([x], shape, x.dtype, lambda i: x.at(tuple(i[n] for n in back)), is_view=x.is_view)
+    return derived(
+        [x], shape, x.dtype, lambda i: x.at(tuple(i[n] for n in back)), is_view=x.is_view
+    )
 
 
 def reshaped(x: Array, shape: Shape) -> Array:
@@ -58,7 +60,9 @@ def reshaped(x: Array, shape: Shape) -> Array:
             return source.at(tuple(ZERO if n == 1 else next(given) for n in x.shape))
         # In C order, the last index that varies may run on past its axis.
         last = max(n for n, length in enumerate(x.shape) if length != 1)
-        return source.at(tuple(flat.offset(index) if n == last else ZERO for n in range(len(x.shape))))
+        return source.at(
+            tuple(flat.offset(index) if n == last else ZERO for n in range(len(x.shape)))
+        )
 
     return derived([source], shape, x.dtype, entry, is_view=source.is_view)
 
@@ -91,7 +95,9 @@ def sliced(x: Array, ranges: Ranges) -> Array:
     cut = {n for n, taken in enumerate(ranges) if taken != range(x.shape[n])}
     source = x if cut <= set(unrolled_axes(x.shape)) else x.reused()
     shape = tuple(map(len, ranges))
-    return derived([source], shape, x.dtype, lambda i: source.at(_placed(ranges, i)), is_view=source.is_view)
+    return derived(
+        [source], shape, x.dtype, lambda i: source.at(_placed(ranges, i)), is_view=source.is_view
+    )
 
 
 def joined(parts: Sequence[Array], along: int) -> Array:
@@ -103,7 +109,9 @@ def joined(parts: Sequence[Array], along: int) -> Array:
     ]
 
     def entry(index: Index) -> Expr | None:
-        found = ((x, _located(ranges, shape, index)) for x, ranges in zip(parts, places, strict=True))
+        found = (
+            (x, _located(ranges, shape, index)) for x, ranges in zip(parts, places, strict=True)
+        )
         return next((x.at(i) for x, i in found if isinstance(i, tuple)), None)
 
     def write(window: Window) -> Phases:
@@ -113,19 +121,19 @@ def joined(parts: Sequence[Array], along: int) -> Array:
     return derived(parts, shape, parts[0].dtype, entry, write=write)
 
 
-def _is_zeros(x: Array) -> bool:
+def is_zeros(x: Array) -> bool:
     return x.is_view and x.at(tuple(axis(n, k) for k, n in enumerate(x.shape))).value == 0
 
 
 def _under(base: Array, window: Window, is_shared: bool) -> Phases:
     """What writes an array that later phases then change."""
-    if _is_zeros(base):
+    if is_zeros(base):
         return []
     return [stores(window, base)] if is_shared else base.write(window)
 
 
 def _starts_at_zero(base: Array, is_shared: bool) -> bool:
-    return _is_zeros(base) or (base.is_zeroed and not is_shared)
+    return is_zeros(base) or (base.is_zeroed and not is_shared)
 
 
 def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared: bool) -> Array:
@@ -140,7 +148,7 @@ def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared
         place = _located(ranges, base.shape, index)
         if not isinstance(place, tuple):
             return None if place is None else base.at(index)
-        if op is None or _is_zeros(base):
+        if op is None or is_zeros(base):
             return values.at(place)
         return apply(op, base.at(index), values.at(place))
 
@@ -158,7 +166,11 @@ def checked(indices: Array, length: int) -> Array:
     """Indices as NumPy reads them. A bad one raises, and until then stands for the first entry."""
 
     def wrapped(i: Expr) -> Expr:
-        return cast(i, INDEX) if i.dtype[0] == "u" else select(i < 0, cast(i, INDEX) + length, cast(i, INDEX))
+        return (
+            cast(i, INDEX)
+            if i.dtype[0] == "u"
+            else select(i < 0, cast(i, INDEX) + length, cast(i, INDEX))
+        )
 
     def is_valid(i: Expr) -> Expr:
         return cast(wrapped(i), "uint64") < length
@@ -181,6 +193,12 @@ def _counts_rows(indices: Sequence[Array], x: Array) -> int | None:
     return None
 
 
+def placing(indices: Sequence[Array]) -> Callable[[Index], Index]:
+    """From an index into `x[*indices]` to the one into `x`."""
+    alike, rank = _alike(indices), len(indices[0].shape)
+    return lambda index: (*(cast(i.at(index[:rank]), INDEX) for i in alike), *index[rank:])
+
+
 def gathered(x: Array, indices: Sequence[Array]) -> Array:
     """`x[*indices]`, for indices that are known to be within its first axes."""
     indices = _alike(indices)
@@ -190,7 +208,7 @@ def gathered(x: Array, indices: Sequence[Array]) -> Array:
     source = x if chooses else x.reused()
 
     def entry(index: Index) -> Expr:
-        place = [cast(i.at(index[:rank]), INDEX) for i in indices]
+        place = list(placing(indices)(index[:rank]))
         if source.is_view or rows is None or not chooses:
             return source.at((*place, *index[rank:]))
         chosen, value = indices[1 - rows].at(index[:rank]), None
@@ -206,7 +224,7 @@ def gathered(x: Array, indices: Sequence[Array]) -> Array:
 
 
 def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | None) -> Array:
-    """`base` with the values stored at, or added to, `[*indices]`. The last of equal indices wins."""
+    """`base` with the values stored at, or added to, `[*indices]`. The last store wins."""
     indices = _alike(indices)
     rank, rows = len(indices[0].shape), _counts_rows(indices, base)
     values = broadcast(values, indices[0].shape + base.shape[len(indices) :])
@@ -226,9 +244,7 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
 
         return derived(sources, base.shape, base.dtype, entry)
 
-    def place(index: Index) -> Index:
-        return (*(cast(i.at(index[:rank]), INDEX) for i in indices), *index[rank:])
-
+    place = placing(indices)
     if op is None:
         # In one axis, so that the order of the stores is that of the indices.
         assert rank <= 1
@@ -237,12 +253,16 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
         def write(window: Window) -> Phases:
             return [*_under(base, window, True), stores(window, values, place, None, unrolled)]
 
-        return in_memory(sources, base.shape, base.dtype, write, _is_zeros(base))
+        return in_memory(sources, base.shape, base.dtype, write, is_zeros(base))
 
     # Into zeros of its own, so that it can share a loop with others whatever `base` waits for.
     wide = "float64" if base.dtype == "float32" else base.dtype
     terms = elementwise(lambda value: cast(value, wide), wide, values)
-    sums = in_memory(sources, base.shape, wide, lambda window: [stores(window, terms, place, op)], True)
-    if wide == base.dtype and _is_zeros(base):
+    sums = in_memory(
+        sources, base.shape, wide, lambda window: [stores(window, terms, place, op)], True
+    )
+    if wide == base.dtype and is_zeros(base):
         return sums
-    return elementwise(lambda old, new: cast(apply(op, cast(old, wide), new), base.dtype), base.dtype, base, sums)
+    return elementwise(
+        lambda old, new: cast(apply(op, cast(old, wide), new), base.dtype), base.dtype, base, sums
+    )

@@ -8,5 +8,5 @@ class Machine(NamedTuple):
     registers: int
 
     def lanes(self, itemsize: int) -> int:
-        """A vector is one register of 64 bytes or two narrower ones, which then run side by side."""
+        """A vector is one register of 64 bytes or two narrower ones, which run side by side."""
         return min(64, 2 * self.register_bytes) // itemsize

@@ -101,7 +101,9 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
     entries = prod(map(length, axes))
     if entries * repeats >= _HOT_ENTRIES:
         varying = {index.payload for index in axes}
-        values = table.inlined([u.value for u in updates], lambda x: bool(axes) and x.sources.isdisjoint(varying))
+        values = table.inlined(
+            [u.value for u in updates], lambda x: bool(axes) and x.sources.isdisjoint(varying)
+        )
         updates = [replace(u, value=value) for u, value in zip(updates, values, strict=True)]
     if not axes:
         for u in updates:
@@ -137,7 +139,11 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
         each = length(axes[0]) // chunks
         each -= each % lanes * (len(axes) == 1)
         with code.parallel("chunk", chunks) as chunk:
-            run(chunk, chunk * each, select(chunk < chunks - 1, chunk * each + each, length(axes[0])))
+            run(
+                chunk,
+                chunk * each,
+                select(chunk < chunks - 1, chunk * each + each, length(axes[0])),
+            )
             code.add(*[CheckSignals()] * (work >= _WORK_BETWEEN_SIGNALS))
     for buffer, u in (shared | replicated).items():
         copy, entry = axis(copies[buffer], 1), axis(_size(u)) if _size(u) > 1 else constant(0)

@@ -18,7 +18,9 @@ _LONGEST = 60  # characters of an expression that has no name
 def show(kernel: st.Kernel) -> str:
     printer = _Printer(kernel)
     arguments, results = (
-        ", ".join(f"{printer.name(x.buffer)}: {x.buffer.dtype}[{printer.list(x.lengths)}]" for x in arrays)
+        ", ".join(
+            f"{printer.name(x.buffer)}: {x.buffer.dtype}[{printer.list(x.lengths)}]" for x in arrays
+        )
         for arrays in (kernel.arguments, kernel.results)
     )
     return "\n".join([f"kernel({arguments}) -> ({results})", *printer.block(kernel.body)])
@@ -36,7 +38,13 @@ class _Printer:
     def name(self, key: Any, stem: str | None = None) -> str:
         if key not in self.names:
             if stem is None:
-                stem = "i" if isinstance(key, Axis) else key.name if isinstance(key, Buffer) else key.text
+                stem = (
+                    "i"
+                    if isinstance(key, Axis)
+                    else key.name
+                    if isinstance(key, Buffer)
+                    else key.text
+                )
             self.names[key] = f"{stem}_{self.taken[stem]}" if self.taken[stem] else stem
             self.taken[stem] += 1
         return self.names[key]
@@ -51,7 +59,9 @@ class _Printer:
         for x in walk([root], self.texts.__contains__):
             if x not in self.texts:
                 text = self.texts[x] = self._spell(x)
-                if x.args and (self.uses[x] > 1 or len(text) > _LONGEST or (is_named and x is root)):
+                if x.args and (
+                    self.uses[x] > 1 or len(text) > _LONGEST or (is_named and x is root)
+                ):
                     self.texts[x] = self.name(x, "v")
                     self.definitions.append(f"{self.texts[x]} = {text}")
         return self.texts[root]
@@ -63,7 +73,9 @@ class _Printer:
             return self.entry(x.payload[0], x.args[0], x.lanes)
         if x.op in _INFIX:
             texts = map(self.text, x.args)
-            return f" {_INFIX[x.op]} ".join(f"({t})" if " " in t and t[-1] != "]" else t for t in texts)
+            return f" {_INFIX[x.op]} ".join(
+                f"({t})" if " " in t and t[-1] != "]" else t for t in texts
+            )
         lanes = str(list(x.payload)) if x.op is Op.SHUFFLE else ""
         return f"{x.payload if isinstance(x.payload, str) else x.op}({self.list(x.args)}){lanes}"
 

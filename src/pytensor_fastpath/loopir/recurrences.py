@@ -1,18 +1,22 @@
 """Loops whose steps hand values on to the next."""
 
+from collections.abc import Callable, Sequence
+from math import prod
+
 from pytensor_fastpath.loopir.arrays import Array, stores, view
-from pytensor_fastpath.loopir.expressions import Buffer, maximum
+from pytensor_fastpath.loopir.expressions import Buffer, Op, maximum
 from pytensor_fastpath.loopir.formula import (
     Definition,
     Formula,
     Index,
     Recurrence,
+    Shape,
     Window,
 )
 
 
 class Loop:
-    """Builds a recurrence. `row` and `carry` give arrays of one step; `collect` and `last` end it."""
+    """Builds a recurrence. `row` and `carry` give a step's arrays; `collect` and `last` end it."""
 
     def __init__(self, outer: Formula, count: int) -> None:
         self.outer, self.count = outer, count
@@ -23,7 +27,13 @@ class Loop:
     def row(self, sequence: Array, first: int = 0) -> Array:
         """In step t, the entry `first + t`."""
         source, place = sequence.reused(), self._recurrence.step + first
-        return Array(self.inner, source.shape[1:], source.dtype, lambda i: source.at((place, *i)), is_view=True)
+        return Array(
+            self.inner,
+            source.shape[1:],
+            source.dtype,
+            lambda i: source.at((place, *i)),
+            is_view=True,
+        )
 
     def carry(self, initial: Array) -> Array:
         """What the step before gave to `update`."""
@@ -52,4 +62,12 @@ class Loop:
 
         self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]])
         self.inner.effects += stores(window, value, place)
+        return view(self.outer, window, shape)
+
+    def total(self, shape: Shape, terms: Sequence[tuple[Array, Callable[[Index], Index]]]) -> Array:
+        """The sum over all steps of some arrays, each with the places that its entries go to."""
+        window = Window.of(Buffer("total", terms[0][0].dtype, prod(shape)), shape, False)
+        self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]], True)
+        for values, place in terms:
+            self.inner.effects += stores(window, values, place, Op.ADD)
         return view(self.outer, window, shape)

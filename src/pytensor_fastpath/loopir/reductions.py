@@ -16,11 +16,11 @@ from pytensor_fastpath.loopir.arrays import (
 from pytensor_fastpath.loopir.expressions import (
     Expr,
     Op,
+    accumulated,
     apply,
     cast,
     constant,
     identity,
-    accumulated,
     variable,
 )
 from pytensor_fastpath.loopir.formula import (
@@ -46,8 +46,12 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
     spelled = [n for n in axes if n in unrolled]
 
     def entry(index: Index) -> Expr:
-        places = nests(tuple(length if n in spelled else 1 for n, length in enumerate(x.shape)), spelled)
-        first, *rest = [x.at(tuple(k[n] if n in spelled else i for n, i in enumerate(index))) for k, _ in places]
+        places = nests(
+            tuple(length if n in spelled else 1 for n, length in enumerate(x.shape)), spelled
+        )
+        first, *rest = [
+            x.at(tuple(k[n] if n in spelled else i for n, i in enumerate(index))) for k, _ in places
+        ]
         for term in rest:
             first = accumulated(op, first, term)
         return first
@@ -63,7 +67,10 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
         def place(index: Index) -> Index:
             return tuple(ZERO if n in axes else i for n, i in enumerate(index))
 
-        return [*([] if is_zeroed else [stores(window, start)]), stores(window, terms, place, op, unrolled)]
+        return [
+            *([] if is_zeroed else [stores(window, start)]),
+            stores(window, terms, place, op, unrolled),
+        ]
 
     result = in_memory([x], shape, x.dtype, write, is_zeroed)
     is_check = x.dtype == "bool" and prod(shape) == 1 and x.size >= LONG
@@ -89,7 +96,11 @@ def product(a: Array, b: Array) -> Array:
     def operand(x: Array, place: int) -> Array:
         x = reshaped(x, (*x.shape[:place], 1, *x.shape[place:]))
         grown = {n for n, length in enumerate(shape) if x.shape[n] != length}
-        return derived([x], shape, x.dtype, x.at) if grown <= set(unrolled) else broadcast(x.reused(), shape)
+        return (
+            derived([x], shape, x.dtype, x.at)
+            if grown <= set(unrolled)
+            else broadcast(x.reused(), shape)
+        )
 
     wide = "float64" if a.dtype == "float32" and inner > COPIES else a.dtype
     left, right = operand(a, len(a.shape)), operand(b, len(b.shape) - 2)

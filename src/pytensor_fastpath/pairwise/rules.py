@@ -11,6 +11,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.loopir.formula import SHORT
 from pytensor_fastpath.pairwise import costs, lengthscales, polarization
 from pytensor_fastpath.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.pairwise.functions import sqdist
@@ -136,7 +137,7 @@ def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
         return None
     region = Region(pairs, out)
     pairs.judged.update(region.members)
-    if not region.live_outs or not (verdict := _gains(region, context.backend)):
+    if not region.live_outs or not (verdict := _gains(region, context)):
         return None
     largest = max(region.members, key=lambda x: (len(varying_axes(x)), static_bytes(x) or 0))
     if isinstance(verdict, Declined):
@@ -170,7 +171,15 @@ def _known_size(region: Region, axes: str) -> int:
     return max((size for size in sizes if size is not None), default=costs.HUGE)
 
 
-def _gains(region: Region, backend: Backend | None) -> bool | Declined:
+def _suits_flat_loops(region: Region) -> bool:
+    """Whether tiles would gain less than one kernel with the rest of the graph does."""
+    rows, columns = (_known_size(region, axis) for axis in "ij")
+    if max(rows, columns) >= costs.HUGE or any(f.runs is not None for f in region.formulas):
+        return False
+    return rows * columns < costs.MIN_TILED_PAIRS or min(rows, columns) <= SHORT
+
+
+def _gains(region: Region, context: Context) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
     if region.hides_pairs and any(t.op in ("div", "log", "pow") for t in region.terms):
@@ -182,7 +191,10 @@ def _gains(region: Region, backend: Backend | None) -> bool | Declined:
         return (enough and pairs >= costs.FEWEST_PAIRS) or Declined(
             "there are too few pairs for a fused loop to be faster"
         )
-    stores_nothing = not region.touches_matrices
+    backend, stores_nothing = context.backend, not region.touches_matrices
+    is_native = backend in (Backend.C, Backend.NUMBA)
+    if is_native and context.runs("fuse_loops") and _suits_flat_loops(region):
+        return False
     if backend is Backend.JAX:
         return stores_nothing and pairs >= costs.MIN_JAX_PAIRS
     if any(term.op in costs.VECTOR_CALLS for term in region.terms):

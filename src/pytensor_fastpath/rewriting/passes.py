@@ -198,5 +198,6 @@ class StageDatabase(RewriteDatabase):
             if "fast_run" in query.include
             and f"fastpath_{rule.family}" not in query.exclude
             and f"fastpath_{rule.name}" not in query.exclude
+            and not (Stage.FUSION in rule.stages and "fusion" in query.exclude)
         ]
         return RulePass(self.stage, rules, list(query.include))

@@ -31,6 +31,7 @@ class Stage(enum.IntEnum):
     CANONICAL = enum.auto()  # on the canonical, stabilised graph
     BEFORE_BLAS = enum.auto()  # on what those rules leave
     BEFORE_FUSION = enum.auto()  # on the specialised graph, before stock fuses elementwise Ops
+    FUSION = enum.auto()  # on what those rules leave
     AFTER_INPLACE = enum.auto()  # after the in-place rewrites
 
 

@@ -27,13 +27,13 @@ _LATE = (
 )
 
 
-def stabilised(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
+def stabilised(outputs: list[Variable], inputs: Sequence[Variable], *later: str) -> list[Variable]:
     """A new graph from `inputs` to `outputs`, as stock would compile it on its own."""
     if not any(isinstance(scalar_op_of(x), _EXPONENTIALS) for x in ancestors(outputs, inputs)):
         return outputs
     copies = {x: x.type() for x in inputs}
     graph = FunctionGraph(outputs=rebound(outputs, copies), copy_inputs=False)
-    rewrite_graph(graph, include=("canonicalize", "stabilize"), exclude=("fastpath_model",))
+    rewrite_graph(graph, include=("canonicalize", "stabilize", *later), exclude=("fastpath_model",))
     return rebound(graph.outputs, {copy: x for x, copy in copies.items()})
 
 
@@ -68,3 +68,8 @@ def late_stabilisations(
         if (new := next(filter(None, results), None)) and x.type.is_super(new[0].type):
             found[x] = new[0]
     return found
+
+
+def specialised(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
+    """As `stabilised`, with the rewrites of `specialize` too, which would else never see it."""
+    return stabilised(outputs, inputs, "specialize")

@@ -85,8 +85,11 @@ def rewritten(compile_function: Callable[[Mode], Any], mode: Mode) -> FunctionGr
     raise AssertionError("the graph was compiled without the mode's linker")
 
 
-def rewritten_for_sampling(model: Any, mode: Mode) -> FunctionGraph:
-    """By the call that PyMC's NUTS makes, and never from the cache of a frozen model."""
+def rewritten_for_sampling(model: Any, mode: Mode, term: Variable | None = None) -> FunctionGraph:
+    """By the call that PyMC's NUTS makes, and never from the cache of a frozen model.
+
+    With `term`, of that variable's or potential's share of the log-density alone.
+    """
     from pymc.model.core import Model, ValueGradFunction
 
     # Only the shapes matter, and a start need not be finite or quick to find.
@@ -94,7 +97,9 @@ def rewritten_for_sampling(model: Any, mode: Mode) -> FunctionGraph:
     point = {x.name: np.zeros(shapes[x.name], x.dtype) for x in model.value_vars}
 
     def compile_function(mode: Mode, continuous: list[Variable]) -> Any:
-        logp = Model.logp(model)
+        logp = Model.logp(model, term)
+        read = set(explicit_graph_inputs(logp))
+        continuous = [x for x in continuous if term is None or x in read]
         others = {x: point[x.name] for x in explicit_graph_inputs(logp) if x not in continuous}
         options = {"initial_point": point, "ravel_inputs": bool(continuous), "mode": mode}
         with joined_from({x.name: point[x.name].size for x in continuous}):

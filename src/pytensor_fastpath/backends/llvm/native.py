@@ -3,8 +3,9 @@
 import ctypes
 import os
 import pickle
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -28,6 +29,9 @@ from pytensor_fastpath.loopir.statements import Error, Kernel
 Length = int | tuple[int, int]
 
 _lock = threading.RLock()
+_engines: list[Any] = []  # which own the loaded code
+# Every object has writable data, so that such a page is set aside.
+_WRITABLE = "@writable = global i64 1\n"
 
 
 class NativeKernel(NamedTuple):
@@ -40,7 +44,9 @@ class NativeKernel(NamedTuple):
         """The arguments must have the dtypes and axes that the kernel was made for."""
         arrays = [np.asarray(x) for x in arguments]
         results = [
-            np.empty([n if isinstance(n, int) else arrays[n[0]].shape[n[1]] for n in lengths], dtype)
+            np.empty(
+                [n if isinstance(n, int) else arrays[n[0]].shape[n[1]] for n in lengths], dtype
+            )
             for dtype, lengths in self.results
         ]
         words = [word for x in arrays for word in (x.ctypes.data, *x.shape, *x.strides)]
@@ -87,7 +93,7 @@ def _environment() -> str:
 
 def _object_code(text: str) -> bytes:
     """The schedule has done the optimising, so LLVM only puts variables in registers."""
-    target, module = _target(), llvm.parse_assembly(text, llvm.create_context())
+    target, module = _target(), llvm.parse_assembly(_WRITABLE + text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
@@ -112,15 +118,17 @@ def _from_disk(name: str, make: Callable[[], Any]) -> Any:
     return value
 
 
-def _load(code: bytes) -> None:
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-
-
-@cache
-def _engine() -> Any:
-    # llvmlite's memory manager keeps a kernel's code and constants near each other.
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(), use_lmm=True)
+def _load(code: bytes, exported: Iterable[str]) -> Any:
+    """Makes the exported functions known by name, to other kernels and to Numba's code."""
+    # llvmlite's memory manager keeps the code near its constants. It must start afresh for each
+    # object, as it leaves no room for the addresses of foreign functions but the rest of a page.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(), use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    for name in exported:
+        llvm.add_symbol(name, engine.get_function_address(name))
+    return engine
 
 
 def _name(formula: str) -> str:
@@ -130,14 +138,16 @@ def _name(formula: str) -> str:
 @cache
 def _load_runtime() -> None:
     text = Path(__file__).with_name("runtime.ll").read_text()
-    _load(_from_disk(_name(text), lambda: _object_code(text)))
-    place = _engine().get_global_value_address
+    code = _from_disk(_name(text), lambda: _object_code(text))
+    place = _load(code, re.findall(r"define \w+ @(\w+)", text)).get_global_value_address
     threads.configure(place("fastpath_main_thread"), place("fastpath_threads"))
 
 
 def _scipy_address(name: str, operands: int) -> int:
     wanted = f"double ({'double, ' * operands}int "
-    exported = (n for n in cython_special.__pyx_capi__ if n.split("_fuse_")[-1].lstrip("0123_") == name)
+    exported = (
+        n for n in cython_special.__pyx_capi__ if n.split("_fuse_")[-1].lstrip("0123_") == name
+    )
     found = (LowLevelCallable.from_cython(cython_special, n) for n in exported)
     routine = next(routine for routine in found if routine.signature.startswith(wanted))
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
@@ -172,8 +182,6 @@ def compiled(formula: str, build: Callable[[Machine], Kernel]) -> NativeKernel:
             for routine, operands in routines.items():
                 if routine.startswith("scipy."):
                     llvm.add_symbol(routine, _scipy_address(routine.partition(".")[2], operands))
-            _load(code)
-            address = _engine().get_function_address(name)
-            llvm.add_symbol(name, address)  # for Numba's code, which calls it by name
+            address = _load(code, [name]).get_function_address(name)
             _loaded[name] = NativeKernel(name, address, errors, results)
         return _loaded[name]

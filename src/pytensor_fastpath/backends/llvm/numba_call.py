@@ -1,4 +1,4 @@
-"""The Numba form of every `LoopOp`: one intrinsic, so that Numba has nothing to infer or optimise."""
+"""The Numba form of every `LoopOp`: one intrinsic, which leaves Numba nothing to infer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,9 @@ def _described(context: Any, builder: Any, kind: Any, value: Any, dtype: str) ->
     """An argument's address, lengths and strides. Stock passes a bare number for some scalars."""
     if not isinstance(kind, numba.types.Array):
         element = numba.from_dtype(np.dtype(dtype))
-        number = context.get_value_as_data(builder, element, context.cast(builder, value, kind, element))
+        number = context.get_value_as_data(
+            builder, element, context.cast(builder, value, kind, element)
+        )
         return [builder.ptrtoint(cgutils.alloca_once_value(builder, number), _WORD)]
     array = context.make_array(kind)(context, builder, value)
     lengths, strides = (cgutils.unpack_tuple(builder, x) for x in (array.shape, array.strides))
@@ -41,11 +43,15 @@ def _empty(context: Any, builder: Any, kind: Any, shape: list[Any]) -> Any:
 
 
 def _launcher(kernel: NativeKernel, node: Apply) -> Any:
-    kinds = [numba.types.Array(numba.from_dtype(np.dtype(x.dtype)), x.ndim, "C") for x in node.outputs]
+    kinds = [
+        numba.types.Array(numba.from_dtype(np.dtype(x.dtype)), x.ndim, "C") for x in node.outputs
+    ]
     returned = numba.types.Tuple(kinds) if len(kinds) > 1 else kinds[0]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = zip(signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), node.inputs, strict=True)
+        given = zip(
+            signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), node.inputs, strict=True
+        )
         inputs = [_described(context, builder, kind, value, x.dtype) for kind, value, x in given]
         shapes = [
             [_WORD(n) if isinstance(n, int) else inputs[n[0]][1 + n[1]] for n in lengths]
@@ -58,7 +64,9 @@ def _launcher(kernel: NativeKernel, node: Apply) -> Any:
         for n, word in enumerate(words):
             builder.store(word, builder.gep(memory, [_WORD(n)]))
         entry = ir.FunctionType(_STATUS, [memory.type])
-        status = builder.call(cgutils.get_or_insert_function(builder.module, entry, kernel.name), [memory])
+        status = builder.call(
+            cgutils.get_or_insert_function(builder.module, entry, kernel.name), [memory]
+        )
         values = [array._getvalue() for array in arrays]
         result = context.make_tuple(builder, returned, values) if len(values) > 1 else values[0]
         with builder.if_then(cgutils.is_not_null(builder, status), likely=False):

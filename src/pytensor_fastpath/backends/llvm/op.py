@@ -36,7 +36,8 @@ static int fastpath_launch(
                 PyLong_AsLong(PyTuple_GET_ITEM(length, 1)));
         }
         Py_XDECREF(*outputs[n]);
-        *outputs[n] = (PyArrayObject*) PyArray_EMPTY(PyTuple_GET_SIZE(lengths), shape, dtypes[n], 0);
+        *outputs[n] = (PyArrayObject*)
+            PyArray_EMPTY(PyTuple_GET_SIZE(lengths), shape, dtypes[n], 0);
         if (!*outputs[n]) return -1;
         *word++ = (npy_int64) PyArray_DATA(*outputs[n]);
     }
@@ -89,14 +90,18 @@ class LoopOp(CompatibleOp, COp):
         for output, result in zip(outputs, self.get_params(node)(*typed), strict=True):
             output[0] = result
 
-    def make_c_thunk(self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any) -> Any:
+    def make_c_thunk(
+        self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any
+    ) -> Any:
         # C's cache holds a pickle of each Op that it has seen, and every process reads them all.
         if isinstance(self, _Launch):
             return super().make_c_thunk(node, storage_map, compute_map, no_recycling)
         outputs = [x.type() for x in node.outputs]
         launch = Apply(_Launch(self.get_params(node)), node.inputs, outputs)
         twins = dict(zip((*node.inputs, *outputs), (*node.inputs, *node.outputs), strict=True))
-        maps = (known and {x: known[twins[x]] for x in twins} for known in (storage_map, compute_map))
+        maps = (
+            known and {x: known[twins[x]] for x in twins} for known in (storage_map, compute_map)
+        )
         return launch.op.make_c_thunk(launch, *maps, [])
 
     def c_support_code(self, **kwargs: Any) -> list[str]:

@@ -238,5 +238,7 @@ class _Function(Values):
         step.block(loop.body)
         name = f"step.{len(self.module.definitions)}"
         step.finish(f"internal i32 @{name}(ptr %frame, i64 %index)", name)
-        self._pass_on(self.runtime("fastpath_in_parallel", f"@{name}", frame, self.value(loop.stop)))
+        self._pass_on(
+            self.runtime("fastpath_in_parallel", f"@{name}", frame, self.value(loop.stop))
+        )
         self._forget_writes(loop.body)

@@ -188,7 +188,9 @@ class Values:
                 place = self.address(x.payload[0], self.value(x.args[0]))
                 loaded = self.emit(f"load {stored}, ptr {place}, align 1")
                 is_flag = x.dtype == "bool"
-                return self.emit(f"icmp ne {stored} {loaded}, zeroinitializer") if is_flag else loaded
+                return (
+                    self.emit(f"icmp ne {stored} {loaded}, zeroinitializer") if is_flag else loaded
+                )
             case Op.BRANCH:
                 return self._branch(x)
             case Op.PACK:
@@ -224,7 +226,9 @@ class Values:
                 ones = "-1" if x.lanes == 1 else f"splat ({type_of(dtype)} -1)"
                 return self.emit(f"xor {kind} {a}, {ones}")
             case Op.NEG:
-                return self.emit(f"fneg {kind} {a}" if x.is_float else f"sub {kind} zeroinitializer, {a}")
+                return self.emit(
+                    f"fneg {kind} {a}" if x.is_float else f"sub {kind} zeroinitializer, {a}"
+                )
             case Op.MAXIMUM | Op.MINIMUM:
                 ordered = f"{b}, {a}" if x.op is Op.MAXIMUM else f"{a}, {b}"
                 first = self.emit(f"{_INSTRUCTIONS[Op.LT][_kind(dtype)]} {kind} {ordered}")
@@ -234,7 +238,9 @@ class Values:
                 return self.emit(f"select {flags} {first}, {kind} {a}, {kind} {b}")
             case Op.ABS if not x.is_float:
                 negated = self.emit(f"sub {kind} zeroinitializer, {a}")
-                return self._intrinsic("smax", dtype, x.lanes, [a, negated]) if dtype[0] == "i" else a
+                return (
+                    self._intrinsic("smax", dtype, x.lanes, [a, negated]) if dtype[0] == "i" else a
+                )
         return self._intrinsic(_INTRINSICS[x.op], dtype, x.lanes, operands)
 
     def _cast(self, name: str, old: str, new: str, lanes: int) -> str:
@@ -294,8 +300,15 @@ class Values:
         self.module.routines[routine] = len(operands)
         kind, result = type_of("float64", lanes), "poison"
         for n in range(lanes):
-            own = [a if lanes == 1 else self.emit(f"extractelement {kind} {a}, i32 {n}") for a in operands]
+            own = [
+                a if lanes == 1 else self.emit(f"extractelement {kind} {a}, i32 {n}")
+                for a in operands
+            ]
             arguments = ", ".join([*(f"double {a}" for a in own), *flag])
             value = self.emit(f"call double @{routine}({arguments})")
-            result = value if lanes == 1 else self.emit(f"insertelement {kind} {result}, double {value}, i32 {n}")
+            result = (
+                value
+                if lanes == 1
+                else self.emit(f"insertelement {kind} {result}, double {value}, i32 {n}")
+            )
         return result

@@ -1,7 +1,7 @@
 """Vector forms of `exp`, `log`, `pow` and their relatives."""
 
-from math import inf, log2, nan, sqrt
 from math import e as euler
+from math import inf, log2, nan, sqrt
 
 import numpy as np
 

@@ -41,7 +41,19 @@ _IN_C_LIBRARY = (
 )
 _IN_SCIPY = (
     *("erfinv", "erfcinv", "ndtri_exp", "owens_t", "gammainc", "gammaincc", "gammaincinv"),
-    *("gammainccinv", "betainc", "betaincinv", "hyp2f1", "i0", "i1", "ive", "kve", "j0", "j1", "jv"),
+    *(
+        "gammainccinv",
+        "betainc",
+        "betaincinv",
+        "hyp2f1",
+        "i0",
+        "i1",
+        "ive",
+        "kve",
+        "j0",
+        "j1",
+        "jv",
+    ),
 )
 
 FUNCTIONS = {

@@ -1,0 +1,1 @@
+"""Runs of ordinary nodes, whatever model they come from, as kernels of the loop compiler."""

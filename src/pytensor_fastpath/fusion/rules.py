@@ -1,0 +1,84 @@
+"""The rule that turns each region of ordinary nodes into one kernel."""
+
+from collections.abc import Iterator, Sequence
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.scalar import ScalarType
+from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
+
+from pytensor_fastpath.fusion.ops import FusedLoops
+from pytensor_fastpath.fusion.program import Constants, Encoder
+from pytensor_fastpath.fusion.regions import Partition
+from pytensor_fastpath.fusion.translation import UNKNOWN_LENGTH
+from pytensor_fastpath.fusion.values import Value
+from pytensor_fastpath.rewriting.remarks import Declined, Fired
+from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, graph_rule
+
+_REMEDIES = {UNKNOWN_LENGTH: "give the inputs static shapes, or `freeze` the model"}
+
+
+@graph_rule("fusion", Stage.FUSION)
+def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
+    """Gathers, formulas, sums, scatters and scans of known shapes -> a few loops in one kernel"""
+    if context.backend not in (Backend.C, Backend.NUMBA):
+        return
+    partition, constants = Partition(context.fgraph), Constants()
+    yield from _near_misses(partition)
+    for nodes in partition.regions():
+        nodes = [node for node in nodes if node in context.fgraph.apply_nodes]
+        if new := _replacements(partition, nodes, constants):
+            outputs = [x for node in nodes for x in node.outputs]
+            largest = max(outputs, key=lambda x: partition.values[x].size)
+            yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
+
+
+def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
+    """One for each reason. A product or a factorisation that stays LAPACK's is no miss."""
+    sites = {
+        (isinstance(node.op, Scan), reason): node.outputs[0]
+        for node, reason in reversed(partition.refusals.items())
+        if isinstance(node.op, Scan | Elemwise) and node.outputs[0].ndim
+    }
+    for (is_scan, reason), site in sites.items():
+        what = "a scan" if is_scan else "a formula"
+        yield site, Declined(f"{what} is not fused: {reason}", _REMEDIES.get(reason), [site])
+
+
+def _message(nodes: Sequence[Apply]) -> str:
+    scans = sum(isinstance(node.op, Scan) for node in nodes)
+    among = {0: "", 1: ", a scan among them,"}.get(scans, f", {scans} scans among them,")
+    if len(nodes) == 1:
+        return f"{'a scan' if scans else 'an operation'} runs as a native kernel"
+    return f"{len(nodes)} operations{among} run as one kernel of vector loops"
+
+
+def _replacements(
+    partition: Partition, nodes: Sequence[Apply], constants: Constants
+) -> dict[Variable, Variable]:
+    clients, values, own = partition.fgraph.clients, partition.values, set(nodes)
+    outputs = [x for node in nodes for x in node.outputs]
+    if len(nodes) < 3 and all(map(partition.is_view, outputs)):
+        return {}
+    read = [x for x in outputs if any(client not in own for client, _ in clients[x])]
+    new = {x: pt.constant(values[x].known) for x in read if values[x].known is not None}
+
+    def definition(x: Variable) -> Value | None:
+        return values[x] if x.owner in own or partition.is_view(x) else None
+
+    if computed := [x for x in read if x not in new]:
+        encoder = Encoder(definition, constants)
+        results = encoder.numbers([values[x] for x in computed])
+        op = FusedLoops(encoder.program, results, [type(node.op) for node in nodes])
+        op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
+        inputs = [pt.tensor_from_scalar(x) if _is_scalar(x) else x for x in encoder.inputs]
+        new |= zip(computed, op(*inputs, return_list=True), strict=True)
+    return {old: pt.scalar_from_tensor(x) if _is_scalar(old) else x for old, x in new.items()}
+
+
+def _is_scalar(x: Variable) -> bool:
+    return isinstance(x.type, ScalarType)
+
+
+RULES = [fuse_loops]

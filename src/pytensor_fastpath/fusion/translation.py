@@ -1,0 +1,122 @@
+"""Translates whole graphs, finding on the way the shapes that their types leave open."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scalar import ScalarType
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import ARange, Join, MakeVector
+from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.type import DenseTensorType
+from pytensor.tensor.type_other import MakeSlice, NoneTypeT
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.fusion import nodes, scans
+from pytensor_fastpath.fusion import values as v
+from pytensor_fastpath.fusion.values import Unsupported, Value, need
+from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_ours
+from pytensor_fastpath.rewriting.stabilising import specialised
+
+# What computes shapes and indices from other shapes.
+_FOLDED = (Elemwise, CAReduce, MakeVector, Join, ARange)
+_LARGEST_FOLDED = 64
+UNKNOWN_LENGTH = "a length is unknown"
+
+
+def _is_array(x: Variable) -> bool:
+    return isinstance(x.type, DenseTensorType | ScalarType) and x.type.dtype in v.DTYPES
+
+
+class Translator:
+    """Gives each variable that it can a value. That of a node's operand is a leaf, unless known."""
+
+    def __init__(self, values: dict[Variable, Value] | None = None) -> None:
+        self.values = values or {}
+
+    def value_of(self, x: Variable) -> Any:
+        if x not in self.values:
+            if isinstance(x.type, NoneTypeT):
+                return None
+            need(_is_array(x), f"it holds a {x.type}")
+            shape = getattr(x.type, "shape", ())
+            need(isinstance(x, Constant) or None not in shape, UNKNOWN_LENGTH)
+            self.values[x] = (
+                v.known(x.data, x.type.dtype) if isinstance(x, Constant) else leaf(x, shape)
+            )
+        return self.values[x]
+
+    def translate(self, node: Apply) -> list[Value]:
+        op = node.op
+        need(
+            all(map(_is_array, node.outputs)) and not op.destroy_map,
+            f"it holds {type(op).__name__}",
+        )
+        if isinstance(op, _FOLDED) and (folded := self._folded(node)):
+            return folded
+        if type(op) is Scan:
+            results = scans.translate(node, [*map(self.value_of, node.inputs)], _inlined)
+        elif isinstance(op, OpFromGraph) and not is_ours(op):
+            results = _inlined(op, [*map(self.value_of, node.inputs)])
+        else:
+            results = nodes.translate(node, self.value_of)
+        for x, value in zip(node.outputs, results, strict=True):
+            declared = getattr(x.type, "shape", ())
+            need(value.dtype == x.type.dtype and value.ndim == len(declared))
+            need(all(n in (None, own) for n, own in zip(declared, value.shape, strict=True)))
+        return results
+
+    def _folded(self, node: Apply) -> list[Value] | None:
+        args = [self.value_of(x) for x in node.inputs]
+        if any(x.known is None or x.size > _LARGEST_FOLDED or x.dtype[0] == "f" for x in args):
+            return None
+        if not isinstance(node.op, ARange):
+            nodes.translate(node, self.value_of)  # which declines what would raise
+        outputs: list[list[Any]] = [[None] for _ in node.outputs]
+        node.op.perform(node, [x.known for x in args], outputs)
+        return [v.known(data, x.dtype) for [data], x in zip(outputs, node.outputs, strict=True)]
+
+    def infer_shapes(self, node: Apply) -> None:
+        """For a node that stays stock's."""
+        if all(None not in getattr(x.type, "shape", ()) for x in node.outputs):
+            return
+        with suppress(Unsupported, ShapeError, NotImplementedError):
+            need(hasattr(node.op, "infer_shape") and not isinstance(node.op, Scan | OpFromGraph))
+            given = [
+                tuple(pt.constant(n, dtype="int64") for n in self.value_of(x).shape)
+                if _is_array(x)
+                else None
+                for x in node.inputs
+            ]
+            for x, lengths in zip(node.outputs, compat.inferred_shapes(node, given), strict=True):
+                need(lengths is not None and _is_array(x))
+                found = self._whole([pt.as_tensor(n) for n in lengths], list(node.inputs))
+                self.values[x] = leaf(x, tuple(map(v.whole_number, found)))
+
+    def _whole(self, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> list[Value]:
+        for node in toposort(outputs, blockers=inputs):
+            if not isinstance(node.op, MakeSlice):
+                self.values.update(zip(node.outputs, self.translate(node), strict=True))
+        return [self.value_of(x) for x in outputs]
+
+
+def leaf(x: Variable, shape: tuple[int, ...]) -> Value:
+    return Value("variable", (), shape, x.type.dtype, x)
+
+
+def _inlined(op: Any, args: Sequence[Value]) -> list[Value]:
+    """The outputs of an Op's inner graph."""
+    need(not has_own_rewrites(getattr(op, "mode", None)), "it has a mode of its own")
+    inputs, outputs = compat.fresh_body(op)
+    for x, value in zip(inputs, args, strict=True):
+        declared = getattr(x.type, "shape", ())
+        need(value is not None and len(declared) == value.ndim and value.dtype == x.type.dtype)
+        need(all(n in (None, own) for n, own in zip(declared, value.shape, strict=True)))
+    if not isinstance(op, compat.FUSIBLE_GRAPHS):
+        outputs = specialised(outputs, inputs)
+    return Translator(dict(zip(inputs, args, strict=True)))._whole(outputs, inputs)
