@@ -92,8 +92,6 @@ def _reduction(node: Apply, op: Any, x: Value) -> Value:
     wide = getattr(op, "acc_dtype", None) or dtype
     name = associative(op.scalar_op, wide)
     total = v.reduce(name, v.cast(x, wide), axes)
-    if (initial := getattr(op, "initial", None)) is not None:
-        total = elementwise(name, total, initial)
     return v.reshape(v.cast(total, dtype), [n for k, n in enumerate(x.shape) if k not in axes])
 
 
