@@ -68,6 +68,13 @@ def soft_minimum(x, y):
     return pt.logsumexp(-squared(x, y), axis=1)
 
 
+def transformed(n, d):
+    def total(x, y, A):
+        return pt.exp(-(((x[:, None] - y) @ A) ** 2).sum(-1) / 99).sum(1)
+
+    return graph(total, normal(n, d), normal(n + 1, d)[1:], normal(d, d), gradient=True)
+
+
 def gaps(function, n, m):
     return graph(lambda a, b: function(a[:, None] - b).sum(1), normal(n), normal(m), gradient=True)
 
@@ -227,6 +234,12 @@ CROSSOVERS = {
     ),
     "pairwise.FEW_ROWS": (NATIVE, partial(clouds, squared), [(12, 500, 500), (48, 500, 500)]),
     "pairwise.JAX_FEW_ROWS": (JAX, partial(clouds, squared), [(8, 2000, 99), (32, 2000, 99)]),
+    "pairwise.MAX_TRANSFORMED": (NATIVE, transformed, [(300, 3), (300, 6), (300, 10)]),
+    "pairwise.MIN_ARGMAX_PAIRS": (
+        ALL,
+        partial(clouds, lambda x, y: squared(x, y).argmin(1)),
+        [(100, 100, 3), (300, 300, 3), (20_000, 4, 3), (1000, 300, 50)],
+    ),
     "gaussian.MIN_ROWS": (ALL, scattered_process, [(3,), (6,), (24,)]),
     "gaussian.WIDE_BLOCKS": (NATIVE, scattered_process, [(100,), (400,), (1500,)]),
     "gaussian.MAX_RANK": (NATIVE, scattered_process, [(200, 2), (200, 8)]),

@@ -13,7 +13,7 @@ from pytensor.tensor.extra_ops import to_one_hot
 import pytensor_fastpath as fastpath
 from tests.fuzz import extremes
 
-FAMILIES = ("products", "cumulative", "strides", "pairwise", "joins", "loops")
+FAMILIES = ("products", "cumulative", "strides", "pairwise", "joins", "loops", "gaussian")
 LENGTHS = (0, 1, 2, 3, 9, 17, 17, 33, 70, 70, 150, 170)
 LOPSIDED = ((1, 700), (2, 700), (5, 400), (700, 3), (400, 12), (400, 400))
 WHOLE = ("int64", "int32", "int16", "int8", "uint8", "uint32", "uint64")
@@ -171,6 +171,13 @@ class Builder:
             einsum=lambda: pt.einsum("ijk,ijk->ij", gaps, gaps),
             sqdist=lambda: fastpath.sqdist(x, y),
             gp=lambda: polarization(x, y),
+            transformed=lambda: (self.pick(pt.matmul, pt.dot)(gaps, self.floats(d, 2)) ** 2).sum(
+                -1
+            ),
+            quadratic=lambda: pt.einsum("ijk,kl,ijl->ij", gaps, self.floats(d, d), gaps) ** 2,
+            indexed=lambda: abs(gaps[:, :, 0] * gaps[..., -1]),
+            from_numpy=lambda: ((self.numpy_gaps(n, m, d) / scale(d)) ** 2).sum(-1),
+            batched=lambda: self.batch_of_pairs(n, m, d),
             line=lambda: (self.vector(n)[:, None] - self.vector(m)) ** 2,
         )
         return self.choose(
@@ -180,6 +187,21 @@ class Builder:
             logistic=lambda: pt.sigmoid(base - self.vector(m)) * self.vector(n)[:, None],
             waves=lambda: pt.sin(base) + pt.log1p(base),
             stored=lambda: pt.softplus(base) * self.floats(n, m),
+        )
+
+    def numpy_gaps(self, n, m, d):
+        gaps = self.rng.normal(size=(n, 1, d)) - self.rng.normal(size=(m, d))
+        if gaps.size and self.chance(0.15):
+            gaps[-1, -1, -1] += 1e-3
+        return pt.constant(self.pick(np.positive, np.negative, np.abs, np.square)(gaps))
+
+    def batch_of_pairs(self, n, m, d):
+        length = self.pick(0, 1, 2, 3)
+        x, y = self.floats(length, n, d), self.floats(length, m, d)
+        squares = ((x[:, :, None] - (y[:, None] if self.chance(0.6) else y.sum(0))) ** 2).sum(-1)
+        return self.choose(
+            over_batch=lambda: squares.sum(0),
+            by_set=lambda: pt.outer(pt.exp(-squares).sum((0, 2)), (1 + squares).min(1).sum(0)),
         )
 
     def mask(self, n, m):
@@ -244,9 +266,43 @@ class Builder:
             sum=lambda: A.sum(1),
             max=lambda: A.max(1),
             min=lambda: A.T.min(0),
+            nearest=lambda: self.nearest(n, m),
             logsumexp=lambda: pt.logsumexp(A, axis=1),
             softmax=lambda: pt.special.softmax(A, axis=0) @ self.vector(m),
             triangle=lambda: pt.sin(A[i, j] + self.floats(len(i))).sum() * self.vector(n),
+        )
+
+    def nearest(self, n, m):
+        """Whole coordinates, so that there are ties and rounding decides none."""
+        x, y = (self.given(self.rng.integers(9, size=(k, 2)) * 1.0) for k in (n, m))
+        squares = ((x[:, None] - y) ** 2).sum(-1)
+        return self.vector(m)[squares.argmin(1) if self.chance(0.5) else (-squares).T.argmax(0)]
+
+    def process(self, n, m, family):
+        """A kernel of constant points, through its Cholesky factor."""
+        times = self.choose(
+            grid=lambda: np.linspace(0, 9, n),
+            gaps=lambda: np.sort(self.rng.permutation(n + 5)[:n]) / 4,
+            repeated=lambda: np.arange(n) // 2 / 3,
+            scattered=lambda: self.rng.normal(size=n),
+        )
+        r = abs(times[:, None] - times) / (1 + self.floats(constant=0) ** 2)
+        kernel = self.choose(
+            matern=lambda: (1 + r) * pt.exp(-r),
+            rational=lambda: (1 + r**2) ** -(1 + self.floats() ** 2),
+            tent=lambda: pt.where(r < 1.1, 1 - r / 1.1, 0),
+            seasonal=lambda: pt.exp(-(pt.sin(r) ** 2)) + pt.exp(-(r**2)),
+            uneven=lambda: pt.exp(-r) * np.outer(np.cos(times), np.cos(times)),
+        )
+        noise = 1 + (self.vector(n) if self.chance(0.3) else self.floats()) ** 2
+        is_lower = self.chance(0.8)
+        factor = pt.linalg.cholesky(kernel + noise * pt.eye(n), lower=is_lower)
+        y = self.vector(n)
+        solved = pt.linalg.solve_triangular(factor, y, lower=is_lower)
+        return self.choose(
+            density=lambda: ((solved**2).sum() / 2 + pt.log(pt.diag(factor)).sum()) * y / (1 + n),
+            whitened=lambda: solved,
+            latent=lambda: factor @ y,
         )
 
     def join(self, n, m, family):
@@ -349,9 +405,12 @@ class Builder:
             "pairwise": [self.product, self.reduction],
             "joins": [self.product, self.join],
             "loops": [self.loop],
+            "gaussian": [self.process],
         }.get(family, [self.product])
         if family == "loops":  # stock gives no steps the wrong shape, and interprets each step
             m = min(max(m, 1), self.most_steps)
+        if family == "gaussian" and n > 700:  # its covariance would not fit in memory
+            makers = [self.product]
         if self.has_oddities and self.chance(0.04):
             makers = [self.exotic, self.deep]
         result = self.pick(*makers)(n, m, family).astype(self.pick(*self.dtypes))

@@ -38,3 +38,7 @@ MIN_FEATURES_FOR_BLAS = 16
 FEW_ROWS = 24
 # The same on JAX, where the sums over features are then left to XLA.
 JAX_FEW_ROWS = 16
+# `differences @ A` is unrolled into the loop up to this many features.
+MAX_TRANSFORMED = 6
+# From this many pairs, an `argmin` takes two passes and stores no matrix.
+MIN_ARGMAX_PAIRS = 2**16

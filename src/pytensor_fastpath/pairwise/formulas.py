@@ -14,7 +14,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import All, Dot, Max, Min, Sum
 from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.shape import SpecifyShape
-from pytensor.tensor.subtensor import AdvancedIncSubtensor
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
@@ -42,7 +42,7 @@ from pytensor_fastpath.pairwise.terms import (
     times,
     where,
 )
-from pytensor_fastpath.rewriting.patterns import is_zeros, scalar_value, varying_axes
+from pytensor_fastpath.rewriting.patterns import is_whole, is_zeros, scalar_value, varying_axes
 from pytensor_fastpath.rewriting.rule import Context
 from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
@@ -137,6 +137,8 @@ class PairAnalysis:
             )
         if isinstance(op, SpecifyShape | Alloc):
             return self._shaped(node, formula)
+        if isinstance(op, Subtensor):
+            return self._one_feature(node, formula)
         if isinstance(op, compat.INDEX_READS):
             return self._indexed(node, formula)
         return self._reduced(node, formula) if type(op) in _REDUCTIONS else None
@@ -322,6 +324,23 @@ class PairAnalysis:
             return None
         added = {"k": node.inputs[1 + extra[0]]} if extra else {}
         return replace(formula, roles=roles, lengths=merged(formula.lengths, static, added))
+
+    def _one_feature(self, node: Apply, formula: Formula) -> Formula | None:
+        """differences[:, :, 0]"""
+        picks = [(a, x) for a, x in enumerate(compat.indices_of(node)) if not is_whole(x)]
+        count = size_of(formula, "k")
+        if len(picks) != 1 or len(formula.axes) != 3 or count is None:
+            return None
+        [(axis, index)] = picks
+        feature = None if isinstance(index, slice) else scalar_value(index)
+        if formula.roles[axis] != "k" or feature is None or not -count <= feature < count:
+            return None
+        return replace(
+            formula,
+            term=self.operands.at_feature(formula.term, feature % count, count),
+            roles=formula.roles[:axis] + formula.roles[axis + 1 :],
+            lengths={role: n for role, n in formula.lengths.items() if role != "k"},
+        )
 
     def _runs(self, node: Apply, shape: tuple[Any, ...]) -> Variable | None:
         """The runs that a node's constant index lists, as those of a triangle."""

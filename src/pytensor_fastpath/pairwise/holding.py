@@ -48,7 +48,7 @@ def should_hold(node: Apply, context: Context) -> bool:
     """Whether the node would fold small operands into an array of pairs that is best not built."""
     [out] = node.outputs
     axes = len(varying_axes(out))
-    if axes not in (2, 3) or any(len(varying_axes(x)) == axes for x in node.inputs):
+    if axes not in (2, 3, 4) or any(len(varying_axes(x)) == axes for x in node.inputs):
         return False
     if not context.will_fold(out):
         return False
@@ -58,7 +58,7 @@ def should_hold(node: Apply, context: Context) -> bool:
     # A constant sum over the features is worth folding. The features themselves never are.
     huge = prod(lengths) >= costs.HUGE
     return huge or (
-        axes == 3
+        axes > 2
         and prod(lengths) >= costs.MIN_WORK
         and context.walked(_meets_a_variable, out, context)
     )

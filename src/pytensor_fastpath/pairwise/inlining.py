@@ -1,25 +1,46 @@
-"""Spells out the Ops that hide a computation over pairs: einsum, softmax, logsumexp and ours."""
+"""Spells out the Ops that hide a computation over pairs: products, softmax, argmax and the like."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.einsum import Einsum
+from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.pairwise.operands import Formula
+from pytensor_fastpath.pairwise import costs
+from pytensor_fastpath.pairwise.contractions import (
+    FormulaOf,
+    contracted,
+    feature_letters,
+    matrix_product,
+    unrolled,
+)
+from pytensor_fastpath.pairwise.operands import Formula, size_of
 from pytensor_fastpath.pairwise.ops import arranged
-from pytensor_fastpath.pairwise.terms import PACKED, Term, walk
-from pytensor_fastpath.rewriting.rule import Context
+from pytensor_fastpath.pairwise.terms import PACKED, PAIR, Term, has_features, leaves, walk
+from pytensor_fastpath.rewriting.patterns import along
+from pytensor_fastpath.rewriting.rule import Backend, Context
 
-OPAQUE = (OpFromGraph, Softmax, LogSoftmax, *compat.SOFTMAX_GRADIENT, Blockwise, Shape, Shape_i)
+OPAQUE = (
+    OpFromGraph,
+    Softmax,
+    LogSoftmax,
+    *compat.SOFTMAX_GRADIENT,
+    Blockwise,
+    Dot,
+    Argmax,
+    Shape,
+    Shape_i,
+)
 
 _POLYNOMIAL: dict[str, Callable[..., Variable]] = {
     "add": pt.add,
@@ -50,9 +71,7 @@ def literal_polynomial(node: Apply) -> Variable:
     return values[summand].sum(summed).astype(node.outputs[0].dtype)
 
 
-def inlined(
-    node: Apply, formula_of: Callable[[Variable], Formula | None], context: Context
-) -> dict[Variable, Variable]:
+def inlined(node: Apply, formula_of: FormulaOf, context: Context) -> dict[Variable, Variable]:
     """Replacements for the node's gradients and then for its outputs, if there are any."""
     op, [x, *_], out = node.op, node.inputs, node.outputs[0]
     if isinstance(op, Shape | Shape_i):
@@ -62,10 +81,12 @@ def inlined(
         return {out: weighted - weighted.sum(node.op.axis, keepdims=True) * node.inputs[1]}
     if isinstance(op, (Softmax, LogSoftmax, *compat.LOGSUMEXP)):
         return _exponentials(node, context)
-    if isinstance(op, Blockwise):
-        return _batched_product(node)
+    if isinstance(op, Argmax):
+        return _argmax(node, formula_of(x), context)
+    if is_dot(node):
+        return _batched_product(node) or matrix_product(node, formula_of, context)
     if isinstance(op, Einsum):
-        return _einsum(node, context)
+        return _einsum(node, formula_of, context)
     if isinstance(op, compat.FUSIBLE_GRAPHS):
         return dict(zip(node.outputs, compat.inline_ofg_node(node), strict=True))
     return {}
@@ -82,10 +103,34 @@ def _shape(node: Apply, formula: Formula | None) -> dict[Variable, Variable]:
     }
 
 
+def _argmax(node: Apply, formula: Formula | None, context: Context) -> dict[Variable, Variable]:
+    """The least of the places that hold the maximum, or a NaN."""
+    [x], [out] = node.inputs, node.outputs
+    if formula is None or set(formula.axes) != PAIR or x.dtype not in FLOATS:
+        return {}
+    least = costs.MIN_ARGMAX_PAIRS if has_features(formula.term) else costs.MIN_NUMBA_PAIRS
+    is_stored = any(part.axes == PAIR for part in leaves([formula.term]))
+    if is_stored or (size_of(formula, "ij") or costs.HUGE) < least:
+        return {}
+    axes = sorted(range(x.ndim) if node.op.axis is None else node.op.axis)
+    roles = "".join(filter(None, (formula.roles[axis] for axis in axes)))
+    if context.backend is Backend.JAX and size_of(formula, roles) is None:
+        return {}  # it has no `arange` of such a length
+    dtype = x.dtype if (size_of(formula, roles) or 2**24) < 2**24 else "float64"
+    places = pt.zeros((), dtype)
+    for role in roles:
+        n = formula.lengths[role]
+        counts = pt.constant(np.arange(n)) if isinstance(n, int) else pt.arange(n)
+        counts = along(counts.astype(dtype), formula.roles.index(role), x.ndim)
+        places = counts if role == roles[0] else places * pt.cast(n, dtype) + counts
+    is_largest = pt.eq(x, x.max(axes, keepdims=True)) | pt.isnan(x)
+    return {out: -pt.switch(is_largest, -places, -np.inf).max(axes).astype(out.dtype)}
+
+
 def _batched_product(node: Apply) -> dict[Variable, Variable]:
     """A stack of matrices times vectors, as `differences ** 2 @ weights` is."""
     out = node.outputs[0]
-    if not is_dot(node) or out.dtype not in FLOATS:
+    if isinstance(node.op, Dot) or out.dtype not in FLOATS:
         return {}
     a, b = node.inputs
     if (a.type.shape[-1] == 1) != (b.type.shape[-2] == 1):
@@ -134,25 +179,21 @@ def _subscripts(node: Apply) -> tuple[list[str], str]:
     return words, result.replace("...", batch)
 
 
-def _einsum(node: Apply, context: Context) -> dict[Variable, Variable]:
+def _einsum(node: Apply, formula_of: FormulaOf, context: Context) -> dict[Variable, Variable]:
     words, result = _subscripts(node)
-    letters = sorted(set("".join(words)))
-    if len(letters) > 3 or any(len(set(word)) < len(word) for word in words):
+    letters = set("".join(words))
+    if any(len(set(word)) < len(word) for word in words):
         return {}
-    if not any(len(word) == len(letters) for word in words) or any(
-        1 in x.type.shape for x in node.inputs
-    ):
+    if any(1 in x.type.shape for x in node.inputs):
         return {}
-
-    def contracted(operands: Sequence[tuple[Variable, str]], kept: str, dtype: str) -> Variable:
-        spread = (
-            x.dimshuffle([word.index(c) if c in word else "x" for c in letters])
-            for x, word in operands
-        )
-        total = reduce(pt.mul, spread).sum([n for n, c in enumerate(letters) if c not in kept])
-        return total.dimshuffle([sorted(kept).index(c) for c in kept]).astype(dtype)
-
     operands, new = list(zip(node.inputs, words, strict=True)), {}
+    contract: Callable[..., Variable | None]
+    if len(letters) <= 3 and any(len(word) == len(letters) for word in words):
+        contract = contracted
+    elif features := feature_letters(operands, formula_of, context):
+        contract = partial(unrolled, features=features)
+    else:
+        return {}
     for gradient in _gradients(node, context):
         if len(gradient.outputs) != len(operands):
             return {}
@@ -160,5 +201,6 @@ def _einsum(node: Apply, context: Context) -> dict[Variable, Variable]:
             others = [*operands[:n], *operands[n + 1 :], (gradient.inputs[-1], result)]
             if not set(word) <= set("".join(w for _, w in others)):
                 others.append((pt.ones_like(x), word))
-            new[old] = contracted(others, word, old.dtype)
-    return new | {node.outputs[0]: contracted(operands, result, node.outputs[0].dtype)}
+            new[old] = contract(others, word, old.dtype)
+    new[node.outputs[0]] = contract(operands, result, node.outputs[0].dtype)
+    return {} if any(x is None for x in new.values()) else new

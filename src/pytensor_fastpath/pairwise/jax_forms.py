@@ -232,7 +232,7 @@ def _pair_map(op: PairMap, node: Apply, **kwargs: Any) -> Callable[..., Any]:
             )
             for target, x in zip(layout.targets, _by_tiles(layout, arrays), strict=True)
         ]
-        return results if len(results) > 1 else results[0]
+        return tuple(results) if len(results) > 1 else results[0]
 
     return pair_map
 

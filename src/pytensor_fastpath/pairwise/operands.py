@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Shape_i
 
 from pytensor_fastpath.linear.runs import find_runs
-from pytensor_fastpath.pairwise import analysis, scalars
+from pytensor_fastpath.pairwise import analysis, differences, scalars
 from pytensor_fastpath.pairwise.algebra import OFF_DIAGONAL
 from pytensor_fastpath.pairwise.terms import (
     COLUMN,
@@ -31,6 +31,7 @@ from pytensor_fastpath.pairwise.terms import (
     leaves,
     negation,
     swapped,
+    times,
     transposed,
     walk,
     where,
@@ -132,6 +133,7 @@ class Operands:
         self._constants: dict[Any, Variable] = {}
         self._structures: dict[tuple[Variable, str], Term | None] = {}
         self._squeezed: dict[Variable, Variable] = {}
+        self._features: dict[Any, Term] = {}
 
     def formula(self, x: Variable, roles: Roles) -> Formula | None:
         source, source_roles, lengths = core(x, roles)
@@ -158,6 +160,23 @@ class Operands:
         starts, stops = (leaf(self.interned(column.astype("int32")), "i") for column in runs.T)
         return Term("and", Term("le", starts, COLUMN), Term("lt", COLUMN, stops))
 
+    def at_feature(self, term: Term, feature: int, count: int) -> Term:
+        """The term for one of its `count` features."""
+        return walked(self._at_feature, term, feature, count, known=self._features)
+
+    def _at_feature(self, term: Term, feature: int, count: int) -> Walk[Term]:
+        if "k" not in term.axes:
+            return term
+        if term.op != "leaf":
+            return term.rebuilt((yield from each(term.args, feature, count)))
+        x, axes, _ = term.payload
+        index = (slice(None),) * axes.index("k") + (feature,)
+        if isinstance(x, Constant):
+            return self._structure(x.data[index], axes.replace("k", ""))  # type: ignore[return-value]
+        if x.type.shape[axes.index("k")] is None:
+            x = pt.specify_shape(x, [count if axis == "k" else None for axis in axes])
+        return leaf(x[index], axes.replace("k", ""))
+
     def _squeeze(self, x: Variable) -> Variable:
         if x not in self._squeezed:
             axes = varying_axes(x)
@@ -175,8 +194,9 @@ class Operands:
         if not {"i", "j"} <= set(axes) or data.size == 0:
             return leaf(self.interned(data), axes) if len(axes) < 3 else None
         data = data.transpose([axes.index(role) for role in sorted(axes)])
-        found = self._gaps(data) if data.ndim == 3 else self._mask(data) or self._gaps(data)
-        if found or data.ndim == 3:
+        if data.ndim == 3:
+            return self._gaps(data) or self._differences(data)
+        if found := self._mask(data) or self._gaps(data):
             return found
         return leaf(self.interned(data), "ij", has_zeros=0 in (analysis.two_values(data) or ()))
 
@@ -219,6 +239,21 @@ class Operands:
         a, b = (self.interned(np.stack(side, -1) if extra else side[0]) for side in (rows, columns))
         difference = Term("sub", leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
         return Term("abs", difference) if absolute[0] else difference
+
+    def _differences(self, data: Any) -> Term | None:
+        # A gradient negates the constant, and a Gaussian halves it. Both are exact.
+        # An array and its negation get the same points, so a loop subtracts them only once.
+        sign = np.copysign(1.0, data.flat[(data != 0).argmax()])
+        for factor in (sign, sign / 2):
+            if found := differences.find_points(data, factor):
+                break
+        else:
+            return None
+        points, function = found
+        parts = list(map(leaf, map(self.interned, points), ("ik", "jk") * 2))
+        difference = Term("add", Term("sub", *parts[:2]), Term("sub", *parts[2:]))
+        term = Term(function, difference) if function else difference
+        return term if factor == 1 else times(constant(factor), term)
 
 
 def _range(x: Variable) -> scalars.Range | None:

@@ -12,7 +12,8 @@ from pytensor.tensor.math import Dot
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.loopir.formula import SHORT
-from pytensor_fastpath.pairwise import costs, lengthscales, polarization
+from pytensor_fastpath.pairwise import batches, costs, lengthscales, polarization
+from pytensor_fastpath.pairwise.contractions import unflattened
 from pytensor_fastpath.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
@@ -91,7 +92,7 @@ def _inline_any(pairs: PairAnalysis, context: Context) -> Fired | None:
     for node in pairs.order:
         if not isinstance(node.op, OPAQUE):
             continue
-        formulas = filter(None, map(pairs.candidates.get, node.inputs))
+        formulas = filter(None, (pairs.candidates.get(unflattened(x)) for x in node.inputs))
         wanted = any(_is_large(formula) or has_features(formula.term) for formula in formulas)
         if wanted and (new := inlined(node, pairs.candidates.get, context)):
             return Fired(list(new.values()), replaces=list(new))
@@ -118,6 +119,36 @@ def fuse_pairs(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
             elif outcome:
                 refusals.append((site, outcome))
     yield from (refusal for refusal in refusals if refusal[0] in context.fgraph.variables)
+
+
+@graph_rule("pairwise", Stage.BEFORE_BLAS)
+def fuse_batches(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
+    """f(x[:, :, None], y[:, None]).sum(-1) -> the loop of `fuse_pairs`, for each set of a batch"""
+    sites = [
+        node.outputs[0]
+        for node in context.fgraph.toposort()
+        if batches.broadcasts_to_four_axes(node)
+    ]
+    if not sites or not context.runs("fuse_pairs"):
+        return
+    batch = batches.Batch(context.fgraph)
+    # Elsewhere stock's `Blockwise` raises on an empty batch.
+    needs_length = context.backend not in (Backend.NUMBA, Backend.JAX)
+    if not batch.results or (needs_length and batch.may_be_empty()):
+        unknown = "its length" if batch.results else "the size of its sets"
+        reason = f"a batch of pairs is built with its features: {unknown} is unknown"
+        yield sites[0], Declined(reason, "give the points static shapes", sites[:1])
+        return
+    inner, message = Context(batch.graph, context.stage, context.backend), None
+    for _, outcome in fuse_pairs.transform(inner):
+        if isinstance(outcome, Fired):
+            batch.graph.replace_all(zip(outcome.replaces or (), outcome.outputs, strict=True))
+            inner.version += 1
+            message = outcome.message or message
+    if message and not any(len(varying_axes(x)) > 2 for x in batch.graph.outputs):
+        new, message = batch.replacements(), f"for each set of a batch, {message}"
+        before = static_bytes(sites[0])
+        yield sites[0], Fired(list(new.values()), message, sites[:1], before, None, list(new))
 
 
 def _matrices(fgraph: FunctionGraph) -> list[Variable]:
@@ -210,5 +241,6 @@ RULES = [
     hold_constants,
     release_constants,
     open_distances,
+    fuse_batches,
     fuse_pairs,
 ]
