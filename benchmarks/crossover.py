@@ -170,6 +170,22 @@ def process_with_gaps(n, slots):
     return process(np.random.default_rng(0).choice(slots, n, replace=False) / slots)
 
 
+def repeated_rows(rows, distinct, columns=2):
+    """A logistic regression."""
+    x = normal(distinct, columns)[np.arange(rows) % distinct]
+    return graph(lambda b: pt.softplus(x @ b).sum(), normal(columns), gradient=True)
+
+
+def least_squares(rows, columns):
+    x, y = normal(rows, columns), normal(rows)
+    return graph(lambda b: ((y - x @ b) ** 2).sum(), normal(columns), gradient=True)
+
+
+def by_group(name, rows):
+    x, group, function = normal(rows), labels(rows, 20), getattr(pt, name)
+    return graph(lambda a: (function(a[group]) * x).max(), 1 + normal(20) ** 2)
+
+
 unknown = partial(partial, static=False)
 with_gradient = partial(partial, gradient=True)
 
@@ -260,6 +276,11 @@ CROSSOVERS = {
     "products.MASK_MAX_VECTORS": (NATIVE, masked, [(4,), (16,)]),
     "data.ALWAYS_KEPT": (NATIVE, partial(kept_in_a_run, abs), [(45,), (180,)]),
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
+    "likelihoods.MIN_ROWS": (ALL, repeated_rows, [(128, 8), (512, 8)]),
+    "likelihoods.SAVING": (ALL, repeated_rows, [(8000, 4000), (8000, 6500)]),
+    "likelihoods.MAX_COLUMNS": (ALL, least_squares, [(2000, 128), (2000, 512)]),
+    "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
+    "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),

@@ -13,6 +13,7 @@ SUITES = (
     "pairwise",
     "joins",
     "loops",
+    "likelihoods",
     "sampling",
     "compiling",
     "crossover",

@@ -18,7 +18,17 @@ from pytensor_fastpath.rewriting.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
-FAMILIES = ("loops", "cumulative", "joins", "products", "pairwise", "gaussian", "strides", "fusion")
+FAMILIES = (
+    "loops",
+    "cumulative",
+    "joins",
+    "products",
+    "pairwise",
+    "gaussian",
+    "strides",
+    "likelihoods",
+    "fusion",
+)
 
 RULES = [
     rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
@@ -89,4 +99,5 @@ def _hook_numba(_: ModuleType) -> None:
 
 def _hook_jax(_: ModuleType) -> None:
     for package in (*FAMILIES, "primitives", "primitives.labels", "primitives.relations"):
-        import_module(f"{__package__}.{package}.jax_forms")
+        if find_spec(name := f"{__package__}.{package}.jax_forms"):
+            import_module(name)

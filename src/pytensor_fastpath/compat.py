@@ -131,6 +131,15 @@ def _as_slice(index: Variable) -> Any:
     return slice(*(None if isinstance(b, Constant) and b.data is None else b for b in bounds))
 
 
+def take(x: Variable, labels: Variable, axis: int) -> Variable:
+    """`x[labels]` along an axis, by the Op that `specialize` would make of it."""
+    if not _OLD:
+        return x[(*[slice(None)] * axis, labels)]
+    if axis == 0:
+        return subtensor.advanced_subtensor1(x, labels)
+    return subtensor.advanced_subtensor1(x.swapaxes(0, axis), labels).swapaxes(0, axis)
+
+
 def join_parts(node: Apply) -> tuple[int | None, list[Variable]]:
     """A `Join`'s axis, if it is constant, and its operands."""
     if not _OLD:

@@ -99,7 +99,7 @@ def test_other_data_of_the_same_shapes_has_the_same_code():
 
 def test_a_matrix_and_its_transpose_are_stored_once():
     X = np.random.default_rng(0).random((900, 60))
-    [pool] = in_a_run(regression(lambda b, X: X @ b, 60, X=X), "numba").get_shared()
+    [pool] = in_a_run(regression(lambda b, X: pt.tanh(X @ b), 60, X=X), "numba").get_shared()
     assert X.nbytes < pool.get_value().nbytes < 1.1 * X.nbytes
 
 

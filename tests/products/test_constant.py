@@ -85,7 +85,7 @@ def test_structures(name, vectors, rng):
     x = like(values)
     outputs = with_gradient(pt.dot(matrix, x), x)
     assert largest_array(check({x: values}, outputs)) < matrix.size / 10
-    remarks = fastpath.explain(outputs, MODES["python"]).fired
+    remarks = fastpath.explain(outputs, MODES["python"].excluding("fastpath_likelihoods")).fired
     assert len(remarks) == 2
     assert summary in remarks[0].message
     assert remarks[0].bytes_after < remarks[0].bytes_before == matrix.nbytes

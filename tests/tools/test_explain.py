@@ -103,7 +103,7 @@ def test_messages_name_the_models_variables():
     with pm.Model() as model:
         pm.Normal("first", shape=3)
         pm.Normal("y", DUMMIES @ pm.HalfNormal("county_level", shape=100), observed=np.zeros(1000))
-    value, gradient = fastpath.explain(model).fired
+    value, gradient = (r for r in fastpath.explain(model).fired if r.family == "products")
     assert value.message.startswith("For 'county_level': the matrix holds 1 dummy-coded factor")
     assert "county_level" in gradient.variables and "first" not in gradient.variables
 

@@ -1,0 +1,1 @@
+"""Sums over rows of constant data, computed from fewer rows. The results are stock Ops."""

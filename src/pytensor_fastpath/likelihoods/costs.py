@@ -1,0 +1,32 @@
+"""When fewer rows pay. `benchmarks/crossover.py` measures the thresholds."""
+
+import pytensor.scalar as ps
+
+# A sum over fewer rows than this takes less time than the call around it.
+MIN_ROWS = 256
+# Rows are replaced where that divides the work on them by this much.
+SAVING = 1.5
+# Wider data is not searched for identical rows, nor factorised.
+MAX_COLUMNS = 256
+# Of rows times columns squared: the QR factor then takes about half a second.
+MAX_FACTORISED = 2**32
+# Reading an entry from a table, in units of one vector `exp`.
+LOOKUP = 1.25
+
+_CHEAP = (
+    *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Sign, ps.Maximum, ps.Minimum, ps.Clip),
+    *(ps.LogicalComparison, ps.FixedLogicalComparison, ps.BinaryBitOp, ps.UnaryBitOp),
+    *(ps.Switch, ps.Cast, ps.Second, ps.Identity, ps.Floor, ps.Ceil, ps.Trunc),
+    *(ps.TrueDiv, ps.Reciprocal, ps.Sqrt),
+)
+_EXPONENTIAL = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Tanh, ps.Sin, ps.Cos)
+_TWO_EXPONENTIALS = (ps.Pow, ps.Softplus, ps.Log1mexp, ps.Erf, ps.Erfc, ps.Erfcx)
+
+
+def of_function(scalar_op: ps.ScalarOp | None) -> float:
+    """The time for one entry, in units of one vector `exp`. None stands for moving it."""
+    if scalar_op is None or isinstance(scalar_op, _CHEAP):
+        return 0.15
+    if isinstance(scalar_op, _EXPONENTIAL):
+        return 1
+    return 2 if isinstance(scalar_op, _TWO_EXPONENTIALS) else 5
