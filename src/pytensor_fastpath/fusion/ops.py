@@ -44,7 +44,7 @@ class FusedLoops(LoopOp):
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [x.type.shape for x in node.outputs]
 
-    def formula(self, node: Apply) -> str:
+    def cache_key(self, node: Apply) -> str:
         return repr((self.program, self.results))
 
     def kernel(self, node: Apply, machine: Machine) -> Kernel:

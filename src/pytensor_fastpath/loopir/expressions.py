@@ -56,6 +56,7 @@ class Op(StrEnum):
     PACK = auto()  # scalars as lanes
     SHUFFLE = auto()  # the lanes that the payload numbers, of one or two vectors
     ANY = auto()  # of the lanes
+    REDUCE = auto()  # over the index in the payload. The tiled schedule turns it into a loop.
     CALL = auto()  # of a function of `maths.table`
     FOREIGN = auto()  # a call of the library routine that the payload names
 
@@ -113,6 +114,8 @@ class Expr:
             x.op, x.args, x.dtype, x.lanes, x.payload = op, args, dtype, lanes, payload
             own = [payload[0]] if op is Op.LOAD else [payload] * (op is Op.VARIABLE)
             x.sources = frozenset(own).union(*(arg.sources for arg in args))
+            if op is Op.REDUCE:
+                x.sources -= payload.axis.sources
         return x
 
     @property

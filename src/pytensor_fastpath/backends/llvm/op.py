@@ -66,7 +66,7 @@ _CALL = """
 
 
 class LoopOp(CompatibleOp, COp):
-    """Subclasses give `formula` and `kernel`."""
+    """Subclasses give `cache_key` and `kernel`."""
 
     params_type = Generic()
     remarks: tuple[Any, ...] = ()  # of the rules that put this very Op in a graph, for `explain`
@@ -74,8 +74,8 @@ class LoopOp(CompatibleOp, COp):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "remarks"}
 
-    def formula(self, node: Apply) -> str:
-        """All that `kernel` depends on. It is the key of the cache."""
+    def cache_key(self, node: Apply) -> str:
+        """All that `kernel` depends on."""
         raise NotImplementedError
 
     def kernel(self, node: Apply, machine: Machine) -> Kernel:
@@ -83,7 +83,7 @@ class LoopOp(CompatibleOp, COp):
         raise NotImplementedError
 
     def get_params(self, node: Apply) -> NativeKernel:
-        return compiled(self.formula(node), lambda machine: self.kernel(node, machine))
+        return compiled(self.cache_key(node), lambda machine: self.kernel(node, machine))
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         typed = (x.type.filter(value) for x, value in zip(node.inputs, inputs, strict=True))

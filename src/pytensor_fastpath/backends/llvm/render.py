@@ -72,9 +72,9 @@ def render(kernel: Kernel, name: str) -> Rendered:
 
 
 class _Function(Values):
-    def __init__(self, module: Module, errors: list[Error]) -> None:
+    def __init__(self, module: Module, errors: list[Error], is_step: bool = False) -> None:
         super().__init__(module)
-        self.errors = errors
+        self.errors, self.is_step = errors, is_step
         self.status = self.slot("status", "i32")
         self.owners: dict[Any, str] = {}  # the slots of what must be given back at the end
         self.stack = 0
@@ -172,6 +172,9 @@ class _Function(Values):
                 self.runtime("fastpath_release_gil", self.owner(ReleaseGil))
             case CheckSignals():
                 self._pass_on(self.runtime("fastpath_check_signals"))
+                if self.is_step:  # only the main thread hears of Ctrl-C
+                    outcome = self.emit("load atomic i32, ptr %outcome monotonic, align 4")
+                    self.leave_if(self.emit(f"icmp eq i32 {outcome}, {INTERRUPTED}"), INTERRUPTED)
 
     def _pass_on(self, status: str) -> None:
         self.leave_if(self.emit(f"icmp ne i32 {status}, 0"), status)
@@ -226,7 +229,7 @@ class _Function(Values):
         kinds |= {s.buffer: "ptr" for s in statements if isinstance(s, Store)}
         shared = {key: kind for key, kind in kinds.items() if key in self.slots}
         layout = f"{{{', '.join(shared.values())}}}"
-        frame, step = self.slot(object(), layout), _Function(self.module, self.errors)
+        frame, step = self.slot(object(), layout), _Function(self.module, self.errors, True)
         for n, (key, kind) in enumerate(shared.items()):
             value = self.emit(f"load {kind}, ptr {self.slots[key]}")
             place = self.emit(f"getelementptr {layout}, ptr {frame}, i32 0, i32 {n}")
@@ -237,7 +240,7 @@ class _Function(Values):
         step.assign(loop.index, "%index")
         step.block(loop.body)
         name = f"step.{len(self.module.definitions)}"
-        step.finish(f"internal i32 @{name}(ptr %frame, i64 %index)", name)
+        step.finish(f"internal i32 @{name}(ptr %frame, i64 %index, ptr %outcome)", name)
         self._pass_on(
             self.runtime("fastpath_in_parallel", f"@{name}", frame, self.value(loop.stop))
         )

@@ -189,7 +189,7 @@ take:
   %is_left = icmp slt i64 %step, %steps
   br i1 %is_left, label %run, label %leave
 run:
-  %status = call i32 %body(ptr %frame, i64 %step)
+  %status = call i32 %body(ptr %frame, i64 %step, ptr %status_place)
   %failed = icmp ne i32 %status, 0
   br i1 %failed, label %stop, label %take
 stop:
