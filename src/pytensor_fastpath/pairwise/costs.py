@@ -1,10 +1,10 @@
 """The thresholds of the pairwise rules. `benchmarks/crossover.py` measures them."""
 
-from pytensor_fastpath.backends.vectors import LIBRARY
+from pytensor_fastpath.loopir.maths import table
 
-# Ops that gain from vectors, and those that run lane by lane, no faster than in stock.
-VECTOR_CALLS = frozenset(("exp", "log", "log1p", "softplus", "sigmoid", "tanh", "sin", "cos"))
-LIBRARY_CALLS = frozenset(LIBRARY) - VECTOR_CALLS - {"floor", "ceil", "trunc", "rint"}
+# The functions that run lane by lane, no faster than in stock, and those that gain from vectors.
+LIBRARY_CALLS = frozenset(table.LANE_BY_LANE)
+VECTOR_CALLS = frozenset(table.FUNCTIONS) - LIBRARY_CALLS
 
 # Below this many pairs, times features, setting up the loop costs more than it saves.
 MIN_WORK = 2**12

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from pytensor_fastpath.backends.vectors import LIBRARY
+from pytensor_fastpath.loopir.maths import table
 from pytensor_fastpath.pairwise.layout import MISMATCH, Layout
 from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, RUNS, Target, Term
 
@@ -15,29 +14,20 @@ from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, 
 _NUMPY_TILE = 2**18
 
 
-def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
-    """Every elementwise op of a formula, in one array library."""
-    renamed = {
-        "erf": special.erf,
-        "erfc": special.erfc,
-        "lgamma": special.gammaln,
-        "tgamma": special.gamma,
-    }
+def operations(xp: Any) -> dict[Kind, Callable[..., Any]]:
+    """The elementwise ops that are not in the maths table, in one array library."""
+    arithmetic = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.NEG, Kind.LT, Kind.LE, Kind.EQ, Kind.XOR)
+    rounding = (Kind.FLOOR, Kind.CEIL, Kind.TRUNC, Kind.RINT)
     return {
-        **{name: renamed.get(name) or getattr(xp, name) for name in LIBRARY},
+        **{op: getattr(operator, op) for op in arithmetic},
         **{
-            name: getattr(xp, name)
-            for name in ("abs", "sqrt", "exp", "log", "log1p", "tanh", "maximum", "minimum")
+            op: getattr(xp, op)
+            for op in (*rounding, Kind.ABS, Kind.SQRT, Kind.MAXIMUM, Kind.MINIMUM)
         },
-        **{
-            name: getattr(operator, name)
-            for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "xor")
-        },
-        **{"div": operator.truediv, "neq": operator.ne, "sqr": xp.square, "switch": xp.where},
-        **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
-        "sigmoid": special.expit,
-        "softplus": lambda x: xp.logaddexp(x, 0),
-        "single": lambda x: x.astype("float32").astype(x.dtype),
+        **{Kind.DIV: operator.truediv, Kind.NEQ: operator.ne, Kind.SQR: xp.square},
+        **{Kind.AND: operator.and_, Kind.OR: operator.or_, Kind.NOT: operator.invert},
+        Kind.SWITCH: xp.where,
+        Kind.SINGLE: lambda x: x.astype("float32").astype(x.dtype),
     }
 
 
@@ -48,7 +38,7 @@ class Tile:
     """
 
     xp: Any = np
-    functions = functions(np, special)
+    functions = operations(np) | {Kind(name): f.meaning for name, f in table.FUNCTIONS.items()}
 
     def __init__(self, layout: Layout, inputs: Sequence[Any], rows: Any, dtype: Any) -> None:
         self.layout, self.inputs, self.rows, self.dtype = layout, inputs, rows, dtype
@@ -87,7 +77,7 @@ class Tile:
         if count := self.layout.unrolled(summand):
             total = self.value(summand, 0)
             for k in range(1, count):
-                total = self.functions["add" if reduction == "sum" else "maximum"](
+                total = self.functions[Kind.ADD if reduction == "sum" else Kind.MAXIMUM](
                     total, self.value(summand, k)
                 )
             return total

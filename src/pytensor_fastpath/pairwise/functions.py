@@ -8,7 +8,7 @@ from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_fastpath.dtypes import require_numbers
 from pytensor_fastpath.pairwise.ops import Slot, polynomial_sum
-from pytensor_fastpath.pairwise.terms import Term, leaf
+from pytensor_fastpath.pairwise.terms import Kind, Term, leaf
 
 
 def sqdist(x: Any, y: Any = None) -> Variable:
@@ -36,5 +36,5 @@ def sqdist(x: Any, y: Any = None) -> Variable:
 
 
 def _matrix(x: Variable, y: Variable, dtype: str) -> Variable:
-    difference = Term("sub", leaf(Slot(x), "ik"), leaf(Slot(y), "jk"))
-    return polynomial_sum(Term("sqr", difference), "ij", dtype)
+    difference = Term(Kind.SUB, leaf(Slot(x), "ik"), leaf(Slot(y), "jk"))
+    return polynomial_sum(Term(Kind.SQR, difference), "ij", dtype)

@@ -26,7 +26,7 @@ from pytensor_fastpath.pairwise.contractions import (
 )
 from pytensor_fastpath.pairwise.operands import Formula, size_of
 from pytensor_fastpath.pairwise.ops import arranged
-from pytensor_fastpath.pairwise.terms import PACKED, PAIR, Term, has_features, leaves, walk
+from pytensor_fastpath.pairwise.terms import PACKED, PAIR, Kind, Term, has_features, leaves, walk
 from pytensor_fastpath.rewriting.patterns import along
 from pytensor_fastpath.rewriting.rule import Backend, Context
 
@@ -43,10 +43,10 @@ OPAQUE = (
 )
 
 _POLYNOMIAL: dict[str, Callable[..., Variable]] = {
-    "add": pt.add,
-    "sub": pt.sub,
-    "mul": pt.mul,
-    "sqr": pt.sqr,
+    Kind.ADD: pt.add,
+    Kind.SUB: pt.sub,
+    Kind.MUL: pt.mul,
+    Kind.SQR: pt.sqr,
 }
 
 
@@ -59,11 +59,11 @@ def literal_polynomial(node: Apply) -> Variable:
     summand, _, kept = node.op.polynomial(list(map(pt.specify_shape, node.inputs, shapes)))
     values: dict[Term, Variable] = {}
     for term in walk([summand]):
-        if term.op == "leaf":
+        if term.op is Kind.LEAF:
             values[term] = arranged(
                 term.payload._replace(source=term.payload.source.variable), "ijk"
             )
-        elif term.op == "constant":
+        elif term.op is Kind.CONSTANT:
             values[term] = pt.constant(term.value, dtype=node.op.dtype)
         else:
             values[term] = _POLYNOMIAL[term.op](*(values[arg] for arg in term.args))

@@ -12,6 +12,7 @@ from jax.scipy import special
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
+from pytensor_fastpath.loopir.maths import table
 from pytensor_fastpath.pairwise import algebra, costs, evaluate
 from pytensor_fastpath.pairwise.evaluate import is_by_row
 from pytensor_fastpath.pairwise.factored import PowerProduct, by_arrays
@@ -24,6 +25,7 @@ from pytensor_fastpath.pairwise.terms import (
     PACKED,
     PAIR,
     RUNS,
+    Kind,
     Target,
     Term,
     walk,
@@ -34,8 +36,16 @@ _PAIRS_A_TILE = 2**18
 _UNROLLED = 16
 # Each masked branch is computed afresh. Further ones are differentiated as in stock.
 _MAX_MASKS = 16
-_PRODUCTS = ("mul", "sqr", "div")
-_ARITHMETIC = (*_PRODUCTS, "add", "sub")
+_PRODUCTS = (Kind.MUL, Kind.SQR, Kind.DIV)
+_ARITHMETIC = (*_PRODUCTS, Kind.ADD, Kind.SUB)
+
+
+def _maths_functions() -> dict[Kind, Callable[..., Any]]:
+    """JAX's namesakes of their meanings in NumPy and SciPy."""
+    names = {Kind(name): getattr(f.meaning, "__name__", "") for name, f in table.FUNCTIONS.items()}
+    found = {op: getattr(special, n, None) or getattr(jnp, n, None) for op, n in names.items()}
+    found[Kind("softplus")] = lambda x: jnp.logaddexp(x, 0)
+    return {op: function for op, function in found.items() if function}
 
 
 def _frozen_unless(condition: Any, x: Any) -> Any:
@@ -48,7 +58,7 @@ def _rounded(x: Any) -> Any:
 
 
 def _may_fuse(term: Term) -> bool:
-    return term.op not in (*_ARITHMETIC, "constant")
+    return term.op not in (*_ARITHMETIC, Kind.CONSTANT)
 
 
 def _is_given(term: Term) -> bool:
@@ -60,7 +70,7 @@ class _Tile(evaluate.Tile):
     masked branch pass no gradient outside the mask."""
 
     xp = jnp
-    functions = evaluate.functions(jnp, special)
+    functions = evaluate.operations(jnp) | _maths_functions()
     mask: Any = None
     unmasked: "_Tile"
     is_narrow = False  # it holds all pairs, of which one side has few
@@ -74,16 +84,18 @@ class _Tile(evaluate.Tile):
         if self.mask is not None and (term.op in (*OVER_FEATURES, *CONDITIONS) or not term.args):
             value = self.unmasked.value(term, k)
             return (
-                _frozen_unless(self.mask, value) if term.op in ("leaf", *OVER_FEATURES) else value
+                _frozen_unless(self.mask, value)
+                if term.op in (Kind.LEAF, *OVER_FEATURES)
+                else value
             )
-        if term.op == "switch" and term.args[0].axes == PAIR:
+        if term.op is Kind.SWITCH and term.args[0].axes == PAIR:
             condition = self.value(term.args[0])
             a, b = term.args[1:]
-            if b.op == "constant":
+            if b.op is Kind.CONSTANT:
                 return jnp.where(
                     condition, self._within(condition, term.args[0]).value(a, k), self.value(b)
                 )
-            if a.op == "constant":
+            if a.op is Kind.CONSTANT:
                 return jnp.where(
                     condition, self.value(a), self._within(~condition, term).value(b, k)
                 )

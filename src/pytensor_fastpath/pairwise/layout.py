@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from pytensor_fastpath.backends.vectors import MAX_LANES
 from pytensor_fastpath.pairwise import costs
 from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
@@ -94,20 +93,6 @@ class Layout:
         """The number of features, if they are few enough to need no loop. Otherwise 0."""
         count = self.length(self.shapes, "k", summand)
         return count if count is not None and count <= costs.UNROLLED_FEATURES else 0
-
-    def has_long_rows(self, summand: Term) -> bool | None:
-        """Whether vectors run along the features. None if that is known only at run time.
-
-        It does not change if rows and columns are exchanged, so every pass adds in the same order.
-        """
-        n, m, d = (self.length(self.shapes, axis, summand) for axis in "ijk")
-        known = [length for length in (n, m) if length is not None]
-        if d is not None and d < MAX_LANES:
-            return False
-        if known and min(known) < costs.FEW_ROWS and d is not None and 2 * min(known) <= d:
-            return True
-        is_settled = len(known) == 2 and (d is not None or min(known) >= costs.FEW_ROWS)
-        return False if is_settled else None
 
     def output_shapes(self, shapes: Sequence[Sequence[Any]], packed: Any = None) -> list[Any]:
         return [

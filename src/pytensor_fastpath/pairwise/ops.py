@@ -9,15 +9,15 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
-from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.backends.specialise import Program
-from pytensor_fastpath.pairwise import algebra, evaluate, terms
-from pytensor_fastpath.pairwise.generate import generate
+from pytensor_fastpath.backends.llvm.op import LoopOp
+from pytensor_fastpath.loopir.machine import Machine
+from pytensor_fastpath.loopir.statements import Kernel
+from pytensor_fastpath.pairwise import algebra, evaluate, lowering, terms
 from pytensor_fastpath.pairwise.layout import Layout
 from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Leaf, Target, Term
 
 
-class PairMap(KernelOp):
+class PairMap(LoopOp):
     """Computes the targets of a formula (see `terms`) in the precision `dtype`.
 
     The inputs are the leaves, with their axes in the order i, j, k. If anything is packed, a table
@@ -52,11 +52,11 @@ class PairMap(KernelOp):
         return Apply(self, inputs, outputs)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
-        layout = self.layout(node.inputs)
-        outputs = zip(node.outputs, layout.targets, strict=True)
-        return layout.output_shapes(
-            shapes, *[x.type.shape[0] for x, s in outputs if s.kept == PACKED][:1]
-        )
+        return self.layout(node.inputs).output_shapes(shapes, self._packed_length(node))
+
+    def _packed_length(self, node: Apply) -> int | None:
+        outputs = zip(node.outputs, self.layout(node.inputs).targets, strict=True)
+        return next((x.type.shape[0] for x, target in outputs if target.kept == PACKED), None)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         with np.errstate(all="ignore"):
@@ -64,8 +64,14 @@ class PairMap(KernelOp):
         for output, result in zip(outputs, results, strict=True):
             output[0] = result
 
-    def program(self, node: Apply) -> Program:
-        return generate(self.layout(node.inputs))
+    def cache_key(self, node: Apply) -> str:
+        types = [(x.dtype, x.type.shape) for x in (*node.inputs, *node.outputs)]
+        twins = self.layout(node.inputs).twins
+        return repr((self.formula, self.dtype, types, twins, lowering.limits()))
+
+    def kernel(self, node: Apply, machine: Machine) -> Kernel:
+        dtypes = [x.dtype for x in node.inputs]
+        return lowering.lower(self.layout(node.inputs), dtypes, self._packed_length(node), machine)
 
 
 @cache

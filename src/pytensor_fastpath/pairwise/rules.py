@@ -21,7 +21,7 @@ from pytensor_fastpath.pairwise.inlining import OPAQUE, inlined, literal_polynom
 from pytensor_fastpath.pairwise.operands import Formula, Operands, size_of
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
-from pytensor_fastpath.pairwise.terms import has_features
+from pytensor_fastpath.pairwise.terms import Kind, has_features
 from pytensor_fastpath.rewriting.patterns import op_name, scalar_op_of, static_bytes, varying_axes
 from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, graph_rule, rule
@@ -213,7 +213,7 @@ def _suits_flat_loops(region: Region) -> bool:
 def _gains(region: Region, context: Context) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
-    if region.hides_pairs and any(t.op in ("div", "log", "pow") for t in region.terms):
+    if region.hides_pairs and any(t.op in (Kind.DIV, Kind.LOG, Kind.POW) for t in region.terms):
         return True  # for the right value
     pairs = _known_size(region, "ij")
     if any("k" in term.axes for term in region.terms):

@@ -1,8 +1,54 @@
 """Formulas over a row i, a column j and a feature k: what every backend's loop is made from."""
 
 from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum, auto
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
+
+from pytensor_fastpath.loopir.maths import table
+
+
+class Kind(StrEnum):
+    """What a term does. Pickles hold these strings. Most are also those of the IR's operations."""
+
+    LEAF = auto()
+    CONSTANT = auto()
+    INDEX = auto()  # i or j itself
+    FEATURE_SUM = auto()
+    FEATURE_MAX = auto()
+    NUMBER = auto()  # of a condition, which is none
+    SINGLE = auto()  # rounded to float32
+    SWITCH = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    NEG = auto()
+    ABS = auto()
+    SQR = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NEQ = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    # Each function of the maths table is one too. These are the ones that rules look for.
+    EXP = auto()
+    LOG = auto()
+    POW = auto()
+    vars().update(
+        (name.upper(), name) for name in table.FUNCTIONS if name not in ("exp", "log", "pow")
+    )
+
 
 PAIR = frozenset("ij")
 CONDITIONS = ("lt", "le", "eq", "neq", "and", "or", "xor", "not")
@@ -18,14 +64,9 @@ class Leaf(NamedTuple):
 
 
 class Term:
-    """One value of a formula. Equal terms are the same object.
+    """One value of a formula. Equal terms are the same object."""
 
-    The ops are "leaf", "constant", "index" (i or j itself), those over features, and the
-    elementwise ones that `evaluate.FUNCTIONS` lists. A condition is not a number: "number" makes
-    it one.
-    """
-
-    op: str
+    op: Kind
     args: tuple["Term", ...]
     payload: Any
     axes: frozenset[str]
@@ -33,7 +74,7 @@ class Term:
     depth: int
     _known: ClassVar[WeakValueDictionary[Any, "Term"]] = WeakValueDictionary()
 
-    def __new__(cls, op: str, *args: "Term", payload: Any = None) -> "Term":
+    def __new__(cls, op: Kind, *args: "Term", payload: Any = None) -> "Term":
         if (term := cls._known.get(key := (op, args, payload))) is None:
             term = cls._known[key] = super().__new__(cls)
             term.op, term.args, term.payload = key
@@ -161,7 +202,7 @@ def encode(targets: Sequence[Target]) -> tuple[Any, ...]:
     """The targets in plain tuples, which compare, hash and pickle without recursion."""
     places = {term: n for n, term in enumerate(walk(target.term for target in targets))}
     steps = tuple(
-        (t.op, tuple(map(places.get, t.args)), t.payload[:2] if t.op == "leaf" else t.payload)
+        (t.op.value, tuple(map(places.get, t.args)), t.payload[:2] if t.op == "leaf" else t.payload)
         for t in places
     )
     return steps, tuple((places[target.term], *target[1:]) for target in targets)
@@ -172,5 +213,5 @@ def decode(formula: tuple[Any, ...]) -> list[Target]:
     terms: list[Term] = []
     for op, args, payload in steps:
         known = Leaf(*payload) if op == "leaf" else payload
-        terms.append(Term(op, *(terms[n] for n in args), payload=known))
+        terms.append(Term(Kind(op), *(terms[n] for n in args), payload=known))
     return [Target(terms[place], *rest) for place, *rest in targets]

@@ -55,6 +55,7 @@ _IN_SCIPY = (
         "jv",
     ),
 )
+LANE_BY_LANE = ("tgamma", *_IN_C_LIBRARY, *_IN_SCIPY)
 
 FUNCTIONS = {
     "exp": Function(np.exp, exponentials.exp, 22),
