@@ -18,7 +18,6 @@ from timing import compiled_call, heading, labels, microseconds, normal, row
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.data.fixing import Fixed, with_fixed_data
 from pytensor_fastpath.data.packing import new_pool
-from pytensor_fastpath.pairwise.generate import generate
 from pytensor_fastpath.pairwise.ops import _layout
 
 NATIVE, NUMBA, C, JAX = ("numba", "c"), ("numba",), ("c",), ("jax",)
@@ -294,7 +293,6 @@ def speed_ups(name, build, backend):
     costs = import_module(f"pytensor_fastpath.{family}.costs")
     calls = [compiled_call(build, backend, plugin=False)]
     for value in (0, HUGE):
-        generate.cache_clear()
         _layout.cache_clear()
         with patch.object(costs, threshold, value):
             calls.append(compiled_call(build, backend, plugin=True))

@@ -1,6 +1,5 @@
 """Loops in vector lanes along an axis whose length is known only as the kernel runs."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytensor_fastpath.loopir.expressions import (

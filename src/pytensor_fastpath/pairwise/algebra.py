@@ -12,6 +12,7 @@ from pytensor_fastpath.pairwise.terms import (
     PAIR,
     ROW,
     ZERO,
+    Kind,
     Term,
     as_condition,
     constant,
@@ -22,7 +23,7 @@ from pytensor_fastpath.pairwise.terms import (
     where,
 )
 
-OFF_DIAGONAL = Term("neq", ROW, COLUMN)
+OFF_DIAGONAL = Term(Kind.NEQ, ROW, COLUMN)
 # A formula that reuses its terms could double each of these at every step.
 _MAX_MONOMIALS, _MAX_FACTORS, _MAX_CONTEXTS = 4, 8, 4
 
@@ -41,32 +42,34 @@ def guards(
     for term in walk(roots):
         args = [found[arg] for arg in term.args]
         own: Guards = ()
-        if term.op in ("mul", "and"):
+        if term.op in (Kind.MUL, Kind.AND):
             own = args[0] + args[1]
         elif term.op in CONDITIONS:
             own = (term,)
-        elif term.op == "leaf" and term.payload.has_zeros:
+        elif term.op is Kind.LEAF and term.payload.has_zeros:
             own = (as_condition(term),)
-        elif term.op == "number":
+        elif term.op is Kind.NUMBER:
             own = tuple(filter(is_mask, args[0]))
-        elif term.op in ("div", "neg", "abs", "sqr", "single", "feature_sum"):
+        elif term.op in (Kind.DIV, Kind.NEG, Kind.ABS, Kind.SQR, Kind.SINGLE, Kind.FEATURE_SUM):
             own = args[0]
-        elif term.op == "switch" and term.args[2].value == 0:
+        elif term.op is Kind.SWITCH and term.args[2].value == 0:
             own = args[0] + args[1]
-        elif term.op == "switch" and term.args[1].value == 0:
+        elif term.op is Kind.SWITCH and term.args[1].value == 0:
             own = (negation(term.args[0]), *args[2])
-        elif term.op in ("add", "sub", "switch"):
+        elif term.op in (Kind.ADD, Kind.SUB, Kind.SWITCH):
             own = tuple(guard for guard in args[-1] if guard in args[-2])
         found[term] = tuple(dict.fromkeys(guard for guard in own if guard.axes == PAIR))
     return found
 
 
 def all_of(conditions: Sequence[Term]) -> Term:
-    return reduce(lambda a, b: Term("and", a, b), conditions)
+    return reduce(lambda a, b: Term(Kind.AND, a, b), conditions)
 
 
 def _conjuncts(condition: Term) -> list[Term]:
-    return [t for t in walk([condition], stop=lambda t: t.op != "and") if t.op != "and"]
+    return [
+        t for t in walk([condition], stop=lambda t: t.op is not Kind.AND) if t.op is not Kind.AND
+    ]
 
 
 def without_roots(roots: Sequence[Term]) -> list[Term]:
@@ -75,12 +78,12 @@ def without_roots(roots: Sequence[Term]) -> list[Term]:
     Each term becomes an even part, times one inverse root at most.
     """
     found = walk(roots)
-    inverses = [t.args[0] for t in found if t.op == "sqr" and _is_inverse_distance(t.args[0])]
+    inverses = [t.args[0] for t in found if t.op is Kind.SQR and _is_inverse_distance(t.args[0])]
     if not inverses:
         return list(roots)
     inverse = inverses[0]
     distance = inverse.args[1]
-    squared = Term("div", ONE, distance.args[0])
+    squared = Term(Kind.DIV, ONE, distance.args[0])
     parts: dict[Term, tuple[Term, bool]] = {}
 
     def whole(term: Term) -> Term:
@@ -89,11 +92,11 @@ def without_roots(roots: Sequence[Term]) -> list[Term]:
 
     for term in found:
         args = [parts[arg] for arg in term.args]
-        divides = term.op == "div" and term.args[1] is distance
-        if "k" not in term.axes and (divides or term.op in ("mul", "sqr")):
+        divides = term.op is Kind.DIV and term.args[1] is distance
+        if "k" not in term.axes and (divides or term.op in (Kind.MUL, Kind.SQR)):
             (a, a_odd), (b, b_odd) = args[0], (ONE, True) if divides else args[-1]
             parts[term] = times(times(a, b), squared if a_odd and b_odd else ONE), a_odd != b_odd
-        elif term.op in ("add", "sub", "neg") and all(is_odd for _, is_odd in args):
+        elif term.op in (Kind.ADD, Kind.SUB, Kind.NEG) and all(is_odd for _, is_odd in args):
             parts[term] = term.rebuilt(even for even, _ in args), True
         else:
             parts[term] = term.rebuilt(map(whole, term.args)), False
@@ -101,10 +104,10 @@ def without_roots(roots: Sequence[Term]) -> list[Term]:
 
 
 def _is_inverse_distance(term: Term) -> bool:
-    if term.op != "div" or term.args[0] is not ONE or term.args[1].op != "sqrt":
+    if term.op is not Kind.DIV or term.args[0] is not ONE or term.args[1].op is not Kind.SQRT:
         return False
     total = term.args[1].args[0]
-    return total.op == "feature_sum" and total.args[0].op == "sqr"  # so never negative
+    return total.op is Kind.FEATURE_SUM and total.args[0].op is Kind.SQR  # so never negative
 
 
 def hide_masked(root: Term, is_mask: Callable[[Term], bool]) -> Term:
@@ -120,15 +123,15 @@ def hide_masked(root: Term, is_mask: Callable[[Term], bool]) -> Term:
         visits[term] += 1
         if known and visits[term] > _MAX_CONTEXTS:
             return hidden(term, frozenset())  # which only tests a mask again
-        if term.op in ("number", "switch") and known.issuperset(_conjuncts(term.args[0])):
-            return ONE if term.op == "number" else hidden(term.args[1], known)
-        multiplies = term.op in ("mul", "div") and "k" not in term.axes
+        if term.op in (Kind.NUMBER, Kind.SWITCH) and known.issuperset(_conjuncts(term.args[0])):
+            return ONE if term.op is Kind.NUMBER else hidden(term.args[1], known)
+        multiplies = term.op in (Kind.MUL, Kind.DIV) and "k" not in term.axes
         new = [guard for guard in guards_of[term] if multiplies and guard not in known]
         contexts = [known.union(new)] * len(term.args)
-        if term.op == "switch":
+        if term.op is Kind.SWITCH:
             contexts[1] = known.union(guards_of[term.args[0]])
         args = list(map(hidden, term.args, contexts))
-        result = times(*args) if term.op == "mul" else term.rebuilt(args)
+        result = times(*args) if term.op is Kind.MUL else term.rebuilt(args)
         return where(all_of(new), result) if new else result
 
     return hidden(root, frozenset())
@@ -142,22 +145,22 @@ def pull(root: Term, movable: Callable[[Term], bool]) -> tuple[tuple[Factor, ...
         if not term.args:
             return (((term, False),), ONE) if movable(term) else ((), term)
         outside: tuple[Factor, ...] = ()
-        if term.op in ("mul", "div", "add", "sub"):
+        if term.op in (Kind.MUL, Kind.DIV, Kind.ADD, Kind.SUB):
             (first, a), (second, b) = map(split, term.args)
-            if term.op == "mul":
+            if term.op is Kind.MUL:
                 outside, rest = first + second, times(a, b)
-            elif term.op == "div":
+            elif term.op is Kind.DIV:
                 outside = first + tuple((factor, not divides) for factor, divides in second)
-                rest = a if b is ONE else Term("div", a, b)
+                rest = a if b is ONE else Term(Kind.DIV, a, b)
             elif Counter(first) == Counter(second):
                 outside, rest = first, Term(term.op, a, b)
-        elif term.op in ("neg", "feature_sum"):
+        elif term.op in (Kind.NEG, Kind.FEATURE_SUM):
             outside, inner = split(term.args[0])
             rest = Term(term.op, inner)
-        elif term.op == "switch" and term.args[2].value == 0:
+        elif term.op is Kind.SWITCH and term.args[2].value == 0:
             outside, inner = split(term.args[1])
             rest = where(term.args[0], inner)
-        varies = term.op == "feature_sum" and any("k" in factor.axes for factor, _ in outside)
+        varies = term.op is Kind.FEATURE_SUM and any("k" in factor.axes for factor, _ in outside)
         if varies or len(outside) > _MAX_FACTORS:
             return (), term
         return (outside, rest) if outside else ((), term)
@@ -173,24 +176,27 @@ def _monomials(root: Term) -> dict[Term, Term]:
         if "k" not in term.axes:
             return ((ONE, term),)
         found = [(term, ONE)]
-        if term.op == "neg":
-            found = [(part, Term("neg", c)) for part, c in expand(term.args[0])]
-        elif term.op == "mul":
+        if term.op is Kind.NEG:
+            found = [(part, Term(Kind.NEG, c)) for part, c in expand(term.args[0])]
+        elif term.op is Kind.MUL:
             left, right = map(expand, term.args)
             found = [(times(p, q), times(c, d)) for p, c in left for q, d in right]
-        elif term.op == "div":
+        elif term.op is Kind.DIV:
             above, below = expand(term.args[0]), term.args[1]
             if "k" in below.axes:
-                found = [(Term("div", part, below), c) for part, c in above]
+                found = [(Term(Kind.DIV, part, below), c) for part, c in above]
             else:
-                found = [(part, Term("div", c, below)) for part, c in above]
+                found = [(part, Term(Kind.DIV, c, below)) for part, c in above]
         # A difference of a row and a column stays whole: apart, the two would cancel.
-        elif term.op in ("add", "sub") and all(arg.axes == term.axes for arg in term.args):
+        elif term.op in (Kind.ADD, Kind.SUB) and all(arg.axes == term.axes for arg in term.args):
             left, right = map(expand, term.args)
-            found = [*left, *((p, Term("neg", c) if term.op == "sub" else c) for p, c in right)]
+            found = [
+                *left,
+                *((p, Term(Kind.NEG, c) if term.op is Kind.SUB else c) for p, c in right),
+            ]
         merged: dict[Term, Term] = {}
         for part, c in found:
-            merged[part] = Term("add", merged[part], c) if part in merged else c
+            merged[part] = Term(Kind.ADD, merged[part], c) if part in merged else c
         plain = len(merged) > 1 and all(c is ONE for c in merged.values())
         return ((term, ONE),) if plain or len(merged) > _MAX_MONOMIALS else tuple(merged.items())
 
@@ -198,7 +204,7 @@ def _monomials(root: Term) -> dict[Term, Term]:
 
 
 def _is_self_difference(term: Term) -> bool:
-    if term.op != "sub" or any(arg.op != "leaf" for arg in term.args):
+    if term.op is not Kind.SUB or any(arg.op is not Kind.LEAF for arg in term.args):
         return False
     a, b = (arg.payload for arg in term.args)
     return a.source == b.source and a.axes == swapped(b.axes) and len(term.args[0].axes & PAIR) == 1
@@ -208,10 +214,10 @@ def vanishes_on_diagonal(root: Term) -> bool:
     """Whether `root` has x[i] - x[j] as a factor."""
     found: dict[Term, bool] = {}
     for term in walk([root]):
-        inherits = term.op in ("neg", "abs", "sqr", "div", "single", *OVER_FEATURES)
+        inherits = term.op in (Kind.NEG, Kind.ABS, Kind.SQR, Kind.DIV, Kind.SINGLE, *OVER_FEATURES)
         found[term] = (
             _is_self_difference(term)
-            or (term.op == "mul" and any(found[arg] for arg in term.args))
+            or (term.op is Kind.MUL and any(found[arg] for arg in term.args))
             or (inherits and found[term.args[0]])
         )
     return found[root]
@@ -227,21 +233,22 @@ def _factored(term: Term) -> list[tuple[Term, Term]]:
 
 def _divides(term: Term) -> bool:
     return any(
-        t.op in ("div", "pow") and t.args[-1 * (t.op == "div")].axes == PAIR for t in walk([term])
+        t.op in (Kind.DIV, Kind.POW) and t.args[-1 * (t.op is Kind.DIV)].axes == PAIR
+        for t in walk([term])
     )
 
 
 def by_coefficients(term: Term) -> Term:
     """The same value, with as little work as possible left to do for each feature."""
     products = (times(c, part) for part, c in _factored(term))
-    return reduce(lambda a, b: Term("add", a, b), products)
+    return reduce(lambda a, b: Term(Kind.ADD, a, b), products)
 
 
 def feature_sum(term: Term) -> Term:
     match _factored(term):
         case [(part, coefficient)]:
-            return times(coefficient, Term("feature_sum", part))
-    return Term("feature_sum", by_coefficients(term))
+            return times(coefficient, Term(Kind.FEATURE_SUM, part))
+    return Term(Kind.FEATURE_SUM, by_coefficients(term))
 
 
 def is_symmetric(root: Term) -> bool:
@@ -251,14 +258,14 @@ def is_symmetric(root: Term) -> bool:
     @cache
     def number(term: Term, swap: bool) -> int:
         payload, op, args = term.payload, term.op, term.args
-        if op == "leaf":
+        commutes = op in (Kind.ADD, Kind.MUL, Kind.EQ, Kind.NEQ, Kind.AND, Kind.OR)
+        if op is Kind.LEAF:
             payload = payload.source, swapped(payload.axes) if swap else payload.axes
-        elif op == "index" and swap:
+        elif op is Kind.INDEX and swap:
             payload = swapped(payload)
-        elif op in ("sqr", "abs") and args[0].op == "sub":
-            op, args = f"{op} of a difference", args[0].args
+        elif op in (Kind.SQR, Kind.ABS) and args[0].op is Kind.SUB:
+            payload, args, commutes = Kind.SUB, args[0].args, True
         parts = [number(arg, swap) for arg in args]
-        commutes = op in ("add", "mul", "eq", "neq", "and", "or") or op.endswith("difference")
         key = op, payload, *(sorted(parts) if commutes else parts)
         return numbers.setdefault(key, len(numbers))
 
@@ -272,19 +279,19 @@ def derivative(root: Term, by: Term) -> Term:
         return ZERO if ZERO in (a, b) else times(a, b)
 
     def total(a: Term, b: Term) -> Term:
-        return b if a is ZERO else a if b is ZERO else Term("add", a, b)
+        return b if a is ZERO else a if b is ZERO else Term(Kind.ADD, a, b)
 
     found: dict[Term, Term] = {}
     for term in walk([root]):
         slopes = [found[arg] for arg in term.args]
         match term.op, term.args:
-            case "add", _:
+            case Kind.ADD, _:
                 slope = total(*slopes)
-            case "sub", _:
+            case Kind.SUB, _:
                 slope = total(slopes[0], product(constant(-1), slopes[1]))
-            case "mul", (a, b):
+            case Kind.MUL, (a, b):
                 slope = total(product(slopes[0], b), product(a, slopes[1]))
-            case "sqr", (a,):
+            case Kind.SQR, (a,):
                 slope = product(product(constant(2), slopes[0]), a)
             case _:
                 slope = ONE if term is by else ZERO

@@ -30,13 +30,13 @@ def find_points(array: Array, factor: float = 1) -> tuple[Points, str | None] | 
     """For an array that is `factor` times `x[:, None] - y`, or its "abs" or "sqr", to the bit."""
     if array.dtype != "float64":
         return None
-    readings: dict[str | None, tuple[Callable[[Array], Iterator[Array]], Any]] = {
+    candidates: dict[str | None, tuple[Callable[[Array], Iterator[Array]], Any]] = {
         None: (lambda layer: iter([layer]), np.positive),
         "abs": (_with_signs, np.abs),
         "sqr": (lambda layer: _with_signs(np.sqrt(layer)), np.square),
     }
     with np.errstate(all="ignore"):
-        for name, (guesses, function) in readings.items():
+        for name, (guesses, function) in candidates.items():
             # Most other arrays fail in a corner, which costs nothing to try.
             if _by_feature(array[_CORNER] / factor, guesses, function) and (
                 points := _by_feature(array / factor, guesses, function)

@@ -8,7 +8,15 @@ import numpy as np
 
 from pytensor_fastpath.loopir.maths import table
 from pytensor_fastpath.pairwise.layout import MISMATCH, Layout
-from pytensor_fastpath.pairwise.terms import IDENTITIES, OVER_FEATURES, PACKED, RUNS, Target, Term
+from pytensor_fastpath.pairwise.terms import (
+    IDENTITIES,
+    OVER_FEATURES,
+    PACKED,
+    RUNS,
+    Kind,
+    Target,
+    Term,
+)
 
 # About this many values of the largest term are alive at once.
 _NUMPY_TILE = 2**18
@@ -53,19 +61,21 @@ class Tile:
 
     def compute(self, term: Term, k: int | None) -> Any:
         xp = self.xp
-        if term.op == "constant":
+        if term.op is Kind.CONSTANT:
             return xp.asarray(term.value, self.dtype)
-        if term.op == "index":
+        if term.op is Kind.INDEX:
             index = self.rows[:, None] if term.payload == "i" else np.arange(self.shape[1])
             return index.astype(self.dtype)
-        if term.op == "leaf":
+        if term.op is Kind.LEAF:
             return self.operand(term.payload.source, term.payload.axes.replace(PACKED, "ij"), k)
         if term.op in OVER_FEATURES:
             return self.over_features(term.args[0], term.op.removeprefix("feature_"))
         return self.apply(term, [self.value(arg, k) for arg in term.args])
 
     def apply(self, term: Term, args: list[Any]) -> Any:
-        return args[0].astype(self.dtype) if term.op == "number" else self.functions[term.op](*args)
+        return (
+            args[0].astype(self.dtype) if term.op is Kind.NUMBER else self.functions[term.op](*args)
+        )
 
     def operand(self, n: int, axes: str, k: int | None) -> Any:
         x = self.inputs[n].astype(self.dtype)
@@ -121,7 +131,7 @@ def in_runs(runs: Any, columns: int) -> Any:
 
 
 def unpacked(layout: Layout, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The inputs with packed vectors spread into matrices, and the mask of the runs, if any."""
+    """The inputs with packed vectors scattered into matrices, and the mask of the runs, if any."""
     layout.check([x.shape for x in inputs])
     if RUNS not in layout.axes:
         return list(inputs), None

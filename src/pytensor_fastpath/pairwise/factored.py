@@ -21,7 +21,7 @@ from pytensor_fastpath.backends.language import (
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.pairwise import costs, layout
 from pytensor_fastpath.pairwise.ops import arranged
-from pytensor_fastpath.pairwise.terms import Term
+from pytensor_fastpath.pairwise.terms import Kind, Term
 from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 MISMATCH = layout.MISMATCH.format("features")
@@ -136,10 +136,10 @@ class PowerProduct(KernelOp):
 
 
 def _as_power(term: Term) -> Walk[tuple[Term, int]]:
-    if term.op == "sqr":
+    if term.op is Kind.SQR:
         base, power = yield (term.args[0],)
         return base, 2 * power
-    if term.op == "mul":
+    if term.op is Kind.MUL:
         (base, power), (other, more) = yield from each(term.args)
         if base is other:
             return base, power + more
@@ -147,7 +147,7 @@ def _as_power(term: Term) -> Walk[tuple[Term, int]]:
 
 
 def _factors(term: Term) -> Walk[list[Term]]:
-    if term.op != "mul":
+    if term.op is not Kind.MUL:
         return [term]
     left, right = yield from each(term.args)
     return left + right if len(left + right) <= _MAX_FACTORS else [term]
@@ -155,13 +155,15 @@ def _factors(term: Term) -> Walk[list[Term]]:
 
 def as_matrix_product(term: Term, dtype: str) -> Variable | None:
     """The matrix that `term` stands for, if BLAS can compute it."""
-    if term.op != "feature_sum":
+    if term.op is not Kind.FEATURE_SUM:
         return None
     base, power = walked(_as_power, term.args[0])
     factors = walked(_factors, base)
     if power > _MAX_POWER:
         return None
-    if not all(f.op == "leaf" and f.payload.axes in ("ik", "ki", "jk", "kj", "k") for f in factors):
+    if not all(
+        f.op is Kind.LEAF and f.payload.axes in ("ik", "ki", "jk", "kj", "k") for f in factors
+    ):
         return None
     sides = []
     for axes, own in (

@@ -34,6 +34,7 @@ from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
     PACKED,
     ROW,
+    Kind,
     Term,
     as_number,
     constant,
@@ -145,10 +146,10 @@ class PairAnalysis:
 
     def _rounded(self, formula: Formula, x: Variable) -> Formula:
         """Among float64 values, a float32 one must be rounded before it is compared."""
-        if x.dtype != "float32" or formula.term.op == "single":
+        if x.dtype != "float32" or formula.term.op is Kind.SINGLE:
             return formula
         if any(_compares(client, self.fgraph) for client, _ in self.fgraph.clients[x]):
-            return replace(formula, term=Term("single", formula.term))
+            return replace(formula, term=Term(Kind.SINGLE, formula.term))
         return formula
 
     def _elemwise(self, node: Apply) -> Formula | None:
@@ -224,14 +225,16 @@ class PairAnalysis:
 
     def _wide_integers(self, op: Any, args: list[Formula], roles: Roles) -> Formula | None:
         """Compare 64-bit integers by their halves, which floats hold exactly."""
-        if not isinstance(op, ps.LogicalComparison) or any(a.term.op != "leaf" for a in args):
+        if not isinstance(op, ps.LogicalComparison) or any(
+            a.term.op is not Kind.LEAF for a in args
+        ):
             return None
         sources = [arg.term.payload for arg in args]
         if any(source.dtype != "int64" for source, *_ in sources):
             return None
-        high = Term("sub", *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
-        low = Term("sub", *(leaf(x % 2**32, axes) for x, axes, _ in sources))
-        term = scalars.as_term(op, [Term("add", high, low), constant(0)], "bool")
+        high = Term(Kind.SUB, *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
+        low = Term(Kind.SUB, *(leaf(x % 2**32, axes) for x, axes, _ in sources))
+        term = scalars.as_term(op, [Term(Kind.ADD, high, low), constant(0)], "bool")
         return None if term is None else _combined(term, roles, args, (0, 1))
 
     def _is_better_folded(self, formula: Formula) -> bool:
@@ -257,7 +260,7 @@ class PairAnalysis:
             term = spanning(term, formula, "k")
             if kind != "sum" and not (needs_pairs and kind == "max"):
                 return None
-            term = feature_sum(term) if kind == "sum" else Term("feature_max", term)
+            term = feature_sum(term) if kind == "sum" else Term(Kind.FEATURE_MAX, term)
             result = replace(result, term=term)
             if self._is_better_folded(result):
                 return None
@@ -304,7 +307,7 @@ class PairAnalysis:
         offset = scalar_value(node.inputs[2])
         if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
             return None
-        mask = Term("eq", Term("add", ROW, constant(offset)) if offset else ROW, COLUMN)
+        mask = Term(Kind.EQ, Term(Kind.ADD, ROW, constant(offset)) if offset else ROW, COLUMN)
         known = [scalar_value(n) for n in node.inputs[:2]]
         lengths = {
             r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
@@ -388,12 +391,12 @@ class PairAnalysis:
         if node.op.set_instead_of_inc or old.value == 0:
             term = where(mask, formula.term, old)
         else:
-            term = Term("add", old, where(mask, formula.term))
+            term = Term(Kind.ADD, old, where(mask, formula.term))
         return Formula(term, ("i", "j"), bases[0].lengths, None, runs)
 
 
 def _is_constant(term: Term) -> Walk[bool]:
-    if term.op == "leaf":
+    if term.op is Kind.LEAF:
         return isinstance(term.payload.source, Constant)
     return all((yield from each(term.args)))
 

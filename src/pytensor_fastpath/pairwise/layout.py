@@ -9,6 +9,7 @@ from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
     PACKED,
     RUNS,
+    Kind,
     Target,
     Term,
     feature_leaves,
@@ -37,7 +38,7 @@ class Layout:
         self.targets, self.dtype, self.shapes = targets, dtype, shapes
         self.twins = twins  # for each input, the first that is the same variable
         self.terms = walk(target.term for target in targets)
-        self.leaves = sorted((t for t in self.terms if t.op == "leaf"), key=lambda t: t.payload)
+        self.leaves = sorted((t for t in self.terms if t.op is Kind.LEAF), key=lambda t: t.payload)
         self.axes = [part.payload.axes for part in self.leaves]
         self.axes += [RUNS] * (len(shapes) - len(self.axes))
         # A formula may hold several sets of features, each with a number of its own.
@@ -48,7 +49,7 @@ class Layout:
     def compared(self) -> set[Term]:
         """The terms whose every bit counts, as a maximum is found again by equality."""
         roots = [target.term for target in self.targets if target.reduction != "sum"]
-        return set(walk(roots + [t for t in self.terms if t.op in ("eq", "feature_max")]))
+        return set(walk(roots + [t for t in self.terms if t.op in (Kind.EQ, Kind.FEATURE_MAX)]))
 
     def by_variable(self, term: Term) -> Term:
         """The term with one source for all inputs that are the same variable."""
@@ -73,7 +74,7 @@ class Layout:
         """The places whose length must not be zero."""
         strict = [target for target in self.targets if target.needs_pairs]
         found = [self.places(axis) for target in strict for axis in "ij" if axis not in target.kept]
-        found += [self.places("k", t.args[0]) for t in self.terms if t.op == "feature_max"]
+        found += [self.places("k", t.args[0]) for t in self.terms if t.op is Kind.FEATURE_MAX]
         return [places[0] for places in found]
 
     def check(self, shapes: Sequence[Sequence[int]]) -> None:

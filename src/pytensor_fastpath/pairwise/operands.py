@@ -23,6 +23,7 @@ from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
     PACKED,
     ZERO,
+    Kind,
     Term,
     as_condition,
     as_number,
@@ -69,13 +70,13 @@ def spanning(term: Term, formula: Formula, roles: Iterable[str]) -> Term:
     spanned = {
         axis
         for part in walk([term], lambda part: part.op in OVER_FEATURES)
-        if part.op == "leaf"
+        if part.op is Kind.LEAF
         for axis in part.payload.axes
     }
     spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
     for role in roles:
         if role not in spanned:
-            term = Term("add", term, leaf(pt.zeros((formula.lengths[role],), "float32"), role))
+            term = Term(Kind.ADD, term, leaf(pt.zeros((formula.lengths[role],), "float32"), role))
     return term
 
 
@@ -158,7 +159,7 @@ class Operands:
 
     def runs_mask(self, runs: Any) -> Term:
         starts, stops = (leaf(self.interned(column.astype("int32")), "i") for column in runs.T)
-        return Term("and", Term("le", starts, COLUMN), Term("lt", COLUMN, stops))
+        return Term(Kind.AND, Term(Kind.LE, starts, COLUMN), Term(Kind.LT, COLUMN, stops))
 
     def at_feature(self, term: Term, feature: int, count: int) -> Term:
         """The term for one of its `count` features."""
@@ -167,7 +168,7 @@ class Operands:
     def _at_feature(self, term: Term, feature: int, count: int) -> Walk[Term]:
         if "k" not in term.axes:
             return term
-        if term.op != "leaf":
+        if term.op is not Kind.LEAF:
             return term.rebuilt((yield from each(term.args, feature, count)))
         x, axes, _ = term.payload
         index = (slice(None),) * axes.index("k") + (feature,)
@@ -237,8 +238,8 @@ class Operands:
             return None
         extra = "k" * (data.ndim - 2)
         a, b = (self.interned(np.stack(side, -1) if extra else side[0]) for side in (rows, columns))
-        difference = Term("sub", leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
-        return Term("abs", difference) if absolute[0] else difference
+        difference = Term(Kind.SUB, leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
+        return Term(Kind.ABS, difference) if absolute[0] else difference
 
     def _differences(self, data: Any) -> Term | None:
         # A gradient negates the constant, and a Gaussian halves it. Both are exact.
@@ -251,8 +252,8 @@ class Operands:
             return None
         points, function = found
         parts = list(map(leaf, map(self.interned, points), ("ik", "jk") * 2))
-        difference = Term("add", Term("sub", *parts[:2]), Term("sub", *parts[2:]))
-        term = Term(function, difference) if function else difference
+        difference = Term(Kind.ADD, Term(Kind.SUB, *parts[:2]), Term(Kind.SUB, *parts[2:]))
+        term = Term(Kind(function), difference) if function else difference
         return term if factor == 1 else times(constant(factor), term)
 
 

@@ -14,7 +14,7 @@ from pytensor_fastpath.loopir.machine import Machine
 from pytensor_fastpath.loopir.statements import Kernel
 from pytensor_fastpath.pairwise import algebra, evaluate, lowering, terms
 from pytensor_fastpath.pairwise.layout import Layout
-from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Leaf, Target, Term
+from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Kind, Leaf, Target, Term
 
 
 class PairMap(LoopOp):
@@ -100,9 +100,9 @@ class PairPolynomial(PairMap):
         layout = self.layout(inputs)
         [target] = layout.targets
         parts = [terms.leaf(Slot(x), axes) for x, axes in zip(inputs, layout.axes, strict=True)]
-        summand = target.term.args[0] if target.term.op == "feature_sum" else target.term
+        summand = target.term.args[0] if target.term.op is Kind.FEATURE_SUM else target.term
         bound = terms.substituted(
-            summand, lambda t: parts[t.payload.source] if t.op == "leaf" else None
+            summand, lambda t: parts[t.payload.source] if t.op is Kind.LEAF else None
         )
         return bound, parts, target.kept
 
@@ -146,7 +146,7 @@ def _polynomial_sum(
     for part in parts:  # a leaf that the derivative lost may be the only one to give a length
         if not part.axes <= term.axes:
             zeros = terms.leaf(Slot(pt.zeros_like(part.payload.source.variable)), part.payload.axes)
-            term = Term("add", term, zeros)
+            term = Term(Kind.ADD, term, zeros)
     return polynomial_sum(term, kept, dtype)
 
 
@@ -156,7 +156,7 @@ def polynomial_sum(term: Term, kept: str, dtype: str) -> Variable:
     numbered = {part: terms.leaf(n, part.payload.axes) for n, part in enumerate(found)}
     term = terms.substituted(term, numbered.get)
     if "k" not in kept:
-        term = Term("feature_sum", term)
+        term = Term(Kind.FEATURE_SUM, term)
     target = Target(term, kept, dtype=dtype if kept == "ij" else "float64")
     inputs = [part.payload.source.variable.astype(dtype) for part in found]
     return PairPolynomial(terms.encode([target]), dtype)(*inputs).astype(dtype)
@@ -175,7 +175,7 @@ def fuse(
     ready = {
         s: arranged(s.term.payload, "ij")
         for s in targets
-        if s.kept == "ij" and s.term.op == "leaf" and len(s.term.payload.axes) == 2
+        if s.kept == "ij" and s.term.op is Kind.LEAF and len(s.term.payload.axes) == 2
     }
     todo = [target for target in dict.fromkeys(targets) if target not in ready]
     inputs: list[Variable] = []

@@ -19,6 +19,7 @@ from pytensor_fastpath.pairwise.terms import (
     OVER_FEATURES,
     PACKED,
     PAIR,
+    Kind,
     Target,
     Term,
     as_number,
@@ -98,7 +99,7 @@ class Region:
     @property
     def dtype(self) -> str:
         """float32, if that holds every value exactly that is not a float32 itself."""
-        sources = [term.payload.source for term in self.terms if term.op == "leaf"]
+        sources = [term.payload.source for term in self.terms if term.op is Kind.LEAF]
         inputs = [x for member in self.members for x in member.owner.inputs]
         wide = {x.dtype for x in (*self.members, *inputs) if hasattr(x, "dtype")} & {"float64"}
         whole = [x for x in sources if x.dtype in ("int32", "int64", "uint32", "uint64")]
@@ -151,10 +152,12 @@ class Region:
 
         def pulled(kept: str, lateness: int) -> LiveOut:
             def movable(part: Term) -> bool:
-                if part.op == "constant":  # rows and columns then share their coefficients
+                if part.op is Kind.CONSTANT:  # rows and columns then share their coefficients
                     return "k" in kept and 2**-20 < abs(part.value or 0) < 2**20
                 return (
-                    part.op == "leaf" and part.axes <= set(kept) and self._latest(part) > lateness
+                    part.op is Kind.LEAF
+                    and part.axes <= set(kept)
+                    and self._latest(part) > lateness
                 )
 
             factors, rest = algebra.pull(term, movable)
@@ -171,7 +174,7 @@ class Region:
 
     @property
     def touches_matrices(self) -> bool:
-        reads = any(term.op == "leaf" and term.axes == PAIR for term in self.terms)
+        reads = any(term.op is Kind.LEAF and term.axes == PAIR for term in self.terms)
         return reads or any(live_out.is_stored for live_out in self.live_outs)
 
     def replacements(self, is_native: bool) -> dict[Variable, Variable]:
@@ -301,9 +304,11 @@ def _finished(live_out: LiveOut, total: Variable) -> Variable:
     """The live_out's variable from its target's result."""
     old, result = live_out.variable, total
     for factor, divides in live_out.factors:
-        value = factor.value if factor.op == "constant" else arranged(factor.payload, live_out.kept)
+        value = (
+            factor.value if factor.op is Kind.CONSTANT else arranged(factor.payload, live_out.kept)
+        )
         result = result / value if divides else result * value
-    if any(factor.op == "leaf" for factor, _ in live_out.factors):
+    if any(factor.op is Kind.LEAF for factor, _ in live_out.factors):
         # An infinite factor must not meet the zero of a sum over no pairs at all.
         lengths = [
             n for role, n in live_out.formula.lengths.items() if role in PAIR - set(live_out.kept)

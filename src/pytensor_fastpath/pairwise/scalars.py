@@ -1,7 +1,7 @@
 """PyTensor's scalar Ops as terms."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import inf
 from typing import Any
 
@@ -13,6 +13,7 @@ from pytensor_fastpath.pairwise.terms import (
     ONE,
     PAIR,
     ZERO,
+    Kind,
     Term,
     as_condition,
     as_number,
@@ -27,7 +28,7 @@ from pytensor_fastpath.pairwise.terms import (
 # Whole numbers are computed as floats, so they must stay below this.
 EXACT = 2.0**53
 _MAX_POWER = 64
-_SIGN_KEEPING = ("add", "mul", "div", "sqrt", "feature_sum")
+_SIGN_KEEPING = (Kind.ADD, Kind.MUL, Kind.DIV, Kind.SQRT, Kind.FEATURE_SUM)
 
 Range = tuple[float, float]
 
@@ -35,16 +36,18 @@ Range = tuple[float, float]
 def _power(base: Term, exponent: Term) -> Term:
     p = exponent.value
     if p is None or not abs(p) <= _MAX_POWER or 2 * p != int(2 * p):
-        return Term("pow", base, exponent)
+        return Term(Kind.POW, base, exponent)
     if p != int(p) and abs(p) != 0.5:  # stock takes those two as plain roots
         base = _without_signed_limits(base)
     if p < 0:
-        return _power(Term("div", ONE, base), constant(-p)) if p == int(p) else _over_root(base, p)
+        return (
+            _power(Term(Kind.DIV, ONE, base), constant(-p)) if p == int(p) else _over_root(base, p)
+        )
     if p != int(p):
-        return times(_power(base, constant(int(p))), Term("sqrt", base))
+        return times(_power(base, constant(int(p))), Term(Kind.SQRT, base))
     if p <= 1:
         return base if p else ONE
-    square = Term("sqr", _power(base, constant(p // 2)))
+    square = Term(Kind.SQR, _power(base, constant(p // 2)))
     return times(square, base) if p % 2 else square
 
 
@@ -52,53 +55,53 @@ def _without_signed_limits(base: Term) -> Term:
     """A fractional power takes -0 as 0 and -inf as inf, unlike a root."""
     if _is_never_negative(base):
         return base
-    is_limit = Term("or", Term("eq", base, ZERO), Term("eq", base, constant(-inf)))
-    return where(is_limit, Term("abs", base), base)
+    is_limit = Term(Kind.OR, Term(Kind.EQ, base, ZERO), Term(Kind.EQ, base, constant(-inf)))
+    return where(is_limit, Term(Kind.ABS, base), base)
 
 
 def _is_never_negative(term: Term) -> bool:
     parts = walk([term], stop=lambda part: part.op not in _SIGN_KEEPING)
     ends = (part for part in parts if part.op not in _SIGN_KEEPING)
-    return all(part.op in ("sqr", "abs", "exp") or (part.value or 0) > 0 for part in ends)
+    return all(part.op in (Kind.SQR, Kind.ABS, Kind.EXP) or (part.value or 0) > 0 for part in ends)
 
 
 def _over_root(base: Term, p: float) -> Term:
-    return _power(Term("div", ONE, Term("sqrt", base)), constant(-2 * p))
+    return _power(Term(Kind.DIV, ONE, Term(Kind.SQRT, base)), constant(-2 * p))
 
 
 def _divided(a: Term, b: Term) -> Term:
     if "k" not in a.axes | b.axes or b.args or b.axes >= PAIR or not a.axes >= PAIR:
-        return Term("div", a, b)
+        return Term(Kind.DIV, a, b)
     # A division for each pair and feature would take ten times as long as all else.
-    if b.op == "leaf":
+    if b.op is Kind.LEAF:
         return times(a, leaf(1 / b.payload.source.astype("float64"), b.payload.axes))
-    return times(a, constant(1 / b.value)) if b.value else Term("div", a, b)
+    return times(a, constant(1 / b.value)) if b.value else Term(Kind.DIV, a, b)
 
 
 def _difference(a: Term, b: Term) -> Term:
-    if a is ONE and b.op == "number":
+    if a is ONE and b.op is Kind.NUMBER:
         return as_number(negation(b.args[0]))
-    return Term("sub", a, b)
+    return Term(Kind.SUB, a, b)
 
 
 def _sign(x: Term) -> Term:
-    return where(Term("lt", ZERO, x), ONE, where(Term("lt", x, ZERO), constant(-1), x))
+    return where(Term(Kind.LT, ZERO, x), ONE, where(Term(Kind.LT, x, ZERO), constant(-1), x))
 
 
 def _modulo(a: Term, b: Term) -> Term:
-    rest = Term("fmod", a, b)
-    differs = Term("xor", Term("lt", rest, ZERO), Term("lt", b, ZERO))
-    return where(Term("and", differs, as_condition(rest)), Term("add", rest, b), rest)
+    rest = Term(Kind("fmod"), a, b)
+    differs = Term(Kind.XOR, Term(Kind.LT, rest, ZERO), Term(Kind.LT, b, ZERO))
+    return where(Term(Kind.AND, differs, as_condition(rest)), Term(Kind.ADD, rest, b), rest)
 
 
 def _rounded_away(x: Term) -> Term:
-    whole = Term("trunc", x)
-    rounds_up = Term("le", constant(0.5), Term("abs", Term("sub", x, whole)))
-    return where(rounds_up, Term("add", whole, _sign(x)), whole)
+    whole = Term(Kind.TRUNC, x)
+    rounds_up = Term(Kind.LE, constant(0.5), Term(Kind.ABS, Term(Kind.SUB, x, whole)))
+    return where(rounds_up, Term(Kind.ADD, whole, _sign(x)), whole)
 
 
 def _named(name: str) -> Callable[..., Term]:
-    return lambda *args: Term(name, *args)
+    return partial(Term, Kind(name))
 
 
 def _chained(pair: Callable[[Term, Term], Term]) -> Callable[..., Term]:
@@ -116,10 +119,10 @@ _ON_NUMBERS: dict[type, Callable[..., Term]] = {
     **{op: _named(op.__name__.lower()) for op in _SAME_NAME},
     **{op: _named(op.__name__.lower().replace("arc", "a")) for op in _INVERSES},
     **dict.fromkeys((ps.Identity, ps.Real, ps.Conj, ps.Cast), lambda x: x),
-    ps.Add: _chained(_named("add")),
+    ps.Add: _chained(_named(Kind.ADD)),
     ps.Mul: _chained(times),
-    ps.Maximum: _chained(_named("maximum")),
-    ps.Minimum: _chained(_named("minimum")),
+    ps.Maximum: _chained(_named(Kind.MAXIMUM)),
+    ps.Minimum: _chained(_named(Kind.MINIMUM)),
     ps.Sub: _difference,
     ps.TrueDiv: _divided,
     ps.Pow: _power,
@@ -127,24 +130,24 @@ _ON_NUMBERS: dict[type, Callable[..., Term]] = {
     ps.Sign: _sign,
     ps.Gamma: _named("tgamma"),
     ps.GammaLn: _named("lgamma"),
-    ps.RoundHalfToEven: _named("rint"),
+    ps.RoundHalfToEven: _named(Kind.RINT),
     ps.RoundHalfAwayFromZero: _rounded_away,
-    ps.Reciprocal: lambda x: Term("div", ONE, x),
-    ps.Sigmoid: lambda x: Term("sigmoid", x),
-    ps.GT: lambda a, b: Term("lt", b, a),
-    ps.GE: lambda a, b: Term("le", b, a),
-    ps.IsNan: lambda x: Term("neq", x, x),
-    ps.IsInf: lambda x: Term("eq", Term("abs", x), constant(inf)),
+    ps.Reciprocal: lambda x: Term(Kind.DIV, ONE, x),
+    ps.Sigmoid: _named("sigmoid"),
+    ps.GT: lambda a, b: Term(Kind.LT, b, a),
+    ps.GE: lambda a, b: Term(Kind.LE, b, a),
+    ps.IsNan: lambda x: Term(Kind.NEQ, x, x),
+    ps.IsInf: lambda x: Term(Kind.EQ, Term(Kind.ABS, x), constant(inf)),
     ps.Second: lambda _, x: x,
     ps.Switch: lambda c, a, b: where(as_condition(c), a, b),
     ps.Clip: lambda x, low, high: where(
-        Term("lt", x, low), low, where(Term("lt", high, x), high, x)
+        Term(Kind.LT, x, low), low, where(Term(Kind.LT, high, x), high, x)
     ),
 }
 _ON_CONDITIONS: dict[type, Callable[..., Term]] = {
-    **dict.fromkeys((ps.AND, ps.Mul, ps.Minimum), _chained(_named("and"))),
-    **dict.fromkeys((ps.OR, ps.Add, ps.Maximum), _chained(_named("or"))),
-    ps.XOR: _named("xor"),
+    **dict.fromkeys((ps.AND, ps.Mul, ps.Minimum), _chained(_named(Kind.AND))),
+    **dict.fromkeys((ps.OR, ps.Add, ps.Maximum), _chained(_named(Kind.OR))),
+    ps.XOR: _named(Kind.XOR),
     ps.Invert: negation,
     ps.Cast: lambda x: x,
 }

@@ -51,8 +51,8 @@ class Kind(StrEnum):
 
 
 PAIR = frozenset("ij")
-CONDITIONS = ("lt", "le", "eq", "neq", "and", "or", "xor", "not")
-OVER_FEATURES = ("feature_sum", "feature_max")
+CONDITIONS = (Kind.LT, Kind.LE, Kind.EQ, Kind.NEQ, Kind.AND, Kind.OR, Kind.XOR, Kind.NOT)
+OVER_FEATURES = (Kind.FEATURE_SUM, Kind.FEATURE_MAX)
 # As an array's axes: one entry for each pair in the rows' runs, and the table of those runs.
 PACKED, RUNS = "p", "r"
 
@@ -78,8 +78,8 @@ class Term:
         if (term := cls._known.get(key := (op, args, payload))) is None:
             term = cls._known[key] = super().__new__(cls)
             term.op, term.args, term.payload = key
-            own = payload.axes.replace(PACKED, "ij") if op == "leaf" else ""
-            axes = frozenset(payload if op == "index" else own).union(*(a.axes for a in args))
+            own = payload.axes.replace(PACKED, "ij") if op is Kind.LEAF else ""
+            axes = frozenset(payload if op is Kind.INDEX else own).union(*(a.axes for a in args))
             term.axes = axes - {"k"} if op in OVER_FEATURES else axes
             term.all_axes = frozenset(own).union(*(a.all_axes for a in args))
             term.depth = 1 + max((a.depth for a in args), default=0)
@@ -87,48 +87,48 @@ class Term:
 
     @property
     def value(self) -> float | None:
-        return float(self.payload) if self.op == "constant" else None
+        return float(self.payload) if self.op is Kind.CONSTANT else None
 
     def rebuilt(self, args: Iterable["Term"]) -> "Term":
         return Term(self.op, *args, payload=self.payload)
 
 
 def constant(value: Any) -> Term:
-    return Term("constant", payload=repr(float(value)))  # as text, NaN equals itself
+    return Term(Kind.CONSTANT, payload=repr(float(value)))  # as text, NaN equals itself
 
 
 def leaf(source: Any, axes: str, has_zeros: bool = False) -> Term:
-    return Term("leaf", payload=Leaf(source, axes, has_zeros))
+    return Term(Kind.LEAF, payload=Leaf(source, axes, has_zeros))
 
 
 ZERO, ONE = constant(0), constant(1)
-ROW, COLUMN = Term("index", payload="i"), Term("index", payload="j")
+ROW, COLUMN = Term(Kind.INDEX, payload="i"), Term(Kind.INDEX, payload="j")
 
 
 def times(a: Term, b: Term) -> Term:
     if ONE in (a, b):
         return b if a is ONE else a
-    return Term("sqr", a) if a is b else Term("mul", a, b)
+    return Term(Kind.SQR, a) if a is b else Term(Kind.MUL, a, b)
 
 
 def where(condition: Term, a: Term, b: Term = ZERO) -> Term:
-    return Term("switch", condition, a, b)
+    return Term(Kind.SWITCH, condition, a, b)
 
 
 def as_number(term: Term) -> Term:
-    return Term("number", term) if term.op in CONDITIONS else term
+    return Term(Kind.NUMBER, term) if term.op in CONDITIONS else term
 
 
 def as_condition(term: Term) -> Term:
-    if term.op == "number":
+    if term.op is Kind.NUMBER:
         return term.args[0]
-    return term if term.op in CONDITIONS else Term("neq", term, ZERO)
+    return term if term.op in CONDITIONS else Term(Kind.NEQ, term, ZERO)
 
 
 def negation(condition: Term) -> Term:
-    if condition.op in ("eq", "neq"):
-        return Term("eq" if condition.op == "neq" else "neq", *condition.args)
-    return condition.args[0] if condition.op == "not" else Term("not", condition)
+    if condition.op in (Kind.EQ, Kind.NEQ):
+        return Term(Kind.EQ if condition.op is Kind.NEQ else Kind.NEQ, *condition.args)
+    return condition.args[0] if condition.op is Kind.NOT else Term(Kind.NOT, condition)
 
 
 def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
@@ -145,7 +145,7 @@ def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) 
 
 
 def leaves(roots: Iterable[Term]) -> list[Term]:
-    return [term for term in walk(roots) if term.op == "leaf"]
+    return [term for term in walk(roots) if term.op is Kind.LEAF]
 
 
 def has_features(root: Term) -> bool:
@@ -155,7 +155,7 @@ def has_features(root: Term) -> bool:
 def feature_leaves(term: Term) -> list[Term]:
     """The leaves that span the features which `term` varies along."""
     found = walk([term], stop=lambda part: "k" not in part.axes)
-    return [part for part in found if part.op == "leaf" and "k" in part.axes]
+    return [part for part in found if part.op is Kind.LEAF and "k" in part.axes]
 
 
 def substituted(root: Term, change: Callable[[Term], Term | None]) -> Term:
@@ -174,9 +174,9 @@ def transposed(root: Term) -> Term:
     """The same formula with rows and columns exchanged. It must hold no packed leaf."""
 
     def swap(term: Term) -> Term | None:
-        if term.op == "leaf":
-            return Term("leaf", payload=term.payload._replace(axes=swapped(term.payload.axes)))
-        return Term("index", payload=swapped(term.payload)) if term.op == "index" else None
+        if term.op is Kind.LEAF:
+            return Term(Kind.LEAF, payload=term.payload._replace(axes=swapped(term.payload.axes)))
+        return Term(Kind.INDEX, payload=swapped(term.payload)) if term.op is Kind.INDEX else None
 
     return substituted(root, swap)
 
@@ -202,7 +202,11 @@ def encode(targets: Sequence[Target]) -> tuple[Any, ...]:
     """The targets in plain tuples, which compare, hash and pickle without recursion."""
     places = {term: n for n, term in enumerate(walk(target.term for target in targets))}
     steps = tuple(
-        (t.op.value, tuple(map(places.get, t.args)), t.payload[:2] if t.op == "leaf" else t.payload)
+        (
+            t.op.value,
+            tuple(map(places.get, t.args)),
+            t.payload[:2] if t.op is Kind.LEAF else t.payload,
+        )
         for t in places
     )
     return steps, tuple((places[target.term], *target[1:]) for target in targets)
@@ -211,7 +215,7 @@ def encode(targets: Sequence[Target]) -> tuple[Any, ...]:
 def decode(formula: tuple[Any, ...]) -> list[Target]:
     steps, targets = formula
     terms: list[Term] = []
-    for op, args, payload in steps:
-        known = Leaf(*payload) if op == "leaf" else payload
-        terms.append(Term(Kind(op), *(terms[n] for n in args), payload=known))
+    for name, args, payload in steps:
+        known = Leaf(*payload) if (op := Kind(name)) is Kind.LEAF else payload
+        terms.append(Term(op, *(terms[n] for n in args), payload=known))
     return [Target(terms[place], *rest) for place, *rest in targets]

@@ -121,9 +121,9 @@ class Tile:
                 code.store(panel, line, vectorised(value, C, self.lanes))
             if (self.nest.columns % self.lanes).value != 0:
                 [value] = substituted([x], {COLUMN: FIRST + minimum(C, COUNT - 1)})
-                with code.loop(C, whole, rounded_up(COUNT, self.lanes)):
-                    with hoisting_loop(code, INNER, 0, depth):
-                        code.store(panel, line, value)
+                end = rounded_up(COUNT, self.lanes)
+                with code.loop(C, whole, end), hoisting_loop(code, INNER, 0, depth):
+                    code.store(panel, line, value)
 
     def _copy_rows(self, write: Write, array: Buffer) -> None:
         start, stop = constant(0), COUNT
