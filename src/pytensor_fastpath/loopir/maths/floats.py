@@ -10,6 +10,7 @@ from pytensor_fastpath.loopir.expressions import (
     as_expr,
     bitcast,
     branch,
+    cast,
     muladd,
     select,
     widest,
@@ -44,8 +45,9 @@ def named(name: str, *args: Expr) -> Expr:
 
 
 def foreign(routine: str, *args: Expr) -> Expr:
-    """A call of the C library or of SciPy, lane by lane."""
-    return Expr(Op.FOREIGN, args, args[0].dtype, widest(args), routine)
+    """A call of the C library or of SciPy, lane by lane, in float64."""
+    wide = tuple(cast(x, "float64") for x in args)
+    return cast(Expr(Op.FOREIGN, wide, "float64", widest(args), routine), args[0].dtype)
 
 
 def except_where(is_rare: Expr, rare: Expr, usual: Expr) -> Expr:
