@@ -227,6 +227,11 @@ CROSSOVERS = {
     "pairwise.FEWEST_PAIRS": (ALL, with_gradient(clouds, gaussian), [(2, 2, 20_000), (8, 8, 2000)]),
     "pairwise.MIN_JAX_PAIRS": (JAX, partial(gaps, pt.exp), [(50, 50), (100, 100)]),
     "pairwise.MIN_NUMBA_PAIRS": (NUMBA, partial(gaps, pt.sqr), [(500, 500), (2000, 2000)]),
+    "pairwise.MIN_TILED_PAIRS": (
+        NATIVE,
+        partial(gaps, pt.exp),
+        [(128, 128), (256, 256), (724, 724)],
+    ),
     "pairwise.MIN_TANH": (NATIVE, lambda n: graph(pt.tanh, normal(n, n)), [(128,), (512,)]),
     "pairwise.UNROLLED_FEATURES": (
         NATIVE,

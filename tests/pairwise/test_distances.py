@@ -1,5 +1,7 @@
 """Distance matrices: their spellings, `sqdist`, products in disguise, and `pm.gp`."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -10,6 +12,8 @@ from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.backends.llvm.native import machine
+from pytensor_fastpath.loopir.tiled import schedule
 from tests.helpers import (
     assert_same,
     check,
@@ -102,7 +106,9 @@ def test_any_size_and_layout_matches_cdist(any_backend, rng):
 def test_a_set_against_itself_takes_half_the_work(rng):
     x = pt.dmatrix()
     [node] = compiled([x], (gaps(x, x) ** 2).sum(-1), "c").maker.fgraph.apply_nodes
-    assert "mirror_tile" in node.op.program(node).source
+    with patch.object(schedule, "emit") as emit:
+        node.op.kernel(node, machine())
+    assert emit.call_args.args[1].is_symmetric
 
 
 def test_extreme_coordinates(any_backend):

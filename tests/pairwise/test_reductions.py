@@ -307,10 +307,19 @@ def test_errors_survive(any_backend):
         fn(np.ones(2), np.ones(0), np.ones(0))
 
 
-def test_a_cheap_sum_of_few_pairs_is_left_to_numba():
-    for length, fires in ((500, False), (2000, True)):
-        a = pt.vector(shape=(length,))
-        assert bool(fastpath.explain(pt.sqr(a[:, None] - a).sum(1), "NUMBA").fired) == fires
+@pytest.mark.parametrize(
+    "function, shape, rule",
+    [
+        (pt.sqr, (500, 500), "fuse_loops"),
+        (pt.sqr, (2000, 2000), "fuse_pairs"),
+        (pt.exp, (100, 100), "fuse_loops"),
+        (pt.exp, (500, 500), "fuse_pairs"),
+        (pt.exp, (10**5, 3), "fuse_loops"),
+    ],
+)
+def test_few_pairs_without_features_join_the_rest_of_the_graph(function, shape, rule):
+    a, b = (pt.vector(shape=(n,)) for n in shape)
+    assert fastpath.explain(function(a[:, None] - b).sum(1), "NUMBA").fired[0].rule == rule
 
 
 def test_cheap_stored_broadcasts_are_left_to_stock(rng):

@@ -48,7 +48,9 @@ class _Lowering:
         self.rows, self.columns = self._length("i"), self._length("j")
         for n, axes in enumerate(layout.axes):
             # Matrices, and the columns' features unless rows are long, are copied tile by tile.
-            long = limits().has_long_rows(self.rows, self.columns, [constant(1), *self.shapes[n]][-1])
+            long = limits().has_long_rows(
+                self.rows, self.columns, [constant(1), *self.shapes[n]][-1]
+            )
             if axes != "ij" and (axes != "jk" or long is not ir.FALSE):
                 self.arguments[n] = self.arguments[n]._replace(strides=None)
         self.values: dict[Term, Expr] = {}
