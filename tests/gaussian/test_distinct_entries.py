@@ -35,6 +35,14 @@ def test_stationary_kernels_on_a_grid(kernel):
     assert our_ops(check_model(marginal(GRID, KERNELS[kernel]))) >= TOEPLITZ
 
 
+@pytest.mark.parametrize("period", [1.0, 0.37, 40.0])
+def test_a_fixed_period_on_a_grid(period):
+    def kernel():
+        return cov.Periodic(1, period, positive("ls")) * cov.Matern52(1, positive("decay"))
+
+    assert our_ops(check_model(marginal(np.arange(200)[:, None] / 12, kernel))) >= TOEPLITZ
+
+
 @pytest.mark.parametrize("points, ops", [(GRID, TOEPLITZ), (WITH_GAPS, LABELLED)])
 def test_kernels_agree_with_stock(points, ops, backend):
     assert our_ops(check_model(latent(points, KERNELS["Matern 3/2"]), backend)) >= ops
@@ -124,6 +132,21 @@ def test_distances_that_differ_by_more_than_rounding_stay_apart():
     assert labelled([points[rows] - points[columns]], 30, True, 200).is_toeplitz
     points[7] += 1e-11
     assert not labelled([points[rows] - points[columns]], 30, True, 200).is_toeplitz
+
+
+def test_a_sine_of_uneven_points_is_no_function_of_the_lag():
+    points = np.arange(200) / 12
+    points[70] += 1e-11
+    rows, columns = triangle(200)
+    sines = np.sin(np.pi * (points[rows] - points[columns]))
+    assert not labelled([sines], 200, True, len(rows)).is_toeplitz
+
+
+@pytest.mark.parametrize("lag", [1, 12])
+def test_huge_distances_do_not_hide_the_differences_beside_them(lag):
+    rows, columns = triangle(30)
+    distances = np.where(rows - columns == lag, 1 + 1e-9 * rows, 1e300 * (rows != columns))
+    assert not labelled([distances], 30, True, 200).is_toeplitz
 
 
 def test_a_toeplitz_matrix_that_is_not_positive_definite_gives_nan(any_backend):

@@ -29,7 +29,11 @@ def labelled(keys: Iterable[Array], n: int, rounds: bool, most: float) -> Labell
     lags = rows - columns
     flat = np.zeros(len(rows), "int64")
     for key in keys:
-        levels, codes = _levels(key, n, rounds)
+        if rounds and _is_function_of_lag(key, lags, n):
+            levels, by_lag = _levels(key[:n], n, rounds)
+            codes = by_lag[lags]
+        else:
+            levels, codes = _levels(key, n, rounds)
         values, flat = np.unique(flat * levels + codes, return_inverse=True)
         if len(values) > max(most, n):
             return None
@@ -41,6 +45,26 @@ def labelled(keys: Iterable[Array], n: int, rounds: bool, most: float) -> Labell
     labels = np.empty((n, n), "uint16" if len(first) <= 2**16 else "uint32")
     labels[rows, columns] = labels[columns, rows] = flat
     return Labelling(labels, first, is_toeplitz)
+
+
+def _is_function_of_lag(key: Array, lags: Array, n: int) -> bool:
+    """Whether each diagonal is constant, but for the rounding of the points of an even grid.
+
+    That moves a distance by n ulps of the grid's step, and so a smooth function of it, such as the
+    sine in a kernel of fixed period, by n ulps of its own step from one lag to the next.
+    """
+    if key.dtype != "float64" or not np.isfinite(key).all():
+        return False
+    column = key[:n]
+    before, after = np.r_[column[0], column[:-1]], np.r_[column[1:], column[-1]]
+    # A large step may be a jump, so an entry is held to its own size too, except at a root.
+    is_root = np.sign(before) * np.sign(after) < 0
+    sizes = np.maximum(abs(column), is_root * np.minimum(abs(before), abs(after)))
+    eps = np.finfo("float64").eps
+    with np.errstate(over="ignore"):
+        steps = np.maximum(abs(column - before), abs(after - column))
+        slack = 8 * n * eps * np.minimum(steps, sizes) + 4 * eps * abs(column)
+        return bool((abs(key - column[lags]) <= slack[lags]).all())
 
 
 def _levels(key: Array, n: int, rounds: bool) -> tuple[int, Array]:
