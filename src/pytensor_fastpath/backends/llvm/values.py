@@ -107,7 +107,9 @@ class Values:
 
     def define(self, header: str, name: str) -> None:
         body = "\n".join([*self.entry, *self.lines])
-        self.module.definitions[name] = f"define {header} nounwind {{\nentry:\n{body}\n}}"
+        # LLVM would spill vectors across cache lines, which can double the time of a loop.
+        header = f"define {header} nounwind alignstack(64)"
+        self.module.definitions[name] = f"{header} {{\nentry:\n{body}\n}}"
 
     def fresh(self, prefix: str = "%v") -> str:
         return f"{prefix}{next(self._numbers)}"
