@@ -28,11 +28,11 @@ LITERAL = Mode("py", None)
 COMPILER = pytensor.config.cxx
 
 
-def _function(inputs, outputs, mode):
+def _function(inputs, outputs, mode, function=pytensor.function):
     # Inner graphs would go to the C compiler even in a Python mode, which takes long.
     interpreted = mode in (MODES["python"], LITERAL)
     with pytensor.config.change_flags(cxx="" if interpreted else COMPILER):
-        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+        return function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
 def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
@@ -41,12 +41,12 @@ def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
     return original(op, *arguments, **options)
 
 
-def compiled(inputs, outputs, backend="python"):
+def compiled(inputs, outputs, backend="python", function=pytensor.function):
     """On "c" stock's Ops are interpreted, which spares most compiles. On "cvm" all are compiled."""
     if backend != "c":
-        return _function(inputs, outputs, MODES[backend])
+        return _function(inputs, outputs, MODES[backend], function)
     with patch.object(COp, "make_c_thunk", _only_kernels):
-        return _function(inputs, outputs, MODES["c"].excluding("fusion"))
+        return _function(inputs, outputs, MODES["c"].excluding("fusion"), function)
 
 
 def literal(inputs, outputs):

@@ -1,0 +1,176 @@
+"""Compares random models' log-densities and gradients with stock's.
+
+`python -m tests.fuzz.densities --models 500 --backend numba`
+"""
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.scalar as ps
+from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.utils import MethodNotDefined
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.hosts.runs import fixable_data, running
+from pytensor_fastpath.rewriting import remarks
+from tests.fuzz import models
+from tests.helpers import MODES, compiled
+
+TOLERANCE = 1e-10  # of an output's largest magnitude
+EXTREMES = (0.0, 1e-9, 8.0, 20.0, 38.0, 100.0, 400.0, 720.0, 1e4, 1e160)
+_ROUNDING = (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, ps.UnaryScalarOp)
+
+
+def _points(size, rng):
+    """Two ordinary ones, then wider ones, then some with a few extreme entries."""
+    points = [scale * rng.normal(size=size) for scale in (0.3, 1, 3, 10)] + [np.zeros(size)]
+    for _ in range(5):
+        point, count = 0.5 * rng.normal(size=size), rng.integers(1, 4)
+        point[rng.integers(size, size=count)] = rng.choice(EXTREMES, count) * rng.choice([-1, 1])
+        points.append(point)
+    return points
+
+
+def _as_sampled(seed, kinds):
+    """The model, one vector of its parameters, and the outputs; now and then a pointwise one too."""
+    model, _ = models.build(seed, kinds)
+    shapes = model.eval_rv_shapes()
+    point = {x.name: np.zeros(shapes[x.name]) for x in model.value_vars}
+    densities = [model.logp(), *model.logp(model.observed_RVs[: seed % 8 == 0], sum=False)]
+    (logp, *others), joined = join_nonshared_inputs(point, densities, model.value_vars)
+    logp = rewrite_pregrad(logp)
+    try:
+        others.insert(0, pytensor.grad(logp, joined, disconnected_inputs="ignore"))
+    except (NullTypeGradError, NotImplementedError, MethodNotDefined):
+        others.insert(0, joined)
+    return model, joined, [logp, *others], sum(x.size for x in point.values())
+
+
+def _compile(model, joined, outputs, backend):
+    def in_a_run(*arguments, **options):
+        with running(fixable_data(model) if fastpath.is_enabled() else {}):
+            return pm.compile(*arguments, **options)
+
+    return compiled([joined], outputs, backend, in_a_run)
+
+
+def _results(fn, point):
+    given = point.copy()
+    results = [np.array(x) for x in fn(given)]
+    assert np.array_equal(given, point), "the input was changed"
+    return results
+
+
+def _jittered(fn, point, rng):
+    """An interpreted function's results, with each rounded operation off by an ulp or two."""
+    fgraph = fn.maker.fgraph
+    known = dict(zip(fgraph.inputs, [point, *(x.data for x in fn.input_storage[1:])], strict=True))
+    for node in fgraph.toposort():
+        inputs = [known[x] if x in known else x.data for x in node.inputs]
+        inputs = [np.copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        cells = [[None] for _ in node.outputs]
+        node.op.perform(node, inputs, cells)
+        for x, [value] in zip(node.outputs, cells, strict=True):
+            if isinstance(getattr(node.op, "scalar_op", None), _ROUNDING) and x.dtype == "float64":
+                value = np.asarray(value * (1 + 2.0**-52 * rng.integers(-2, 3, np.shape(value))))
+            known[x] = value
+    return [known[x] if x in known else x.data for x in fgraph.outputs]
+
+
+def _noise(fn, point, expected):
+    """How far rounding alone moves each of stock's results."""
+    rng = np.random.default_rng(0)
+    runs = [_jittered(fn, point, rng) for _ in range(8)]
+    errors = [np.abs(np.array([run[n] for run in runs]) - x) for n, x in enumerate(expected)]
+    return [np.where(np.isfinite(x), x, 0).max(0) for x in errors]
+
+
+def difference(got, expected, noise=(0, 0, 0), mends_tails=False):
+    """Why the results are not allowed, given stock's. None if they are."""
+    for name, a, b, slack in zip(("logp", "gradient", "rows"), got, expected, noise, strict=False):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return f"{name} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
+        if name == "gradient" and not np.isfinite(expected[0]):
+            continue  # a sampler rejects the point
+        finite = np.isfinite(b)
+        scale = 1 + np.abs(b[finite]).max(initial=0)
+        wrong = finite & ~(np.abs(a - b) <= TOLERANCE * scale + 20 * slack)
+        if name != "gradient" and not mends_tails:
+            wrong |= np.where(np.isinf(b), a != b, np.isnan(b) & np.isfinite(a))
+        if wrong.any():
+            place = np.flatnonzero(wrong)[0]
+            return f"{name}[{place}] is {a.flat[place]}, not {b.flat[place]}"
+    return None
+
+
+def fault(seed, backend, kinds=models.KINDS, counts=None):
+    """Stock's Python linker is the quick reference. Where it differs, stock on that backend is."""
+    counts = Counter() if counts is None else counts
+    with fastpath.disabled():
+        try:
+            *graph, size = _as_sampled(seed, kinds)
+            stock = _compile(*graph, "python")
+            points = _points(size, np.random.default_rng(seed))
+            expected = [_results(stock, point) for point in points]
+        except Exception as error:  # such as a censored distribution that has no `logcdf`
+            counts[f"refused by stock ({type(error).__name__})"] += 1
+            return None
+    ours, native = _compile(*_as_sampled(seed, kinds)[:3], backend), None
+    fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
+    counts.update(["compared", *fired])
+    differs = partial(difference, mends_tails="double_complement" in fired)
+    for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
+        counts["finite points"] += bool(np.isfinite(wanted[0]))
+        if not differs(got := _results(ours, point), wanted):
+            continue
+        with fastpath.disabled():
+            if not (reason := differs(got, wanted, noise := _noise(stock, point, wanted))):
+                continue
+            native = native or (stock if backend == "python" else _compile(*graph, backend))
+        if differs(got, _results(native, point), noise):
+            return f"at point {n}, {reason}"
+    return None
+
+
+def faults(seeds, backend, kinds=models.KINDS, counts=None):
+    """Each with its seed and its model's story."""
+    for seed in seeds:
+        with (
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore"),
+            pytensor.config.change_flags(mode=MODES["python"], cxx="", on_opt_error="raise"),
+        ):
+            try:
+                reason = fault(seed, backend, kinds, counts)
+            except Exception as error:
+                reason = " ".join(repr(error).split())[:300]
+            story = reason and models.build(seed, kinds)[1]
+        if reason:
+            yield f"seed {seed} ({story}): {reason}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1000, help="of the first model")
+    parser.add_argument("--backend", choices=MODES, default="c")
+    parser.add_argument("--kinds", nargs="+", choices=models.KINDS, default=models.KINDS)
+    arguments, counts = parser.parse_args(), Counter()
+    seeds = range(arguments.seed, arguments.seed + arguments.models)
+    for report in faults(seeds, arguments.backend, arguments.kinds, counts):
+        counts["faults"] += 1
+        print(report, flush=True)
+    print(*(f"{name}: {count}" for name, count in counts.items()), sep="\n")
+    print(f"{len(seeds)} models, {counts['faults']} faults")
+    return bool(counts["faults"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
