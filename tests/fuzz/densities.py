@@ -56,7 +56,8 @@ def _as_sampled(seed, kinds):
 def _compile(model, joined, outputs, backend):
     def in_a_run(*arguments, **options):
         with running(fixable_data(model) if fastpath.is_enabled() else {}):
-            return pm.compile(*arguments, **options)
+            # With fusion, which the quick "c" mode of other tests leaves out.
+            return pm.compile(*arguments, **options | {"mode": MODES[backend]})
 
     return compiled([joined], outputs, backend, in_a_run)
 
