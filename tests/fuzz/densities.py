@@ -13,11 +13,13 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.scalar as ps
-from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
+from pymc.pytensorf import join_nonshared_inputs, make_shared_replacements, rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.backends.llvm.op import LoopOp
 from pytensor_fastpath.hosts.runs import fixable_data, running
 from pytensor_fastpath.rewriting import remarks
 from tests.fuzz import models
@@ -39,18 +41,24 @@ def _points(size, rng):
 
 
 def _as_sampled(seed, kinds):
-    """The model, one vector of its parameters, and the outputs; now and then a pointwise one too."""
+    """The model, one vector of its continuous parameters, and the outputs."""
     model, _ = models.build(seed, kinds)
     shapes = model.eval_rv_shapes()
-    point = {x.name: np.zeros(shapes[x.name]) for x in model.value_vars}
-    densities = [model.logp(), *model.logp(model.observed_RVs[: seed % 8 == 0], sum=False)]
-    (logp, *others), joined = join_nonshared_inputs(point, densities, model.value_vars)
+    point = {x.name: np.ones(shapes[x.name], x.dtype) for x in model.value_vars}
+    free = model.continuous_value_vars
+    whole = []  # not always, as a step whose rows are all needed is not worth a rewrite
+    if seed % 4 == 0:
+        whole += model.logp(model.observed_RVs[:1], sum=False)
+    if seed % 3 == 0:
+        whole += model.replace_rvs_by_values(model.deterministics)
+    imputed = make_shared_replacements(point, free, model)
+    (logp, *others), joined = join_nonshared_inputs(point, [model.logp(), *whole], free, imputed)
     logp = rewrite_pregrad(logp)
     try:
         others.insert(0, pytensor.grad(logp, joined, disconnected_inputs="ignore"))
     except (NullTypeGradError, NotImplementedError, MethodNotDefined):
         others.insert(0, joined)
-    return model, joined, [logp, *others], sum(x.size for x in point.values())
+    return model, joined, [logp, *others], sum(point[x.name].size for x in free)
 
 
 def _compile(model, joined, outputs, backend):
@@ -73,8 +81,9 @@ def _jittered(fn, point, rng):
     """An interpreted function's results, with each rounded operation off by an ulp or two."""
     fgraph = fn.maker.fgraph
     known = dict(zip(fgraph.inputs, [point, *(x.data for x in fn.input_storage[1:])], strict=True))
+    known |= {x: x.data for x in fgraph.variables if isinstance(x, Constant)}
     for node in fgraph.toposort():
-        inputs = [known[x] if x in known else x.data for x in node.inputs]
+        inputs = [known[x] for x in node.inputs]
         inputs = [np.copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
         cells = [[None] for _ in node.outputs]
         node.op.perform(node, inputs, cells)
@@ -82,7 +91,7 @@ def _jittered(fn, point, rng):
             if isinstance(getattr(node.op, "scalar_op", None), _ROUNDING) and x.dtype == "float64":
                 value = np.asarray(value * (1 + 2.0**-52 * rng.integers(-2, 3, np.shape(value))))
             known[x] = value
-    return [known[x] if x in known else x.data for x in fgraph.outputs]
+    return [known[x] for x in fgraph.outputs]
 
 
 def _noise(fn, point, expected):
@@ -93,9 +102,10 @@ def _noise(fn, point, expected):
     return [np.where(np.isfinite(x), x, 0).max(0) for x in errors]
 
 
-def difference(got, expected, noise=(0, 0, 0), mends_tails=False):
+def difference(got, expected, noise=None, mends_tails=False):
     """Why the results are not allowed, given stock's. None if they are."""
-    for name, a, b, slack in zip(("logp", "gradient", "rows"), got, expected, noise, strict=False):
+    names = ["logp", "gradient", *(f"output {n}" for n in range(2, len(expected)))]
+    for name, a, b, slack in zip(names, got, expected, noise or [0] * len(names), strict=True):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"{name} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
         if name == "gradient" and not np.isfinite(expected[0]):
@@ -111,6 +121,12 @@ def difference(got, expected, noise=(0, 0, 0), mends_tails=False):
     return None
 
 
+def _left_to_stock(fn):
+    """The Ops outside the plugin's kernels."""
+    ops = [node.op for node in fn.maker.fgraph.apply_nodes]
+    return {f"unfused {op!s:.40}" for op in ops if not isinstance(op, LoopOp)}
+
+
 def fault(seed, backend, kinds=models.KINDS, counts=None):
     """Stock's Python linker is the quick reference. Where it differs, stock on that backend is."""
     counts = Counter() if counts is None else counts
@@ -121,11 +137,11 @@ def fault(seed, backend, kinds=models.KINDS, counts=None):
             points = _points(size, np.random.default_rng(seed))
             expected = [_results(stock, point) for point in points]
         except Exception as error:  # such as a censored distribution that has no `logcdf`
-            counts[f"refused by stock ({type(error).__name__})"] += 1
+            counts[f"refused by stock: {error!r:.70}"] += 1
             return None
     ours, native = _compile(*_as_sampled(seed, kinds)[:3], backend), None
     fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
-    counts.update(["compared", *fired])
+    counts.update(["compared", *fired, *_left_to_stock(ours)])
     differs = partial(difference, mends_tails="double_complement" in fired)
     for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
         counts["finite points"] += bool(np.isfinite(wanted[0]))

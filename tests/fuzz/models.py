@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -115,8 +116,14 @@ PRIORS = {
         "Exponential": (1,),
         "LogNormal": (),
         "HalfCauchy": (1,),
+        "HalfFlat": (),
     },
-    U: {"Beta": (2, 3), "Uniform": (), "LogitNormal": ()},
+    U: {
+        "Beta": (2, 3),
+        "Uniform": (),
+        "LogitNormal": (),
+        "Interpolated": (np.linspace(0, 1, 4), np.array([1.0, 3, 2, 1])),
+    },
 }
 
 
@@ -219,7 +226,8 @@ class Builder:
 
     def predictor(self):
         terms = [self.term() for _ in range(self.pick((1, 1, 2, 3)))]
-        return 0.5 * sum(terms[1:], terms[0]) + (self.prior(R) if self.chance(0.6) else 0)
+        total = 0.5 * sum(terms[1:], terms[0]) + (self.prior(R) if self.chance(0.6) else 0)
+        return pm.Deterministic(self.name(), total) if self.chance(0.4) else total
 
     def parameter(self, domain, varies):
         if not isinstance(domain, str):
@@ -265,6 +273,10 @@ class Builder:
         }
         return self.noted(options)()
 
+    def cholesky(self, count):
+        scales = pm.Exponential.dist(1)
+        return pm.LKJCholeskyCov(self.name(), 2, count, scales, store_in_trace=False)[0]
+
     def family(self, families, takes_cdf):
         family = self.pick(families)
         if takes_cdf and family.iterates:
@@ -302,15 +314,17 @@ def truncated(b):
 
 
 def missing(b):
-    family = b.family([x for x in FAMILIES if x.support in (R, P, U)], False)
-    values = b.outcome(family)
+    family = b.family(FAMILIES, False)
+    values = b.outcome(family).astype(float)
     values[1:][b.rng.random(b.rows - 1) < 0.2] = np.nan
     family.distribution(b.name(), **b.parameters(family), observed=values)
 
 
 def mixture(b):
     family, count = b.family(FAMILIES, False), b.pick((2, 3, 5))
-    if b.chance(0.7):
+    if b.chance(0.2):
+        weights = pm.StickBreakingWeights(b.name(), b.prior(P), count - 1)
+    elif b.chance(0.6):
         weights = pm.Dirichlet(b.name(), np.ones(count))
     else:
         weights = pm.math.softmax(b.columns(count), axis=-1)
@@ -356,8 +370,7 @@ def multivariate(b):
     counts = b.rng.multinomial(3, shares, b.rows)
     points = b.rng.normal(size=(b.rows, count))
 
-    def factor():
-        return pm.LKJCholeskyCov(b.name(), 2, count, pm.Exponential.dist(1))[0]
+    factor = partial(b.cholesky, count)
 
     options = {
         "Multinomial": lambda: (counts, {"n": 3, "p": pm.math.softmax(scores, axis=-1)}),
@@ -372,11 +385,114 @@ def multivariate(b):
     b.observe(getattr(pm, name), values, **parameters)
 
 
+def special(b):
+    """Those that take arguments of their own kind."""
+    counts, points = (SUPPORTS[support](b.rng, b.rows) for support in ("count", R))
+
+    def weights():
+        return pm.Dirichlet(b.name(), np.ones(2))
+
+    def beside_poisson(other):
+        return pm.Mixture, counts, weights(), [other, pm.Poisson.dist(b.parameter(P, True))]
+
+    def huber(value, mean, scale):
+        distance = abs(value - mean) / scale
+        return -pt.switch(distance < 1, distance**2 / 2, distance - 0.5) - pt.log(scale)
+
+    def transformed(mean, scale, size):
+        return pt.sinh(pm.Normal.dist(mean, scale, size=size))
+
+    def custom(**how):
+        return partial(pm.CustomDist, **how), points, b.predictor(), b.prior(P)
+
+    def normal_mixture():
+        return pm.NormalMixture, points, weights(), b.columns(2), b.prior(P, 2)
+
+    def ordered_multinomial():
+        cuts, values = b.prior(P, 2).cumsum() - 1, b.rng.multinomial(4, [0.3, 0.3, 0.4], b.rows)
+        return pm.OrderedMultinomial, values, b.predictor(), cuts, 4
+
+    options = {
+        "DiracDelta": lambda: beside_poisson(pm.DiracDelta.dist(0)),
+        "DiscreteUniform": lambda: beside_poisson(pm.DiscreteUniform.dist(0, 5)),
+        "HyperGeometric": lambda: beside_poisson(pm.HyperGeometric.dist(20, 8, 6)),
+        "CustomDist by density": lambda: custom(logp=huber),
+        "CustomDist by transform": lambda: custom(dist=transformed),
+        "NormalMixture": normal_mixture,
+        "OrderedMultinomial": ordered_multinomial,
+    }
+    b.observe(*b.noted(options)())
+
+
+def series(b):
+    b.rows, count = min(b.rows, 300) + 2, b.pick((2, 3))
+    start, starts = pm.Normal.dist(), pm.MvNormal.dist(np.zeros(count), np.eye(count))
+
+    def walk():
+        step = pm.StudentT.dist(b.prior(P), mu=b.prior(R), sigma=b.prior(P))
+        return {"init_dist": start, "innovation_dist": step}
+
+    def walks(**others):
+        return {"mu": b.prior(R, count), "chol": b.cholesky(count), "init_dist": starts, **others}
+
+    def garch():
+        shares = {"alpha_1": b.prior(U), "beta_1": b.prior(U)}
+        return {"omega": b.prior(P), "initial_vol": b.prior(P), **shares}
+
+    def diffusion():
+        return {
+            "dt": 0.1,
+            "sde_fn": lambda x, rate, scale: (-rate * pt.tanh(x), scale),
+            "sde_pars": (b.prior(R), b.prior(P)),
+            "init_dist": start,
+        }
+
+    options = {
+        "AR": lambda: {"rho": b.prior(R, count), "sigma": b.prior(P), "init_dist": start},
+        "RandomWalk": walk,
+        "MvGaussianRandomWalk": walks,
+        "MvStudentTRandomWalk": lambda: walks(nu=b.prior(P)),
+        "GARCH11": garch,
+        "EulerMaruyama": diffusion,
+    }
+    b.story.append(name := b.pick(options))
+    values = b.rng.normal(size=(b.rows, count) if name.startswith("Mv") else b.rows)
+    b.observe(getattr(pm, name), values, **options[name]())
+
+
+def structured(b):
+    """Normal outcomes around effects that are correlated in space, or have a matrix prior."""
+    count = b.pick((3, 4, 8))
+    ring = np.roll(np.eye(count, dtype=int), 1, 0) + np.roll(np.eye(count, dtype=int), -1, 0)
+    unit, zeros = np.eye(count), np.zeros((count, 2))
+
+    def factors():
+        return b.cholesky(count), b.cholesky(2)
+
+    def matrix_normal():
+        rows, columns = factors()
+        return pm.MatrixNormal(b.name(), zeros, rowchol=rows, colchol=columns)
+
+    options = {
+        "CAR": lambda: pm.CAR(b.name(), zeros[:, 0], ring, b.prior(U), b.prior(P)),
+        "ICAR": lambda: pm.ICAR(b.name(), ring, b.prior(P)),
+        "MatrixNormal": matrix_normal,
+        "KroneckerNormal": lambda: pm.KroneckerNormal(
+            b.name(), zeros.ravel(), chols=factors(), sigma=b.prior(P)
+        ),
+        "LKJCorr": lambda: pm.LKJCorr(b.name(), n=count, eta=2),
+        "Wishart": lambda: pm.Wishart(b.name(), count + 2, unit),
+    }
+    mean = b.noted(options)().ravel()[b.rng.integers(count, size=b.rows)]
+    b.observe(pm.Normal, b.rng.normal(size=b.rows), mean, b.prior(P))
+
+
 KINDS = {
     kind.__name__: kind
     for kind in (
         *(plain, censored, truncated, missing, mixture),
         *(inflated, weighted, categorical, ordinal, multivariate),
+        *(special, series, structured),
     )
 }
 
