@@ -27,6 +27,9 @@ from tests.helpers import MODES, compiled
 
 TOLERANCE = 1e-10  # of an output's largest magnitude
 EXTREMES = (0.0, 1e-9, 8.0, 20.0, 38.0, 100.0, 400.0, 720.0, 1e4, 1e160)
+# On "c" stock's Ops are interpreted, and SciPy differs from C's library at the ends of the range.
+IN_FULL = {"c": "cvm"}
+_LEAST_LOG = np.log(np.finfo(float).smallest_subnormal)
 _ROUNDING = (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, ps.UnaryScalarOp)
 
 
@@ -102,7 +105,7 @@ def _noise(fn, point, expected):
     return [np.where(np.isfinite(x), x, 0).max(0) for x in errors]
 
 
-def difference(got, expected, noise=None, mends_tails=False):
+def difference(got, expected, noise=None, fired=()):
     """Why the results are not allowed, given stock's. None if they are."""
     names = ["logp", "gradient", *(f"output {n}" for n in range(2, len(expected)))]
     for name, a, b, slack in zip(names, got, expected, noise or [0] * len(names), strict=True):
@@ -113,8 +116,12 @@ def difference(got, expected, noise=None, mends_tails=False):
         finite = np.isfinite(b)
         scale = 1 + np.abs(b[finite]).max(initial=0)
         wrong = finite & ~(np.abs(a - b) <= TOLERANCE * scale + 20 * slack)
-        if name != "gradient" and not mends_tails:
-            wrong |= np.where(np.isinf(b), a != b, np.isnan(b) & np.isfinite(a))
+        if name != "gradient" and "double_complement" not in fired:
+            # A rule may cancel a `log` and an `exp` that leaves the range in stock. A sum can be
+            # that low with a check lost, so there only a table's rule is excused.
+            may_cancel = name != "logp" or "tabulate_terms" in fired
+            mended = may_cancel & (b == -np.inf) & (a < _LEAST_LOG)
+            wrong |= np.where(np.isinf(b), (a != b) & ~mended, np.isnan(b) & np.isfinite(a))
         if wrong.any():
             place = np.flatnonzero(wrong)[0]
             return f"{name}[{place}] is {a.flat[place]}, not {b.flat[place]}"
@@ -142,7 +149,7 @@ def fault(seed, backend, kinds=models.KINDS, counts=None):
     ours, native = _compile(*_as_sampled(seed, kinds)[:3], backend), None
     fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
     counts.update(["compared", *fired, *_left_to_stock(ours)])
-    differs = partial(difference, mends_tails="double_complement" in fired)
+    differs = partial(difference, fired=fired)
     for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
         counts["finite points"] += bool(np.isfinite(wanted[0]))
         if not differs(got := _results(ours, point), wanted):
@@ -150,7 +157,7 @@ def fault(seed, backend, kinds=models.KINDS, counts=None):
         with fastpath.disabled():
             if not (reason := differs(got, wanted, noise := _noise(stock, point, wanted))):
                 continue
-            native = native or (stock if backend == "python" else _compile(*graph, backend))
+            native = native or _compile(*graph, IN_FULL.get(backend, backend))
         if differs(got, _results(native, point), noise):
             return f"at point {n}, {reason}"
     return None

@@ -1,0 +1,48 @@
+from collections import Counter
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from pytensor_fastpath.likelihoods import groups, regions
+from tests.fuzz import densities, models
+
+SEEDS = (8, 15, 18)  # of plain models, whose rows are tabulated, summarised and collapsed
+
+
+def assert_agree(seeds, backend, kinds):
+    counts = Counter()
+    assert list(densities.faults(seeds, backend, kinds, counts)) == []
+    assert counts["compared"] == len(seeds)
+    return counts
+
+
+@pytest.mark.parametrize("backend", ["c", "numba"])
+@pytest.mark.slow("numba")
+def test_random_models_agree(backend):
+    counts = assert_agree(SEEDS, backend, ["plain"])
+    assert counts.keys() >= {"fuse_loops", "sufficient_statistics", "collapse_rows"}
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.slow(*models.KINDS.keys() - {"censored", "truncated", "missing"})
+def test_each_kind_of_model_agrees(kind):
+    assert_agree([0], "c", [kind])
+
+
+def forgets_counts(weights):
+    return groups.padded(np.ones_like(weights))
+
+
+def test_a_planted_fault_is_caught():
+    with patch.object(regions, "padded", forgets_counts):
+        assert "logp[0] is" in next(densities.faults(SEEDS[1:], "python", ["plain"]))
+
+
+def test_results_that_are_lost_or_cut_short_are_caught():
+    logp, gradient, rows = np.array(-3.0), np.ones(2), np.array([-1.0, -2.0])
+    expected = [logp, gradient, rows]
+    assert not densities.difference(expected, expected)
+    assert densities.difference([logp, gradient, rows[:1]], expected)
+    assert densities.difference([logp, gradient * np.nan, rows], expected)
+    assert densities.difference(expected, [np.array(-np.inf), gradient, rows])
