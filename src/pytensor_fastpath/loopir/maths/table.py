@@ -32,7 +32,7 @@ def _round_away(x: Any) -> Any:
 
 
 def _lanewise(meaning: Callable[..., Any], routine: str) -> Function:
-    return Function(meaning, partial(foreign, routine), is_float64_only=True)
+    return Function(meaning, partial(foreign, routine))
 
 
 _IN_C_LIBRARY = (

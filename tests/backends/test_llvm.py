@@ -1,0 +1,163 @@
+"""The renderer, the cache and the threads."""
+
+import operator
+from uuid import uuid4
+
+import numpy as np
+import pytensor
+import pytest
+
+from pytensor_fastpath.backends.llvm import native, threads
+from pytensor_fastpath.loopir import arrays
+from pytensor_fastpath.loopir import expressions as ex
+from pytensor_fastpath.loopir.expressions import Buffer, Op, constant, load
+from pytensor_fastpath.loopir.statements import Builder, Error, Kernel, Result, argument
+from tests.helpers import run_python
+from tests.loopir.common import computed, loaded
+
+DTYPES = ("bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64")
+OPERATIONS = {
+    **{Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply},
+    **{Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq, Op.NEQ: operator.ne},
+    **{Op.MAXIMUM: np.maximum, Op.MINIMUM: np.minimum},
+}
+
+
+def edges(dtype):
+    if dtype[0] == "f":
+        return np.array([0, 1.5, -2, np.inf, -np.inf, np.nan], dtype)
+    return np.array([0, 1, 5, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_operations_are_numpys(dtype):
+    a, b = (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype)))
+    with np.errstate(all="ignore"):
+        expected = [function(a, b) for function in OPERATIONS.values()]
+
+    def build(x, y):
+        return [
+            arrays.elementwise(lambda p, q, op=op: ex.apply(op, p, q), known.dtype.name, x, y)
+            for op, known in zip(OPERATIONS, expected, strict=True)
+        ]
+
+    np.testing.assert_equal(computed(build, a, b), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_casts_are_numpys(dtype):
+    x = np.array([0, 1, 2.7, 100, -3 if dtype[0] == "i" else 3]).astype(dtype)
+    got = computed(
+        lambda x: [arrays.elementwise(lambda a, t=t: ex.cast(a, t), t, x) for t in DTYPES], x
+    )
+    np.testing.assert_equal(got, [x.astype(t) for t in DTYPES])
+
+
+def row_sums(is_strided):
+    x, code, sums = argument("x", "float64", 2, is_strided), Builder(), Buffer("sums", "float64")
+    steps = x.strides or (x.lengths[1], 1)
+    with code.loop("i", 0, x.lengths[0]) as i:
+        total = code.variable("total", constant(0, "float64"))
+        with code.loop("j", 0, x.lengths[1]) as j:
+            code.assign(total, total + load(x.buffer, i * steps[0] + j * steps[1]))
+        code.require(total >= 0, Error(ArithmeticError, "a sum is negative"))
+        code.store(sums, i, total)
+    return Kernel([x], [Result(sums, x.lengths[:1])], code.body)
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_arguments_of_any_length_and_layout(is_strided, rng):
+    kernel, x = loaded(row_sums(is_strided)), rng.random((6, 9))
+    for view in (x, x.T, x[::-1, ::2], x[:0], x[:, :0], np.broadcast_to(x[0], (3, 9))):
+        np.testing.assert_allclose(kernel(view)[0], view.sum(1))
+    with pytest.raises(ArithmeticError, match="a sum is negative"):
+        kernel(-x)
+
+
+def test_a_load_after_a_store_sees_it():
+    code, out = Builder(), Buffer("out", "int64")
+    code.store(out, 0, 1)
+    with code.repeat_while(load(out) < 100):
+        with code.when(ex.equal(load(out) % 2, 0)):
+            code.store(out, 0, load(out) + 1)
+        with code.otherwise():
+            code.store(out, 0, load(out) * 2)
+    assert loaded(Kernel([], [Result(out, ())], code.body))() == [126]
+
+
+def test_too_much_scratch_memory_is_an_error():
+    code, out = Builder(), Buffer("out", "float64")
+    code.store(out, 0, load(code.allocate("scratch", "float64", 2**57, is_zeroed=True)))
+    with pytest.raises(MemoryError, match="scratch memory"):
+        loaded(Kernel([], [Result(out, ())], code.body))()
+
+
+def test_the_disk_cache_is_used_unless_it_is_damaged(monkeypatch):
+    formula, builds = uuid4().hex, []
+
+    def load_afresh():
+        monkeypatch.setattr(native, "_loaded", {})
+        kernel = native.compiled(formula, lambda machine: builds.append(1) or row_sums(False))
+        assert kernel(np.ones((1, 3))) == [3]
+        return pytensor.config.base_compiledir / "fastpath" / kernel.name
+
+    load_afresh()
+    path = load_afresh()
+    assert len(builds) == 1
+    path.write_bytes(path.read_bytes()[:-9])
+    load_afresh()
+    assert len(builds) == 2
+
+
+def test_the_least_of_the_thread_settings_holds(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr("os.environ", {"OMP_NUM_THREADS": "6,2", "MKL_NUM_THREADS": "x"})
+    assert threads.allowed() == 6
+    monkeypatch.setattr("multiprocessing.parent_process", object)
+    assert threads.allowed() == 1
+
+
+LONG_KERNEL = """
+    import ctypes, os, signal, threading
+    import numpy as np
+    from tests.loopir.common import loaded, scheduled
+    from tests.loopir.test_flat import exp, mapped, poisson, total
+
+    rng = np.random.default_rng(0)
+"""
+
+
+def test_threads_forks_and_other_threads_give_the_same_bits():
+    code = """
+    values = rng.normal(size=50), rng.integers(50, size=10**6), rng.random(10**6)
+    kernel = loaded(scheduled(poisson, *values))
+    show = lambda: print(np.concatenate(kernel(*values)).tobytes().hex(), flush=True)
+    show()
+    (other := threading.Thread(target=show)).start()
+    other.join()
+    if not os.fork():
+        show()
+        os._exit(0)
+    os.wait()
+    """
+    outputs = [
+        run_python(LONG_KERNEL + code, OMP_NUM_THREADS=n, OPENBLAS_NUM_THREADS=n) for n in "12"
+    ]
+    lines = "\n".join(outputs).split()
+    assert len(lines) == 6 and len(set(lines)) == 1
+
+
+def test_an_interrupt_ends_a_long_kernel():
+    code = """
+    values = np.zeros((60_000, 1)), np.zeros((1, 60_000))
+    kernel = loaded(scheduled(lambda a, b: [total(exp(mapped(lambda p, q: p * q, a, b)))], *values))
+    words = [word for x in values for word in (x.ctypes.data, *x.shape, *x.strides)]
+    result = np.zeros(1)
+    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(kernel.address)
+        entry((ctypes.c_int64 * 11)(*words, result.ctypes.data))
+    except KeyboardInterrupt:
+        print("unfinished" if result[0] == 0 else "finished")
+    """
+    assert run_python(LONG_KERNEL + code) == "unfinished"

@@ -1,0 +1,41 @@
+"""Compiles formulas and hand-built kernels, without PyTensor."""
+
+from functools import cache, partial
+from uuid import uuid4
+
+from pytensor_fastpath.backends.llvm import native
+from pytensor_fastpath.loopir import arrays, flat
+from pytensor_fastpath.loopir.formula import Formula
+from pytensor_fastpath.loopir.machine import Machine
+from pytensor_fastpath.loopir.maths import table
+
+# A schedule for any of these runs on every CPU, as LLVM splits what is too wide.
+MACHINES = {"avx512": Machine(64, 32), "avx2": Machine(32, 16), "sse": Machine(16, 16)}
+
+
+def loaded(kernel):
+    return native.compiled(uuid4().hex, lambda machine: kernel)
+
+
+def scheduled(build, *examples, machine=None):
+    """The kernel of `build`, which maps arrays like the examples to a list of arrays."""
+    formula = Formula()
+    for result in build(*(arrays.given(formula, x.shape, x.dtype.name) for x in examples)):
+        arrays.give_back(formula, result)
+    return flat.schedule(formula, MACHINES[machine] if machine else native.machine())
+
+
+def computed(build, *values, machine=None):
+    return loaded(scheduled(build, *values, machine=machine))(*values)
+
+
+@cache
+def _maths_kernel(name, shape, dtype, operands):
+    formula = Formula()
+    given = [arrays.given(formula, shape, dtype) for _ in range(operands)]
+    arrays.give_back(formula, arrays.elementwise(partial(table.call, name), dtype, *given))
+    return loaded(flat.schedule(formula, native.machine()))
+
+
+def maths(name, *points):
+    return _maths_kernel(name, points[0].shape, points[0].dtype.name, len(points))(*points)[0]

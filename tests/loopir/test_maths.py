@@ -1,0 +1,91 @@
+import platform
+
+import numpy as np
+import pytest
+
+from pytensor_fastpath.loopir import arrays
+from pytensor_fastpath.loopir.expressions import constant
+from pytensor_fastpath.loopir.maths import table
+from tests.helpers import run_python
+from tests.loopir import accuracy
+from tests.loopir.common import computed, maths
+
+dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
+OPERANDS = {
+    **dict.fromkeys(("atan2", "fmod", "owens_t", "ive", "kve", "jv", "remainder"), 2),
+    **dict.fromkeys(("gammainc", "gammaincc", "gammaincinv", "gammainccinv"), 2),
+    **{"pow": 2, "general_pow": 2, "betainc": 3, "betaincinv": 3, "hyp2f1": 4},
+}
+
+
+@dtypes
+@pytest.mark.parametrize("name", accuracy.FUNCTIONS)
+def test_errors_are_within_the_documented_bounds(name, dtype, rng):
+    points = accuracy.hard_points(dtype, 40, rng)
+    assert accuracy.errors(name, points).max() <= accuracy.FUNCTIONS[name][1]
+
+
+@dtypes
+@pytest.mark.parametrize("name", accuracy.FUNCTIONS)
+def test_special_values(name, dtype):
+    points = np.r_[accuracy.special_points(dtype), -2, -2.5, -1e30].astype(dtype)
+    if name == "lgamma":  # where SciPy differs from the C library, which stock calls
+        points = points[(points != -np.inf) & ((points == 0) | ~(abs(points) < 1e-308))]
+    got, expected = maths(name, points), accuracy.by_numpy(name, points)
+    assert accuracy.ulp(got, expected).max() <= 8
+    assert (np.signbit(got) == np.signbit(expected))[(points == 0) & (got == 0)].all()
+
+
+@dtypes
+def test_powers(dtype, rng):
+    assert accuracy.power_errors(dtype, 600, rng).max() <= accuracy.POWER_ULP
+    special = np.r_[accuracy.special_points(dtype), 2, -2, 0.5, -3, 10].astype(dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid(special, special))
+    with np.errstate(all="ignore"):
+        assert accuracy.ulp(maths("pow", x, y), x.astype("float64") ** y).max() <= 2
+
+
+@pytest.mark.parametrize("exponent", [2, 3, -1, -2, 0.5, -0.5, 1.5, 0, 17])
+def test_constant_powers_keep_special_values(exponent):
+    x = np.r_[accuracy.special_points("float64"), 2.5, -2.5]
+
+    def build(base):
+        power = constant(exponent, "float64")
+        return [arrays.elementwise(lambda b: table.call("pow", b, power), "float64", base)]
+
+    with np.errstate(all="ignore"):
+        expected = np.power(x, np.full_like(x, exponent))
+    np.testing.assert_allclose(computed(build, x)[0], expected, rtol=1e-15)
+
+
+@pytest.mark.parametrize("name", sorted(set(table.FUNCTIONS) - {"floor_divide"}))
+def test_every_form_has_its_meaning(name, rng):
+    points = rng.uniform(0.05, 0.95, (OPERANDS.get(name, 1), 11))
+    points += {"acosh": 1, "log1mexp": -1, "ndtri_exp": -1}.get(name, 0)
+    expected = table.FUNCTIONS[name].meaning(*points)
+    np.testing.assert_allclose(maths(name, *points), expected, rtol=1e-13)
+
+
+def test_a_rare_lane_does_not_change_its_neighbours(rng):
+    points = rng.uniform(0.1, 5, 600)
+    spoiled = np.where(np.arange(600) % 7, points, np.resize([np.nan, -np.inf, 1e308, -3.0], 600))
+    for name in accuracy.FUNCTIONS:
+        sign = -1 if name == "log1mexp" else 1
+        same = maths(name, sign * points) == maths(name, sign * spoiled)
+        assert same[np.arange(600) % 7 > 0].all(), name
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names CPUs of x86")
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2,+fma"), ("x86-64", "")])
+def test_other_cpus_are_as_accurate(cpu, features):
+    code = """
+        import numpy as np
+        from tests.loopir import accuracy
+
+        rng = np.random.default_rng(0)
+        points = accuracy.hard_points("float64", 40, rng)
+        for name, (_, allowed) in accuracy.FUNCTIONS.items():
+            assert accuracy.errors(name, points).max() <= allowed, name
+        print(accuracy.power_errors("float64", 600, rng).max())
+    """
+    assert float(run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)) <= 3
