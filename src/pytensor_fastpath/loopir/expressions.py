@@ -255,10 +255,9 @@ def _whole_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
         if a.op is op and a.args[1].value is not None:
             return apply(op, a.args[0], apply(op, a.args[1], b))
         return a.args[0] * b + a.args[1] * b if op is Op.MUL and _is_shifted(a) else None
-    if op is Op.ADD and (_is_shifted(a) or _is_shifted(b)):
-        shifted, other = (a, b) if _is_shifted(a) else (b, a)
-        return (shifted.args[0] + other) + shifted.args[1]
-    return None
+    if op is Op.ADD and _is_shifted(a):
+        return (a.args[0] + b) + a.args[1]
+    return (a + b.args[0]) + b.args[1] if op is Op.ADD and _is_shifted(b) else None
 
 
 def _is_shifted(x: Expr) -> bool:
