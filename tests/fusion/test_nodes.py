@@ -1,0 +1,125 @@
+"""Each kind of node in a kernel, and each reason to leave one to stock."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.raise_op import Assert
+
+from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
+from tests.fuzz import programs
+from tests.helpers import like, with_gradient
+
+ROWS = np.array([2, 0, -1, 2, 59])
+FORMULAS = {
+    "broadcast": lambda x: pt.exp(x) * x[0] - x[:, :1],
+    "sum": lambda x: x.sum(0) * x.mean(),
+    "maximum of negatives": lambda x: (-pt.exp(x)).max(1) + (-pt.exp(x)).max(),
+    "softmax": lambda x: pt.special.softmax(x, axis=1) + pt.special.log_softmax(x, axis=0),
+    "slices": lambda x: x[::-2, 1:] * x[1::2, :-1],
+    "reshape": lambda x: pt.tanh(x.T.reshape((6, -1))),
+    "gather": lambda x: x[ROWS] * x[ROWS, [0, 1, 2, 3, 0]][:, None],
+    "one from each row": lambda x: x[np.arange(60), np.arange(60) % 4],
+    "scatter": lambda x: x[ROWS].inc(x[:5] ** 2),
+    "patch": lambda x: x[3:9, 1].set(x[0, 0]),
+    "join": lambda x: pt.concatenate([x, pt.exp(x[:, :2])], axis=1),
+    "thin product": lambda x: x @ x[0] + (x @ x[:4])[:, 1],
+    "running sums": lambda x: pt.cumsum(x, axis=0) + pt.cumsum(x, axis=1),
+    "diagonal": lambda x: pt.diagonal(x, 1),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_with_its_gradient(name, dtype, rng):
+    x = like(value := rng.normal(size=(60, 4)).astype(dtype))
+    fn = check_fused({x: value}, with_gradient(FORMULAS[name](x), x), 1e-4 * (dtype == "float32"))
+    assert len(kernels(fn)) == 1
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_programs_agree(seed):
+    programs.run(seed)  # which compares with the literal graph
+
+
+def test_any_layout_of_an_input(rng):
+    x, wide = pt.matrix(shape=(60, 4)), rng.normal(size=(120, 8))
+    for value in (wide[::-2, 1::2], np.asfortranarray(wide[:60, :4]), wide[:1, :4].repeat(60, 0)):
+        check_fused({x: value}, [pt.exp(x).sum(0)])
+
+
+def test_a_discarded_branch_does_not_leak():
+    x = like(value := np.tile([-1.0, 0, np.nan, np.inf, 2], 20))
+    total = pt.where((x > 0) & (x < 5), pt.log(x) / x, 0).sum()
+    assert fused([x], [total])(value) == pytest.approx([10 * np.log(2)])
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**40])
+def test_a_bad_index_raises(index):
+    x, rows, labels = pt.vector(shape=(5,)), pt.lvector(shape=(100,)), np.arange(100) % 10 - 5
+    for out in (pt.exp(x[rows]).sum(), pt.exp(x[rows].inc(1))):
+        fn = check_fused({x: np.arange(5.0), rows: labels}, [out])
+        with pytest.raises(IndexError, match="out of bounds"):
+            fn(np.arange(5.0), np.append(labels[1:], index))
+
+
+def test_a_check_raises_its_own_error():
+    x = pt.vector(shape=(100,))
+    fn = fused([x], [Assert("not positive")(pt.log(x).sum(), pt.all(x > 0))])
+    assert fn(np.ones(100)) == [0]
+    with pytest.raises(AssertionError, match="not positive"):
+        fn(np.append(np.ones(99), -1))
+
+
+@pytest.mark.parametrize("last", [1, -1])
+def test_a_check_of_all_rows_switches_the_gradient_too(last, rng):
+    x = like(value := np.append(rng.random(99), last))
+    cost = pt.switch(pt.all(x > 0), pt.sqr(x), -np.inf).sum()
+    check_fused({x: value}, [cost, pt.grad(cost, x)])
+
+
+@pytest.mark.parametrize("last", [9.0, -9.0, np.nan])
+def test_a_small_factorisation_is_lapacks(last):
+    a = like(value := np.array([[4, 1, 0], [1, 3, 1], [0, 1, last]]))
+    factor = pt.linalg.cholesky(a)
+    if "a" in refusals([a], [factor]):
+        pytest.skip("this PyTensor raises where a factorisation fails")
+    solved = pt.linalg.solve_triangular(factor, a, lower=True)
+    got = fused([a], [factor, solved])(value)
+    if last > 0:
+        np.testing.assert_allclose(got, [lower := np.linalg.cholesky(value), lower.T], atol=1e-14)
+    else:
+        assert np.isnan(got[0][2, 2]) and np.isnan(got[1][2]).all()
+
+
+x, square, count = pt.vector(shape=(70,)), pt.matrix(shape=(300, 300)), pt.lscalar()
+REFUSED = {
+    "a length is unknown": pt.exp(pt.vector()),
+    "a bound is unknown": x[:count],
+    "a size or a bound is unknown": pt.alloc(x, count, 70),
+    "an index is out of bounds": x[np.array([70])],
+    "an empty array": pt.exp(x[:0]),
+    "a large matrix product": square @ square,
+    "multiplies integers": pt.dot(x.astype("int64")[None], x.astype("int64")[:, None]),
+    "a large running sum": pt.cumsum(square, axis=0),
+    "divides whole numbers": x.astype("int64") // count,
+    "complex128": x * 1j,
+    "Sort": pt.sort(x),
+    "a branch of an ifelse": pytensor.ifelse(count > 0, pt.exp(x), pt.log(x)),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_stays_stocks(reason):
+    inputs = list(pytensor.graph.traversal.explicit_graph_inputs([REFUSED[reason]]))
+    assert reason in refusals(inputs, [REFUSED[reason]])
+
+
+def test_kernels_run_on_both_sides_of_a_stock_node(rng):
+    out = pt.exp(pt.sort(pt.tanh(x) * 2)).sum()
+    assert len(kernels(check_fused({x: rng.normal(size=70)}, [out], stock=["SortOp"]))) == 2
+
+
+def test_a_large_array_is_not_copied_for_a_view_or_a_small_change():
+    for out in (square[1:].T, square[0].inc(1)):
+        assert left_to_stock(fused([square], [out]))
