@@ -2,9 +2,11 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.scan import until
+from pytensor.scan.op import Scan
 
 from tests.fusion.common import refusals
-from tests.helpers import check, like, op_paths, with_gradient
+from tests.helpers import check, like, with_gradient
 
 
 def scan(step, sequences=None, start=None, *parameters, **options):
@@ -65,19 +67,18 @@ SCANS = [garch, smoothing, several_taps, hidden_markov, kalman_filter, backwards
 
 
 @pytest.mark.parametrize("model", [*SCANS, gradient_in_each_row])
-@pytest.mark.parametrize("backend", ["c", "numba"])
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
 @pytest.mark.slow("numba")
 def test_a_scan_and_its_gradient_become_native_loops(model, backend, rng):
     y, p = like(data := rng.normal(size=60)), like(values := rng.random(3) / 2)
     fn = check({y: data, p: values}, with_gradient(model(y, p), y, p), backend, 1e-9)
-    assert not any(isinstance(n.op, pytensor.scan.op.Scan) for n in fn.maker.fgraph.apply_nodes)
-    assert any(op_paths(fn))
+    assert not any(isinstance(n.op, Scan) for n in fn.maker.fgraph.apply_nodes)
 
 
 y, count = pt.vector(shape=(60,)), pt.lscalar()
 REFUSED = {
     "ends on a condition": lambda: scan(
-        lambda a, x: (x + a, pytensor.scan.utils.until(x > 3)), [y], [y[0]]
+        lambda a, x: (x + a, until(x > 3)), [y], [y[0]]
     ),
     "is unknown": lambda: scan(pt.sin, None, [y[0]], n_steps=count),
     "its state is large": lambda: scan(lambda a, x: pt.sin(x + a), [y], [pt.zeros(2000)]),

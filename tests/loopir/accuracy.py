@@ -32,7 +32,7 @@ FUNCTIONS = {
     "lgamma": (lambda x: mpmath.log(abs(mpmath.gamma(x))), 8),
     "digamma": (mpmath.digamma, 8),
 }
-# These have roots that are no floats. Their errors are in ulp of 1 where they are smaller than that.
+# These have roots that are no floats. Their errors are in ulp of 1 where they are below 1.
 WITH_ROOTS = ("lgamma", "digamma")
 POWER_ULP = 3
 

@@ -53,10 +53,9 @@ class Translator:
 
     def translate(self, node: Apply) -> list[Value]:
         op = node.op
-        need(
-            all(map(_is_array, node.outputs)) and not op.destroy_map,
-            f"it holds {type(op).__name__}",
-        )
+        need(not op.destroy_map, "it works in place")
+        for x in node.outputs:
+            need(_is_array(x), f"it holds a {x.type}")
         if isinstance(op, _FOLDED) and (folded := self._folded(node)):
             return folded
         if type(op) is Scan:
