@@ -39,6 +39,7 @@ LABEL_WRITES: tuple[type, ...] = (
 
 # Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
 NUMBA_COPIES_REVERSED = _OLD
+GER: tuple[type, ...] = (import_module("pytensor.tensor.blas").Ger,) if _OLD else ()
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
 # It moved within the 3.3 series.
 _has_conditional = find_spec("pytensor.conditional") is not None

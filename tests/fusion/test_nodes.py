@@ -5,6 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.raise_op import Assert
+from pytensor.tensor.blas import Gemv
 
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
@@ -123,3 +124,17 @@ def test_kernels_run_on_both_sides_of_a_stock_node(rng):
 def test_a_large_array_is_not_copied_for_a_view_or_a_small_change():
     for out in (square[1:].T, square[0].inc(1)):
         assert left_to_stock(fused([square], [out]))
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_blas_ignores_what_it_scales_by_zero(beta, rng):
+    a, y, scale = (
+        like(value := rng.normal(size=(70, 3))),
+        np.full(70, 1 / beta if beta else np.nan),
+        pt.scalar(),
+    )
+    outputs = [Gemv(inplace=False)(x, 2.0, a, a[0], factor) for factor in (scale, beta)]
+    expected = 2 * value @ value[0] + bool(beta)
+    fn = fused([x, a, scale], outputs)
+    assert not left_to_stock(fn)
+    np.testing.assert_allclose(fn(y, value, beta), [expected, expected])

@@ -77,9 +77,7 @@ def test_a_scan_and_its_gradient_become_native_loops(model, backend, rng):
 
 y, count = pt.vector(shape=(60,)), pt.lscalar()
 REFUSED = {
-    "ends on a condition": lambda: scan(
-        lambda a, x: (x + a, until(x > 3)), [y], [y[0]]
-    ),
+    "ends on a condition": lambda: scan(lambda a, x: (x + a, until(x > 3)), [y], [y[0]]),
     "is unknown": lambda: scan(pt.sin, None, [y[0]], n_steps=count),
     "its state is large": lambda: scan(lambda a, x: pt.sin(x + a), [y], [pt.zeros(2000)]),
     "a large matrix product": lambda: scan(lambda a, x: x @ x + a, [y], [pt.outer(y[:30], y[:30])]),

@@ -202,7 +202,7 @@ class Program:
                 outputs += pt.grad(cost, floats, disconnected_inputs="ignore")
         if self.chance(0.7):
             fgraph = FunctionGraph(list(self.values), outputs, copy_inputs=False)
-            MODES["python"].excluding("inplace", "BlasOpt").optimizer.rewrite(fgraph)
+            MODES["python"].excluding("inplace", "InplaceBlasOpt").optimizer.rewrite(fgraph)
             return fgraph.outputs
         return outputs
 

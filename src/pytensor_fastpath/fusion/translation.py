@@ -17,7 +17,9 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import MakeSlice, NoneTypeT
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.fusion import nodes, scans
+
+# Three of these are imported for the translations that they register.
+from pytensor_fastpath.fusion import dispatch, labels, linear_algebra, nodes, scans  # noqa: F401
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.values import Unsupported, Value, need
 from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_ours
@@ -63,7 +65,7 @@ class Translator:
         elif isinstance(op, OpFromGraph) and not is_ours(op):
             results = _inlined(op, [*map(self.value_of, node.inputs)])
         else:
-            results = nodes.translate(node, self.value_of)
+            results = dispatch.translate(node, self.value_of)
         for x, value in zip(node.outputs, results, strict=True):
             declared = getattr(x.type, "shape", ())
             need(value.dtype == x.type.dtype and value.ndim == len(declared))
@@ -75,7 +77,7 @@ class Translator:
         if any(x.known is None or x.size > _LARGEST_FOLDED or x.dtype[0] == "f" for x in args):
             return None
         if not isinstance(node.op, ARange):
-            nodes.translate(node, self.value_of)  # which declines what would raise
+            dispatch.translate(node, self.value_of)  # which declines what would raise
         outputs: list[list[Any]] = [[None] for _ in node.outputs]
         node.op.perform(node, [x.known for x in args], outputs)
         return [v.known(data, x.dtype) for [data], x in zip(outputs, node.outputs, strict=True)]
