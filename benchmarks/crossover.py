@@ -252,7 +252,8 @@ CROSSOVERS = {
         partial(clouds, lambda x, y: ((x[:, None] * y) ** 2).sum(-1)),
         [(400, 400, 8), (400, 400, 32)],
     ),
-    "pairwise.FEW_ROWS": (NATIVE, partial(clouds, squared), [(12, 500, 500), (48, 500, 500)]),
+    "pairwise.FEW_ROWS": (NATIVE, partial(clouds, squared), [(8, 500, 500), (32, 500, 500)]),
+    "pairwise.LONG_ROW": (NATIVE, with_gradient(clouds, gaussian), [(4, 2000, 20), (4, 2000, 200)]),
     "pairwise.JAX_FEW_ROWS": (JAX, partial(clouds, squared), [(8, 2000, 99), (32, 2000, 99)]),
     "pairwise.MAX_TRANSFORMED": (NATIVE, transformed, [(300, 3), (300, 6), (300, 10)]),
     "pairwise.MIN_ARGMAX_PAIRS": (

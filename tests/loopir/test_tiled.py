@@ -42,7 +42,7 @@ class Matrices:
 
     def kernel(self, outputs, machine=MACHINES["avx512"], **options):
         code = Builder()
-        nest = Nest(self.rows, self.columns, outputs, Limits(6, 24), **options)
+        nest = Nest(self.rows, self.columns, outputs, Limits(6, 16, 12), **options)
         schedule.emit(code, nest, machine)
         return Kernel(self.arguments, [output.result for output in outputs], code.body)
 

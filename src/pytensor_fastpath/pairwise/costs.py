@@ -34,8 +34,8 @@ CACHED_PAIRS = 2**15
 HUGE = 2**23
 # From this many features, a sum of products goes to BLAS.
 MIN_FEATURES_FOR_BLAS = 16
-# With fewer rows or columns than this, and twice as many features, vectors run along those.
-FEW_ROWS = 24
+# With fewer rows or columns than this, and this many features for each, vectors run along those.
+FEW_ROWS, LONG_ROW = 16, 12
 # The same on JAX, where the sums over features are then left to XLA.
 JAX_FEW_ROWS = 16
 # `differences @ A` is unrolled into the loop up to this many features.

@@ -19,7 +19,7 @@ _REDUCTIONS = {"sum": Op.ADD, "max": Op.MAXIMUM, "min": Op.MINIMUM}
 
 
 def limits() -> Limits:
-    return Limits(costs.UNROLLED_FEATURES, costs.FEW_ROWS)
+    return Limits(costs.UNROLLED_FEATURES, costs.FEW_ROWS, costs.LONG_ROW)
 
 
 def lower(layout: Layout, dtypes: Sequence[str], packed: int | None, machine: Machine) -> Kernel:

@@ -39,13 +39,16 @@ class Limits(NamedTuple):
     """They decide the order of a reduction's terms."""
 
     unrolled: int  # an inner axis of at most this known length has no loop
-    few_rows: int  # with fewer rows or columns, lanes run along an inner axis of twice as many
+    few_rows: int  # with fewer rows or columns, lanes run along the inner axis,
+    long_row: int  # if that is this many times as long
 
     def is_unrolled(self, inner: Expr) -> bool:
         return inner.value is not None and 0 < inner.value <= self.unrolled
 
     def has_long_rows(self, rows: Expr, columns: Expr, inner: Expr) -> Expr:
-        by_rows, by_columns = ((n < self.few_rows) & (2 * n <= inner) for n in (rows, columns))
+        by_rows, by_columns = (
+            (n < self.few_rows) & (self.long_row * n <= inner) for n in (rows, columns)
+        )
         return (inner >= MAX_LANES) & (by_rows | by_columns)
 
 
