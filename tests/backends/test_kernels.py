@@ -7,6 +7,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.products.ops import SparseDot
 from tests.helpers import compiled, our_ops, run_python
 
 
@@ -26,13 +27,14 @@ def test_one_module_for_the_whole_graph(rng):
 def test_without_fastmath_sums_keep_their_order(backend):
     from pytensor_fastpath.backends import numba_dispatch
 
-    mask, x = pt.matrix(dtype="bool"), pt.dvector()
-    [node] = compiled([mask, x], mask @ x).maker.fgraph.toposort()
+    x = pt.dvector()
+    sums = SparseDot(0).apply(np.ones((2, 502)), x)
+    node = sums.owner
     with pytensor.config.change_flags(numba__fastmath=False):
         kernel, _ = numba_dispatch.compile_program(node.op.program(node))
-        fn = compiled([mask, x], mask @ x, backend)
+        fn = compiled([x], sums, backend)
     terms = np.r_[1e16, np.ones(500), -1e16]
-    assert fn(np.ones((2, 502), bool, "F"), terms).tolist() == [0, 0]
+    assert fn(terms).tolist() == [0, 0]
     assert kernel is not numba_dispatch.compile_program(node.op.program(node))[0]
 
 

@@ -5,6 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
+from pytensor_fastpath.products.ops import MaskDot
 from tests.helpers import assert_same, check, compiled, our_ops, reasons, with_gradient
 
 
@@ -21,6 +22,20 @@ def test_every_shape_layout_and_density(native, rng):
                 assert_same([fn(values, vector)], [values @ vector])
     with pytest.raises(ValueError, match="Shape mismatch"):
         fn(np.ones((2, 3), bool), np.ones(4))
+
+
+@pytest.mark.parametrize("native", ["c", "numba"])
+@pytest.mark.parametrize("vectors, dtype", [(2, "float32"), (5, "float64")])
+def test_several_vectors_and_no_masked_nan(vectors, dtype, native, rng):
+    mask, x = pt.matrix(dtype="bool"), pt.tensor(dtype=dtype, shape=(vectors, None))
+    fn = compiled([mask, x], MaskDot(1)(x, mask.T), native)
+    for shape in [(131, 70), (2100, 3), (3, 2100), (5, 5)]:
+        base, values = rng.random(shape) < 0.3, rng.normal(size=(vectors, shape[0])).astype(dtype)
+        base[0] = False
+        expected = values @ base
+        values[:, 0] = np.nan
+        for layout in "CF":
+            assert_same([fn(base.copy(layout), values)], [expected])
 
 
 @pytest.mark.parametrize(

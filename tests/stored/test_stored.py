@@ -37,6 +37,7 @@ def test_every_op_is_in_a_stored_pickle():
         return own.union(*map(concrete, op.__subclasses__()))
 
     bases = {"CompatibleOp", "KernelOp", "LinearMap", "_LabelMap", "_LapackOp", "_Join"}
+    bases |= {"AbstractLinearMap"}
     stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
     assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
 

@@ -12,7 +12,6 @@ from pytensor.link.c.op import COp
 
 from pytensor_fastpath.backends import cpp
 from pytensor_fastpath.backends.specialise import Program
-from pytensor_fastpath.backends.vectors import LIBRARY
 from pytensor_fastpath.compat import CompatibleOp
 
 _CALL = """
@@ -47,10 +46,7 @@ def digest(*sources: str) -> str:
 
 @cache
 def _runtime() -> str:
-    names = ("runtime.hpp", "vectors.hpp", "twin_vectors.hpp")
-    headers = map(Path(__file__).with_name, names)
-    library = " ".join(f"FASTPATH_LANEWISE({name})" for name in LIBRARY)
-    return "".join(map(Path.read_text, headers)) + f"namespace fastpath {{ {library} }}\n"
+    return Path(__file__).with_name("runtime.hpp").read_text()
 
 
 def c_view(variable: Variable, name: str) -> str:
@@ -61,7 +57,7 @@ def c_view(variable: Variable, name: str) -> str:
 class StrictCompiler(GCC_compiler):
     """Ends the command line with IEEE arithmetic, which overrides the user's and other Ops' flags.
 
-    The vector maths rounds by adding and subtracting a constant, and tests for NaN by `x != x`.
+    Kernels test for NaN by `x != x`, and their sums keep the written order.
     """
 
     @staticmethod

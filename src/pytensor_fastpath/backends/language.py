@@ -16,7 +16,7 @@ class Constants:
 
 
 def inlined(function: F) -> F:
-    """Marks a helper that must be inlined, as one that takes vectors must to be fast."""
+    """Marks a helper that is fast only if it is inlined."""
     return function
 
 
@@ -45,11 +45,6 @@ def with_length(shape: tuple[int, ...], axis: int, length: Any) -> tuple[int, ..
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def word_at(data: Array, start: int) -> Any:
-    """Eight entries of a contiguous uint8 vector as one integer, aligned or not."""
-    return data[start : start + 8].view(np.uint64)[0]
-
-
 def matmul(a: Array, b: Array) -> Array:
     """A contiguous product of two float matrices or two stacks of them, by BLAS."""
     return np.ascontiguousarray(a @ b)
@@ -74,8 +69,3 @@ def fold(x: Array, axis: int) -> Array:
         elif d > axis:
             inner *= x.shape[d]
     return np.ascontiguousarray(x).reshape((outer, x.shape[axis], inner))
-
-
-def address(x: Array) -> int:
-    """Where the first entry lies in memory."""
-    return np.int64(x.ctypes.data)  # type: ignore[return-value]

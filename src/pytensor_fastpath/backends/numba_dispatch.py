@@ -17,7 +17,7 @@ from pytensor import config
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pytensor_fastpath.backends import language, lapack, numba_lapack, numba_vectors
+from pytensor_fastpath.backends import language, lapack, numba_lapack
 from pytensor_fastpath.backends.kernel_op import KernelOp, digest
 from pytensor_fastpath.backends.specialise import Program
 
@@ -26,17 +26,6 @@ _reordering_jit = numba_njit(fastmath={"reassoc"}, error_model="numpy")
 _inlining_jit = numba.njit(
     fastmath=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True
 )
-
-
-@intrinsic
-def _word_at(typing_context: Any, data: Any, start: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = context.make_array(data)(context, builder, arguments[0]).data
-        word = context.get_value_type(numba.uint64)
-        address = builder.bitcast(builder.gep(first, [arguments[1]]), word.as_pointer())
-        return builder.load(address, align=1, typ=word)
-
-    return numba.uint64(data, numba.intp), generate
 
 
 @intrinsic
@@ -114,21 +103,18 @@ _PRIMITIVES = {
     "key_bits": _key_bits,
     "sort_in_place": _jit(language.sort_in_place),
     "with_length": tuple_setitem,
-    "word_at": _word_at,
     "matmul": _matmul,
     "matmul_into": _dot,
     "flat": _jit(language.flat),
     "fold": _jit(language.fold),
-    "address": _jit(language.address),
     "inlined": language.inlined,
     **numba_lapack.PRIMITIVES,
-    **numba_vectors.PRIMITIVES,
 }
 # All that shapes a kernel's machine code, besides its own source.
 _ENVIRONMENT = digest(
-    *map(inspect.getsource, (language, lapack, numba_lapack, numba_vectors)),
+    *map(inspect.getsource, (language, lapack, numba_lapack)),
     Path(__file__).read_text(),
-    str((numba.config.BOUNDSCHECK, numba_vectors.VECTOR_BITS)),
+    str(numba.config.BOUNDSCHECK),
 )
 
 

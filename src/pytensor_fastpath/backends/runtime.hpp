@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <vector>
 
+#define FASTPATH_INLINE static inline __attribute__((always_inline))
+
 namespace fastpath {
 
 // A null type means that the Python error is already set.
@@ -276,12 +278,6 @@ Tuple<N> with_length(Arena&, Tuple<N> shape, npy_intp axis, npy_intp length) {
   return shape;
 }
 
-inline npy_uint64 word_at(Arena&, Array<npy_uint8, 1, true> bytes, npy_intp start) {
-  npy_uint64 word;
-  std::memcpy(&word, bytes.data + start, sizeof word);
-  return word;
-}
-
 inline void check_signals(Arena&) {
   if (PyErr_CheckSignals()) throw Failure{nullptr, nullptr};
 }
@@ -330,11 +326,6 @@ template <class E, bool A, bool B>
 void matmul_into(Arena& arena, Array<E, 2, A> a, Array<E, 2, B> b, Array<E, 2, true> out) {
   PyArrayObject* target = arena.keep(out.to_numpy());
   arena.keep(PyArray_MatrixProduct2(for_blas(arena, a), for_blas(arena, b), target));
-}
-
-template <class View>
-npy_intp address(Arena&, View x) {
-  return reinterpret_cast<npy_intp>(x.data);
 }
 
 template <class View>

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.backends import language, lapack, vectors
+from pytensor_fastpath.backends import language, lapack
 
-_PRIMITIVES = (language.__name__, lapack.__name__, vectors.__name__)
+_PRIMITIVES = (language.__name__, lapack.__name__)
 _source_of = cache(inspect.getsource)
 
 
@@ -40,13 +40,6 @@ def specialise(kernel: Callable[..., Any], **constants: Any) -> Program:
     return Program(tuple(specialiser.functions.values()))
 
 
-def specialise_source(source: str, namespace: dict[str, Any], **constants: Any) -> Program:
-    """The same for a generated kernel, whose helpers and numbers are in `namespace`."""
-    specialiser = _Specialiser(constants)
-    specialiser.add_source(source, source, namespace)
-    return Program(tuple(specialiser.functions.values()))
-
-
 def _drop_unused_options(function: ast.FunctionDef) -> None:
     """A parameter with a default stands for an input that only some nodes have."""
     used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
@@ -63,13 +56,11 @@ class _Specialiser(ast.NodeTransformer):
         self.namespace: dict[str, Any] = {}
 
     def add(self, function: Callable[..., Any]) -> None:
-        if function not in self.functions:
-            local = function.__code__.co_varnames
-            namespace = {k: v for k, v in function.__globals__.items() if k not in local}
-            self.add_source(function, _source_of(function), namespace)
-
-    def add_source(self, key: Any, source: str, namespace: dict[str, Any]) -> None:
-        [definition] = ast.parse(source).body
+        if function in self.functions:
+            return
+        local = function.__code__.co_varnames
+        namespace = {k: v for k, v in function.__globals__.items() if k not in local}
+        [definition] = ast.parse(_source_of(function)).body
         assert isinstance(definition, ast.FunctionDef)
         if ast.get_docstring(definition):
             del definition.body[0]
@@ -80,7 +71,7 @@ class _Specialiser(ast.NodeTransformer):
         self.generic_visit(definition)
         self.namespace = outer
         _drop_unused_options(definition)
-        self.functions[key] = ast.fix_missing_locations(definition)
+        self.functions[function] = ast.fix_missing_locations(definition)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         value = self.namespace.get(node.id)

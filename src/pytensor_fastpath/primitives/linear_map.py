@@ -15,6 +15,7 @@ from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
+from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.dtypes import wide_dtype
 
 # Rows up to this length are unrolled. Longer ones share a kernel, which spares compiles.
@@ -37,7 +38,7 @@ def specialise_along(
     )
 
 
-class LinearMap(KernelOp):
+class AbstractLinearMap(CompatibleOp):
     """Multiplies each vector along `axis` of the first input by a matrix that the rest encode."""
 
     __props__: tuple[str, ...] = ("axis",)
@@ -57,9 +58,6 @@ class LinearMap(KernelOp):
         shape = list(inputs[0].type.shape)
         shape[self.axis] = rows
         return Apply(self, inputs, [pt.tensor(dtype=inputs[0].dtype, shape=shape)])
-
-    def _specialise(self, kernel: Callable[..., Any], node: Apply, **constants: Any) -> Program:
-        return specialise_along(kernel, node.inputs[0], self.axis, **constants)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [(*shapes[0][: self.axis], self.rows(node, shapes), *shapes[0][self.axis + 1 :])]
@@ -84,8 +82,15 @@ class LinearMap(KernelOp):
         return [self(tangents[0], *inputs[1:])]
 
 
-@_vectorize_node.register(LinearMap)
-def _vectorize(op: LinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
+class LinearMap(AbstractLinearMap, KernelOp):
+    """One whose kernel is written by hand."""
+
+    def _specialise(self, kernel: Callable[..., Any], node: Apply, **constants: Any) -> Program:
+        return specialise_along(kernel, node.inputs[0], self.axis, **constants)
+
+
+@_vectorize_node.register(AbstractLinearMap)
+def _vectorize(op: AbstractLinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
     if any(new.ndim != old.ndim for new, old in zip(structure, node.inputs[1:], strict=True)):
         return vectorize_node_fallback(op, node, x, *structure)
     batched = copy(op)

@@ -1,191 +1,128 @@
-"""A boolean matrix times a few vectors, in the kernel language (docs/kernels.md)."""
+"""A boolean matrix times a few vectors, as a kernel of the loop compiler.
 
-from typing import Any
+The lanes follow the mask's memory order, as pandas gives either. Each of its lines is read once
+for a group of vectors.
+"""
 
-import numpy as np
+from math import prod
 
-from pytensor_fastpath.backends.language import (
-    Array,
-    Constants,
-    address,
-    flat,
-    fold,
-    inlined,
-    simd_range,
-    sum_range,
-    with_length,
-    word_at,
-)
-from pytensor_fastpath.backends.vectors import (
-    Mask,
-    Vector,
-    lane_count,
-    lane_sum,
+from pytensor_fastpath.loopir.expressions import (
+    INDEX,
+    Buffer,
+    Expr,
+    Op,
+    across_lanes,
+    any_lane,
+    as_expr,
+    cast,
+    constant,
+    differs,
+    equal,
     load,
-    nonzero_bytes,
+    minimum,
+    pack,
     select,
-    splat,
-    store,
+    variable,
 )
-from pytensor_fastpath.primitives.labels.kernels import MISMATCH, narrowed
+from pytensor_fastpath.loopir.lanes import Write, fill, rounded_up, sweep
+from pytensor_fastpath.loopir.machine import Machine
+from pytensor_fastpath.loopir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.primitives.labels.kernels import MISMATCH
 
-# Entries of a boolean row that are skipped at once if all are false.
-CHUNK = 64
-# Shorter boolean rows than this are read by column, in blocks.
-NARROW, NARROW_BLOCK = 16, 1024
-# The sums of this many rows are moved at once.
-ROWS = 256
-
-
-class Given(Constants):
-    axis: int
-    group: int  # of vectors that share a pass over the mask: 1, 2 or 4
+# Neighbouring entries that are skipped at once if all are false.
+_CHUNK = 64
+# Shorter lines are not worth a vector. The lanes then cross them, a cached block at a time.
+_NARROW, _BLOCK = 16, 1024
+_ZERO = constant(0, "float64")
 
 
-def _aligned_zeros(size: int) -> Array:
-    memory = np.zeros(size + 8, np.float64)
-    start = (64 - address(memory) % 64) % 64 // 8
-    return memory[start : start + size]
+def mask_dot(dtype: str, ndim: int, group: int, machine: Machine) -> Kernel:
+    """The vectors lie along the last axis of the first argument, and are taken in groups."""
+    # As bytes, which go into lanes faster than booleans do.
+    x, mask = argument("x", dtype, ndim), argument("mask", "uint8", 2, is_strided=True)
+    assert mask.strides is not None
+    (rows, columns), (down, across) = mask.lengths, mask.strides
+    out = Result(Buffer("out", dtype), (*x.lengths[:-1], rows))
+    code, lanes, entry = Builder(), machine.lanes(8), variable("entry")
+    code.require(equal(x.lengths[-1], columns), Error(ValueError, MISMATCH))
+    product = _Product(code, mask.buffer, group, lanes, rows, columns)
+    count = as_expr(prod(x.lengths[:-1]), INDEX)
+    with code.loop("first", 0, count, group) as first:
+        present = minimum(group, count - first)
+        with code.loop("vector", 0, present) as vector:
+            value = cast(load(x.buffer, (first + vector) * columns + entry), "float64")
+            write = Write(product.vectors, product.place(columns, vector, entry), value)
+            sweep(code, write, entry, 0, columns, lanes)
+        fill(code, product.sums, product.place(rows, group, 0), _ZERO, lanes)
+        with code.when((rows < _NARROW) | ((columns >= _NARROW) & (abs(across) <= abs(down)))):
+            product.accumulate(down, across, by_rows=True)
+        with code.otherwise():
+            product.accumulate(across, down, by_rows=False)
+        with code.loop("vector", 0, present) as vector:
+            value = load(product.sums, product.place(rows, vector, entry))
+            write = Write(out.buffer, (first + vector) * rows + entry, value)
+            sweep(code, write, entry, 0, rows, lanes)
+    return Kernel([x, mask], [out], code.body)
 
 
-def _any_in_chunk(row: Array, start: int) -> bool:
-    seen = np.uint64(0)
-    for word in range(CHUNK // 8):
-        seen |= word_at(row, start + 8 * word)
-    return seen != 0
+class _Product:
+    """A group of vectors and their sums, in float64, padded to whole vectors of lanes."""
 
+    def __init__(
+        self, code: Builder, mask: Buffer, group: int, lanes: int, rows: Expr, columns: Expr
+    ) -> None:
+        self.code, self.mask, self.group, self.lanes = code, mask, group, lanes
+        self.rows, self.columns = rows, columns
+        self.vectors = code.allocate("vectors", "float64", self.place(columns, group, 0), True)
+        self.sums = code.allocate("sums", "float64", self.place(rows, group, 0))
 
-def _masked_sum(row: Array, x: Array, start: int, count: int) -> Any:
-    total = np.float64(0)
-    for step in sum_range(count):
-        j = np.uint64(start + step)
-        value = np.float64(x[j])
-        total += value if row[j] else 0.0
-    return total
+    def place(self, length: Expr, vector: Expr | int, entry: Expr | int) -> Expr:
+        return rounded_up(length, self.lanes) * vector + entry
 
+    def accumulate(self, between: Expr, along: Expr, by_rows: bool) -> None:
+        """The strides are those between the mask's lines, and along each."""
+        code, length = self.code, self.columns if by_rows else self.rows
+        with code.when(equal(along, 1)):
+            self._lines(between, constant(1), constant(0), length, by_rows)
+        with code.otherwise(), code.loop("low", 0, length, _BLOCK) as low:
+            self._lines(between, along, low, minimum(low + _BLOCK, length), by_rows)
 
-def _masked_add(row: Array, value: Any, start: int, count: int, out: Array) -> None:
-    for step in simd_range(count):
-        j = np.uint64(start + step)
-        out[j] += value if row[j] else 0.0
+    def _lines(self, between: Expr, along: Expr, low: Expr, high: Expr, by_rows: bool) -> None:
+        code, lanes, group = self.code, self.lanes, range(self.group)
+        is_contiguous = along.value == 1
+        chunks = code.variable("chunks", high - high % _CHUNK if is_contiguous else low)
+        whole = code.variable("whole", high - high % lanes)
+        with code.loop("line", 0, self.rows if by_rows else self.columns) as line:
+            start = code.variable("start", line * between)
+            if by_rows:  # two sets of sums halve the chain of additions
+                held = [[code.variable("sum", _ZERO, lanes) for _ in group] for _ in range(2)]
+            else:
+                values = (load(self.vectors, self.place(self.columns, v, line)) for v in group)
+                held = [[code.variable("value", value, lanes) for value in values]]
 
+            def step(at: Expr, flags: Expr, turn: int = 0) -> None:
+                taken = differs(flags, 0)
+                for v, x in enumerate(held[turn % len(held)]):
+                    if by_rows:
+                        term = load(self.vectors, self.place(self.columns, v, at), lanes)
+                        code.assign(x, select(taken, x + term, x))
+                    else:
+                        total = load(self.sums, place := self.place(self.rows, v, at), lanes)
+                        code.store(self.sums, place, select(taken, total + x, total))
 
-@inlined
-def _kept(even: Mask, odd: Mask, x: Array, place: int) -> Vector:
-    """Two vectors at a time, which halves the chain of additions."""
-    return select(even, load(x, place), 0.0) + select(odd, load(x, place + lane_count(x)), 0.0)
-
-
-def _sum_rows(flags: Array, k: int, rows: Any, x: Array, pitch: int, out: Array) -> None:
-    """Each row is read once for all vectors. Past its end, they hold zeros."""
-    lanes = lane_count(x)
-    for i in range(rows):
-        a = splat(np.float64(0))
-        b = a
-        c = a
-        d = a
-        for start in range(0, k, CHUNK):
-            if _any_in_chunk(flags, i * k + start):
-                for j in range(start, start + CHUNK, 2 * lanes):
-                    even = nonzero_bytes(word_at(flags, i * k + j))
-                    odd = nonzero_bytes(word_at(flags, i * k + j + lanes))
-                    a = a + _kept(even, odd, x, j)
-                    if Given.group > 1:
-                        b = b + _kept(even, odd, x, pitch + j)
-                    if Given.group > 2:
-                        c = c + _kept(even, odd, x, 2 * pitch + j)
-                        d = d + _kept(even, odd, x, 3 * pitch + j)
-        out[0, i] = lane_sum(a)
-        if Given.group > 1:
-            out[1, i] = lane_sum(b)
-        if Given.group > 2:
-            out[2, i] = lane_sum(c)
-            out[3, i] = lane_sum(d)
-
-
-def _add_rows(flags: Array, k: int, rows: Any, x: Array, pitch: int, out: Array) -> None:
-    """The transposed product. What a row adds past its end lands in the padding."""
-    lanes = lane_count(out)
-    for i in range(rows):
-        for start in range(0, k, CHUNK):
-            if _any_in_chunk(flags, i * k + start):
-                for vector in range(Given.group):
-                    value = splat(np.float64(x[vector, i]))
-                    for j in range(start, start + CHUNK, lanes):
-                        total = load(out, vector * pitch + j)
-                        taken = nonzero_bytes(word_at(flags, i * k + j))
-                        store(out, vector * pitch + j, select(taken, total + value, total))
-
-
-def _mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
-    """For a group of vectors. A row's last chunk runs on into the next row."""
-    n = mask.shape[0]
-    k = mask.shape[1]
-    pitch = k + CHUNK - k % CHUNK
-    padded = _aligned_zeros(Given.group * pitch)
-    by_row = np.zeros((Given.group, ROWS), np.float64)
-    for vector in range(0 if transposed else x.shape[0]):
-        for j in simd_range(k):
-            padded[np.uint64(vector * pitch + j)] = x[vector, j]
-    entries = flat(mask)
-    safe = max(n - 1 - (CHUNK + 8) // k, 0)  # the rows that have a chunk after them
-    ending = np.zeros((n - safe) * k + CHUNK + 8, np.uint8)
-    for j in simd_range((n - safe) * k):
-        ending[j] = entries[np.uint64(safe * k + j)]
-    first = np.int64(0)
-    while first < n:
-        rows = min(ROWS, (safe if first < safe else n) - first)
-        flags = entries[first * k : entries.size] if first < safe else ending[0 : ending.size]
-        if transposed:
-            for vector in range(x.shape[0]):
-                for i in simd_range(rows):
-                    by_row[vector, i] = x[vector, np.uint64(first + i)]
-            _add_rows(flags, k, rows, by_row, pitch, padded)
-        else:
-            _sum_rows(flags, k, rows, padded, pitch, by_row)
-            for vector in range(x.shape[0]):
-                for i in simd_range(rows):
-                    out[vector, np.uint64(first + i)] = by_row[vector, i]
-        first += rows
-    for vector in range(x.shape[0] if transposed else 0):
-        for j in simd_range(k):
-            out[vector, j] = padded[np.uint64(vector * pitch + j)]
-
-
-def _narrow_mask_product(mask: Array, x: Array, out: Array, transposed: bool) -> None:
-    """Rows too short to fill a vector: work down the columns, a cached block at a time."""
-    n = mask.shape[0]
-    column = np.empty(min(n, NARROW_BLOCK), np.uint8)
-    for first in range(0, n, NARROW_BLOCK):
-        count = min(NARROW_BLOCK, n - first)
-        for j in range(mask.shape[1]):
-            for i in range(count):
-                column[i] = mask[np.uint64(first + i), j]
-            for vector in range(x.shape[0]):
-                if transposed:
-                    out[vector, j] += _masked_sum(
-                        column, x[vector][first : first + count], 0, count
-                    )
-                else:
-                    sums = out[vector][first : first + count]
-                    _masked_add(column, np.float64(x[vector, j]), 0, count, sums)
-
-
-def mask_dot(x: Array, mask: Array) -> Array:
-    """Expects `axis` to be the last. Follows the mask's memory order, as pandas gives either."""
-    if x.shape[Given.axis] != mask.shape[1]:
-        raise ValueError(MISMATCH)
-    folded = fold(x, Given.axis)
-    vectors = folded.reshape((folded.shape[0], folded.shape[1]))
-    out = np.zeros((vectors.shape[0], mask.shape[0]), np.float64)
-    transposed = mask.flags.f_contiguous
-    rows = (np.ascontiguousarray(mask.T) if transposed else np.ascontiguousarray(mask)).view(
-        np.uint8
-    )
-    for first in range(0, out.shape[0], Given.group):
-        stop = min(first + Given.group, out.shape[0])
-        if rows.shape[1] < NARROW:
-            _narrow_mask_product(rows, vectors[first:stop], out[first:stop], transposed)
-        else:
-            _mask_product(rows, vectors[first:stop], out[first:stop], transposed)
-    return narrowed(out).reshape(with_length(x.shape, Given.axis, mask.shape[0]))
+            if is_contiguous:
+                with (
+                    code.loop("at", 0, chunks, _CHUNK) as at,
+                    code.when(any_lane(differs(load(self.mask, start + at, _CHUNK), 0))),
+                ):
+                    for turn, skip in enumerate(range(0, _CHUNK, lanes)):
+                        step(at + skip, load(self.mask, start + at + skip, lanes), turn)
+            with code.loop("at", chunks, whole, lanes) as at:
+                flags = [load(self.mask, start + at * along + n * along) for n in range(lanes)]
+                step(at, load(self.mask, start + at, lanes) if is_contiguous else pack(flags))
+            with code.when(whole < high):  # the lanes past the end meet the padding
+                places = (minimum(whole + n, high - 1) for n in range(lanes))
+                step(whole, pack([load(self.mask, start + n * along) for n in places]), 1)
+            for v, (even, odd) in enumerate(zip(*held, strict=True)) if by_rows else ():
+                total = across_lanes(Op.ADD, even + odd)
+                code.store(self.sums, self.place(self.rows, v, line), total, Op.ADD)

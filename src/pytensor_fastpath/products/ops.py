@@ -9,9 +9,12 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
+from pytensor_fastpath.backends.llvm.op import LoopOp
 from pytensor_fastpath.backends.specialise import Program
+from pytensor_fastpath.loopir.machine import Machine
+from pytensor_fastpath.loopir.statements import Kernel
 from pytensor_fastpath.primitives.labels.ops import sparse_product
-from pytensor_fastpath.primitives.linear_map import LinearMap
+from pytensor_fastpath.primitives.linear_map import AbstractLinearMap, LinearMap
 from pytensor_fastpath.products import kernels, mask_kernels
 
 
@@ -50,7 +53,7 @@ class SparseDot(LinearMap):
         return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
 
 
-class MaskDot(LinearMap):
+class MaskDot(AbstractLinearMap, LoopOp):
     """A boolean matrix times a float x along its last axis, without casting the matrix."""
 
     def make_node(self, x: Variable, mask: Variable) -> Apply:
@@ -67,9 +70,15 @@ class MaskDot(LinearMap):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(sparse.csr_array(inputs[1]), inputs[0], self.axis)
 
-    def program(self, node: Apply) -> Program:
-        others = node.inputs[0].type.shape[:-1]
-        vectors = 4 if None in others else prod(others)
-        return self._specialise(
-            mask_kernels.mask_dot, node, group=vectors if vectors in (1, 2) else 4
-        )
+    def cache_key(self, node: Apply) -> str:
+        return f"MaskDot{_vectors(node.inputs[0])}"
+
+    def kernel(self, node: Apply, machine: Machine) -> Kernel:
+        return mask_kernels.mask_dot(*_vectors(node.inputs[0]), machine)
+
+
+def _vectors(x: Variable) -> tuple[str, int, int]:
+    """Their dtype, their array's number of axes, and how many share a pass over the mask."""
+    others = x.type.shape[:-1]
+    count = 4 if None in others else prod(others)
+    return x.dtype, x.ndim, count if count in (1, 2) else 4
