@@ -78,12 +78,12 @@ def _factors(scales: Array | None) -> Factors:
 
 
 def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
-    comparison, *others = comparisons_of(matrix) or [None]
-    if comparison is None or others or not comparison.is_order:
+    comparisons = comparisons_of(matrix) or []
+    if len(comparisons) != 1 or not (comparison := comparisons[0]).is_order:
         return None
     transposed = comparison.name in ("le", "lt")
     comparison = comparison.T if transposed else comparison
-    a, b, strict = comparison.rows, comparison.columns, comparison.is_strict
+    (a, b), strict = comparison.keys, comparison.is_strict
     dtype = ps.upcast(a.dtype, b.dtype)
     if dtype not in NUMBERS or "uint64" in (a.dtype, b.dtype):
         return None

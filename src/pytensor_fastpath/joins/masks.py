@@ -7,7 +7,8 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.joins.ops import FirstMatches, key_dtype
 from pytensor_fastpath.linear.comparisons import comparisons_of
-from pytensor_fastpath.linear.one_hot import as_encoding
+from pytensor_fastpath.linear.describe import describe
+from pytensor_fastpath.linear.one_hot import as_one_hot
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.relation import Relation
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
@@ -68,7 +69,7 @@ def as_keys(mask: Variable) -> Relation | Declined | None:
     comparisons = comparisons_of(mask) or ()
     if any(comparison.name != "eq" for comparison in comparisons):
         return None
-    for a, b in ((comparison.rows, comparison.columns) for comparison in comparisons):
+    for a, b in (comparison.keys for comparison in comparisons):
         if (dtype := key_dtype(a.dtype, b.dtype)) is None:
             return Declined(
                 f"{a.dtype} and {b.dtype} keys have no exact common dtype",
@@ -85,4 +86,4 @@ def as_keys(mask: Variable) -> Relation | Declined | None:
 
 def as_matches(matrix: Variable, use: Use) -> Operand | Declined | None:
     # Against consecutive levels, the keys are the labels already.
-    return None if as_encoding(matrix) else as_keys(matrix)
+    return None if describe(matrix, use, as_one_hot) else as_keys(matrix)

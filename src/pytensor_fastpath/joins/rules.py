@@ -14,9 +14,9 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.joins.entries import entries
 from pytensor_fastpath.joins.masks import as_groups, as_keys, as_matches
 from pytensor_fastpath.joins.ops import EqualPairs
+from pytensor_fastpath.linear.entries import entries
 from pytensor_fastpath.linear.relation import Relation, labelled_once
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.primitives.labels.ops import ScatterAdd

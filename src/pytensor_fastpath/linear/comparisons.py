@@ -32,10 +32,19 @@ class Comparison:
     name: str
     rows: Variable
     columns: Variable
+    by_gap: bool = False  # it is their difference that is compared, with zero
 
     @property
     def T(self) -> "Comparison":
-        return Comparison(CONVERSE.get(self.name, self.name), self.columns, self.rows)
+        return Comparison(CONVERSE.get(self.name, self.name), self.columns, self.rows, self.by_gap)
+
+    @property
+    def keys(self) -> tuple[Variable, Variable]:
+        """To be compared directly. Equal infinities have no gap, so one of the two becomes NaN."""
+        if not self.by_gap or self.is_strict:
+            return self.rows, self.columns
+        least = -np.inf if self.name == "ge" else np.inf
+        return _without(self.rows, least), _without(self.columns, -least)
 
     @property
     def is_order(self) -> bool:
@@ -92,7 +101,12 @@ def _negated(x: Variable) -> list[Comparison] | None:
     if isinstance(op_of(mask), Eye):
         n, m, diagonal = mask.owner.inputs
         return [Comparison("neq", _positions(n) + diagonal, _positions(m))]
-    match _compared(mask):
+    return opposite(_compared(mask) or [])
+
+
+def opposite(comparisons: list[Comparison]) -> list[Comparison] | None:
+    """The relation that holds just where this one does not, if it is a comparison too."""
+    match comparisons:
         case [comparison] if comparison.is_whole or not comparison.is_order:
             return [replace(comparison, name=_OPPOSITE[comparison.name])]
     return None
@@ -134,12 +148,8 @@ def _compared_gaps(name: str, gaps: Variable, limit: float | None) -> list[Compa
     if is_counting(a) and is_counting(b) and abs(limit) < 2**31 and limit == int(limit):
         found = [Comparison(name, a, b + np.int64(limit))]
         found += [Comparison(CONVERSE[name], a, b - np.int64(limit))] * is_band
-    elif gaps.dtype in FLOATS and limit == 0 and name in ("gt", "lt") and not is_band:
-        found = [Comparison(name, a, b)]
-    elif gaps.dtype in FLOATS and limit == 0 and name in ("ge", "le") and not is_band:
-        # Equal infinities have no gap. Each keeps its other matches on the other side.
-        least = -np.inf if name == "ge" else np.inf
-        found = [Comparison(name, _without(a, least), _without(b, -least))]
+    elif gaps.dtype in FLOATS and limit == 0 and name != "eq" and not is_band:
+        found = [Comparison(name, a, b, by_gap=True)]
     else:
         return None
     return [comparison.T for comparison in found] if transposed else found

@@ -165,25 +165,36 @@ def _rows_of_constant(table: Any, labels: Variable) -> OneHot | None:
 def _ones_set_in_zeros(x: Variable) -> Encoding | None:
     """zeros((n, k))[arange(n), labels].set(1), which is what `to_one_hot` builds"""
     zeros, value = x.owner.inputs[:2]
+    if scalar_value(value) != 1 or (shape := shape_of_zeros(zeros)) is None:
+        return None
+    if (pairs := written_pairs(x)) is None or not is_range(pairs[0], shape[0]):
+        return None
+    if not is_length_of(shape[0], pairs[1]):
+        return None
+    size = shape[1].astype("int64")
+    return Encoding(OneHot(WrapLabels(clamps=False)(pairs[1], size), size, "to_one_hot"), 1)
+
+
+def shape_of_zeros(x: Variable) -> list[Variable] | None:
+    if isinstance(op_of(x), Alloc) and scalar_value(x.owner.inputs[0]) == 0:
+        return list(x.owner.inputs[1:])
+    if isinstance(x, Constant) and not x.data.any():
+        return list(map(pt.constant, x.data.shape))
+    return None
+
+
+def written_pairs(x: Variable) -> tuple[Variable, Variable] | None:
+    """The two vectors of `matrix[rows, columns].set(values)`, or of `inc`."""
+    if not isinstance(op_of(x), AdvancedIncSubtensor) or x.ndim != 2:
+        return None
     indices = compat.indices_of(x.owner)
-    if x.ndim != 2 or len(indices) != 2 or scalar_value(value) != 1:
-        return None
-    rows, labels = indices
-    if not all(_is_labels(index) and index.ndim == 1 for index in indices):
-        return None
-    if isinstance(op_of(zeros), Alloc) and scalar_value(zeros.owner.inputs[0]) == 0:
-        n, size = zeros.owner.inputs[1:]
-    elif isinstance(zeros, Constant) and not zeros.data.any():
-        n, size = map(pt.constant, zeros.data.shape)
-    else:
-        return None
+    are_vectors = len(indices) == 2 and all(_is_labels(i) and i.ndim == 1 for i in indices)
+    return (indices[0], indices[1]) if are_vectors else None
+
+
+def is_range(rows: Variable, n: Variable) -> bool:
     run = _consecutive(rows)
-    if run is None or scalar_value(run[0]) != 0 or not _same_length(run[1], n):
-        return None
-    if not _is_length_of(n, labels):
-        return None
-    size = size.astype("int64")
-    return Encoding(OneHot(WrapLabels(clamps=False)(labels, size), size, "to_one_hot"), 1)
+    return run is not None and scalar_value(run[0]) == 0 and _same_length(run[1], n)
 
 
 def _same_length(a: Variable, b: Variable) -> bool:
@@ -191,7 +202,7 @@ def _same_length(a: Variable, b: Variable) -> bool:
     return known == scalar_value(b) if known is not None else equal_computations([a], [b])
 
 
-def _is_length_of(n: Variable, vector: Variable) -> bool:
+def is_length_of(n: Variable, vector: Variable) -> bool:
     if scalar_value(n) is not None:
         return bool(scalar_value(n) == vector.type.shape[0])
     return any(equal_computations([n], [m]) for m in (vector.shape[0], Shape_i(0)(vector)))

@@ -127,6 +127,32 @@ class Scaled(Operand):
 
 
 @dataclass(frozen=True)
+class Summed(Operand):
+    terms: Sequence[Operand]
+
+    @property
+    def summary(self) -> str:
+        summaries = list(dict.fromkeys(term.summary for term in self.terms))
+        each = "each " if len(summaries) == 1 else "one "
+        return f"is a sum of terms: {each}" + "; one ".join(summaries)
+
+    @property
+    def stored_bytes(self) -> int | None:
+        sizes = [term.stored_bytes for term in self.terms]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def times(self, x: Variable, axis: int) -> Variable:
+        return pt.add(*(term.times(x, axis) for term in self.terms))
+
+    def transposed_times(self, x: Variable, axis: int) -> Variable:
+        return pt.add(*(term.transposed_times(x, axis) for term in self.terms))
+
+
+def summed(terms: Sequence[Operand]) -> Operand:
+    return terms[0] if len(terms) == 1 else Summed(terms)
+
+
+@dataclass(frozen=True)
 class Blocks(Operand):
     """Matrices side by side. One width may be unknown: that block takes what the others leave."""
 

@@ -27,6 +27,7 @@ from pytensor_fastpath.pairwise.contractions import (
 from pytensor_fastpath.pairwise.operands import Formula, size_of
 from pytensor_fastpath.pairwise.ops import arranged
 from pytensor_fastpath.pairwise.terms import PACKED, PAIR, Kind, Term, has_features, leaves, walk
+from pytensor_fastpath.rewriting.gradients import gradients_of
 from pytensor_fastpath.rewriting.patterns import along
 from pytensor_fastpath.rewriting.rule import Backend, Context
 
@@ -140,17 +141,6 @@ def _batched_product(node: Apply) -> dict[Variable, Variable]:
     return {out: (a.mT * b).sum(-2, keepdims=True)} if a.type.shape[-2] == 1 else {}
 
 
-def _gradients(node: Apply, context: Context) -> list[Apply]:
-    """The nodes that PyTensor made by differentiating an `OpFromGraph` with one output."""
-    return [
-        client
-        for client in dict.fromkeys(context.clients(node.outputs[0]))
-        if isinstance(client.op, OpFromGraph)
-        and client.inputs[:-1] == node.inputs + node.outputs
-        and compat.is_gradient_of(client, node)
-    ]
-
-
 def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:
     [x], [out], axis = node.inputs, node.outputs, node.op.axis
     largest = compat.max_or_minus_infinity(x, axis)
@@ -162,7 +152,7 @@ def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:
         return {out: x - largest - pt.log(total)}
     new = {
         g.outputs[0]: powers * (pt.expand_dims(g.inputs[-1], axis) / total)
-        for g in _gradients(node, context)
+        for g in gradients_of(node, context)
     }
     return new | {out: pt.switch(pt.isinf(largest), largest, pt.log(total) + largest).squeeze(axis)}
 
@@ -194,7 +184,7 @@ def _einsum(node: Apply, formula_of: FormulaOf, context: Context) -> dict[Variab
         contract = partial(unrolled, features=features)
     else:
         return {}
-    for gradient in _gradients(node, context):
+    for gradient in gradients_of(node, context):
         if len(gradient.outputs) != len(operands):
             return {}
         for n, (old, (x, word)) in enumerate(zip(gradient.outputs, operands, strict=True)):
