@@ -148,7 +148,7 @@ def test_non_finite_entries_propagate(build, rng):
     assert our_ops(check(values, [matrix @ x, g @ matrix]))
 
 
-@pytest.mark.parametrize(("usual", "rare"), [(1e9, 1e9 + 1), (1e9, 1.0), (1.0, 0.0)])
+@pytest.mark.parametrize(("usual", "rare"), [(1e9, 1e9 + 1), (1e9, 1.0), (1.0, 1e-9)])
 def test_declines_offsets_that_would_cancel(usual, rare):
     x = pt.dvector()
     out = np.where(dummies(100), rare, usual) @ x

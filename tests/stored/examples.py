@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
+from pytensor_fastpath.cumulative.ops import Convolution
 from pytensor_fastpath.data.ops import FixedData, Unpack, packed
 from pytensor_fastpath.joins.ops import FirstMatches
 from pytensor_fastpath.pairwise.holding import Held, HeldEye
@@ -46,6 +47,8 @@ def graph():
         pytensor.scan(lambda k: X[k].max(), [i], return_updates=False),
         FirstMatches()(i, i)[0],
         *gaussian_gradients(w[0]),
+        pt.logsumexp(pt.where(w >= w[:, None], w, -np.inf), axis=1),
+        Convolution(0, -1, 3)(w, w),
     ]
     return [i, w, X, mask], values, outputs
 

@@ -23,8 +23,7 @@ class Staircase:
 
 def find_staircase(matrix: Array) -> Staircase | None:
     """Succeeds if, of any two rows, one's nonzeros include the other's; in any order, with ties."""
-    n, k = matrix.shape
-    if not _is_nested(matrix[:: -(-n // _SAMPLE), :: -(-k // _SAMPLE)]):
+    if not (has_few_values(matrix) and _is_nested(_sample(matrix))):
         return None
     mask = matrix != 0
     # Columns that more rows take come first, and columns that are alike share a level.
@@ -36,19 +35,33 @@ def find_staircase(matrix: Array) -> Staircase | None:
     rows, columns = rows.astype(label), columns.astype(label)
     if not mask.any() or not np.array_equal(mask, rows[:, None] >= columns):
         return None
+    scales = find_scales(matrix, mask)
+    return None if scales is None else Staircase(rows, columns, len(heights), *scales)
+
+
+def find_scales(matrix: Array, mask: Array) -> tuple[Array | None, Array | None] | None:
+    """The nonzero entries by row or else by column, or neither if all are 1."""
     if matrix.dtype == bool or np.array_equal(matrix, mask):
-        return Staircase(rows, columns, len(heights), None, None)
-    by_row, by_column = matrix[:, columns.argmin()], matrix[rows.argmax()]
-    if np.isfinite(by_row).all() and np.array_equal(matrix, mask * by_row[:, None]):
-        return Staircase(rows, columns, len(heights), by_row.copy(), None)
-    if np.isfinite(by_column).all() and np.array_equal(matrix, mask * by_column):
-        return Staircase(rows, columns, len(heights), None, by_column.copy())
+        return None, None
+    for axis in (1, 0):
+        scales = np.take_along_axis(matrix, mask.argmax(axis, keepdims=True), axis)
+        if np.isfinite(scales).all() and np.array_equal(matrix, mask * scales):
+            return (scales.ravel(), None) if axis else (None, scales.ravel())
     return None
 
 
+def _sample(matrix: Array) -> Array:
+    n, k = matrix.shape
+    return matrix[:: -(-n // _SAMPLE), :: -(-k // _SAMPLE)]
+
+
+def has_few_values(matrix: Array) -> bool:
+    """Whether a sample looks like a mask, scaled by row or column. The quick exit if dense."""
+    sample = _sample(matrix)
+    return len(np.unique(sample)) <= max(sample.shape) + 1
+
+
 def _is_nested(sample: Array) -> bool:
-    """The quick exit, for a dense matrix above all: its rows nest, but hold many values."""
     mask = sample != 0
     ordered = mask[np.argsort(mask.sum(axis=1))]
-    few_values = len(np.unique(sample)) <= max(sample.shape) + 1
-    return few_values and bool((ordered[1:] >= ordered[:-1]).all())
+    return bool((ordered[1:] >= ordered[:-1]).all())

@@ -1,4 +1,4 @@
-"""Running sums in either direction, and the gradient of a running product."""
+"""Running sums, recurrences and convolutions, and the gradient of a running product."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,167 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_index
+from pytensor import config
+from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
+from scipy import sparse
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.backends.specialise import Program
+from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.cumulative import kernels
-from pytensor_fastpath.primitives.linear_map import specialise_along
+from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
+from pytensor_fastpath.primitives.labels.ops import sparse_product
+from pytensor_fastpath.primitives.linear_map import LinearMap, specialise_along
 from pytensor_fastpath.primitives.running_sum import RunningSum, reverse_sums
+
+
+class Recurrence(LinearMap):
+    """y[k] = decays[k] * y[k - 1] + x[k] along an axis, or if `reverse`, its transpose.
+
+    A decay of zero starts afresh, even after an infinity. Boolean ones give sums within segments.
+    """
+
+    __props__ = ("axis", "reverse")
+
+    def __init__(self, axis: int, reverse: bool = False) -> None:
+        super().__init__(axis)
+        self.reverse = reverse
+
+    def make_node(self, x: Variable, decays: Variable) -> Apply:
+        require_numbers(x)
+        if decays.ndim != 1:
+            raise TypeError("decays must be a vector")
+        return self._node([x, decays], x.type.shape[self.axis])
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return shapes[0][self.axis]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return Recurrence(self.axis, not self.reverse)(x, *structure)
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        x, decays = inputs
+        gradient = pt.specify_shape(self.transposed(cotangents[0], decays), x.type.shape)
+        earlier, later = (gradient, outputs[0]) if self.reverse else (outputs[0], gradient)
+        links = pt.moveaxis(earlier, self.axis, 0)[:-1] * pt.moveaxis(later, self.axis, 0)[1:]
+        by_decay = pt.zeros_like(decays, dtype=x.dtype)[1:].set(links.sum(range(1, x.ndim)))
+        return [gradient, by_decay if decays.dtype != "bool" else decays.zeros_like(config.floatX)]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
+        (x, decays), (dx, by_decay) = inputs, tangents
+        terms = [dx] if hasattr(dx.type, "dtype") else []
+        if hasattr(by_decay.type, "dtype") and decays.dtype != "bool":
+            y = pt.moveaxis(outputs[0], self.axis, -1)
+            into, source = (slice(-1), slice(1, None))[:: 1 if self.reverse else -1]
+            carried = pt.zeros_like(y)[..., into].set(by_decay[1:] * y[..., source])
+            terms.append(pt.moveaxis(carried, -1, self.axis).astype(x.dtype))
+        return [self(pt.add(*terms), decays) if terms else DisconnectedType()()]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        x, decays = inputs
+        if x.shape[self.axis] != len(decays):
+            raise ValueError(kernels.UNEQUAL_STEPS)
+        y = np.moveaxis(x, self.axis, 0).astype(wide_dtype(x.dtype))
+        links = np.flatnonzero(decays[1:]) + 1
+        with np.errstate(all="ignore"):
+            for k in links[::-1] if self.reverse else links:
+                y[k - self.reverse] += decays[k] * y[k - 1 + self.reverse]
+        outputs[0][0] = np.moveaxis(y, 0, self.axis).astype(x.dtype, order="C")
+
+    def program(self, node: Apply) -> Program:
+        return self._specialise(kernels.recurrence, node, reverse=self.reverse)
+
+
+class Convolution(LinearMap):
+    """y[i] = the sum of weights[k] * x[i - first - k] along an axis, for i in range(length).
+
+    Stock's `convolve1d` needs its input padded, takes one vector at a time, and on Numba and JAX
+    is slower than a dense product.
+    """
+
+    __props__ = ("axis", "first", "length")
+
+    def __init__(self, axis: int, first: int, length: int) -> None:
+        super().__init__(axis)
+        self.first, self.length = first, length
+
+    def make_node(self, x: Variable, weights: Variable) -> Apply:
+        if x.dtype not in FLOATS or weights.ndim != 1:
+            raise TypeError("a convolution takes floats and a vector of weights")
+        return self._node([x, weights.astype(x.dtype)], self.length)
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return self.length
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        (x, weights), g = inputs, pt.specify_shape(cotangents[0], outputs[0].type.shape)
+        taps, columns = weights.type.shape[0], x.type.shape[self.axis]
+        if taps is None or columns is None:
+            return [grad_not_implemented(self, n, y) for n, y in enumerate(inputs)]
+        by_x = Convolution(self.axis, 1 - self.first - taps, columns)(g, flipped(weights))
+        sides = (pt.moveaxis(y, self.axis, -1) for y in (g, x))
+        return [by_x, diagonal_sums(*sides, first=self.first, count=taps)]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
+        (x, weights), (dx, dw) = inputs, tangents
+        pairs = [(dx, weights), (x, dw)]
+        moved = [pair for pair in pairs if all(hasattr(y.type, "dtype") for y in pair)]
+        return [pt.add(*(self(*pair) for pair in moved)) if moved else DisconnectedType()()]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        x, weights = inputs
+        lags, shape = self.first + np.arange(len(weights)), (self.length, x.shape[self.axis])
+        matrix = sparse.dia_array((np.repeat(weights[:, None], shape[1], 1), -lags), shape)
+        outputs[0][0] = sparse_product(matrix, x, self.axis)
+
+    def program(self, node: Apply) -> Program:
+        return self._specialise(kernels.convolution, node, first=self.first, length=self.length)
+
+
+def flipped(x: Variable) -> Variable:
+    """Along the last axis."""
+    return pt.specify_shape(x[..., ::-1], x.type.shape)
+
+
+def diagonal_sums(u: Variable, v: Variable, *, first: int, count: int) -> Variable:
+    """The sums of u[..., i] * v[..., j] with i - j = first, first + 1, and so on."""
+    correlate = Convolution(0, 1 - v.type.shape[-1] - first, count)
+    sums = pt.vectorize(correlate, "(m),(n)->(k)")(flipped(v), u)
+    return sums.sum(range(u.ndim - 1), dtype=u.dtype)
+
+
+class RunningMax(KernelOp):
+    """The largest of a vector so far, afresh wherever `continues` is false.
+
+    It has no gradient, since it serves as a shift that the result does not depend on.
+    """
+
+    __props__ = ()
+
+    def make_node(self, x: Variable, continues: Variable) -> Apply:
+        return Apply(self, [x, continues], [x.type()])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [shapes[0]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False], [False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        return [DisconnectedType()(), DisconnectedType()()]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
+        return [DisconnectedType()()]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        x, continues = inputs
+        if x.shape != continues.shape:
+            raise ValueError(kernels.UNEQUAL_STEPS)
+        segments = np.split(x, np.flatnonzero(~continues))
+        outputs[0][0] = np.concatenate(list(map(np.maximum.accumulate, segments)))
+
+    def program(self, node: Apply) -> Program:
+        return specialise(kernels.running_max)
 
 
 def cumprod_gradient_at_zeros(x: Any, g: Any, axis: int, numpy: Any) -> Any:

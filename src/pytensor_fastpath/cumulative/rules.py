@@ -1,12 +1,24 @@
 """Running sums lose their flips, get fast kernels, and replace the matrices that spell them."""
 
+from dataclasses import replace
+
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.subtensor import IncSubtensor, Subtensor
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subtensor
 
+from pytensor_fastpath import compat
+from pytensor_fastpath.cumulative import log_sums
+from pytensor_fastpath.cumulative.chains import (
+    TOO_FEW,
+    Chains,
+    as_compared_chains,
+    as_constant_chains,
+    is_small,
+)
+from pytensor_fastpath.cumulative.decays import as_decay
 from pytensor_fastpath.cumulative.flips import (
     flip,
     mirrored,
@@ -14,6 +26,7 @@ from pytensor_fastpath.cumulative.flips import (
     running_sum_of,
     sliced,
 )
+from pytensor_fastpath.cumulative.lags import Lags
 from pytensor_fastpath.cumulative.ops import CumprodGradient
 from pytensor_fastpath.cumulative.staircases import (
     as_compared_steps,
@@ -23,10 +36,12 @@ from pytensor_fastpath.cumulative.staircases import (
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.relation import labelled_once
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
+from pytensor_fastpath.linear.termwise import rewrite_terms
 from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct
 from pytensor_fastpath.primitives.running_sum import RunningSum
 from pytensor_fastpath.rewriting.factors import Factors, factorise
-from pytensor_fastpath.rewriting.patterns import REVERSED, op_of
+from pytensor_fastpath.rewriting.gradients import gradients_of
+from pytensor_fastpath.rewriting.patterns import REVERSED, op_of, static_bytes
 from pytensor_fastpath.rewriting.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rewriting.rule import AROUND_FOLDING, Backend, Context, Stage, rule
 
@@ -53,6 +68,67 @@ def sort_keys(node: Apply, context: Context) -> Outcome:
 def staircase_product(node: Apply, context: Context) -> Outcome:
     """The same, where the matrix is a constant."""
     return rewrite_product(node, context, as_constant_steps)
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=AROUND_FOLDING)
+def stratified_product(node: Apply, context: Context) -> Outcome:
+    """(eq(s[:, None], s) & (t >= t[:, None])) @ x -> running sums within each stratum"""
+    return rewrite_product(node, context, as_compared_chains)
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILING)
+def interval_product(node: Apply, context: Context) -> Outcome:
+    """The same for a constant mask, which may also be of delayed entry or of windows."""
+    return rewrite_product(node, context, as_constant_chains)
+
+
+@rule("cumulative", tracks=[Elemwise, *compat.LOGSUMEXP], stages=AROUND_FOLDING)
+def masked_logsumexp(node: Apply, context: Context) -> Outcome:
+    """logsumexp(where(t >= t[:, None], x, -inf), 1) -> a stable running sum in the order of t"""
+    if (reduced := log_sums.reduced_matrix(node)) is None:
+        return None
+    (x, axis), [out] = reduced, node.outputs
+    if (masked := log_sums.as_masked(x, axis)) is None:
+        return None
+    if is_small(x):
+        return replace(TOO_FEW, operands=[x])
+    if not isinstance(chains := log_sums.chains_of(masked, axis), Chains):
+        return chains and replace(chains, operands=[x])
+    values = masked.values.astype(out.dtype).copy()  # a node of its own, to differentiate by
+    result = log_sums.log_sums(chains, values)
+    new: dict[Variable, Variable] = {}
+    for gradient in gradients_of(node, context) if isinstance(node.op, compat.LOGSUMEXP) else ():
+        if not (sums := log_sums.column_sums(gradient.outputs[0], masked, axis, context)):
+            return Declined("the gradient is needed for each pair, not just for each column")
+        by_column = pt.grad(None, values, known_grads={result: gradient.inputs[-1]})
+        new.update((old, by_column.astype(old.dtype)) for old in sums)
+    new[out] = result
+    message = "the logsumexp is over risk sets or groups, so stable running sums are taken"
+    sizes = static_bytes(x), chains.stored_bytes
+    return Fired(list(new.values()), message, [x], *sizes, replaces=list(new))
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=[Stage.CANONICAL])
+def decay_product(node: Apply, context: Context) -> Outcome:
+    """tril(r ** (i - j)) @ x -> y[i] = r * y[i - 1] + x[i], and so for exp(-r * (t_i - t_j))"""
+    return rewrite_terms(node, context, as_decay)
+
+
+@rule("cumulative", tracks=PRODUCT_OPS, stages=[Stage.CANONICAL])
+def toeplitz_product(node: Apply, context: Context) -> Outcome:
+    """f(i - j) @ x -> the convolution of x with f(lags)"""
+    lags = Lags(context)
+    return rewrite_terms(node, context, lags.as_toeplitz, lags.is_function_of_lag)
+
+
+@rule("cumulative", tracks=[AdvancedIncSubtensor], stages=[Stage.CANONICAL])
+def sums_by_lag(node: Apply, context: Context) -> Outcome:
+    """zeros[i - j].inc(outer(u, v)) -> the correlation of u and v: the gradient of w[i - j] @ v"""
+    if (result := Lags(context).scattered(node)) is None:
+        return None
+    matrix = node.inputs[1]
+    message = "the sums by lag are a correlation of two vectors"
+    return Fired([result], message, [matrix], static_bytes(matrix))
 
 
 @rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILING)
@@ -167,6 +243,12 @@ RULES = [
     comparison_product,
     sort_keys,
     staircase_product,
+    stratified_product,
+    interval_product,
+    masked_logsumexp,
+    decay_product,
+    toeplitz_product,
+    sums_by_lag,
     flipped_cumsum,
     cancel_flips,
     cumprod_gradient,

@@ -10,7 +10,12 @@ from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.primitives.labels import jax_forms as labels  # whole, as it may be loading
 from pytensor_fastpath.primitives.relations import costs, levels
-from pytensor_fastpath.primitives.relations.ops import RelationCount, RelationProduct, check_lengths
+from pytensor_fastpath.primitives.relations.ops import (
+    RelationCount,
+    RelationProduct,
+    SortIntoChains,
+    check_lengths,
+)
 
 
 def _mask_if_small(comparison: str, keys: Sequence[Any]) -> Any:
@@ -56,3 +61,15 @@ def _relation_count(op: RelationCount, **kwargs: Any) -> Callable[..., Any]:
         return counts.astype(jax.dtypes.canonicalize_dtype(op.dtype))
 
     return relation_count
+
+
+@jax_funcify.register(SortIntoChains)
+def _sort_into_chains(op: SortIntoChains, **kwargs: Any) -> Callable[..., Any]:
+    def sort_into_chains(*keys: Any) -> Any:
+        check_lengths(keys, len(keys[1]))
+        sources, continues, targets = levels.chains(
+            jnp, op.comparison, list(map(jnp.asarray, keys))
+        )
+        return sources.astype(int), continues, targets.astype(int)
+
+    return sort_into_chains

@@ -138,6 +138,13 @@ def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -
     _rank_all(lesser, ordered, strict and not sorts_lesser, np.int64(0), below)
 
 
+def _label_in_order(a: Array, b: Array, rows: Array, columns: Array) -> None:
+    if Given.comparison in ("ge", "gt"):
+        _label_by_order(a, b, rows, columns)
+    else:
+        _label_by_order(b, a, columns, rows)
+
+
 def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) -> None:
     if Given.two_keys:
         left = np.empty(a.size, np.int64)
@@ -146,10 +153,8 @@ def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) 
         label_matches(left, right, rows, columns)
     elif Given.comparison == "eq":
         label_matches(a, b, rows, columns)
-    elif Given.comparison in ("ge", "gt"):
-        _label_by_order(a, b, rows, columns)
     else:
-        _label_by_order(b, a, columns, rows)
+        _label_in_order(a, b, rows, columns)
 
 
 def _sum_by_level(x: Any, rows: Array, columns: Array, width: int, out: Array) -> None:
@@ -214,3 +219,69 @@ def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
     else:
         _multiply(None, rows, columns, rows, columns, out)
     return out.reshape(a.size)
+
+
+def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
+    """`order`, stably sorted by labels from -1 up to `size`."""
+    ends = np.zeros(size + 3, np.int64)
+    for j in range(labels.size):
+        ends[np.uint64(labels[j] + 2)] += 1
+    for label in range(size + 2):
+        ends[label + 1] += ends[label]
+    for place in range(order.size):
+        slot = np.uint64(labels[np.uint64(order[place])] + 1)
+        out[np.uint64(ends[slot])] = order[place]
+        ends[slot] += 1
+
+
+def _ascending(levels: Array, strata: Array, size: int) -> None:
+    """Levels such that a row takes the columns up to its own. A key without one has no stratum."""
+    for n in range(levels.size):
+        strata[n] = -1 if levels[n] < 0 else strata[n]
+        if Given.comparison in ("le", "lt"):
+            levels[n] = size - levels[n]
+        levels[n] = 0 if strata[n] < 0 else levels[n]
+
+
+def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: Array) -> Array:
+    size = min(a.size, b.size)
+    rows = np.zeros(a.size, np.int64)
+    columns = np.zeros(b.size, np.int64)
+    row_strata = np.zeros(a.size, np.int64)
+    strata = np.zeros(b.size, np.int64)
+    if Given.comparison == "eq":
+        _label(a, b, c, d, row_strata, strata)
+    else:
+        if Given.two_keys:
+            label_matches(c, d, row_strata, strata)
+        _label_in_order(a, b, rows, columns)
+    _ascending(rows, row_strata, size)
+    _ascending(columns, strata, size)
+    codes = np.empty(b.size, np.int64)
+    for j in range(b.size):
+        sources[j] = j
+    _sort_by(columns, size, sources, codes)
+    _sort_by(strata, size, codes, sources)
+    for place in range(b.size):
+        source = np.uint64(sources[place])
+        codes[place] = strata[source] * (size + 1) + columns[source]
+        continues[place] = place > 0 and strata[np.uint64(sources[place - 1])] == strata[source]
+    for i in range(a.size):
+        first = row_strata[i] * (size + 1)
+        last = _rank(codes, first + rows[i], True) - 1
+        rows[i] = last if first >= 0 and last >= 0 and codes[np.uint64(last)] >= first else -1
+    return rows
+
+
+def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
+    rows = flat(a)
+    columns = flat(b)
+    sources = np.empty(b.size, np.int64)
+    continues = np.empty(b.size, np.bool_)
+    if Given.two_keys:
+        if c.size != a.size or d.size != b.size:
+            raise ValueError(MISMATCH)
+        targets = _chains(rows, columns, flat(c), flat(d), sources, continues)
+    else:
+        targets = _chains(rows, columns, rows, columns, sources, continues)
+    return sources, continues, targets

@@ -60,3 +60,25 @@ def running_totals(xp: Any, comparison: str, by_level: Any) -> Any:
         return by_level
     step = 1 if comparison in ("ge", "gt") else -1
     return xp.cumsum(by_level[::step], 0)[::step]
+
+
+def chains(xp: Any, comparison: str, keys: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """The outputs of `SortIntoChains`."""
+    n, m = len(keys[0]), len(keys[1])
+    strata = found = xp.zeros(n, int), xp.zeros(m, int)
+    if equal := keys if comparison == "eq" else keys[2:]:
+        strata = levels(xp, "eq", equal)
+    if comparison != "eq":
+        found = levels(xp, comparison, keys[:2])
+    size = min(n, m) + 1
+    rows, columns = (
+        combined(stratum, size - 1 - level if comparison in ("le", "lt") else level, size, -size)
+        for stratum, level in (
+            (xp.where(k < 0, -1, s), k.astype(int)) for s, k in zip(strata, found, strict=True)
+        )
+    )
+    sources = xp.argsort(columns, stable=True)
+    codes = xp.concatenate([xp.array([-2 * size]), columns[sources]])
+    last = xp.searchsorted(codes, rows, side="right") - 1
+    is_found = (rows >= 0) & (codes[last] // size == rows // size)
+    return sources, codes[1:] // size == codes[:-1] // size, xp.where(is_found, last - 1, -1)

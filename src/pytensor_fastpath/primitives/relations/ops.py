@@ -112,3 +112,39 @@ class RelationCount(KernelOp):
             accumulator=np.dtype("int64"),
             **_constants(self.comparison, node.inputs),
         )
+
+
+class SortIntoChains(KernelOp):
+    """Sorts the columns of `comparison(a[:, None], b)` so that each row takes one stretch of them.
+
+    A second pair of keys, the strata, must be equal too. The outputs are the columns in order,
+    whether each is in the stratum of the one before, and the last place that each row takes from
+    the start of its stratum, or -1.
+    """
+
+    __props__ = ("comparison",)
+
+    def __init__(self, comparison: str) -> None:
+        self.comparison = comparison
+
+    def make_node(self, *keys: Variable) -> Apply:
+        kinds = zip(("int64", "bool", "int64"), (keys[1], keys[1], keys[0]), strict=True)
+        return Apply(self, keys, [pt.tensor(dtype=t, shape=x.type.shape) for t, x in kinds])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [shapes[1], shapes[1], shapes[0]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        return [side.zeros_like(config.floatX) for side in inputs]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
+        return [DisconnectedType()() for _ in outputs]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        check_lengths(inputs, len(inputs[1]))
+        found = levels.chains(np, self.comparison, inputs)
+        for output, values, variable in zip(outputs, found, node.outputs, strict=True):
+            output[0] = values.astype(variable.dtype)
+
+    def program(self, node: Apply) -> Program:
+        return specialise(kernels.sort_into_chains, **_constants(self.comparison, node.inputs))
