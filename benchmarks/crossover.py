@@ -129,6 +129,28 @@ def folded_basis(rows):
     return graph(lambda x: (pt.ones((rows, 900)) * waves[0] * waves[1]) @ x, normal(900))
 
 
+def risk_sets(n, m):
+    def formula(a, b, x):
+        return pt.logsumexp(pt.where(b >= a[:, None], x, -np.inf), axis=1)
+
+    return graph(formula, normal(n), np.r_[9, normal(m - 1)], normal(m), gradient=True)
+
+
+def delays(n, vectors=1):
+    lag = np.arange(n)[:, None] - np.arange(n)
+    return graph(lambda r, x: 1 / (1 + r * lag**2) @ x, np.array(0.5), normal(n, vectors))
+
+
+def count_table(n, k, percent):
+    counts, exposure = labels(n * k, 100).reshape(n, k) < percent, np.exp(normal(n, k))
+
+    def formula(a, b):
+        rate = exposure * pt.outer(pt.exp(a), pt.exp(b))
+        return (counts * pt.log(rate) - rate).sum()
+
+    return graph(formula, normal(n), normal(k), gradient=True)
+
+
 def masked(vectors):
     return graph(lambda mask, x: mask @ x, normal(300, 300) > 0, normal(300, vectors))
 
@@ -267,6 +289,11 @@ CROSSOVERS = {
     "gaussian.MAX_DISTINCT_SHARE": (ALL, process_with_gaps, [(128, 2**12), (128, 2**15)]),
     "gaussian.MAX_SORTED": (NUMBA, process_with_gaps, [(2000, 2**12)]),
     "gaussian.MIN_JAX_TOEPLITZ": (JAX, process_with_gaps, [(32, 32), (128, 128)]),
+    "cumulative.MIN_SIDE": (ALL, risk_sets, [(2000, 16), (16, 2000), (2000, 40), (40, 2000)]),
+    "cumulative.MIN_PAIRS": (ALL, delays, [(45,), (100,)]),
+    "cumulative.CONVOLVED_VECTORS": (ALL, delays, [(500, 4), (500, 8), (500, 32)]),
+    "products.MIN_TABLE": (ALL, count_table, [(100, 10, 5), (250, 20, 5)]),
+    "products.TABLE_SHARE": (ALL, count_table, [(2000, 20, 18), (2000, 20, 40)]),
     "products.DENSE_COLUMN": (NATIVE, filled_columns, [(12,), (50,)]),
     "products.LAYER_IN_DENSE_COLUMNS": (
         NATIVE,

@@ -220,7 +220,6 @@ NEAR_MISSES = {
     "table with a 2": lambda i, w: pt.as_tensor(2 * np.eye(K))[i] @ w,
     "table with two ones": lambda i, w: pt.as_tensor(np.eye(K) + np.eye(K, k=-1))[i] @ w,
     "reversed levels": lambda i, w: pt.eye(K)[i, ::-1] @ w,
-    "sets a 2": lambda i, w: pt.zeros((N, K))[pt.arange(N), i].set(2) @ w,
     "sets in ones": lambda i, w: (2 * pt.ones((N, K)))[pt.arange(N), i].set(1) @ w,
     "sets other rows": lambda i, w: pt.zeros((N, K))[i, i].set(1) @ w,
     "a full second factor": lambda i, w: (by_eq(i) * pt.cos(i[:, None] * w)).sum(1),

@@ -5,19 +5,26 @@ from math import prod
 import numpy as np
 from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
+from pytensor.tensor.basic import AllocDiag
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import All, Dot, Sum
 from pytensor.tensor.rewriting.basic import topo_unconditional_constant_folding
+from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type import TensorType
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.linear.one_hot import as_one_hot
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.batched import as_reshaped_one_hot, batched_gather, batched_scatter
 from pytensor_fastpath.products.constant import as_sparse_constant
+from pytensor_fastpath.products.filled import entries_of_outer_product, is_diagonal
 from pytensor_fastpath.products.kronecker import as_row_kronecker
 from pytensor_fastpath.products.mutable import as_mask
+from pytensor_fastpath.products.sums import as_sparse_sum
+from pytensor_fastpath.products.tables import all_nonnegative, table_sum
+from pytensor_fastpath.rewriting.gradients import gradients_of
 from pytensor_fastpath.rewriting.patterns import scalar_op_of, static_bytes, unshuffled
 from pytensor_fastpath.rewriting.remarks import Fired, Outcome
 from pytensor_fastpath.rewriting.rule import AROUND_FOLDING, Context, Stage, rule
@@ -45,6 +52,43 @@ def batched_one_hot_product(node: Apply, context: Context) -> Outcome:
 def sparse_constant_product(node: Apply, context: Context) -> Outcome:
     """constant @ x -> gathers + sparse product + dense columns @ x + offsets . x"""
     return rewrite_product(node, context, as_sparse_constant)
+
+
+@rule("products", tracks=PRODUCT_OPS, stages=AROUND_FOLDING)
+def sparse_sum_product(node: Apply, context: Context) -> Outcome:
+    """(D - a * W) @ x -> D @ x - a * (W @ x), if each is sparse, one-hot or filled in by index"""
+    return rewrite_product(node, context, as_sparse_sum)
+
+
+@rule("products", tracks=[AdvancedSubtensor, AllocDiag], stages=[Stage.CANONICAL])
+def outer_product_entries(node: Apply, context: Context) -> Outcome:
+    """outer(u, v)[i, j] -> u[i] * v[j]: the gradient of the values that are filled in"""
+    if isinstance(node.op, AdvancedSubtensor):
+        reads = [(node, node.inputs[0], compat.indices_of(node))]
+    else:
+        gradients = gradients_of(node, context) if is_diagonal(node.outputs[0]) else []
+        reads = [(gradient, gradient.inputs[-1], []) for gradient in gradients]
+    for read, grid, index in reads:
+        if (result := entries_of_outer_product(grid, index)) is not None:
+            message = "only the entries that are read are computed"
+            return Fired([result], message, [grid], static_bytes(grid), replaces=read.outputs)
+    return None
+
+
+@rule("products", tracks=[Sum], stages=[Stage.CANONICAL])
+def sparse_table_sum(node: Apply, context: Context) -> Outcome:
+    """(y * log(mu) - mu).sum() -> a sum where y is not zero - a @ E @ b, if mu = E * outer(a, b)"""
+    if (result := table_sum(node, context)) is None:
+        return None
+    message = "the table is mostly zeros, whose terms add up to a matrix product"
+    return Fired([result], message, node.inputs, static_bytes(node.inputs[0]))
+
+
+@rule("products", tracks=[All], stages=[Stage.CANONICAL])
+def outer_product_signs(node: Apply, context: Context) -> Outcome:
+    """(E * outer(a, b) >= 0).all() -> the same of a few entries: PyMC's check of such a rate"""
+    result = all_nonnegative(node)
+    return None if result is None else Fired([result])
 
 
 @rule("products", tracks=[Dot], stages=[Stage.CANONICAL])
@@ -91,6 +135,10 @@ RULES = [
     one_hot_product,
     batched_one_hot_product,
     sparse_constant_product,
+    sparse_sum_product,
+    outer_product_entries,
+    sparse_table_sum,
+    outer_product_signs,
     fold_matrix,
     kronecker_rows_product,
     mutable_product,
