@@ -11,7 +11,7 @@ from pytensor.ifelse import ifelse
 from pytensor.tensor.extra_ops import to_one_hot
 
 import pytensor_fastpath as fastpath
-from tests.fuzz import extremes
+from tests.fuzz import extremes, structures
 
 FAMILIES = ("products", "cumulative", "strides", "pairwise", "joins", "loops", "gaussian")
 LENGTHS = (0, 1, 2, 3, 9, 17, 17, 33, 70, 70, 150, 170)
@@ -228,9 +228,18 @@ class Builder:
                 tril=lambda: pt.tril(inner(), -1),
                 added=lambda: inner() + self.matrix(n, m, self.pick(*self.families), 0),
             )
+        sums, risk_sets, decays, lags = (
+            partial(maker, self)
+            for maker in (
+                structures.sparse_sums,
+                structures.risk_sets,
+                structures.decays,
+                structures.lags,
+            )
+        )
         found = {
-            "products": lambda: self.pick(self.one_hot, self.design)(n, m),
-            "cumulative": lambda: self.staircase(n, m),
+            "products": lambda: self.pick(self.one_hot, self.design, sums)(n, m),
+            "cumulative": lambda: self.pick(*[self.staircase] * 2, risk_sets, decays, lags)(n, m),
             "pairwise": lambda: self.pairs(n, m),
             "joins": lambda: self.pick(pt.eq, pt.eq, pt.eq, pt.neq)(*self.key_pair(n, m)),
         }.get(family, lambda: self.floats(n, m)[:: self.pick(1, -1), :: self.pick(1, -1)])()
@@ -400,8 +409,10 @@ class Builder:
         family = self.pick(*self.families)
         self.story.append(f"| {family} {n}x{m}")
         makers = {
-            "products": [self.product] * 6 + [self.tokens],
-            "cumulative": [self.product, self.running],
+            "products": [self.product] * 8 + [self.tokens, partial(structures.count_table, self)],
+            "cumulative": [self.product] * 4
+            + [self.running] * 2
+            + [partial(structures.log_sums, self)],
             "pairwise": [self.product, self.reduction],
             "joins": [self.product, self.join],
             "loops": [self.loop],
