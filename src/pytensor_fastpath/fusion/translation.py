@@ -10,7 +10,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import ScalarType
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import ARange, Join, MakeVector
+from pytensor.tensor.basic import ARange, Eye, Join, MakeVector
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.type import DenseTensorType
@@ -26,7 +26,7 @@ from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_ours
 from pytensor_fastpath.rewriting.stabilising import specialised
 
 # What computes shapes and indices from other shapes.
-_FOLDED = (Elemwise, CAReduce, MakeVector, Join, ARange)
+_FOLDED = (Elemwise, CAReduce, MakeVector, Join, ARange, Eye)
 _LARGEST_FOLDED = 64
 UNKNOWN_LENGTH = "a length is unknown"
 
@@ -76,7 +76,7 @@ class Translator:
         args = [self.value_of(x) for x in node.inputs]
         if any(x.known is None or x.size > _LARGEST_FOLDED or x.dtype[0] == "f" for x in args):
             return None
-        if not isinstance(node.op, ARange):
+        if not isinstance(node.op, ARange | Eye):
             dispatch.translate(node, self.value_of)  # which declines what would raise
         outputs: list[list[Any]] = [[None] for _ in node.outputs]
         node.op.perform(node, [x.known for x in args], outputs)
