@@ -12,6 +12,7 @@ from tests.fuzz import programs
 from tests.helpers import like, with_gradient
 
 ROWS = np.array([2, 0, -1, 2, 59])
+MASK = np.arange(240).reshape(60, 4) % 3 == 0
 FORMULAS = {
     "broadcast": lambda x: pt.exp(x) * x[0] - x[:, :1],
     "sum": lambda x: x.sum(0) * x.mean(),
@@ -22,6 +23,7 @@ FORMULAS = {
     "gather": lambda x: x[ROWS] * x[ROWS, [0, 1, 2, 3, 0]][:, None],
     "one from each row": lambda x: x[np.arange(60), np.arange(60) % 4],
     "scatter": lambda x: x[ROWS].inc(x[:5] ** 2),
+    "mask": lambda x: x[MASK[:, 0]].sum() * x[MASK].set(x[::-1][MASK] ** 2),
     "patch": lambda x: x[3:9, 1].set(x[0, 0]),
     "join": lambda x: pt.concatenate([x, pt.exp(x[:, :2])], axis=1),
     "thin product": lambda x: x @ x[0] + (x @ x[:4])[:, 1],
@@ -99,6 +101,7 @@ REFUSED = {
     "a bound is unknown": x[:count],
     "a size or a bound is unknown": pt.alloc(x, count, 70),
     "an index is out of bounds": x[np.array([70])],
+    "by a mask": x[x > 0],
     "an empty array": pt.exp(x[:0]),
     "a large matrix product": square @ square,
     "multiplies integers": pt.dot(x.astype("int64")[None], x.astype("int64")[:, None]),
@@ -138,3 +141,10 @@ def test_blas_ignores_what_it_scales_by_zero(beta, rng):
     fn = fused([x, a, scale], outputs)
     assert not left_to_stock(fn)
     np.testing.assert_allclose(fn(y, value, beta), [expected, expected])
+
+
+def test_a_kernel_takes_over_the_check_of_a_specified_shape():
+    x = pt.vector()
+    fn = check_fused({x: np.ones(3)}, [pt.exp(pt.specify_shape(x, 3)).sum()])
+    with pytest.raises(AssertionError, match="shape"):
+        fn(np.ones(2))

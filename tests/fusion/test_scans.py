@@ -5,7 +5,7 @@ import pytest
 from pytensor.scan import until
 from pytensor.scan.op import Scan
 
-from tests.fusion.common import refusals
+from tests.fusion.common import left_to_stock, refusals
 from tests.helpers import check, like, with_gradient
 
 
@@ -73,6 +73,13 @@ def test_a_scan_and_its_gradient_become_native_loops(model, backend, rng):
     y, p = like(data := rng.normal(size=60)), like(values := rng.random(3) / 2)
     fn = check({y: data, p: values}, with_gradient(model(y, p), y, p), backend, 1e-9)
     assert not any(isinstance(n.op, Scan) for n in fn.maker.fgraph.apply_nodes)
+
+
+@pytest.mark.compiles
+def test_the_gradient_of_windows_into_a_long_series(rng):
+    y, p = like(data := rng.normal(size=5000)), like(values := rng.random(3))
+    fn = check({y: data, p: values}, with_gradient(windows(y, p), y, p), "cvm")
+    assert not left_to_stock(fn)
 
 
 y, count = pt.vector(shape=(60,)), pt.lscalar()

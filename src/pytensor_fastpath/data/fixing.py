@@ -24,12 +24,18 @@ class Fixed(NamedTuple):
 
 
 def with_fixed_data(
-    outputs: Sequence[Variable], data: Mapping[Variable, Fixed], pool: Variable
+    outputs: Sequence[Variable],
+    data: Mapping[Variable, Fixed],
+    pool: Variable,
+    shaped: Mapping[Variable, Variable] | None = None,
 ) -> list[Variable] | None:
-    """None if the graph holds no such data, or if it must stay as it is for stock to refuse it."""
+    """None if nothing changes, or if the graph must stay as it is for stock to refuse it.
+
+    `shaped` replaces inputs by ones whose types hold their shapes.
+    """
     nodes = list(toposort(outputs))
     new = {x: _stand_in(x, data[x], pool) for node in nodes for x in node.inputs if x in data}
-    if not new:
+    if not (new := {**new, **(shaped or {})}):
         return None
     for node in nodes:
         inputs = [new.get(x, x) for x in node.inputs]

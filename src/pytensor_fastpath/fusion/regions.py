@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.traversal import ancestors
+from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.fusion import limits
@@ -73,12 +74,12 @@ class Partition:
             if node in self.members and self._changes_little(node):
                 self.members.remove(node)
         for node in reversed(self.order):
-            if (
-                node in self.members
-                and node.op.view_map
-                and self.values[node.outputs[0]].size >= limits.LARGE
-            ):
-                self.members -= {node} if not self.members.issuperset(self.clients(node)) else set()
+            if self._is_large_view(node) and not self.members.issuperset(self.clients(node)):
+                self.members.remove(node)
+
+    def _is_large_view(self, node: Apply) -> bool:
+        is_view = node in self.members and node.op.view_map and not isinstance(node.op, Scan)
+        return bool(is_view) and self.values[node.outputs[0]].size >= limits.LARGE
 
     def _changes_little(self, node: Apply) -> bool:
         """Whether stock would change a few entries of a large array in place."""

@@ -59,15 +59,26 @@ def _moving_window(bounds: Sequence[Any], length: int) -> Value:
     return v.elementwise("add", v.cast(start, "int64"), v.known(np.arange(width)))
 
 
+def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
+    """A slice or a value for each axis. A constant mask stands for the places of its ones."""
+    found: list[Any] = []
+    for entry in compat.indices_of(node):
+        if isinstance(entry, slice):
+            found.append(entry)
+            continue
+        need(hasattr(getattr(entry, "type", None), "dtype"), "it is indexed by None")
+        if (index := value_of(entry)).dtype != "bool":
+            found.append(index)
+            continue
+        need(index.known is not None and index.ndim, "it is indexed by a mask")
+        need(index.shape == x.shape[len(found) : len(found) + index.ndim])
+        found += map(v.known, np.nonzero(index.known))
+    need(len(found) <= x.ndim)
+    return found
+
+
 def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
-    entries = compat.indices_of(node)
-    need(
-        len(entries) <= x.ndim
-        and all(
-            isinstance(i, slice) or hasattr(getattr(i, "type", None), "dtype") for i in entries
-        ),
-        "it is indexed by None",
-    )
+    entries = _entries(node, x, value_of)
     slices, arrays, numbers, windows = [slice(None)] * x.ndim, {}, [], 0
     for axis, entry in enumerate(entries):
         if isinstance(entry, slice):
@@ -79,7 +90,7 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
                 arrays[axis], windows = _moving_window(bounds, x.shape[axis]), windows + 1
             else:
                 slices[axis] = slice(*map(v.whole_number, bounds))
-        elif (index := v.within(value_of(entry), x.shape[axis])).known is None or index.ndim:
+        elif (index := v.within(entry, x.shape[axis])).known is None or index.ndim:
             arrays[axis] = index
         else:
             slices[axis] = slice(int(index.known), int(index.known) + 1)

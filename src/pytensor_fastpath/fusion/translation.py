@@ -13,6 +13,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ARange, Eye, Join, MakeVector
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import MakeSlice, NoneTypeT
 
@@ -40,6 +41,7 @@ class Translator:
 
     def __init__(self, values: dict[Variable, Value] | None = None) -> None:
         self.values = values or {}
+        self._declared: dict[Variable, tuple[int, ...]] = {}
 
     def value_of(self, x: Variable) -> Any:
         if x not in self.values:
@@ -58,6 +60,8 @@ class Translator:
         need(not op.destroy_map, "it works in place")
         for x in node.outputs:
             need(_is_array(x), f"it holds a {x.type}")
+        if isinstance(op, SpecifyShape) and (specified := self._specified(node)):
+            return [specified]
         if isinstance(op, _FOLDED) and (folded := self._folded(node)):
             return folded
         if type(op) is Scan:
@@ -71,6 +75,16 @@ class Translator:
             need(value.dtype == x.type.dtype and value.ndim == len(declared))
             need(all(n in (None, own) for n, own in zip(declared, value.shape, strict=True)))
         return results
+
+    def _specified(self, node: Apply) -> Value | None:
+        """A kernel checks the shapes of its inputs, so it can take over the check of one."""
+        x, declared = node.inputs[0], node.outputs[0].type.shape
+        if x in self.values or isinstance(x, Constant) or None in declared:
+            return None
+        given = (v.whole_number(self.value_of(n)) for n in node.inputs[1:])
+        need(all(n in (None, own) for n, own in zip(given, declared, strict=True)))
+        need(self._declared.setdefault(x, declared) == declared)
+        return leaf(x, declared)
 
     def _folded(self, node: Apply) -> list[Value] | None:
         args = [self.value_of(x) for x in node.inputs]

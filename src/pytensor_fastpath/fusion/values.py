@@ -186,7 +186,7 @@ def join(parts: Sequence[Value], axis: int) -> Value:
 
 def within(indices: Value, length: int) -> Value:
     """Indices as NumPy reads them. Constants are checked now, and others on every call."""
-    need(indices.dtype[0] in "iu" and indices.size, "it is indexed by a mask")
+    need(indices.size, "it holds an empty array")
     if (data := indices.known) is None:
         return Value("checked", (indices,), indices.shape, "int64", length)
     need(-length <= int(data.min()) and int(data.max()) < length, "an index is out of bounds")

@@ -14,6 +14,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.data import packing
 from pytensor_fastpath.data.fixing import with_fixed_data
 from pytensor_fastpath.hosts.runs import Run, current, is_pymcs
+from pytensor_fastpath.hosts.shapes import with_shapes
 from pytensor_fastpath.rewriting.passes import rewrites_data
 
 # By a function's graph: how to compile it again, in a run or with other data.
@@ -21,17 +22,22 @@ _recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()
 
 
 def _fixed_graph(
-    run: Run, outputs: Any, updates: Mapping[Variable, Variable]
-) -> tuple[Any, dict[Variable, Variable]] | None:
+    run: Run, inputs: Any, outputs: Any, updates: Mapping[Variable, Variable]
+) -> tuple[list[Any], Any, dict[Variable, Variable]] | None:
     is_list = isinstance(outputs, list | tuple)
     graph = [*(outputs if is_list else [outputs]), *updates.values()]
     if not all(isinstance(x, Variable) for x in graph):
         return None
     data = {x: fixed for x, fixed in run.data.items() if x not in updates}
-    if (new := with_fixed_data(graph, data, packing.new_pool(len(run.compiled)))) is None:
+    shaped = with_shapes(graph, inputs, run.shapes)
+    if (new := with_fixed_data(graph, data, packing.new_pool(len(run.compiled)), shaped)) is None:
         return None
     count = len(graph) - len(updates)
-    return new[:count] if is_list else new[0], dict(zip(updates, new[count:], strict=True))
+    return (
+        [shaped.get(x, x) for x in inputs],
+        new[:count] if is_list else new[0],
+        dict(zip(updates, new[count:], strict=True)),
+    )
 
 
 def compile_in_run(
@@ -45,8 +51,8 @@ def compile_in_run(
     run, updates = current(), dict(options.get("updates") or {})
     # A function of nothing, as in `pm.draw`, is called too seldom to gain.
     gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
-    if run and run.data and gains and (fixed := _fixed_graph(run, outputs, updates)):
-        function = original(inputs, fixed[0], random_seed, mode, **options | {"updates": fixed[1]})
+    if run and gains and (fixed := _fixed_graph(run, inputs, outputs, updates)):
+        function = original(*fixed[:2], random_seed, mode, **options | {"updates": fixed[2]})
         run.compiled.append(function)
     else:
         function = original(inputs, outputs, random_seed, mode, **options)

@@ -26,9 +26,11 @@ from pytensor_fastpath.hosts.runs import (
     data_for_a_run,
     is_called_by_user_code,
     running,
+    shapes_for_a_run,
     step_methods,
     takes_user_callbacks,
 )
+from pytensor_fastpath.hosts.shapes import noting_length
 
 
 def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -36,10 +38,12 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
         model = sys.modules["pymc"].modelcontext(arguments.get("model"))
         data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
+        shapes = shapes_for_a_run(model, data)
     except (TypeError, AttributeError):
-        data, arguments = {}, {}  # a faulty call, which PyMC reports in its own words
+        data, shapes, arguments = {}, {}, {}  # a faulty call, which PyMC reports in its own words
     worth_it = not all(fixed.is_length for fixed in data.values())
-    with running(data), recompiled(step_methods(arguments.get("step")) if worth_it else []):
+    steps = step_methods(arguments.get("step")) if worth_it else []
+    with running(data, shapes), recompiled(steps):
         return original(*args, **kwargs)
 
 
@@ -94,6 +98,7 @@ def install() -> None:
     """Where each is defined: with `autoload`, the package itself is still half imported."""
     for module, name, hook in (
         ("pymc.pytensorf", "compile", _compile),
+        ("pymc.pytensorf", "join_nonshared_inputs", noting_length),
         ("pymc.sampling.mcmc", "sample", _one_run),
         ("pymc.smc.sampling", "sample_smc", _one_run),
         ("pymc.tuning.starting", "find_MAP", _one_run),

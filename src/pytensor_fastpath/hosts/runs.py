@@ -17,6 +17,7 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.data.fixing import Fixed
+from pytensor_fastpath.hosts.shapes import Shapes, open_shapes
 
 # Each new shape is a new native compile. After this many, small data is left as it is.
 _MOST_SHAPES, _SMALL_DATA = 3, 100_000
@@ -28,6 +29,7 @@ _shapes_seen: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 @dataclass
 class Run:
     data: dict[Variable, Fixed]
+    shapes: Shapes = field(default_factory=dict)  # of the parameters
     compiled: list[Any] = field(default_factory=list)  # the functions that hold this data
     opener: CodeType | None = None  # of the function that began the run
 
@@ -40,8 +42,8 @@ def current() -> Run | None:
 
 
 @contextmanager
-def running(data: dict[Variable, Fixed]) -> Iterator[Run]:
-    token = _run.set(run := Run(data, opener=sys._getframe(2).f_code))
+def running(data: dict[Variable, Fixed], shapes: Shapes | None = None) -> Iterator[Run]:
+    token = _run.set(run := Run(data, shapes or {}, opener=sys._getframe(2).f_code))
     try:
         yield run
     finally:
@@ -72,9 +74,13 @@ def shapes_of(data: dict[Variable, Fixed]) -> tuple[Any, ...]:
     return tuple(int(value) if is_length else value.shape for value, is_length in data.values())
 
 
+def _keeps_functions(model: Any) -> bool:
+    """PyMC's frozen model keeps its compiled functions for later runs, and for later data."""
+    return type(model).__name__ == "FrozenModel"
+
+
 def data_for_a_run(model: Any, is_trial: bool = False) -> dict[Variable, Fixed]:
-    # PyMC's frozen model keeps its compiled functions for later runs, and for later data.
-    if not switch.is_enabled() or type(model).__name__ == "FrozenModel":
+    if not switch.is_enabled() or _keeps_functions(model):
         return {}
     data, seen = fixable_data(model), _shapes_seen.setdefault(model, set())
     shapes = shapes_of(data)
@@ -82,6 +88,12 @@ def data_for_a_run(model: Any, is_trial: bool = False) -> dict[Variable, Fixed]:
     if is_welcome and not is_trial:
         seen.add(shapes)
     return data if is_welcome or sum(x.value.size for x in data.values()) > _SMALL_DATA else {}
+
+
+def shapes_for_a_run(model: Any, data: dict[Variable, Fixed]) -> Shapes:
+    """None where a model's data is left open, which spares a compile for each new shape."""
+    is_fixed = data or not (fixable_data(model) or _keeps_functions(model))
+    return open_shapes(model) if is_fixed and switch.is_enabled() else {}
 
 
 def is_pymcs(x: Any) -> bool:

@@ -30,7 +30,7 @@ from pytensor_fastpath.loopir.statements import Error, Result, argument
 # A longer chain of arrays goes through memory, which keeps Python's stack shallow.
 _DEEPEST = 60
 ZERO = constant(0)
-WRONG_SHAPE = Error(ValueError, "an input's shape differs from the one that its type declares")
+WRONG_SHAPE = Error(AssertionError, "an array's shape differs from the one that was specified")
 
 
 class Array:

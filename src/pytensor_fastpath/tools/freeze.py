@@ -9,9 +9,11 @@ from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.hosts.runs import fixable_data
+from pytensor_fastpath.hosts.shapes import open_shapes
 from pytensor_fastpath.rewriting import remarks
 from pytensor_fastpath.tools.explain import explain
 from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
@@ -47,7 +49,15 @@ def freeze(model: Any, mode: Mode | str | None = None, *, everything: bool = Fal
     kinds = {"data": [x.name for x in data], "dimensions": dims}
     said = [f"the {kind} {', '.join(map(repr, names))}" for kind, names in kinds.items() if names]
     _log.info(f"fastpath froze {' and '.join(said) or 'nothing'}")
-    return _frozen(model, data, dims)
+    copy = _frozen(model, data, dims)
+    if everything and not any(map(_is_settable, ancestors(copy.free_RVs))):
+        for value, shape in open_shapes(copy).items():  # new, and in no graph as yet
+            value.type = value.type.clone(shape=shape)
+    return copy
+
+
+def _is_settable(x: Variable) -> bool:
+    return isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)
 
 
 def _unlocking_data(model: Any, mode: Mode | str | None) -> list[Any]:

@@ -16,7 +16,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath.hosts.runs import data_for_a_run, running
+from pytensor_fastpath.hosts.runs import data_for_a_run, running, shapes_for_a_run
 from pytensor_fastpath.rewriting.origins import joined_from
 from pytensor_fastpath.rewriting.patterns import is_ours, op_name
 
@@ -105,7 +105,8 @@ def rewritten_for_sampling(model: Any, mode: Mode, term: Variable | None = None)
         with joined_from({x.name: point[x.name].size for x in continuous}):
             ValueGradFunction([logp], continuous, others, compute_grads=bool(continuous), **options)
 
-    with model, running(data_for_a_run(model, is_trial=True)):
+    data = data_for_a_run(model, is_trial=True)
+    with model, running(data, shapes_for_a_run(model, data)):
         with suppress(NotImplementedError, NullTypeGradError):
             return rewritten(
                 partial(compile_function, continuous=model.continuous_value_vars), mode
