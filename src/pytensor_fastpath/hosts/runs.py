@@ -121,7 +121,7 @@ def takes_user_callbacks(arguments: dict[str, Any], model: Any) -> bool:
     if not isinstance(arguments.get("method", ""), str):
         return True
     given = [*step_methods(arguments.get("step")), arguments.get("kernel"), arguments.get("trace")]
-    registered = (method for method in pymc.STEP_METHODS if not is_pymcs(method))
+    registered = (method for method in pymc.step_methods.STEP_METHODS if not is_pymcs(method))
     return any(x is not None and not is_pymcs(x) for x in given) or any(
         method._competence(rv, True) != [0] for method in registered for rv in model.free_RVs
     )
