@@ -30,7 +30,7 @@ class Partition:
         self._leave_to_stock()
 
     def _translate(self) -> None:
-        translator = Translator()
+        translator = Translator({}, self.fgraph.clients)
         branches = [
             x for node in self.order if isinstance(node.op, compat.IfElse) for x in node.inputs[1:]
         ]

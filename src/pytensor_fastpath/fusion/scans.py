@@ -1,14 +1,17 @@
 """A scan as a loop that carries each tap of each state as a value of its own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.subtensor import Subtensor
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.fusion import limits
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.values import Value, need
+from pytensor_fastpath.rewriting.patterns import scalar_value
 
 
 class _Loop:
@@ -42,12 +45,23 @@ def _summands(x: Value) -> list[Value]:
     return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
 
 
+def _reads_last(client: Apply) -> bool:
+    """For C, stock keeps a row to spare in a buffer, which nothing reads."""
+    if not isinstance(client.op, Subtensor):
+        return False
+    first = next(iter(compat.indices_of(client)), None)
+    return isinstance(first, Variable) and scalar_value(first) == -1
+
+
 def _taken(values: Iterator[Value], count: int) -> list[Value]:
     return list(islice(values, count))
 
 
 def translate(
-    node: Apply, args: Sequence[Value], body: Callable[[Any, Sequence[Value]], list[Value]]
+    node: Apply,
+    args: Sequence[Value],
+    body: Callable[[Any, Sequence[Value]], list[Value]],
+    clients: Mapping[Variable, Sequence[tuple[Apply, int]]],
 ) -> list[Value]:
     info = node.op.info
     need(not info.as_while, "it ends on a condition")
@@ -88,7 +102,11 @@ def translate(
     # A state that only adds terms up need not be carried, however large it is.
     sums = {}
     for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):
-        if n >= info.n_mit_mot and len(window) == 1 and buffer.shape[0] == 1:
+        readers = clients.get(node.outputs[n])
+        is_last = buffer.shape[0] == 1 or (
+            buffer.shape[0] == 2 and readers is not None and all(_reads_last(x) for x, _ in readers)
+        )
+        if n >= info.n_mit_mot and len(window) == 1 and is_last:
             sums[window[0]] = after[-1]
     sums |= {state: loop.updates[state] for state in untraced}
     collected = [
@@ -122,6 +140,8 @@ def translate(
             need(length == count + depth, "it stops before the end of a gradient")
         elif length == depth:
             parts = lasts
+        elif window[0] in sums:
+            parts = [v.broadcast(lasts[0], buffer.shape)]
         else:  # a shorter buffer keeps the latest entries, and a longer one ends in zeros
             initial = v.take(buffer, slice(min(max(count + depth - length, 0), depth), depth))
             unused = v.zeros((max(length - count - depth, 0), *buffer.shape[1:]), buffer.dtype)

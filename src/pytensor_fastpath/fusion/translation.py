@@ -39,8 +39,8 @@ def _is_array(x: Variable) -> bool:
 class Translator:
     """Gives each variable that it can a value. That of a node's operand is a leaf, unless known."""
 
-    def __init__(self, values: dict[Variable, Value] | None = None) -> None:
-        self.values = values or {}
+    def __init__(self, values: dict[Variable, Value], clients: Any = None) -> None:
+        self.values, self.clients = values, clients or {}
         self._declared: dict[Variable, tuple[int, ...]] = {}
 
     def value_of(self, x: Variable) -> Any:
@@ -65,7 +65,9 @@ class Translator:
         if isinstance(op, _FOLDED) and (folded := self._folded(node)):
             return folded
         if type(op) is Scan:
-            results = scans.translate(node, [*map(self.value_of, node.inputs)], _inlined)
+            results = scans.translate(
+                node, [*map(self.value_of, node.inputs)], _inlined, self.clients
+            )
         elif isinstance(op, OpFromGraph) and not is_ours(op):
             results = _inlined(op, [*map(self.value_of, node.inputs)])
         else:
