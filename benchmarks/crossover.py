@@ -207,6 +207,11 @@ def by_group(name, rows):
     return graph(lambda a: (function(a[group]) * x).max(), 1 + normal(20) ** 2)
 
 
+def many_counts(rows):
+    x, y = normal(rows), labels(rows, rows // 2)
+    return graph(lambda a: pt.sin(pt.gammaln(y + a[0]) * x).sum(), np.ones(1), gradient=True)
+
+
 unknown = partial(partial, static=False)
 with_gradient = partial(partial, gradient=True)
 
@@ -313,6 +318,7 @@ CROSSOVERS = {
     "likelihoods.MAX_COLUMNS": (ALL, least_squares, [(2000, 128), (2000, 512)]),
     "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
     "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
+    "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),

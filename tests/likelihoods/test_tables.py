@@ -46,6 +46,13 @@ def test_stock_stabilises_first():
     assert np.isfinite(fn(A + 1000)).all()
 
 
+@pytest.mark.parametrize("values", [2**16, 2**18])
+def test_a_table_must_fit_the_cache(values):
+    repeated = np.arange(4 * values) % values
+    fn = checked(lambda a: pt.gammaln(repeated + a[0]), A, gradient=False)
+    assert bool(fired(fn)) == (values == 2**16)
+
+
 DECLINED = {
     "distinct values": lambda a: pt.gammaln(X**2 + a[0]),
     "few rows": lambda a: pt.gammaln(COUNT[:100] + a[0]),

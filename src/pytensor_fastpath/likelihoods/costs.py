@@ -12,6 +12,8 @@ MAX_COLUMNS = 256
 MAX_FACTORISED = 2**32
 # Reading an entry from a table, in units of one vector `exp`.
 LOOKUP = 1.25
+# Larger tables leave the cache, and then a vector loop computes a term sooner than it reads one.
+MAX_TABLE_ENTRIES = 2**17
 
 _CHEAP = (
     *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Sign, ps.Maximum, ps.Minimum, ps.Clip),

@@ -109,5 +109,7 @@ def _gain(roots: list[Step], rows: Rows, share: float, fgraph: FunctionGraph) ->
     """The work that a row is spared, if the table has that share of the rows."""
     steps = rows.needed_by(roots)
     lookups = sum(len(step.node.outputs) * step.width for step in roots if not step.reduction)
+    if lookups * share * rows.length > costs.MAX_TABLE_ENTRIES:
+        return 0
     saved = sum(step.work for step in unneeded(steps, roots, fgraph))
     return saved - costs.LOOKUP * lookups - costs.SAVING * share * sum(step.work for step in steps)
