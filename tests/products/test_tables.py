@@ -61,6 +61,14 @@ def test_backends(backend, rng):
     compare("outer", rng.random(N), rng.random(K), backend)
 
 
+def test_the_gradient_of_a_function_of_the_sum(rng):
+    a, b = pt.vector(shape=(N,)), pt.vector(shape=(K,))
+    rate = RATES["a floor"](a, b)
+    total = (pt.where(COUNTS > 0, COUNTS * pt.log(rate), 0) - rate).sum()
+    fn = check({a: rng.random(N), b: rng.random(K)}, pt.grad(total**2, [a, b]))
+    assert not builds_a_table(fn)
+
+
 def test_a_rate_of_zero_adds_nothing(rng):
     is_kept = np.arange(N) % 3 > 0
     a, b = rng.random(N) * is_kept, rng.random(K)

@@ -44,14 +44,13 @@ def _is_table(x: Variable) -> bool:
     return x.ndim == 2 and is_matrix(x) and None not in shape and prod(shape) >= costs.MIN_TABLE
 
 
-def _constants_of(formula: Variable) -> list[Constant] | None:
-    """The matrices in an elementwise formula, if all are constant."""
+def _leaves(formula: Variable) -> list[Variable]:
+    """The matrices, vectors and scalars that an elementwise formula of a matrix reads."""
 
     def operands(x: Variable) -> list[Variable] | None:
         return x.owner.inputs if is_matrix(x) and isinstance(op_of(x), Elemwise) else None
 
-    leaves = [x for x in walk([formula], operands) if is_matrix(x) and operands(x) is None]
-    return leaves if all(isinstance(x, Constant) for x in leaves) else None
+    return [x for x in walk([formula], operands) if operands(x) is None]
 
 
 def _exceptions(values: Array) -> tuple[Array, Array] | None:
@@ -165,7 +164,9 @@ def _checked_sum(x: Variable, axis: int | None, dtype: str, context: Context) ->
 
 
 def _split_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> Variable | None:
-    if x.owner is None or not (constants := _constants_of(x)):
+    leaves = _leaves(x)
+    constants = list(filter(is_matrix, leaves))
+    if x.owner is None or not all(isinstance(c, Constant) for c in constants):
         return None
     sparse = {c: found for c in constants if (found := context.analysed(_exceptions, c.data))}
     if not sparse:
@@ -173,7 +174,8 @@ def _split_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> V
     is_listed = np.logical_or.reduce([differs for _, differs in sparse.values()])
     if not 0 < is_listed.mean() <= costs.TABLE_SHARE:
         return None
-    [elsewhere] = rebound([x], {c: pt.constant(usual) for c, (usual, _) in sparse.items()})
+    # A vector may come from the same counts, as in a gradient, and must stay as it is.
+    [elsewhere] = rebound([x], {y: pt.constant(sparse[y][0]) if y in sparse else y for y in leaves})
     terms = [_as_separable(t, x.type.shape, dtype) for t in terms_of(elsewhere)]
     if not all(terms):
         return None
