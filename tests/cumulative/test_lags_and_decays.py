@@ -127,6 +127,21 @@ def test_an_infinite_time_has_no_influence():
     check({t: times}, [pt.where(t[:, None] > t, pt.exp(-0.5 * (t[:, None] - t)), 0).sum(1)])
 
 
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda r, w: pt.where(GAP > 0, pt.exp(-r * GAP), 0),
+        lambda r, w: pt.where(LAG > 0, 1 / (1 + r * LAG**2), 0),
+        lambda r, w: pt.where((LAG > 0) & (LAG < 9), r * w[LAG.clip(0, 8)], 0),
+    ],
+)
+def test_an_infinite_slope_at_an_empty_row_is_masked(matrix, any_backend, rng):
+    r, w, x = pt.dscalar(), pt.vector(shape=(9,)), pt.vector(shape=(N,))
+    gradients = pt.grad(pt.sqrt(matrix(r, w) @ x).sum(), [r, w], disconnected_inputs="ignore")
+    fn = check({r: 0.7, w: rng.random(9), x: rng.random(N)}, gradients, any_backend)
+    assert largest_array(fn) < 10 * N
+
+
 def test_single_precision(rng):
     r, x = pt.fscalar(), pt.fvector(shape=(N,))
     gaps = np.abs(LAG).astype("float32")

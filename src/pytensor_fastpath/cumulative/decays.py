@@ -49,6 +49,7 @@ class Decay(Operand):
     """Along chains whose sums decay. In the gradient of a rate, each entry has a `weight` too."""
 
     chains: Chains
+    decays: Variable  # of the sum, from the place before to each place
     remaining: Variable  # of the sum, by the time of each row
     weight: Elapsed | None
 
@@ -61,7 +62,7 @@ class Decay(Operand):
         return self.chains.stored_bytes
 
     def times(self, x: Variable, axis: int) -> Variable:
-        chains, run = self.chains, Recurrence(axis)
+        chains, run = replace(self.chains, decays=self.decays), Recurrence(axis)
 
         def spread(vector: Variable) -> Variable:
             return along(vector.astype(x.dtype), axis, x.ndim)
@@ -78,6 +79,10 @@ class Decay(Operand):
         shape = shape_of(x)
         columns = pt.zeros((*shape[:axis], self.chains.width, *shape[axis + 1 :]), x.dtype)
         return pt.grad(None, columns, known_grads={self.times(columns, axis): x})
+
+    def occupied(self, axis: int) -> Variable:
+        rows = self.chains.targets >= 0
+        return self.chains.transposed_times(rows.astype("int64"), 0) > 0 if axis else rows
 
 
 def _as_curve(x: Variable) -> tuple[Variable, Curve] | None:
@@ -194,4 +199,4 @@ def as_decay(term: Term, matrix: Variable, use: Use) -> Operand | Declined | Non
         return found
     chains, elapsed, weight = found
     decays = pt.switch(chains.decays, curve(elapsed.gaps), 0)
-    return Decay(replace(chains, decays=decays), curve(elapsed.offsets), weight)
+    return Decay(chains, decays, curve(elapsed.offsets), weight)

@@ -19,7 +19,7 @@ from pytensor_fastpath.cumulative.ops import Convolution, diagonal_sums, flipped
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.terms import Term, is_matrix, terms_of
-from pytensor_fastpath.linear.termwise import without_thin_product
+from pytensor_fastpath.linear.termwise import without_empty_rows, without_thin_product
 from pytensor_fastpath.rewriting.patterns import (
     scalar_value,
     squeezed,
@@ -59,6 +59,13 @@ class Toeplitz(Operand):
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         first = 1 - self.first - self.weights.type.shape[0]
         return Toeplitz(flipped(self.weights), first, self.shape[::-1]).times(x, axis)
+
+    def occupied(self, axis: int) -> Variable | None:
+        lags = self.first, self.first + self.weights.type.shape[0] - 1
+        least, most = (-lags[1], -lags[0]) if axis else lags
+        places = np.arange(self.shape[axis])
+        found = (least <= places) & (places < most + self.shape[1 - axis])
+        return None if found.all() else pt.constant(found)
 
 
 def _diagonals(values: Array) -> Array | None:
@@ -227,5 +234,8 @@ class Lags:
             term.along(axis).times(pt.specify_shape(x, (..., shape[axis])).astype(matrix.dtype))
             for axis, x in enumerate(sides)
         )
-        sums = diagonal_sums(u, v, first=kept.start + 1 - shape[1], count=kept.stop - kept.start)
+        first, count = kept.start + 1 - shape[1], kept.stop - kept.start
+        band = Toeplitz(pt.ones((count,)), first, shape)
+        u, v = without_empty_rows(band, u, u.ndim - 1), without_empty_rows(band.T, v, v.ndim - 1)
+        sums = diagonal_sums(u, v, first=first, count=count)
         return (by_lag.map(lambda x: x[kept] if x.ndim else x) * term.along()).times(sums), kept

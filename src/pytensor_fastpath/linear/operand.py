@@ -39,6 +39,10 @@ class Operand(ABC):
         """The product with a vector of ones, which some operands need not read."""
         return self.times(ones, 0)
 
+    def occupied(self, axis: int) -> Variable | None:
+        """Whether each row (axis 0) or column has an entry, if some are known to have none."""
+        return None
+
     @property
     def T(self) -> "Operand":
         return Transposed(self)
@@ -76,6 +80,9 @@ class Transposed(Operand):
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         return self.base.times(x, axis)
+
+    def occupied(self, axis: int) -> Variable | None:
+        return self.base.occupied(1 - axis)
 
     @property
     def T(self) -> Operand:

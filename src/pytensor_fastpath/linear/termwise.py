@@ -40,10 +40,21 @@ class Weighted(Operand):
         rows, columns = (
             term.map(lambda y: along(y, axis, x.ndim)) for term in (self.rows, self.columns)
         )
-        return (rows * self.scale).times(self.base.times(columns.times(x), axis))
+        result = (rows * self.scale).times(self.base.times(columns.times(x), axis))
+        return without_empty_rows(self, result, axis) if rows.variables else result
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         return Weighted(self.base.T, self.columns, self.rows, self.scale).times(x, axis)
+
+    def occupied(self, axis: int) -> Variable | None:
+        return self.base.occupied(axis)
+
+
+def without_empty_rows(operand: Operand, x: Variable, axis: int) -> Variable:
+    """A `where` hides even an infinite factor of a row in which it selects nothing."""
+    if (occupied := operand.occupied(0)) is None:
+        return x
+    return pt.switch(along(occupied, axis, x.ndim), x, pt.zeros((), x.dtype))
 
 
 def weighted(base: Operand, term: Term) -> Weighted:
@@ -104,7 +115,8 @@ def _rewrite_sum(
         operand = weighted(found, term) if axis else weighted(found, term).T
         if thin:
             kept, added = (side.astype(out.dtype) for side in (thin if axis else thin[::-1]))
-            sums.append((kept * operand.times(added, 0)).sum(1, dtype=out.dtype))
+            by_row = (kept * operand.times(added, 0)).sum(1, dtype=out.dtype)
+            sums.append(without_empty_rows(operand, by_row, 0))
         else:
             sums.append(operand.times(pt.ones((shape_of(matrix)[axis],), out.dtype), 0))
     if not sums:
