@@ -115,23 +115,20 @@ def _has_unmasked_entry(tile: Tile) -> Expr:
 
 @contextmanager
 def _groups_of_rows(tile: Tile) -> Iterator[list[dict[Expr, Expr]]]:
-    if tile.group >= HEIGHT:
+    if tile.sums_in_registers >= HEIGHT:
         yield [tile.row(r) for r in range(HEIGHT)]
     else:
-        with tile.code.loop("group", 0, ROWS, tile.group) as first:
-            yield [tile.row(first + r) for r in range(tile.group)]
+        with tile.code.loop("group", 0, ROWS, tile.sums_in_registers) as first:
+            yield [tile.row(first + r) for r in range(tile.sums_in_registers)]
 
 
 def _reduce_inner(tile: Tile, reduction: Expr, into: Buffer) -> None:
     code, lanes, (op, _, length) = tile.code, tile.lanes, reduction.payload
     [value] = table.inlined(tile.staged(reduction.args))
     write, start = Write(into, tile.place, value), identity(op, value.dtype)
-    with (
-        code.loop("low", 0, maximum(length, 1), CHUNK) as low,
-        code.loop(C, 0, COUNT, lanes),
-        _groups_of_rows(tile) as rows,
-    ):
-        totals = {write.at(row): code.variable("total", start, lanes) for row in rows}
+
+    def chunk(low: Expr, places: Sequence[dict[Expr, Expr]]) -> None:
+        totals = {write.at(place): code.variable("total", start, lanes) for place in places}
         with hoisting_loop(code, INNER, low, minimum(low + CHUNK, length)):
             for own, total in totals.items():
                 code.assign(total, accumulated(op, total, own.value))
@@ -140,6 +137,16 @@ def _reduce_inner(tile: Tile, reduction: Expr, into: Buffer) -> None:
                 code.assign(total, apply(op, total, load(into, own.offset, lanes)))
         for own, total in totals.items():
             code.store(into, own.offset, total)
+
+    # Two vectors of columns share each load of a row, if the registers can hold all their sums.
+    takes_pairs = tile.sums_in_registers >= 2 * HEIGHT
+    paired = COUNT - COUNT % (2 * lanes) if takes_pairs else constant(0)
+    with code.loop("low", 0, maximum(length, 1), CHUNK) as low:
+        if takes_pairs:
+            with code.loop(C, 0, paired, 2 * lanes), _groups_of_rows(tile) as rows:
+                chunk(low, [row | {C: C + n} for row in rows for n in (0, lanes)])
+        with code.loop(C, paired, COUNT, lanes), _groups_of_rows(tile) as rows:
+            chunk(low, rows)
 
 
 def _staged(tile: Tile, writes: Sequence[Write], is_hot: bool = True) -> list[Write]:

@@ -48,7 +48,7 @@ class Tile:
         self, code: Builder, nest: Nest, machine: Machine, lanes: int, pitch: Expr
     ) -> None:
         self.code, self.nest, self.lanes, self.pitch = code, nest, lanes, pitch
-        self.group = machine.registers // 4  # the rows whose sums are in registers at once
+        self.sums_in_registers = machine.registers * machine.register_bytes // machine.lanes(1) // 2
         self.setup = Builder()
         self.tiles: dict[Expr, Buffer] = {}  # the values that an earlier stage has left
         self.panels: dict[Expr, Buffer] = {}  # the operands that all rows share
