@@ -257,7 +257,7 @@ CROSSOVERS = {
     "pairwise.MIN_TILED_PAIRS": (
         NATIVE,
         partial(gaps, pt.exp),
-        [(128, 128), (724, 724), (1400, 1400), (2800, 2800)],
+        [(128, 128), (724, 724), (2800, 2800)],
     ),
     "pairwise.MIN_TANH": (NATIVE, lambda n: graph(pt.tanh, normal(n, n)), [(128,), (512,)]),
     "pairwise.UNROLLED_FEATURES": (

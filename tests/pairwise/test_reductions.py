@@ -314,6 +314,7 @@ def test_errors_survive(any_backend):
         (pt.sqr, (2000, 2000), "fuse_pairs"),
         (pt.exp, (100, 100), "fuse_loops"),
         (pt.exp, (500, 500), "fuse_pairs"),
+        (lambda gap: pt.where(gap > 0, pt.tanh(gap), 0), (100, 100), "fuse_pairs"),
         (pt.exp, (10**5, 3), "fuse_loops"),
     ],
 )

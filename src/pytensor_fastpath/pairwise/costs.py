@@ -15,7 +15,8 @@ FEWEST_PAIRS = 32
 # Without features, stock's own fusion is as fast below these: on JAX for any formula, and on Numba
 # for one that gains nothing from vectors.
 MIN_JAX_PAIRS, MIN_NUMBA_PAIRS = 5000, 2**20
-# Without features, fewer pairs than this are left to the kernel that fuses the rest of the graph.
+# Without features or a mask, fewer pairs are left to the kernel that fuses the rest of the graph.
+# It stores what a second pass would compute again, which gains only while that is in the cache.
 MIN_TILED_PAIRS = 2**17
 # From this size, the `tanh` of any matrix is taken with vectors.
 MIN_TANH = 2**16

@@ -177,6 +177,12 @@ class Region:
         reads = any(term.op is Kind.LEAF and term.axes == PAIR for term in self.terms)
         return reads or any(live_out.is_stored for live_out in self.live_outs)
 
+    @property
+    def skips_pairs(self) -> bool:
+        """Whether all results are masked, and by no stored matrix."""
+        roots = [live_out.formula.term for live_out in self.live_outs]
+        return not self.touches_matrices and all(map(algebra.guards(roots).get, roots))
+
     def replacements(self, is_native: bool) -> dict[Variable, Variable]:
         """The new variables, late ones first: the others' replacements must reach into them."""
         keeps_small = is_native and self.touches_matrices

@@ -207,7 +207,8 @@ def _suits_flat_loops(region: Region) -> bool:
     rows, columns = (_known_size(region, axis) for axis in "ij")
     if max(rows, columns) >= costs.HUGE or any(f.runs is not None for f in region.formulas):
         return False
-    return rows * columns < costs.MIN_TILED_PAIRS or min(rows, columns) <= SHORT
+    is_few = rows * columns < costs.MIN_TILED_PAIRS
+    return (is_few and not region.skips_pairs) or min(rows, columns) <= SHORT
 
 
 def _gains(region: Region, context: Context) -> bool | Declined:
