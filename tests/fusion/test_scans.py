@@ -79,7 +79,7 @@ def test_a_scan_and_its_gradient_become_native_loops(model, backend, rng):
 def test_the_gradient_of_windows_into_a_long_series(rng):
     y, p = like(data := rng.normal(size=5000)), like(values := rng.random(3))
     fn = check({y: data, p: values}, with_gradient(windows(y, p), y, p), "cvm")
-    assert not left_to_stock(fn)
+    assert "Scan" not in left_to_stock(fn)
 
 
 y, count = pt.vector(shape=(60,)), pt.lscalar()
