@@ -148,3 +148,14 @@ def test_a_kernel_takes_over_the_check_of_a_specified_shape():
     fn = check_fused({x: np.ones(3)}, [pt.exp(pt.specify_shape(x, 3)).sum()])
     with pytest.raises(AssertionError, match="shape"):
         fn(np.ones(2))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 7, 8, 11])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_rows_of_any_width_are_gathered_and_scattered(width, dtype, rng):
+    a, labels = (
+        like(value := rng.normal(size=(61, width)).astype(dtype)),
+        rng.integers(61, size=203),
+    )
+    products = (a[labels] * a[labels[::-1]]).sum(1)
+    check_fused({a: value}, [*with_gradient(products, a), a[labels].set(a[labels[::-1]])], 1e-4)

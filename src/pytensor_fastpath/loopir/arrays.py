@@ -55,6 +55,7 @@ class Array:
         self.is_view, self.is_zeroed = is_view, is_zeroed
         self.depth: int = 1 + max((x.depth for x in sources), default=0)
         self.write = write or (lambda window: [stores(window, self)])
+        self.is_indexed_by_rows = False  # and thus best kept in C order
         self._entry = entry
         self._entries: dict[Index, Expr] = {}
         self._stored: dict[Shape, Array] = {}  # by their strides
@@ -77,7 +78,7 @@ class Array:
 
     def stored(self, is_c_order: bool = False) -> "Array":
         buffer = Buffer("t", self.dtype, self.size)
-        window = Window.of(buffer, self.shape, is_c_order)
+        window = Window.of(buffer, self.shape, is_c_order or self.is_indexed_by_rows)
         if not self._stored or (is_c_order and window.strides not in self._stored):
             self.store_in(window)
         return self._stored.get(window.strides) or next(iter(self._stored.values()))

@@ -205,6 +205,7 @@ def gathered(x: Array, indices: Sequence[Array]) -> Array:
     rank, rows = len(indices[0].shape), _counts_rows(indices, x)
     shape = indices[0].shape + x.shape[len(indices) :]
     chooses = len(indices) == 2 and rows is not None and 1 - rows in unrolled_axes(x.shape)
+    x.is_indexed_by_rows |= len(indices) < len(x.shape) and prod(indices[0].shape) > x.shape[0]
     source = x if chooses else x.reused()
 
     def entry(index: Index) -> Expr:
@@ -261,6 +262,7 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
     sums = in_memory(
         sources, base.shape, wide, lambda window: [stores(window, terms, place, op)], True
     )
+    sums.is_indexed_by_rows = len(indices) < len(base.shape)
     if wide == base.dtype and is_zeros(base):
         return sums
     return elementwise(

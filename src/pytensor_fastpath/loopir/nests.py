@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from pytensor_fastpath.loopir import interleaving
 from pytensor_fastpath.loopir.expressions import (
     TRUE,
     Buffer,
@@ -241,19 +242,32 @@ class _Nest:
     def _in_lanes(self, x: Expr, places: Sequence[Expr]) -> list[Expr]:
         return [substituted([x], {self.inner: place})[0] for place in places]
 
+    def _gathered(self, loads: Sequence[Expr], places: Sequence[Expr]) -> dict[Expr, Expr]:
+        new: dict[Expr, Expr] = {}
+        accesses = [(x.payload[0] if x.is_float else x, x.args[0], x) for x in loads]
+        for run in interleaving.runs(accesses, self.lanes):
+            buffer, offsets = run[0].payload[0], self._in_lanes(run[0].args[0], places)
+            rows = [load(buffer, offset, len(run)) for offset in offsets]
+            new.update(
+                zip(run, interleaving.columns(rows) if run[1:] else [pack(rows)], strict=True)
+            )
+        return new
+
     def _vectorised(self, roots: Sequence[Expr], places: Sequence[Expr], count: int) -> list[Expr]:
-        lanes, new = self.lanes, {}
-        for x in _operations(roots, self.inner):
-            step = step_of(x.args[0], self.inner) if x.op is Op.LOAD and count == lanes else None
+        lanes, operations = self.lanes, _operations(roots, self.inner)
+        loads = [x for x in operations if x.op is Op.LOAD]
+        steps = {x: step_of(x.args[0], self.inner) if count == lanes else None for x in loads}
+        new = self._gathered([x for x in loads if steps[x] not in (1, -1)], places)
+        for x in operations:
+            if x in new:
+                continue
             if x is self.inner:
                 is_regular = places[0].value is None
                 new[x] = places[0] + lane_numbers(lanes) if is_regular else pack(places)
-            elif step in (1, -1):
+            elif step := steps.get(x):
                 [lowest] = self._in_lanes(x.args[0], [places[0 if step == 1 else -1]])
                 vector = load(x.payload[0], lowest, lanes)
                 new[x] = vector if step == 1 else shuffle([vector], reversed(range(lanes)))
-            elif x.op is Op.LOAD:
-                new[x] = pack(self._in_lanes(x, places))
             else:
                 new[x] = rebuilt(x, [new.get(arg, arg) for arg in x.args])
         return [new.get(root, root) for root in roots]
@@ -261,7 +275,8 @@ class _Nest:
     def _step(self, places: Sequence[Expr], is_new: Expr, count: int) -> None:
         code = self.code
         values = self._vectorised([u.value for u in self.updates], places, count)
-        for (u, spacing), value in zip(self.updates.items(), values, strict=True):
+        scattered = {}
+        for u, value in zip(self.updates, values, strict=True):
             if u.op and u in self.totals:
                 total = self.totals[u]
                 code.assign(total, select(is_new, accumulated(u.op, total, value), total))
@@ -275,5 +290,18 @@ class _Nest:
                 value = value if step == 1 else shuffle([value], reversed(range(count)))
                 code.store(u.buffer, lowest, value, u.op)
             else:
-                for n, offset in enumerate(self._in_lanes(u.offset, places[:count])):
-                    code.store(u.buffer, offset + n % _REPLICAS * spacing, lane(value, n), u.op)
+                scattered[u] = splat(value, self.lanes)
+        self._scatter(scattered, places[:count])
+
+    def _scatter(self, values: dict[Update, Expr], places: Sequence[Expr]) -> None:
+        accesses = [((u.buffer, u.op) if x.is_float else u, u.offset, u) for u, x in values.items()]
+        for run in interleaving.runs(accesses, self.lanes):
+            first, columns = run[0], [values[u] for u in run]
+            rows = (
+                interleaving.rows(columns)
+                if run[1:]
+                else [lane(columns[0], n) for n in range(self.lanes)]
+            )
+            for n, offset in enumerate(self._in_lanes(first.offset, places)):
+                replica = n % _REPLICAS * self.updates[first]
+                self.code.store(first.buffer, offset + replica, rows[n], first.op)
