@@ -7,6 +7,7 @@ import pytest
 from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
 
+from pytensor_fastpath.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
 from tests.helpers import like, with_gradient
@@ -159,3 +160,9 @@ def test_rows_of_any_width_are_gathered_and_scattered(width, dtype, rng):
     )
     products = (a[labels] * a[labels[::-1]]).sum(1)
     check_fused({a: value}, [*with_gradient(products, a), a[labels].set(a[labels[::-1]])], 1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_gradient_of_a_running_product_with_zeros(axis, rng):
+    a = like(value := rng.normal(size=(60, 20)).round(1))
+    check_fused({a: value}, [CumprodGradient(axis)(a, pt.cumprod(a, axis), pt.sin(a) + 1)])

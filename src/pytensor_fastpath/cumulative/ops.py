@@ -170,8 +170,9 @@ class RunningMax(KernelOp):
 
 
 def cumprod_gradient_at_zeros(x: Any, g: Any, axis: int, numpy: Any) -> Any:
-    """The gradient of `cumprod` where x is zero, by NumPy or by JAX's."""
-    first = (x == 0) & (numpy.cumsum(x == 0, axis) == 1)
+    """The gradient of `cumprod` where x is zero, by NumPy, JAX's or `pytensor.tensor`."""
+    is_zero = (x >= 0) & (x <= 0)
+    first = is_zero & (numpy.cumsum(is_zero.astype("int32"), axis) < 2)
     terms = numpy.flip(numpy.cumprod(numpy.where(first, 1, x), axis) * g, axis)
     return numpy.where(first, numpy.flip(numpy.cumsum(terms, axis), axis), 0)
 
@@ -198,6 +199,13 @@ class CumprodGradient(KernelOp):
             quotients = reverse_sums(products * g, self.axis) / x
             at_zeros = cumprod_gradient_at_zeros(x, g, self.axis, np)
         outputs[0][0] = np.where(x == 0, at_zeros, quotients).astype(x.dtype)
+
+    def spelled_out(self, x: Variable, products: Variable, g: Variable) -> list[Variable]:
+        if not x.type.shape == products.type.shape == g.type.shape:
+            return []
+        quotients = RunningSum(self.axis, reverse=True)(products * g) / x
+        at_zeros = cumprod_gradient_at_zeros(x, g, self.axis, pt)
+        return [pt.where(pt.eq(x, 0), at_zeros, quotients).astype(x.dtype)]
 
     def program(self, node: Apply) -> Program:
         x = node.inputs[0]

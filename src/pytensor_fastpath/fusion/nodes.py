@@ -15,13 +15,13 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.cumulative.ops import RunningSum
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.fusion import limits
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import translates
 from pytensor_fastpath.fusion.scalars import apply_scalar, associative
 from pytensor_fastpath.fusion.values import Value, elementwise, need
+from pytensor_fastpath.primitives.running_sum import RunningSum
 
 
 def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence[int]) -> None:
@@ -181,5 +181,8 @@ def _running_sum(node: Apply, op: Any, x: Value) -> Value:
 
 
 def _running(name: str, x: Value, axis: int, is_reversed: bool) -> Value:
-    need(x.size <= limits.LARGE or x.size == x.shape[axis], "it holds a large running sum")
+    need(
+        x.size <= limits.LARGEST_RUNNING_SUM or x.size == x.shape[axis],
+        "it holds a large running sum",
+    )
     return v.running(name, x, axis, is_reversed)

@@ -70,6 +70,8 @@ class Translator:
             )
         elif isinstance(op, OpFromGraph) and not is_ours(op):
             results = _inlined(op, [*map(self.value_of, node.inputs)])
+        elif hasattr(op, "spelled_out"):
+            results = _spelled_out(op, [*map(self.value_of, node.inputs)])
         else:
             results = dispatch.translate(node, self.value_of)
         for x, value in zip(node.outputs, results, strict=True):
@@ -124,6 +126,13 @@ class Translator:
 
 def leaf(x: Variable, shape: tuple[int, ...]) -> Value:
     return Value("variable", (), shape, x.type.dtype, x)
+
+
+def _spelled_out(op: Any, args: Sequence[Value]) -> list[Value]:
+    """An Op of another family joins a kernel by giving its outputs in terms of plainer Ops."""
+    inputs = [pt.tensor(dtype=x.dtype, shape=x.shape) for x in args]
+    need(outputs := op.spelled_out(*inputs))
+    return Translator(dict(zip(inputs, args, strict=True)))._whole(outputs, inputs)
 
 
 def _inlined(op: Any, args: Sequence[Value]) -> list[Value]:
