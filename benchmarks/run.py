@@ -6,7 +6,7 @@ import warnings
 from importlib import import_module
 
 SUITES = (
-    "headline",
+    "families",
     "products",
     "strides",
     "cumulative",
@@ -14,7 +14,6 @@ SUITES = (
     "joins",
     "loops",
     "likelihoods",
-    "sampling",
     "compiling",
     "crossover",
     "prices",

@@ -1,7 +1,6 @@
-"""One graph from each family, plugin against stock. Draws the README's plot."""
+"""One graph from each family, plugin against stock."""
 
 from functools import partial
-from pathlib import Path
 
 import cumulative
 import loops
@@ -10,8 +9,6 @@ import pairwise
 import pytensor.tensor as pt
 from products import Design
 from timing import assert_agree, compiled_call, heading, labels, microseconds, normal, row
-
-PLOT = Path(__file__).parent.parent / "docs" / "speed-ups.svg"
 
 
 def matching_sums():
@@ -36,35 +33,12 @@ GRAPHS = {
 }
 
 
-def draw(ratios, backends):
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
-    axes, places, height = figure.subplots(), np.arange(len(GRAPHS)), 0.8 / len(backends)
-    for n, backend in enumerate(backends):
-        bars = axes.barh(places + n * height, ratios[:, n] - 1, height, left=1, label=backend)
-        axes.bar_label(
-            bars, [f"{x:,.0f}" if x > 10 else f"{x:.1f}" for x in ratios[:, n]], padding=2, size=7
-        )
-    axes.set(xscale="log", xlabel="times faster than stock PyTensor, value and gradient")
-    axes.set_yticks(places + 0.4 - height / 2, GRAPHS)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
-        figure.savefig(PLOT, metadata={"Date": None})
-
-
 def run(backends):
     heading("Speed-up of value and gradient", "graph", *backends)
-    ratios = []
     for name, build in GRAPHS.items():
-        ratios.append([])
+        ratios = []
         for backend in backends:
             calls = [compiled_call(build, backend, plugin) for plugin in (False, True)]
             assert_agree(calls)
-            ratios[-1].append(np.divide(*microseconds(calls)))
-        row(name, *ratios[-1])
-    draw(np.array(ratios), backends)
+            ratios.append(np.divide(*microseconds(calls)))
+        row(name, *ratios)
