@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 import pytensor
 
 PYTENSOR_VERSIONS = ((2, 38), (3, 3), (3, 4))
-LEAST_NUMBA = (0, 61)
+LEAST_NUMBA = (0, 62)
 
 
 def release(text: str) -> tuple[int, ...]:
