@@ -8,6 +8,7 @@ import pytest
 from pymc.sampling.jax import get_jaxified_graph
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from pytensor_fastpath.pairwise.analysis import find_gaps
 from tests.helpers import (
     assert_same,
@@ -395,3 +396,19 @@ def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng)
     both = x[:, None] + pt.zeros_like(y), pt.zeros_like(x)[:, None] + y
     formula = pt.sin((both[side] ** 2).sum(-1)) * ((x[:, None] - y) ** 2).sum(-1)
     assert "PairMap" in our_ops(check(values, with_gradient(formula.sum(0) / 999, x, y), backend))
+
+
+@pytest.mark.skipif(not compat.LOGSUMEXP, reason="stock's gradient is NaN there too")
+@pytest.mark.parametrize("backend", ["python", "c", "jax"])
+@pytest.mark.parametrize("infinity", [-np.inf, np.inf])
+def test_gradient_of_logsumexp_at_an_infinite_maximum(backend, infinity, rng):
+    x, y, a, _, _ = values = operands(rng)
+    values[a][3] = infinity
+    totals = pt.logsumexp(a[:, None] - squared(x, y), axis=1)
+    outputs = [totals, *pt.grad(totals.sum(), [x, y, a])]
+    fn = compiled(list(values), outputs, backend)
+    assert "PairMap" in our_ops(fn)
+    with fastpath.disabled():
+        expected = compiled(list(values), outputs)(*values.values())
+    assert np.isfinite(expected[2]).all()
+    assert_same(fn(*values.values()), expected)

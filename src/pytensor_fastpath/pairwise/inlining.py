@@ -150,8 +150,11 @@ def _exponentials(node: Apply, context: Context) -> dict[Variable, Variable]:
         return {out: powers / total}
     if isinstance(node.op, LogSoftmax):
         return {out: x - largest - pt.log(total)}
+    # Where the maximum is infinite, stock gives the whole cotangent to each entry that equals it.
+    shares = pt.switch(pt.eq(x, largest), 1, powers)
+    whole = pt.switch(pt.isinf(largest), 1, total)
     new = {
-        g.outputs[0]: powers * (pt.expand_dims(g.inputs[-1], axis) / total)
+        g.outputs[0]: shares * (pt.expand_dims(g.inputs[-1], axis) / whole)
         for g in gradients_of(node, context)
     }
     return new | {out: pt.switch(pt.isinf(largest), largest, pt.log(total) + largest).squeeze(axis)}
