@@ -19,6 +19,7 @@ from pytensor_fastpath.loops.body import NotVectorisable, ScanBody, read_body
 from pytensor_fastpath.loops.ops import Chunked, Stepwise
 from pytensor_fastpath.loops.sequences import Counter
 from pytensor_fastpath.loops.totals import Totals
+from pytensor_fastpath.loops.unit_vectors import without_unit_vectors
 from pytensor_fastpath.loops.uses import Clients, Uses, absorb, feeds_a_log, uses_of_trace
 from pytensor_fastpath.loops.vectorise import Batch
 from pytensor_fastpath.rewriting.patterns import rebound, scalar_op_of, scalar_value
@@ -36,7 +37,7 @@ class Mapping:
         if any(u.in_part and (x in steps.totals or not u.reduced) for x, u in self.uses.items()):
             raise NotVectorisable("only some of the steps are used")
         self.as_written = _without_inner_scans(steps)
-        self.values = _stabilised(self.as_written, list(steps.sequences))
+        self.values = _simplified(self.as_written, list(steps.sequences))
         # Stock must see `log(sum(exp(x)))` whole, so there the steps give x.
         self.exponents = {
             out
@@ -194,13 +195,14 @@ def _literals(variables: Iterable[Variable]) -> dict[Variable, Variable]:
     }
 
 
-def _stabilised(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
-    """As stock rewrites a scan's body. The new axes of a batch would hide its patterns."""
+def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
+    """Stock stabilises the body first: lookups and the axes of a batch would hide its patterns."""
     outputs = list(values.values())
     read = _from_outside(outputs, rows)
     literals = _literals(read)
     inputs = [*rows, *(x for x in read if x not in literals)]
-    return dict(zip(values, stabilised(rebound(outputs, literals), inputs), strict=True))
+    outputs = without_unit_vectors(stabilised(rebound(outputs, literals), inputs), rows)
+    return dict(zip(values, outputs, strict=True))
 
 
 def _without_inner_scans(steps: ScanBody) -> dict[Variable, Variable]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.tensor.basic import Alloc, ScalarFromTensor
+from pytensor.tensor.basic import Alloc, ARange, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
@@ -85,6 +85,10 @@ class Counter:
             return Count(None, x.type.shape[0])
         if x in self.stacks:
             return self.stacks[x]
+        if isinstance(op_of(x), ARange) and all("int" in n.dtype for n in x.owner.inputs):
+            bounds = list(map(self.count, x.owner.inputs))
+            if all(n.unknown is None for n in bounds) and bounds[2].known:
+                return Count(None, len(range(*(n.known for n in bounds))))
         if (source := self._same_rows(x)) is not None:
             return self.length(source[0])
         index = first_index(x) if isinstance(op_of(x), Subtensor) else None
