@@ -122,8 +122,8 @@ def _scattered(node: Apply, row: OneRow) -> Variable | None:
         return None
     if not isinstance(op, compat.LABEL_WRITES):
         index = compat.indices_of(node)
-    [groups] = index if len(index) == 1 else [None]
-    is_labels = getattr(groups, "ndim", None) == 1 and "int" in groups.dtype
-    if not is_labels or row.axis != 0 or amounts.ndim != base.ndim:
+    groups = index[0]
+    is_labels = isinstance(groups, Variable) and groups.ndim == 1 and "int" in groups.dtype
+    if len(index) > 1 or not is_labels or row.axis != 0 or amounts.ndim != base.ndim:
         return None
     return base[groups[row.label]].inc(row.values[0])
