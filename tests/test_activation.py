@@ -83,7 +83,8 @@ def test_a_graph_with_nothing_to_rewrite_is_unchanged(backend, rng):
 
     def rewritten():
         fgraph = FunctionGraph([w], [cost, pt.grad(cost, w)])
-        get_mode(MODES[backend]).excluding("inplace", "fastpath_strides").optimizer.rewrite(fgraph)
+        mode = get_mode(MODES[backend]).excluding("inplace", "fastpath_strides", "fastpath_fusion")
+        mode.optimizer.rewrite(fgraph)
         return fgraph.outputs, fgraph.inputs
 
     ours, our_inputs = rewritten()

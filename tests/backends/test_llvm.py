@@ -153,6 +153,7 @@ def test_an_interrupt_ends_a_long_kernel():
     kernel = loaded(scheduled(lambda a, b: [total(exp(mapped(lambda p, q: p * q, a, b)))], *values))
     words = [word for x in values for word in (x.ctypes.data, *x.shape, *x.strides)]
     result = np.zeros(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(kernel.address)

@@ -29,7 +29,7 @@ TOLERANCE = 1e-10  # of an output's largest magnitude
 EXTREMES = (0.0, 1e-9, 8.0, 20.0, 38.0, 100.0, 400.0, 720.0, 1e4, 1e160)
 # On "c" stock's Ops are interpreted, and SciPy differs from C's library at the ends of the range.
 IN_FULL = {"c": "cvm"}
-_LEAST_LOG = np.log(np.finfo(float).smallest_subnormal)
+_LEAST_LOG = -np.log(np.finfo(float).max)
 _ROUNDING = (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, ps.UnaryScalarOp)
 
 

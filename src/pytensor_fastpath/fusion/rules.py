@@ -37,9 +37,11 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
 def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
     """One for each reason. A product or a factorisation that stays LAPACK's is no miss."""
     sites = {
-        (isinstance(node.op, Scan), reason): node.outputs[0]
+        (isinstance(node.op, Scan), reason): x
         for node, reason in reversed(partition.refusals.items())
-        if isinstance(node.op, Scan | Elemwise) and node.outputs[0].ndim
+        if isinstance(node.op, Scan | Elemwise)
+        for x in reversed(node.outputs)
+        if isinstance(x.type, pt.TensorType) and x.ndim
     }
     for (is_scan, reason), site in sites.items():
         what = "a scan" if is_scan else "a formula"
