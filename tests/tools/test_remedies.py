@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.fusion import rules as fusion_rules
 from tests.helpers import MODES, compiled, our_ops
 
 LABELS = np.arange(1000) % 100
@@ -16,6 +17,22 @@ DUMMIES = np.eye(100)[LABELS]
 w, mask, a = pt.dvector(), pt.matrix(dtype="bool"), pt.lvector()
 X, Y, unsigned = pt.dmatrix(), pt.dmatrix(), pt.vector(dtype="uint64")
 ONE_HOT, GAPS = pt.eye(100)[a], X[:, None] - X
+t, TIMES, LAGS = pt.vector(shape=(300,)), np.arange(300.0) * 7 % 300, np.arange(300)
+DECAY, DELAY = pt.exp(-w[0] * (t[:, None] - t)), 1 / (w[0] + (LAGS[:, None] - LAGS) ** 2)
+COVARIANCES = pt.tensor(shape=(2, 20, 20))
+
+
+def at_risk(times):
+    return ((times - 40 < times[:, None]) & (times[:, None] <= times)) @ t
+
+
+def batched_sum(sets):
+    return pt.exp(-((sets[:, :, None] - sets[:, None]) ** 2).sum(-1)).sum(2)
+
+
+def factor_gradient(covariance):
+    return pt.grad(pt.sin(pt.linalg.cholesky(covariance)).sum(), covariance)
+
 
 # By the remedy's first words: the backend, the graph that gets it, and those that follow it.
 REMEDIES = {
@@ -45,6 +62,16 @@ REMEDIES = {
         (GAPS**2)[a].sum(-1),
         [(GAPS**2).sum(-1)[a], ((X[a][:, None] - X) ** 2).sum(-1)],
     ),
+    "give the points": (
+        "numba",
+        batched_sum(pt.dtensor3()),
+        [batched_sum(pt.tensor(shape=(3, 50, 4)))],
+    ),
+    "give the inputs": ("numba", pt.exp(w).sum(), [pt.exp(t).sum()]),
+    "mask it by": ("numba", pt.tril(DECAY) @ t, [pt.where(t[:, None] > t, DECAY, 0) @ t]),
+    "compile fastpath.freeze(model), or": ("numba", at_risk(t), [at_risk(TIMES)]),
+    "declare the operand's": ("numba", DELAY @ X, [DELAY @ pt.specify_shape(X, (None, 2))]),
+    "factorise each": ("numba", factor_gradient(COVARIANCES), [factor_gradient(COVARIANCES[0])]),
 }
 
 
@@ -76,7 +103,9 @@ def test_every_remedy_is_tried_here():
     calls = (x for path in sources for x in ast.walk(ast.parse(path.read_text())))
     refusals = (x for x in calls if isinstance(x, ast.Call) and ast.unparse(x.func) == "Declined")
     given = (x.args[1] for x in refusals if x.args[1:])
+    given = (x.body if isinstance(x, ast.IfExp) else x for x in given)
     starts = (x.values[0] if isinstance(x, ast.JoinedStr) else x for x in given)
     remedies = [x.value for x in starts if isinstance(x, ast.Constant) and x.value]
+    remedies += fusion_rules._REMEDIES.values()
     assert len(remedies) == len(REMEDIES) + 1
     assert all(text.startswith((*REMEDIES, "call fastpath.equal_pairs")) for text in remedies)
