@@ -11,7 +11,9 @@ from pytensor_fastpath.loops import mapping, sequences
 from pytensor_fastpath.pairwise import scalars
 from pytensor_fastpath.primitives.relations import levels
 from pytensor_fastpath.strides.ops import FORMS, Form
+from tests.fuzz import compare, extremes
 from tests.fuzz.compare import difference, fuzz
+from tests.fuzz.graphs import build
 
 
 @pytest.mark.slow("numba")
@@ -43,13 +45,12 @@ FAULTS = {
     "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
     "joins": (Relation, "T", property(lambda self: self)),
     "loops": (sequences.Counter, "rows", forgets_flips),
-    "loops, unstable": (mapping, "stabilised", lambda outputs, inputs: outputs),
     "strides": (FORMS, Dot22, Form(forgets_to_flip_back, (0, 1))),
 }
 
 
 @pytest.mark.parametrize("family", FAULTS)
-@pytest.mark.slow("products", "loops", "loops, unstable")
+@pytest.mark.slow("products", "loops")
 def test_a_planted_fault_is_caught(family):
     owner, name, fault = FAULTS[family]
     planted = (
@@ -58,7 +59,18 @@ def test_a_planted_fault_is_caught(family):
         else patch.object(owner, name, fault)
     )
     with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
-        fuzz(400, "c" if family == "strides" else "python", families=[family.split(",")[0]])
+        fuzz(400, "c" if family == "strides" else "python", families=[family])
+
+
+def test_an_unstable_formula_is_caught():
+    softplus, places = extremes.FORMULAS["softplus"][0], extremes.PLACES["loops"]
+    with (
+        patch.object(mapping, "stabilised", lambda outputs, inputs: outputs),
+        patch.dict(extremes.FORMULAS, {"softplus": (softplus, (800,))}, clear=True),
+        patch.dict(places, {"product": places["product"]}, clear=True),
+    ):
+        cases = (build(seed, ["loops"]) for seed in range(100))
+        assert any(compare.fault(case, "python") for case in cases if case and case.is_extreme)
 
 
 def test_infinities_and_kinds_of_error_are_compared():
