@@ -7,6 +7,7 @@ import pytest
 from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
 
+import pytensor_fastpath as fastpath
 from pytensor_fastpath.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
@@ -107,6 +108,7 @@ REFUSED = {
     "a large matrix product": square @ square,
     "multiplies integers": pt.dot(x.astype("int64")[None], x.astype("int64")[:, None]),
     "a large running sum": pt.cumsum(square, axis=0),
+    "holds a large running sum": fastpath.reverse_cumsum(pt.vector(shape=(10**5,))),
     "divides whole numbers": x.astype("int64") // count,
     "complex128": x * 1j,
     "Sort": pt.sort(x),

@@ -66,7 +66,8 @@ def test_differences_from_numpy_are_not_kept(name, backend, rng):
     array = FUNCTIONS[name](rng.normal(size=(N, 1, 3)) - rng.normal(size=(M, 3)))
     scales, weights = values = normals(rng, 3, M)
     out = pt.exp(-((array / (1 + scales**2)) ** 2).sum(-1)) @ weights
-    assert largest_array(check(values, with_gradient(out, *values), backend)) < N * M
+    largest = largest_array(check(values, with_gradient(out, *values), backend))
+    assert (largest < N * M) == (backend != "jax")
 
 
 def test_the_gradient_reads_the_same_points_as_the_value(rng):

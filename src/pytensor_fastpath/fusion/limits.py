@@ -4,7 +4,7 @@
 LARGE = 2**12
 # These bound the code, which spells out each label of a row, column of a factor and tap of a scan.
 MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, MOST_TAPS = 12, 6, 24
-# Beyond the cache, the kernels of `cumulative` take a matrix in a better order.
+# Beyond the cache, the kernels of `cumulative` make fewer passes, and in a better order.
 LARGEST_RUNNING_SUM = 2**14
 # A scan copies its state in each step.
 LARGEST_STATE = 2**10

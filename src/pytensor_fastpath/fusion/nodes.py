@@ -177,6 +177,7 @@ def _cumulative(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(RunningSum)
 def _running_sum(node: Apply, op: Any, x: Value) -> Value:
+    need(x.size <= limits.LARGEST_RUNNING_SUM, "it holds a large running sum")
     return v.cast(_running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)
 
 

@@ -130,7 +130,8 @@ def spanned_axes(x: Variable) -> frozenset[int]:
 class Operands:
     """Makes the formulas of variables that are not themselves formulas."""
 
-    def __init__(self) -> None:
+    def __init__(self, recovers_points: bool) -> None:
+        self._recovers_points = recovers_points
         self._constants: dict[Any, Variable] = {}
         self._structures: dict[tuple[Variable, str], Term | None] = {}
         self._squeezed: dict[Variable, Variable] = {}
@@ -196,7 +197,7 @@ class Operands:
             return leaf(self.interned(data), axes) if len(axes) < 3 else None
         data = data.transpose([axes.index(role) for role in sorted(axes)])
         if data.ndim == 3:
-            return self._gaps(data) or self._differences(data)
+            return self._gaps(data) or (self._differences(data) if self._recovers_points else None)
         if found := self._mask(data) or self._gaps(data):
             return found
         return leaf(self.interned(data), "ij", has_zeros=0 in (analysis.two_values(data) or ()))

@@ -102,12 +102,13 @@ def _inline_any(pairs: PairAnalysis, context: Context) -> Fired | None:
 @graph_rule("pairwise", Stage.BEFORE_BLAS)
 def fuse_pairs(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """f(x[:, None], y[None]).sum(axis) -> a loop over tiles, which stores no more than it must"""
-    operands, version = Operands(), -1
-    packs = context.backend is not Backend.JAX  # which would compute the masked pairs too
+    # XLA would compute the masked pairs too, and reads stored differences faster than it subtracts.
+    is_native = context.backend is not Backend.JAX
+    operands, version = Operands(recovers_points=is_native), -1
     refusals: list[tuple[Variable, Declined]] = []
     while version != context.version and (sites := _matrices(context.fgraph)):
         version, refusals = context.version, []
-        pairs = PairAnalysis(context, operands, packs)
+        pairs = PairAnalysis(context, operands, packs=is_native)
         if fired := _inline_any(pairs, context):
             yield sites[0], fired
         for site in sites:
