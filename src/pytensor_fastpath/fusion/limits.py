@@ -2,7 +2,7 @@
 
 # A kernel copies what stock would view or change in place, which shows from this many entries.
 LARGE = 2**12
-# These bound the code, which spells out each label of a row, column of a factor and tap of a scan.
+# These bound the code, which spells out each label of a row, column of a factor and tap.
 MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, MOST_TAPS = 12, 6, 24
 # Beyond the cache, the kernels of `cumulative` make fewer passes, and in a better order.
 LARGEST_RUNNING_SUM = 2**14

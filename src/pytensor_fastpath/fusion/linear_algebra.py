@@ -4,14 +4,13 @@ from typing import Any
 
 from pytensor.graph.basic import Apply
 from pytensor.tensor.blas import BatchedDot, Dot22, Dot22Scalar, Gemm, Gemv
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.fusion import limits, small_matrices
 from pytensor_fastpath.fusion import values as v
-from pytensor_fastpath.fusion.dispatch import translates
+from pytensor_fastpath.fusion.dispatch import batches_as_declared, translates
 from pytensor_fastpath.fusion.values import Value, elementwise, need
 
 
@@ -21,18 +20,12 @@ def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
         (dtype := node.outputs[0].dtype) in FLOATS and min(a.ndim, b.ndim) >= 2,
         "it multiplies integers",
     )
-    _batches_as_declared(node, a, b)
+    batches_as_declared(node, a, b)
     need(not isinstance(op, BatchedDot) or a.shape[0] == b.shape[0])
     need(
         limits.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product"
     )
     return v.product(v.cast(a, dtype), v.cast(b, dtype))
-
-
-def _batches_as_declared(node: Apply, *args: Value) -> None:
-    for axis in range(node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0):
-        pairs = zip(args, node.inputs, strict=True)
-        need(len({x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1}) <= 1)
 
 
 def _scaled(x: Value, factor: Value) -> Value:
@@ -77,7 +70,7 @@ def _cholesky(node: Apply, op: Any, a: Value) -> Value:
 
 @translates(*compat.NAN_SOLVE_TRIANGULAR, is_batched=True)
 def _solve_triangular(node: Apply, op: Any, a: Value, b: Value) -> Value:
-    _batches_as_declared(node, a, b)
+    batches_as_declared(node, a, b)
     a = _small_square(a, node)
     columns = v.cast(v.reshape(b, (*b.shape, 1)) if op.b_ndim == 1 else b, a.dtype)
     x = small_matrices.solve_triangular(a, columns, op.lower, op.unit_diagonal)

@@ -19,8 +19,8 @@ from pytensor.tensor.type_other import MakeSlice, NoneTypeT
 
 from pytensor_fastpath import compat
 
-# Three of these are imported for the translations that they register.
-from pytensor_fastpath.fusion import dispatch, labels, linear_algebra, nodes, scans  # noqa: F401
+# Some of these are imported only for the translations that they register.
+from pytensor_fastpath.fusion import convolutions, dispatch, labels, linear_algebra, nodes, scans  # noqa: F401
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.values import Unsupported, Value, need
 from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_ours
