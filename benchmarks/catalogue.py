@@ -1,7 +1,7 @@
 """Published models with the plugin off and on, each in a fresh process with an empty cache.
 
 FOLDER is the `models` folder of ricardoV94/pymc-model-catalogue. Without --sample this times the
-first compile and a call of the log-density with its gradient, and draws the README's plot.
+first compile and a call of the log-density with its gradient. Without names it then draws the plot.
 """
 
 import argparse
@@ -23,6 +23,22 @@ from timing import compiled_call, heading, microseconds, row
 import pytensor_fastpath as fastpath
 
 PLOT = Path(__file__).parent.parent / "docs" / "speed-ups.svg"
+# Those of docs/models.md, in its order.
+MODELS = """
+    GLM_robust_studentt german_credit_lognormal_scale GLM_negative_binomial_regression
+    GLM_discrete_choice_mixed_logit bayesian_neural_network_advi
+    eight_schools_noncentered item_response_nba election88_hierarchical_logistic
+    sr14_correlated_varying_effects probabilistic_matrix_factorization lkj_cholesky_cov_mvnormal
+    copula_gaussian
+    GLM_ordinal_regression sr11_ordered_logistic_education
+    sr09_cat_adoption_censored frailty_weibull_aft frailty_coxph survival_analysis_time_varying
+    stochastic_volatility bayesian_var_ireland ode_lotka_volterra_pytensor_scan
+    reinforcement_learning_potential
+    gp_marginal_matern52 gp_mauna_loa_co2 gp_latent_bernoulli mogp_icm sr16_phylogenetic_regression
+    hsgp_hierarchical hsgp_basic_2d_linearized gp_births_hsgp
+    nyc_bym_traffic car_scotland_lipcancer gp_log_gaussian_cox malaria_hsgp
+    marginalized_gaussian_mixture_model dp_mix_sunspot dependent_density_regression
+"""
 
 
 def gradient_graph(model, point):
@@ -91,22 +107,23 @@ def draw(names, ratios):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="+")
+    parser.add_argument("names", nargs="*", help="by default those of the manual")
     parser.add_argument("--sample", choices=["nutpie", "pymc"], help="time `pm.sample` instead")
     arguments = parser.parse_args()
+    names = arguments.names or MODELS.split()
     what = ["s"] if arguments.sample else ["compile, s", "call, µs"]
     columns = [title for x in what for title in (f"stock {x}", f"plugin {x}", "speed-up")]
     heading(f"Published models: {arguments.sample or 'compile and call'}", "model", *columns)
     ratios = []
-    for name in arguments.names:
+    for name in names:
         stock, ours = off_and_on((arguments.folder / f"{name}.py").resolve(), arguments.sample)
         ratios.append(np.divide(stock, ours))
         row(f"`{name}`", *np.column_stack([stock, ours, ratios[-1]]).ravel())
     summaries = {"geometric mean": np.exp(np.log(ratios).mean(0)), "median": np.median(ratios, 0)}
     for label, summary in summaries.items():
         row(label, *(cell for ratio in summary for cell in ("", "", ratio)))
-    if not arguments.sample:
-        draw(arguments.names, np.array(ratios))
+    if not arguments.sample and not arguments.names:
+        draw(names, np.array(ratios))
 
 
 if __name__ == "__main__":
