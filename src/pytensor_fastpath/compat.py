@@ -56,11 +56,6 @@ SCATTER_NEEDS_TWO_LABELS = _OLD
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
 PLAIN_SOFTMAXES: tuple[type, ...] = (special.Softmax, special.LogSoftmax) if _OLD else ()
-# These give NaN where LAPACK fails. On 2.38 they may raise.
-NAN_CHOLESKY: tuple[type, ...] = () if _OLD else (import_module("pytensor.tensor.linalg").Cholesky,)
-NAN_SOLVE_TRIANGULAR: tuple[type, ...] = (
-    () if _OLD else (import_module("pytensor.tensor.linalg").SolveTriangular,)
-)
 LOGSUMEXP: tuple[type, ...] = () if _OLD else (special.LogSumExp,)
 # On 2.38, stock's own rewrites fail on a batch of determinants.
 UNBATCHABLE: tuple[type, ...] = (
@@ -173,3 +168,11 @@ def fresh_body(op: Any) -> tuple[list[Variable], list[Variable]]:
     inputs = [x.type() for x in op.inner_inputs]
     given = dict(zip(op.inner_inputs, inputs, strict=True))
     return inputs, list(clone_replace(op.inner_outputs, given) if _OLD else op.fgraph.bind(given))
+
+
+def linalg_ops(*names: str) -> tuple[type, ...]:
+    """None on 2.38, where they treat a failure of LAPACK otherwise than later versions do."""
+    modules = ["decomposition.cholesky", "decomposition.lu", "inverse", "summary"]
+    modules += ["solvers.general", "solvers.psd", "solvers.triangular"]
+    found = (vars(import_module(f"pytensor.tensor.linalg.{x}")) for x in modules if not _OLD)
+    return tuple({module[name] for module in found for name in names if name in module})

@@ -11,7 +11,7 @@ import pytensor_fastpath as fastpath
 from pytensor_fastpath.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
-from tests.helpers import like, with_gradient
+from tests.helpers import compiled, like, with_gradient
 
 ROWS = np.array([2, 0, -1, 2, 59])
 MASK = np.arange(240).reshape(60, 4) % 3 == 0
@@ -51,6 +51,28 @@ def test_any_layout_of_an_input(rng):
     x, wide = pt.matrix(shape=(60, 4)), rng.normal(size=(120, 8))
     for value in (wide[::-2, 1::2], np.asfortranarray(wide[:60, :4]), wide[:1, :4].repeat(60, 0)):
         check_fused({x: value}, [pt.exp(x).sum(0)])
+
+
+@pytest.mark.parametrize("index", [[3, 0, 70], [-71], 70])
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_constant_index_out_of_range_raises(index, backend):
+    x = pt.vector(shape=(70,))
+    labels = pt.constant(index)
+    for out in (pt.exp(pt.take(x, labels)).sum(), pt.exp(x)[labels].inc(x[0]) * 2):
+        with pytest.raises(IndexError):
+            compiled([x], out, backend)(np.ones(70))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_powers_with_integer_exponents(dtype):
+    bases = np.array([0.0, -0.0, 0.6, -0.999, 1, -1, 2, -10, 1.001, np.inf, -np.inf, np.nan], dtype)
+    exponents = np.array([0, 1, 2, 3, -1, -2, -7, 33, 400, 4095, 4096, -5001, 2**15 - 1], "int16")
+    x, k = like(bases), like(exponents)
+    [got] = fused([x, k], [x[:, None] ** k])(bases, exponents)
+    with np.errstate(all="ignore"):
+        expected = bases[:, None] ** exponents
+    np.testing.assert_allclose(got, expected, 1e-12 if dtype == "float64" else 1e-6)
+    assert (np.signbit(got) == np.signbit(expected))[:-1].all()
 
 
 def test_a_discarded_branch_does_not_leak():
@@ -102,7 +124,6 @@ REFUSED = {
     "a length is unknown": pt.exp(pt.vector()),
     "a bound is unknown": x[:count],
     "a size or a bound is unknown": pt.alloc(x, count, 70),
-    "an index is out of bounds": x[np.array([70])],
     "by a mask": x[x > 0],
     "an empty array": pt.exp(x[:0]),
     "a large matrix product": square @ square,

@@ -96,3 +96,12 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_stays_stocks(reason):
     assert reason in refusals([y, count], [REFUSED[reason]()])
+
+
+@pytest.mark.parametrize("players", [50, 500])
+def test_a_large_state_of_which_one_entry_changes_stays_in_place(players, rng):
+    ratings, winners = rng.normal(size=players), rng.integers(players, size=30)
+    start = like(ratings)
+    last = scan(lambda i, u: u[i].inc(pt.sigmoid(-u[i])), [winners], [start])[-1]
+    fn = check({start: ratings}, [last], "cvm")
+    assert ("Scan" in left_to_stock(fn)) == (players == 500)

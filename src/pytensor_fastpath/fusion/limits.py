@@ -2,12 +2,14 @@
 
 # A kernel copies what stock would view or change in place, which shows from this many entries.
 LARGE = 2**12
+# A kernel copies a matrix that is not in C order, and BLAS does not. An argument may be in any.
+LARGE_ARGUMENT = 2**14
 # These bound the code, which spells out each label of a row, column of a factor and tap.
-MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, MOST_TAPS = 12, 6, 24
+MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
 # Beyond the cache, the kernels of `cumulative` make fewer passes, and in a better order.
 LARGEST_RUNNING_SUM = 2**14
-# A scan copies its state in each step.
-LARGEST_STATE = 2**10
+# A scan copies its state in each step, where stock may change a few entries in place.
+LARGEST_STATE, MOST_COPIED_PER_CHANGE = 2**10, 2**7
 
 
 def beats_blas(rows: int, inner: int, columns: int) -> bool:

@@ -45,6 +45,13 @@ def _summands(x: Value) -> list[Value]:
     return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
 
 
+def _changes_little(state: Value, after: Value) -> bool:
+    changed = 0
+    while after.name in ("scatter", "patch"):
+        after, changed = after.args[0], changed + after.args[1].size
+    return after is state and changed > 0 and state.size > changed * limits.MOST_COPIED_PER_CHANGE
+
+
 def _reads_last(client: Apply) -> bool:
     """For C, stock keeps a row to spare in a buffer, which nothing reads."""
     if not isinstance(client.op, Subtensor):
@@ -120,6 +127,10 @@ def translate(
     terms = _plain_sums(loop, sums, collected)
     carried = {state: value for state, value in loop.updates.items() if state not in terms}
     need(sum(state.size for state in carried) <= limits.LARGEST_STATE, "its state is large")
+    need(
+        not any(_changes_little(state, carried[state]) for state in sums if state in carried),
+        "it changes a few entries of a large state",
+    )
     end = Value("end", (loop.start, *(x for pair in carried.items() for x in pair)), (), "")
 
     def last(state: Value) -> Value:

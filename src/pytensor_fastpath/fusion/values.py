@@ -185,11 +185,12 @@ def join(parts: Sequence[Value], axis: int) -> Value:
 
 
 def within(indices: Value, length: int) -> Value:
-    """Indices as NumPy reads them. Constants are checked now, and others on every call."""
+    """Indices as NumPy reads them. All but valid constants are checked on every call."""
     need(indices.size, "it holds an empty array")
-    if (data := indices.known) is None:
+    if (data := indices.known) is None or not -length <= int(data.min()) <= int(
+        data.max()
+    ) < length:
         return Value("checked", (indices,), indices.shape, "int64", length)
-    need(-length <= int(data.min()) and int(data.max()) < length, "an index is out of bounds")
     wide = data.astype("int64")
     return known(np.where(wide < 0, wide + length, wide))
 

@@ -7,13 +7,15 @@ from pytensor_fastpath.loopir.expressions import (
     Op,
     apply,
     as_expr,
+    cast,
     differs,
     equal,
     select,
 )
-from pytensor_fastpath.loopir.maths.floats import named
+from pytensor_fastpath.loopir.maths.floats import except_where, foreign, named
 
 _LARGEST_UNROLLED_POWER = 16
+_SQUARINGS = 12
 
 
 def sign(x: Expr) -> Expr:
@@ -35,6 +37,18 @@ def power(x: Expr, y: Expr) -> Expr:
         x = select(equal(x, 0) | equal(x, -inf), abs(x), x)
         return _whole_power(apply(Op.SQRT, x), int(2 * p))
     return _whole_power(x, int(p))
+
+
+def power_by_squaring(x: Expr, y: Expr) -> Expr:
+    """For exponents of an integer dtype, as on stock's Numba backend. The error grows with y."""
+    is_large = abs(y) >= 2**_SQUARINGS
+    bits, square, product = cast(select(is_large, 0, abs(y)), "int32"), x, as_expr(1, x.dtype)
+    for n in range(_SQUARINGS):
+        product, square = (
+            select(differs(bits & 2**n, 0), product * square, product),
+            square * square,
+        )
+    return except_where(is_large, foreign("pow", x, y), except_where(y < 0, 1 / product, product))
 
 
 def _whole_power(x: Expr, p: int) -> Expr:

@@ -67,6 +67,7 @@ FUNCTIONS = {
     "sigmoid": Function(scipy.special.expit, exponentials.sigmoid),
     "tanh": Function(np.tanh, exponentials.tanh, 34),
     "pow": Function(np.power, arithmetic.power),
+    "pow_by_squaring": Function(np.power, arithmetic.power_by_squaring, 60, is_float64_only=True),
     "sin": Function(np.sin, trigonometry.sin, 50),
     "cos": Function(np.cos, trigonometry.cos, 50),
     "erf": Function(scipy.special.erf, special.erf, is_float64_only=True),
