@@ -105,6 +105,12 @@ def active_mode(fgraph: FunctionGraph) -> Mode:
     return pytensor.graph.rewriting.basic.get_active_mode(fgraph)
 
 
+def is_inner_graph(fgraph: FunctionGraph) -> bool:
+    """Whether it is the body of a scan or the like, being compiled within another function."""
+    features = {type(feature).__name__ for feature in fgraph._features}
+    return "Supervisor" in features and "PreserveVariableAttributes" not in features
+
+
 def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable] | None]) -> list[Any]:
     return node.op.infer_shape(*([None] if _OLD else []), node, shapes)
 

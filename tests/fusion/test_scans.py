@@ -5,6 +5,7 @@ import pytest
 from pytensor.scan import until
 from pytensor.scan.op import Scan
 
+import pytensor_fastpath as fastpath
 from tests.fusion.common import left_to_stock, refusals
 from tests.helpers import check, like, with_gradient
 
@@ -105,3 +106,16 @@ def test_a_large_state_of_which_one_entry_changes_stays_in_place(players, rng):
     last = scan(lambda i, u: u[i].inc(pt.sigmoid(-u[i])), [winners], [start])[-1]
     fn = check({start: ratings}, [last], "cvm")
     assert ("Scan" in left_to_stock(fn)) == (players == 500)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("size", [5, 3000])
+def test_only_a_large_step_of_a_stock_scan_is_a_kernel_on_numba(size, rng):
+    start = like(rng.normal(size=size))
+    states = scan(lambda x: (pt.tanh(x) + x.mean(), until(x[0] > 9)), None, [start], n_steps=9)
+    report = fastpath.explain(states, "NUMBA")
+    assert "ends on a condition" in str(report)
+    fn = pytensor.function([start], states, mode="NUMBA")
+    fn(np.zeros(size))
+    [loop] = [node.op for node in fn.maker.fgraph.apply_nodes if isinstance(node.op, Scan)]
+    assert any("FusedLoops" in str(node.op) for node in loop.fgraph.apply_nodes) == (size > 5)

@@ -48,6 +48,12 @@ def test_zero_pivots_and_singular_matrices(value):
     check_fused({a: value}, [L.det(a), *slogdet()(a), L.solve(a, pt.eye(2) + a[0])])
 
 
+def test_a_transposed_solve_by_lu_factors(rng):
+    a = like(value := rng.normal(size=(4, 4)))
+    check_fused({a: value}, [L.lu_solve(L.lu_factor(a), a[0] + 1, trans=True)], 1e-9)
+    assert "ArgSort" in refusals([a], [pt.argsort(a[0])])
+
+
 def test_a_singular_matrix_has_no_inverse():
     a = pt.matrix(shape=(2, 2))
     with pytest.raises(np.linalg.LinAlgError):

@@ -10,6 +10,9 @@ MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
 LARGEST_RUNNING_SUM = 2**14
 # A scan copies its state in each step, where stock may change a few entries in place.
 LARGEST_STATE, MOST_COPIED_PER_CHANGE = 2**10, 2**7
+# Numba inlines the step of a scan that stays stock's, and works in place. In nanoseconds: what a
+# kernel there must save, and what it does save for each array and each call of a maths function.
+PER_KERNEL, PER_ARRAY, PER_FUNCTION = 1000, 60, 8
 
 
 def beats_blas(rows: int, inner: int, columns: int) -> bool:

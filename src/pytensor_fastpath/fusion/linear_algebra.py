@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.tensor.blas import BatchedDot, Dot22, Dot22Scalar, Gemm, Gemv
 from pytensor.tensor.math import Dot
+from pytensor.tensor.sort import ArgSortOp
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
@@ -15,6 +16,7 @@ from pytensor_fastpath.fusion import limits, small_matrices
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import batches_as_declared, translates
 from pytensor_fastpath.fusion.values import Value, elementwise, need
+from pytensor_fastpath.rewriting.patterns import core_op_of
 
 
 @translates(Dot, Dot22, BatchedDot, is_batched=True)
@@ -145,3 +147,12 @@ def _permutation(node: Apply, op: Any, pivots: Value) -> Value:
         others = elementwise("select", v.compare("eq", places, pivot), k, places)
         places = elementwise("select", v.compare("eq", places, k), pivot, others)
     return places
+
+
+@translates(ArgSortOp, is_batched=True)
+def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
+    """Only of pivots, which have no ties."""
+    is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
+    need(is_pivots and x.ndim == 1 and x.size <= limits.LARGEST_LU, "it holds ArgSortOp")
+    places = v.known(np.arange(x.size))
+    return v.scatter(v.zeros(x.shape, "int64"), [v.within(x, x.size)], places, None)

@@ -8,11 +8,14 @@ from pytensor.scalar import ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
+from pytensor_fastpath import compat
+from pytensor_fastpath.fusion import limits
 from pytensor_fastpath.fusion.ops import FusedLoops
 from pytensor_fastpath.fusion.program import Constants, Encoder
 from pytensor_fastpath.fusion.regions import Partition
 from pytensor_fastpath.fusion.translation import UNKNOWN_LENGTH
-from pytensor_fastpath.fusion.values import Value
+from pytensor_fastpath.fusion.values import Value, ancestry
+from pytensor_fastpath.loopir.maths.table import FUNCTIONS
 from pytensor_fastpath.rewriting.remarks import Declined, Fired
 from pytensor_fastpath.rewriting.rule import Backend, Context, Stage, graph_rule
 
@@ -26,12 +29,22 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
         return
     partition, constants = Partition(context.fgraph), Constants()
     yield from _near_misses(partition)
+    is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     for nodes in partition.regions():
         nodes = [node for node in nodes if node in context.fgraph.apply_nodes]
+        if is_numba_step and not _repays_a_call(partition, nodes):
+            continue
         if new := _replacements(partition, nodes, constants):
             outputs = [x for node in nodes for x in node.outputs]
             largest = max(outputs, key=lambda x: partition.values[x].size)
             yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
+
+
+def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
+    arrays = [partition.values[x] for node in nodes for x in node.outputs]
+    calls = sum(x.size for x in ancestry(arrays) if x.name == "map" and x.option in FUNCTIONS)
+    saved = limits.PER_ARRAY * sum(x.ndim > 0 for x in arrays) + limits.PER_FUNCTION * calls
+    return saved >= limits.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
 
 def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.scalar import ScalarType
+from pytensor.scalar import ScalarOp, ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ARange, Eye, Join, MakeVector
 from pytensor.tensor.elemwise import CAReduce, Elemwise
@@ -27,7 +27,7 @@ from pytensor_fastpath.rewriting.patterns import has_own_rewrites, is_ours
 from pytensor_fastpath.rewriting.stabilising import specialised
 
 # What computes shapes and indices from other shapes.
-_FOLDED = (Elemwise, CAReduce, MakeVector, Join, ARange, Eye)
+_FOLDED = (Elemwise, ScalarOp, CAReduce, MakeVector, Join, ARange, Eye)
 _LARGEST_FOLDED = 64
 UNKNOWN_LENGTH = "a length is unknown"
 
