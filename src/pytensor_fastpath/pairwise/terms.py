@@ -16,7 +16,7 @@ class Kind(StrEnum):
     INDEX = auto()  # i or j itself
     FEATURE_SUM = auto()
     FEATURE_MAX = auto()
-    NUMBER = auto()  # of a condition, which is none
+    NUMBER = auto()  # a condition as 0 or 1
     SINGLE = auto()  # rounded to float32
     SWITCH = auto()
     ADD = auto()
