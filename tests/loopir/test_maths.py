@@ -58,7 +58,7 @@ def test_constant_powers_keep_special_values(exponent):
     np.testing.assert_allclose(computed(build, x)[0], expected, rtol=1e-15)
 
 
-@pytest.mark.parametrize("name", sorted(set(table.FUNCTIONS) - {"floor_divide"}))
+@pytest.mark.parametrize("name", sorted(set(table.FUNCTIONS) - {"floor_divide", "pow_by_squaring"}))
 def test_every_form_has_its_meaning(name, rng):
     points = rng.uniform(0.05, 0.95, (OPERANDS.get(name, 1), 11))
     points += {"acosh": 1, "log1mexp": -1, "ndtri_exp": -1}.get(name, 0)

@@ -69,9 +69,16 @@ def stored():
     }
 
 
+class WithoutPaths(pickle.Pickler):
+    def reducer_override(self, x):
+        if type(x).__name__ in ("FunctionMaker", "FunctionGraph"):
+            x.name = None  # PyTensor 2.38 names an inner function after the file that compiles it
+        return NotImplemented
+
+
 if __name__ == "__main__":
     pytensor.config.traceback__limit = 0
     contents = stored()
     FOLDER.mkdir(exist_ok=True)
     with open(FOLDER / f"{version('pytensor-fastpath')}.pickle", "xb") as file:
-        pickle.dump(contents, file)
+        WithoutPaths(file).dump(contents)

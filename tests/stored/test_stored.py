@@ -27,7 +27,7 @@ LOAD = """
 @pytest.mark.smoke
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
 def test_released_pickles_load(path):
-    count = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4}[path.stem]
+    count = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4, "0.3.0": 2 * 19 + 4}[path.stem]
     assert run_python(LOAD.format(path=str(path))).count("same") == count
 
 
@@ -37,7 +37,7 @@ def test_every_op_is_in_a_stored_pickle():
         return own.union(*map(concrete, op.__subclasses__()))
 
     bases = {"CompatibleOp", "KernelOp", "LinearMap", "_LabelMap", "_LapackOp", "_Join"}
-    bases |= {"AbstractLinearMap"}
+    bases |= {"AbstractLinearMap", "LoopOp", "_Launch"}
     stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
     assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pytensor.compile import SharedVariable
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
@@ -127,13 +127,12 @@ class Partition:
     def _changes_little(self, node: Apply) -> bool:
         """Whether stock would change a few entries of a large array in place."""
         value = self.values[node.outputs[0]]
-        if not isinstance(node.op, (*compat.INDEX_WRITES, *compat.LABEL_WRITES)):
+        is_write = isinstance(node.op, (*compat.INDEX_WRITES, *compat.LABEL_WRITES))
+        if not is_write or value.size < limits.LARGE:
             return False
         base, change = node.inputs[:2]
         given = (x.size for x in v.ancestry([value]) if x.name == "variable" and x.option is change)
-        ratio = 8 if value.size >= limits.LARGE else limits.MOST_COPIED_PER_CHANGE
-        is_given = base.owner not in self.members and not isinstance(base, Constant)
-        return is_given and ratio * max(given, default=1) < value.size
+        return base.owner not in self.members and 8 * max(given, default=1) < value.size
 
     def regions(self) -> Iterator[list[Apply]]:
         """Last first. A region's nodes follow equally many alternations of stock and kernels."""
