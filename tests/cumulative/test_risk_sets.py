@@ -157,12 +157,14 @@ def test_logsumexp_in_single_precision(rng):
 
 def test_refusals():
     t, x = pt.vector(shape=(20,)), pt.vector(shape=(20,))
-    assert "too few" in reasons(SPELLINGS["where"](t >= t[:, None], x))
+    if compat.LOGSUMEXP:  # else stock has rewritten it by the time that refusals are kept
+        assert "too few" in reasons(SPELLINGS["where"](t >= t[:, None], x))
     assert "too few" in reasons(((t >= t[:, None]) & pt.eq(x[:, None], x)) @ x)
     t, entry, x = pt.dvectors(3)
     delayed = (t >= t[:, None]) & (entry < t[:, None])
     assert "delayed entry" in reasons(delayed @ x)
-    assert "delayed entry" in reasons(SPELLINGS["where"](delayed, x))
+    if compat.LOGSUMEXP:
+        assert "delayed entry" in reasons(SPELLINGS["where"](delayed, x))
 
 
 @pytest.mark.parametrize("data", [np.asarray, lambda t: pm.Data("t", t)], ids=["array", "Data"])

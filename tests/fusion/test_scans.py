@@ -6,6 +6,7 @@ from pytensor.scan import until
 from pytensor.scan.op import Scan
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from tests.fusion.common import left_to_stock, refusals
 from tests.helpers import check, like, with_gradient
 
@@ -105,7 +106,8 @@ def test_a_large_state_of_which_one_entry_changes_stays_in_place(players, rng):
     start = like(ratings)
     last = scan(lambda i, u: u[i].inc(pt.sigmoid(-u[i])), [winners], [start])[-1]
     fn = check({start: ratings}, [last], "cvm")
-    assert ("Scan" in left_to_stock(fn)) == (players == 500)
+    is_in_place = compat.VERSION >= (3, 0)  # before, stock copies the state too
+    assert ("Scan" in left_to_stock(fn)) == (players == 500 and is_in_place)
 
 
 @pytest.mark.compiles
