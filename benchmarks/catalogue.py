@@ -23,7 +23,7 @@ from timing import compiled_call, heading, microseconds, row
 import pytensor_fastpath as fastpath
 
 PLOT = Path(__file__).parent.parent / "docs" / "speed-ups.svg"
-# Those of docs/models.md, in its order.
+# By kind: regression, multilevel, ordinal, survival, time series, GP, spatial, mixtures.
 MODELS = """
     GLM_robust_studentt german_credit_lognormal_scale GLM_negative_binomial_regression
     GLM_discrete_choice_mixed_logit bayesian_neural_network_advi
@@ -107,7 +107,7 @@ def draw(names, ratios):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="by default those of the manual")
+    parser.add_argument("names", nargs="*", help="by default some of each kind")
     parser.add_argument("--sample", choices=["nutpie", "pymc"], help="time `pm.sample` instead")
     arguments = parser.parse_args()
     names = arguments.names or MODELS.split()

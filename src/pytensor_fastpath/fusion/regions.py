@@ -37,11 +37,10 @@ class Partition:
             node for node in self.order if node.outputs and node.outputs[0] in self.values
         }
         strided = filter(self._may_be_strided, self.translator.values)
-        self._in_place = {node for x in strided for node in self._better_in_place(x)}
+        self._stock_readers = {node for x in strided for node in self._cheaper_than_a_copy(x)}
         self._leave_to_stock()
 
     def _translate(self) -> None:
-        translator = self.translator
         branches = [
             x for node in self.order if isinstance(node.op, compat.IfElse) for x in node.inputs[1:]
         ]
@@ -49,15 +48,16 @@ class Partition:
         for node in self.order:
             try:
                 v.need(node not in lazy, "it is a branch of an ifelse")
-                results = translator.translate(node)
+                results = self.translator.translate(node)
                 v.need(all(x.size for x in v.ancestry(results)), "it holds an empty array")
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
-                translator.infer_shapes(node)
+                self.translator.infer_shapes(node)
                 continue
             for x, value in zip(node.outputs, results, strict=True):
                 self.values[x] = value
-                translator.values[x] = value if value.known is not None else leaf(x, value.shape)
+                operand = value if value.known is not None else leaf(x, value.shape)
+                self.translator.values[x] = operand
 
     def _eager(self) -> set[Apply]:
         """The nodes that run whichever branches are taken."""
@@ -78,7 +78,7 @@ class Partition:
     def is_view(self, x: Variable) -> bool:
         """Whether a kernel can read it from its source at no cost."""
         names = (*_LEAVES, *_VIEWS, "broadcast")
-        if x not in self.values or x.owner in self._in_place:
+        if x not in self.values or x.owner in self._stock_readers:
             return False
         return all(part.name in names for part in v.ancestry([self.values[x]]))
 
@@ -86,7 +86,7 @@ class Partition:
         for node in self.order:
             if node in self.members and self._changes_little(node):
                 self.members.remove(node)
-        self.members -= self._in_place
+        self.members -= self._stock_readers
         for node in reversed(self.order):
             if self._is_large_view(node) and not self.members.issuperset(self.clients(node)):
                 self.members.remove(node)
@@ -97,7 +97,7 @@ class Partition:
         is_users = x.owner is None or (x.owner not in self.members and x.owner.op.view_map)
         return bool(is_users) and value.known is None and value.size >= limits.LARGE
 
-    def _better_in_place(self, x: Variable) -> list[Apply]:
+    def _cheaper_than_a_copy(self, x: Variable) -> list[Apply]:
         """Those that read `x` more cheaply than it is copied: a few lookups, or BLAS."""
         readers, views = [], [x]
         for view in views:

@@ -99,7 +99,8 @@ def _one(op: Any, args: Sequence[Value], dtype: str) -> Value:
     if kind is ps.Switch:
         return _select(args[0], cast(args[1], dtype), cast(args[2], dtype))
     args = [cast(arg, dtype) for arg in args]
-    if kind is ps.Pow and x.dtype[0] != "f" == dtype[0] and (x.known is None or x.size > 1):
+    is_integer_power = kind is ps.Pow and dtype[0] == "f" and x.dtype[0] != "f"
+    if is_integer_power and (x.known is None or x.size > 1):
         return elementwise("pow_by_squaring", *args)
     if kind in _ASSOCIATIVE:
         return reduce(partial(elementwise, associative(op, dtype)), args)

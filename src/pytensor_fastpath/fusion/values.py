@@ -187,9 +187,8 @@ def join(parts: Sequence[Value], axis: int) -> Value:
 def within(indices: Value, length: int) -> Value:
     """Indices as NumPy reads them. All but valid constants are checked on every call."""
     need(indices.size, "it holds an empty array")
-    if (data := indices.known) is None or not -length <= int(data.min()) <= int(
-        data.max()
-    ) < length:
+    data = indices.known
+    if data is None or int(data.min()) < -length or int(data.max()) >= length:
         return Value("checked", (indices,), indices.shape, "int64", length)
     wide = data.astype("int64")
     return known(np.where(wide < 0, wide + length, wide))
