@@ -14,6 +14,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.replace import clone_replace
 from pytensor.tensor import special, subtensor
+from pytensor.tensor.basic import AllocDiag
 from pytensor.tensor.type_other import MakeSlice, SliceType
 
 from pytensor_fastpath.support import release
@@ -167,6 +168,30 @@ def is_gradient_of(client: Apply, node: Apply) -> bool:
     return expected == client.op or equal_computations(
         graphs[0][0], graphs[1][0], graphs[0][1], graphs[1][1]
     )
+
+
+def is_same_graph(x: Variable, y: Variable) -> bool:
+    """As `equal_computations`, for which no two `AllocDiag` Ops are equal on 2.38."""
+    if not _OLD:
+        return equal_computations([x], [y])
+
+    def kind(z: Variable) -> object:
+        op = getattr(z.owner.op, "core_op", z.owner.op)
+        own = (op.axis1, op.axis2, op.offset) if isinstance(op, AllocDiag) else z.owner.op
+        return own, z.index, len(z.owner.inputs)
+
+    pairs = [(x, y)]
+    for a, b in pairs:
+        if a is b:
+            continue
+        if a.owner is None or b.owner is None:
+            if not equal_computations([a], [b]):
+                return False
+        elif kind(a) != kind(b):
+            return False
+        else:
+            pairs += [p for p in zip(a.owner.inputs, b.owner.inputs, strict=True) if p not in pairs]
+    return True
 
 
 def fresh_body(op: Any) -> tuple[list[Variable], list[Variable]]:

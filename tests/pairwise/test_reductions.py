@@ -398,17 +398,17 @@ def test_a_sum_over_features_that_varies_along_one_side_only(side, backend, rng)
     assert "PairMap" in our_ops(check(values, with_gradient(formula.sum(0) / 999, x, y), backend))
 
 
-@pytest.mark.skipif(not compat.LOGSUMEXP, reason="stock's gradient is NaN there too")
+@pytest.mark.skipif(not compat.LOGSUMEXP, reason="there it is plain arithmetic, which gives NaN")
 @pytest.mark.parametrize("backend", ["python", "c", "jax"])
 @pytest.mark.parametrize("infinity", [-np.inf, np.inf])
 def test_gradient_of_logsumexp_at_an_infinite_maximum(backend, infinity, rng):
     x, y, a, _, _ = values = operands(rng)
     values[a][3] = infinity
-    totals = pt.logsumexp(a[:, None] - squared(x, y), axis=1)
-    outputs = [totals, *pt.grad(totals.sum(), [x, y, a])]
-    fn = compiled(list(values), outputs, backend)
+    terms = a[:, None] - squared(x, y)
+    # PyTensor 3.4 takes such a row for its maximum. The gradient on 3.3 is NaN.
+    by_rows = pt.logsumexp(terms[3].set(0), axis=1)[3].set(terms[3].max())
+    reference = literal(list(values), [by_rows, *pt.grad(by_rows.sum(), [x, y, a])])
+    totals = pt.logsumexp(terms, axis=1)
+    fn = compiled(list(values), [totals, *pt.grad(totals.sum(), [x, y, a])], backend)
     assert "PairMap" in our_ops(fn)
-    with fastpath.disabled():
-        expected = compiled(list(values), outputs)(*values.values())
-    assert np.isfinite(expected[2]).all()
-    assert_same(fn(*values.values()), expected)
+    assert_same(fn(*values.values()), reference(*values.values()))

@@ -6,7 +6,7 @@ from math import prod
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable, equal_computations
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import walk
 from pytensor.tensor.basic import AllocDiag, ARange, ExtractDiag
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -56,29 +56,7 @@ def pullbacks(node: Apply, context: Context) -> Iterator[tuple[Variable, Variabl
             if not (candidates := _differences_after_solves(product.outputs[0], context)):
                 continue
             expected = pt.grad(None, matrix, known_grads={factor: cotangent})
-            yield from ((x, cotangent) for x in candidates if _is_same(x, expected))
-
-
-def _is_same(x: Variable, expected: Variable) -> bool:
-    """As `equal_computations`, but for `AllocDiag`, of which no two are equal on PyTensor 2.38."""
-
-    def kind(y: Variable) -> object:
-        op = core_op_of(y)
-        own = (op.axis1, op.axis2, op.offset) if isinstance(op, AllocDiag) else y.owner.op
-        return own, y.index, len(y.owner.inputs)
-
-    pairs = [(x, expected)]
-    for a, b in pairs:
-        if a is b:
-            continue
-        if a.owner is None or b.owner is None:
-            if not equal_computations([a], [b]):
-                return False
-        elif kind(a) != kind(b):
-            return False
-        else:
-            pairs += [p for p in zip(a.owner.inputs, b.owner.inputs, strict=True) if p not in pairs]
-    return True
+            yield from ((x, cotangent) for x in candidates if compat.is_same_graph(x, expected))
 
 
 def _differences_after_solves(product: Variable, context: Context) -> list[Variable]:
