@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.scan.utils import until
 from scipy.linalg import block_diag
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
@@ -212,6 +213,62 @@ def many_counts(rows):
     return graph(lambda a: pt.sin(pt.gammaln(y + a[0]) * x).sum(), np.ones(1), gradient=True)
 
 
+def factorised(n):
+    def whitened(b, a):
+        factor = pt.linalg.cholesky(pt.exp(a) * np.eye(n) + 0.1)
+        return pt.linalg.solve_triangular(factor, b, lower=True, b_ndim=1)
+
+    return graph(whitened, normal(n), normal(n), gradient=True)
+
+
+def solved(n):
+    return graph(
+        lambda b, a: pt.linalg.solve(a, b), normal(n), normal(n, n) + 5 * np.eye(n), gradient=True
+    )
+
+
+def convolved(n, taps):
+    return graph(
+        lambda x, w: pt.signal.convolve1d(x, w, "valid"), normal(n), normal(taps), gradient=True
+    )
+
+
+def running(*shape):
+    return graph(lambda x: x.cumsum(0), normal(*shape), gradient=True)
+
+
+def recurrence(step, size):
+    def last(x, start):
+        states = pytensor.scan(step, [x], [start], return_updates=False)
+        return states[-1]
+
+    return graph(last, normal(200), normal(size))
+
+
+def nonlinear_state(size):
+    return recurrence(lambda x, state: pt.tanh(state[::-1] + x), size)
+
+
+def one_change(size):
+    return recurrence(lambda x, state: state[3].set(pt.tanh(state[3] + x)), size)
+
+
+def stopping_scan(size):
+    def step(x, state):
+        return pt.exp(-(state[::-1] ** 2)) / pt.exp(state).sum() + x, until(x > 9)
+
+    return recurrence(step, size)
+
+
+def fortran_argument(rows):
+    x = np.asfortranarray(normal(rows, 8))
+    return graph(lambda x, b: pt.softplus(x @ b).sum(), x, normal(8), gradient=True)
+
+
+def few_lookups(n):
+    return graph(lambda i, x: pt.exp(x[i]).sum(), labels(20, n), normal(2 * n)[::2])
+
+
 unknown = partial(partial, static=False)
 with_gradient = partial(partial, gradient=True)
 
@@ -319,6 +376,15 @@ CROSSOVERS = {
     "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
     "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
     "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
+    "fusion.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
+    "fusion.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
+    "fusion.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
+    "fusion.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
+    "fusion.LARGEST_STATE": (NATIVE, nonlinear_state, [(500,), (4000,)]),
+    "fusion.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
+    "fusion.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
+    "fusion.LARGE_ARGUMENT": (NATIVE, fortran_argument, [(1000,), (8000,)]),
+    "fusion.LARGE": (NATIVE, few_lookups, [(2000,), (8000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),

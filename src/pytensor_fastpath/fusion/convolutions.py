@@ -8,7 +8,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import batches_as_declared, translates
 from pytensor_fastpath.fusion.values import Value, elementwise, need
@@ -21,10 +21,10 @@ def _convolution(node: Apply, op: Any, a: Value, b: Value, is_full: Value) -> Va
     need(a.size and b.size, "it holds an empty array")
     batches_as_declared(node, a, b, is_full)
     taps, series = sorted((v.cast(a, dtype), v.cast(b, dtype)), key=lambda x: x.shape[-1])
-    if taps.shape[-1] <= limits.MOST_TAPS:
+    if taps.shape[-1] <= costs.MOST_TAPS:
         return _by_tap(series, taps, is_full.known.item())
     results = series.shape[-1] - taps.shape[-1] + 1
-    need(not is_full.known and results <= limits.MOST_TAPS, "it holds a long convolution")
+    need(not is_full.known and results <= costs.MOST_TAPS, "it holds a long convolution")
     return _by_result(series, taps, results)
 
 

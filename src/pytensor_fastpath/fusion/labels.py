@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Apply
 
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import translates
 from pytensor_fastpath.fusion.values import Value, elementwise, need
@@ -27,7 +27,7 @@ def _layers(
     need(
         labels.dtype != "uint64"
         and size > 0
-        and prod(labels.shape[1:]) <= limits.MOST_LABELS_IN_A_ROW,
+        and prod(labels.shape[1:]) <= costs.MOST_LABELS_IN_A_ROW,
         "it holds a wide sparse product",
     )
     rows = labels.shape[0]

@@ -12,7 +12,7 @@ from pytensor.tensor.sort import ArgSortOp
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.fusion import limits, small_matrices
+from pytensor_fastpath.fusion import costs, small_matrices
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import batches_as_declared, translates
 from pytensor_fastpath.fusion.values import Value, elementwise, need
@@ -27,9 +27,7 @@ def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
     )
     batches_as_declared(node, a, b)
     need(not isinstance(op, BatchedDot) or a.shape[0] == b.shape[0])
-    need(
-        limits.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product"
-    )
+    need(costs.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product")
     return v.product(v.cast(a, dtype), v.cast(b, dtype))
 
 
@@ -63,7 +61,7 @@ def _rank_one_update(node: Apply, op: Any, a: Value, alpha: Value, x: Value, y: 
     return elementwise("add", a, elementwise("mul", v.reshape(_scaled(x, alpha), (x.size, 1)), y))
 
 
-def _small_square(a: Value, node: Apply, most: int = limits.LARGEST_FACTOR) -> Value:
+def _small_square(a: Value, node: Apply, most: int) -> Value:
     need(a.shape[-1] == a.shape[-2] <= most, "it holds a large matrix")
     need(node.outputs[0].dtype in FLOATS, "it factorises integers")
     return v.cast(a, node.outputs[0].dtype)
@@ -71,14 +69,14 @@ def _small_square(a: Value, node: Apply, most: int = limits.LARGEST_FACTOR) -> V
 
 @translates(*compat.linalg_ops("Cholesky"), is_batched=True)
 def _cholesky(node: Apply, op: Any, a: Value) -> Value:
-    return small_matrices.cholesky(_small_square(a, node), op.lower)
+    return small_matrices.cholesky(_small_square(a, node, costs.LARGEST_FACTOR), op.lower)
 
 
 def _solved(
     node: Apply, op: Any, a: Value, b: Value, solve: Callable[[Value, Value], Value]
 ) -> Value:
     batches_as_declared(node, a, b)
-    a = _small_square(a, node)
+    a = _small_square(a, node, costs.LARGEST_FACTOR)
     columns = v.cast(v.reshape(b, (*b.shape, 1)) if op.b_ndim == 1 else b, a.dtype)
     x = solve(a, columns)
     return v.reshape(x, x.shape[:-1]) if op.b_ndim == 1 else x
@@ -102,14 +100,14 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
             factor = small_matrices.cholesky(a, op.lower)
             return small_matrices.cholesky_solve(factor, columns, op.lower)
         need(op.assume_a == "gen", f"it solves a system of the kind {op.assume_a!r}")
-        return small_matrices.solve(_small_square(a, node, limits.LARGEST_LU), columns)[0]
+        return small_matrices.solve(_small_square(a, node, costs.LARGEST_LU), columns)[0]
 
     return _solved(node, op, a, b, solve)
 
 
 @translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
 def _inverse(node: Apply, op: Any, a: Value) -> Value:
-    a = _small_square(a, node, limits.LARGEST_LU)
+    a = _small_square(a, node, costs.LARGEST_LU)
     inverse, is_singular = small_matrices.solve(a, v.known(np.eye(a.shape[-1]), a.dtype))
     failed = v.reshape(v.reduce("or", is_singular, range(is_singular.ndim)), ())
     return v.require(inverse, elementwise("not", failed), np.linalg.LinAlgError, "Singular matrix")
@@ -117,7 +115,7 @@ def _inverse(node: Apply, op: Any, a: Value) -> Value:
 
 @translates(*compat.linalg_ops("Det", "SLogDet"), is_batched=True)
 def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
-    found = small_matrices.Elimination(_small_square(a, node, limits.LARGEST_LU))
+    found = small_matrices.Elimination(_small_square(a, node, costs.LARGEST_LU))
     terms = found.signed_diagonal()
 
     def combined(name: str, parts: Sequence[Value], if_singular: float) -> Value:
@@ -133,14 +131,14 @@ def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
 
 @translates(*compat.linalg_ops("LUFactor"), is_batched=True)
 def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
-    found = small_matrices.Elimination(_small_square(a, node, limits.LARGEST_LU))
+    found = small_matrices.Elimination(_small_square(a, node, costs.LARGEST_LU))
     return [found.factors(), v.reshape(v.join(found.pivots, -1), a.shape[:-1])]
 
 
 @translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
 def _permutation(node: Apply, op: Any, pivots: Value) -> Value:
     """Where each row ends up, or with `inverse` where it came from: the swaps in either order."""
-    need((size := pivots.shape[-1]) <= limits.LARGEST_LU, "it holds a large matrix")
+    need((size := pivots.shape[-1]) <= costs.LARGEST_LU, "it holds a large matrix")
     places = v.known(np.arange(size))
     for k in range(size)[:: -1 if op.inverse else 1]:
         pivot = v.cast(v.take_along(pivots, -1, k, k + 1), "int64")
@@ -153,6 +151,6 @@ def _permutation(node: Apply, op: Any, pivots: Value) -> Value:
 def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
     """Only of pivots, which have no ties."""
     is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
-    need(is_pivots and x.ndim == 1 and x.size <= limits.LARGEST_LU, "it holds ArgSortOp")
+    need(is_pivots and x.ndim == 1 and x.size <= costs.LARGEST_LU, "it holds ArgSortOp")
     places = v.known(np.arange(x.size))
     return v.scatter(v.zeros(x.shape, "int64"), [v.within(x, x.size)], places, None)

@@ -16,7 +16,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.dispatch import translates
 from pytensor_fastpath.fusion.scalars import apply_scalar, associative
@@ -172,18 +172,16 @@ def _check(node: Apply, op: Any, x: Value, *conditions: Value) -> Value:
 @translates(CumOp)
 def _cumulative(node: Apply, op: Any, x: Value) -> Value:
     need(x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None, "it counts booleans")
-    return _running(op.mode, x, op.axis % x.ndim, False)
+    if x.size != x.shape[op.axis]:  # along a vector there is no better order, and no other kernel
+        _need_short(x)
+    return v.running(op.mode, x, op.axis % x.ndim, False)
 
 
 @translates(RunningSum)
 def _running_sum(node: Apply, op: Any, x: Value) -> Value:
-    need(x.size <= limits.LARGEST_RUNNING_SUM, "it holds a large running sum")
-    return v.cast(_running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)
+    _need_short(x)
+    return v.cast(v.running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)
 
 
-def _running(name: str, x: Value, axis: int, is_reversed: bool) -> Value:
-    need(
-        x.size <= limits.LARGEST_RUNNING_SUM or x.size == x.shape[axis],
-        "it holds a large running sum",
-    )
-    return v.running(name, x, axis, is_reversed)
+def _need_short(x: Value) -> None:
+    need(x.size <= costs.LARGEST_RUNNING_SUM, "it holds a large running sum")

@@ -13,7 +13,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.translation import Translator, leaf
 from pytensor_fastpath.fusion.values import Unsupported, Value
@@ -95,7 +95,7 @@ class Partition:
         """Whether it is a large array of the user's, which a kernel may first have to copy."""
         value = self.translator.values[x]
         is_users = x.owner is None or (x.owner not in self.members and x.owner.op.view_map)
-        return bool(is_users) and value.known is None and value.size >= limits.LARGE
+        return bool(is_users) and value.known is None and value.size >= costs.LARGE
 
     def _cheaper_than_a_copy(self, x: Variable) -> list[Apply]:
         """Those that read `x` more cheaply than it is copied: a few lookups, or BLAS."""
@@ -112,7 +112,7 @@ class Partition:
             read = sum(self.values[node.outputs[0]].size for node in lookups)
             return lookups if 8 * read < value.size else []
         is_argument = x.owner is None and not isinstance(x, SharedVariable)
-        if is_argument and value.size >= limits.LARGE_ARGUMENT and value.size > max(value.shape):
+        if is_argument and value.size >= costs.LARGE_ARGUMENT and value.size > max(value.shape):
             return [node for node in readers if self._is_product(node)]
         return []
 
@@ -122,13 +122,13 @@ class Partition:
 
     def _is_large_view(self, node: Apply) -> bool:
         is_view = node in self.members and node.op.view_map and not isinstance(node.op, Scan)
-        return bool(is_view) and self.values[node.outputs[0]].size >= limits.LARGE
+        return bool(is_view) and self.values[node.outputs[0]].size >= costs.LARGE
 
     def _changes_little(self, node: Apply) -> bool:
         """Whether stock would change a few entries of a large array in place."""
         value = self.values[node.outputs[0]]
         is_write = isinstance(node.op, (*compat.INDEX_WRITES, *compat.LABEL_WRITES))
-        if not is_write or value.size < limits.LARGE:
+        if not is_write or value.size < costs.LARGE:
             return False
         base, change = node.inputs[:2]
         given = (x.size for x in v.ancestry([value]) if x.name == "variable" and x.option is change)

@@ -9,7 +9,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion.ops import FusedLoops
 from pytensor_fastpath.fusion.program import Constants, Encoder
 from pytensor_fastpath.fusion.regions import Partition
@@ -43,8 +43,8 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
     arrays = [partition.values[x] for node in nodes for x in node.outputs]
     calls = sum(x.size for x in ancestry(arrays) if x.name == "map" and x.option in FUNCTIONS)
-    saved = limits.PER_ARRAY * sum(x.ndim > 0 for x in arrays) + limits.PER_FUNCTION * calls
-    return saved >= limits.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
+    saved = costs.PER_ARRAY * sum(x.ndim > 0 for x in arrays) + costs.PER_FUNCTION * calls
+    return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
 
 def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:

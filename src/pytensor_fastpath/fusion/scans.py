@@ -8,7 +8,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.fusion import limits
+from pytensor_fastpath.fusion import costs
 from pytensor_fastpath.fusion import values as v
 from pytensor_fastpath.fusion.values import Value, need
 from pytensor_fastpath.rewriting.patterns import scalar_value
@@ -29,7 +29,7 @@ class _Loop:
         return Value("carry", (self.start, initial), initial.shape, initial.dtype)
 
     def window(self, buffer: Value, depth: int) -> list[Value]:
-        need(0 < depth <= min(limits.MOST_TAPS, buffer.shape[0]), "it looks many steps back")
+        need(0 < depth <= min(costs.MOST_TAPS, buffer.shape[0]), "it looks many steps back")
         return [
             self.carry(v.reshape(v.take(buffer, slice(n, n + 1)), buffer.shape[1:]))
             for n in range(depth)
@@ -49,7 +49,7 @@ def _changes_little(state: Value, after: Value) -> bool:
     changed = 0
     while after.name in ("scatter", "patch"):
         after, changed = after.args[0], changed + after.args[1].size
-    return after is state and changed > 0 and state.size > changed * limits.MOST_COPIED_PER_CHANGE
+    return after is state and changed > 0 and state.size > changed * costs.MOST_COPIED_PER_CHANGE
 
 
 def _reads_last(client: Apply) -> bool:
@@ -126,7 +126,7 @@ def translate(
     ]
     terms = _plain_sums(loop, sums, collected)
     carried = {state: value for state, value in loop.updates.items() if state not in terms}
-    need(sum(state.size for state in carried) <= limits.LARGEST_STATE, "its state is large")
+    need(sum(state.size for state in carried) <= costs.LARGEST_STATE, "its state is large")
     need(
         not any(_changes_little(state, carried[state]) for state in sums if state in carried),
         "it changes a few entries of a large state",
