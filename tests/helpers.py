@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
 from pytensor.link.c.op import COp
+from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.backends.kernel_op import KernelOp
@@ -31,7 +33,11 @@ COMPILER = pytensor.config.cxx
 def _function(inputs, outputs, mode, function=pytensor.function):
     # Inner graphs would go to the C compiler even in a Python mode, which takes long.
     interpreted = mode in (MODES["python"], LITERAL)
-    with pytensor.config.change_flags(cxx="" if interpreted else COMPILER):
+    # On 2.38 a scan's step ignores the mode, and a fused formula is slow to interpret.
+    unfused = (
+        patch.object(FusionOptimizer, "apply", lambda *_: None) if interpreted else nullcontext()
+    )
+    with pytensor.config.change_flags(cxx="" if interpreted else COMPILER), unfused:
         return function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 

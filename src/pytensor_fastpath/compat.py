@@ -49,6 +49,8 @@ CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.bla
 _linalg = import_module("pytensor.tensor.slinalg" if _OLD else "pytensor.tensor.linalg")
 Cholesky, SolveTriangular = _linalg.Cholesky, _linalg.SolveTriangular
 
+# Whether stock leaves an outer product a `Dot`, in the hope of a rank-one update.
+OUTER_IS_A_DOT = _OLD
 # Whether a scan of no steps raises if only its last state is read.
 LAST_STATE_NEEDS_A_STEP = _OLD
 # Whether `x[labels].inc(y)` raises if there turns out to be just one label.

@@ -9,6 +9,7 @@ from pymc.pytensorf import rewrite_pregrad
 from scipy.stats import poisson
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from tests.helpers import MODES, assert_same, check, compiled, literal, nodes
 
 N, K = 300, 20
@@ -108,3 +109,16 @@ def test_signs(name, rng):
 def test_other_tables_are_summed_whole(rate, counts, rng):
     (a, b), outputs = likelihood(rate, counts)
     assert builds_a_table(check({a: rng.random(N), b: rng.random(K)}, outputs))
+
+
+@pytest.mark.skipif(not compat.OUTER_IS_A_DOT, reason="stock does this itself")
+@pytest.mark.parametrize(
+    ("use", "fires"),
+    [(lambda x: x * EXPOSURE, True), (lambda x: x + EXPOSURE, False), (None, False)],
+)
+@pytest.mark.smoke
+def test_only_a_scaled_outer_product_is_a_broadcast(use, fires, rng):
+    a, b = pt.vector(shape=(N,)), pt.vector(shape=(K,))
+    table = use(pt.outer(a, b)) if use else pt.outer(a, b)
+    fn = check({a: rng.random(N), b: rng.random(K)}, [table])
+    assert any(isinstance(node.op, compat.GER) for node in nodes(fn.maker.fgraph)) != fires

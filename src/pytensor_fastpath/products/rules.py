@@ -3,8 +3,9 @@
 from math import prod
 
 import numpy as np
+import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant
-from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.tensor.basic import AllocDiag
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import All, Dot, Sum
@@ -23,7 +24,7 @@ from pytensor_fastpath.products.filled import entries_of_outer_product, is_diago
 from pytensor_fastpath.products.kronecker import as_row_kronecker
 from pytensor_fastpath.products.mutable import as_mask
 from pytensor_fastpath.products.sums import as_sparse_sum
-from pytensor_fastpath.products.tables import all_nonnegative, table_sum
+from pytensor_fastpath.products.tables import all_nonnegative, table_product, table_sum
 from pytensor_fastpath.rewriting.gradients import gradients_of
 from pytensor_fastpath.rewriting.patterns import scalar_op_of, static_bytes, unshuffled
 from pytensor_fastpath.rewriting.remarks import Fired, Outcome
@@ -75,13 +76,14 @@ def outer_product_entries(node: Apply, context: Context) -> Outcome:
     return None
 
 
-@rule("products", tracks=[Sum], stages=[Stage.CANONICAL])
+@rule("products", tracks=[Sum, Dot] if compat.OUTER_IS_A_DOT else [Sum], stages=[Stage.CANONICAL])
 def sparse_table_sum(node: Apply, context: Context) -> Outcome:
     """(y * log(mu) - mu).sum() -> a sum where y is not zero - a @ E @ b, if mu = E * outer(a, b)"""
-    if (result := table_sum(node, context)) is None:
+    rewrite = table_sum if isinstance(node.op, Sum) else table_product
+    if (result := rewrite(node, context)) is None:
         return None
     message = "the table is mostly zeros, whose terms add up to a matrix product"
-    return Fired([result], message, node.inputs, static_bytes(node.inputs[0]))
+    return Fired([result], message, node.inputs, max(static_bytes(x) or 0 for x in node.inputs))
 
 
 @rule("products", tracks=[All], stages=[Stage.CANONICAL])
@@ -89,6 +91,17 @@ def outer_product_signs(node: Apply, context: Context) -> Outcome:
     """(E * outer(a, b) >= 0).all() -> the same of a few entries: PyMC's check of such a rate"""
     result = all_nonnegative(node)
     return None if result is None else Fired([result])
+
+
+@rule("products", tracks=[Dot], stages=[Stage.CANONICAL])
+def broadcast_outer_product(node: Apply, context: Context) -> Outcome:
+    """E * dot(a[:, None], b[None]) -> E * (a[:, None] * b[None]), as PyTensor 3 spells it"""
+    (a, b), [out] = node.inputs, node.outputs
+    if not compat.OUTER_IS_A_DOT or out.ndim != 2 or (a.type.shape[1], b.type.shape[0]) != (1, 1):
+        return None
+    # BLAS's rank-one update is better for the matrix itself, or its sum with another.
+    readers = (getattr(client.op, "scalar_op", client.op) for client in context.clients(out))
+    return None if any(isinstance(x, ps.Add | ps.Sub | Output) for x in readers) else Fired([a * b])
 
 
 @rule("products", tracks=[Dot], stages=[Stage.CANONICAL])
@@ -139,6 +152,7 @@ RULES = [
     outer_product_entries,
     sparse_table_sum,
     outer_product_signs,
+    broadcast_outer_product,
     fold_matrix,
     kronecker_rows_product,
     mutable_product,

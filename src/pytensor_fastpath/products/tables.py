@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import walk
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.entries import entries
@@ -148,6 +148,21 @@ def table_sum(node: Apply, context: Context) -> Variable | None:
     if not _is_table(x) or axes == () or not {x.dtype, out.dtype} <= set(FLOATS):
         return None
     return _checked_sum(x, None if out.ndim == 0 else axes[0], out.dtype, context)
+
+
+def table_product(node: Apply, context: Context) -> Variable | None:
+    """A formula of a table times one vector, which the gradient of `outer` is on PyTensor 2.38."""
+    (left, right), [out] = node.inputs, node.outputs
+    if out.dtype not in FLOATS or 1 not in out.type.shape:
+        return None
+    axis = int(out.type.shape[1] == 1)
+    table, vector = (left, right.T) if axis else (right, left.T)
+    if isinstance(op_of(table), DimShuffle) and table.owner.op.is_transpose:
+        table, vector, axis = table.owner.inputs[0], vector.T, 1 - axis
+    if not _is_table(table) or scalar_op_of(table) is None or context.will_fold(table):
+        return None
+    sums = _split_sum(table * vector, axis, out.dtype, context)
+    return None if sums is None else sums[:, None] if out.type.shape[1] == 1 else sums[None]
 
 
 def _checked_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> Variable | None:
