@@ -269,6 +269,10 @@ def few_lookups(n):
     return graph(lambda i, x: pt.exp(x[i]).sum(), labels(20, n), normal(2 * n)[::2])
 
 
+def one_write(n):
+    return graph(lambda a, x: pt.sort(x)[3].set(pt.exp(a)), np.array(0.5), np.arange(n) / n)
+
+
 unknown = partial(partial, static=False)
 with_gradient = partial(partial, gradient=True)
 
@@ -384,7 +388,8 @@ CROSSOVERS = {
     "fusion.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
     "fusion.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
     "fusion.LARGE_ARGUMENT": (NATIVE, fortran_argument, [(1000,), (8000,)]),
-    "fusion.LARGE": (NATIVE, few_lookups, [(2000,), (8000,)]),
+    "fusion.LARGE_TO_LOOK_UP": (NATIVE, few_lookups, [(250,), (2000,)]),
+    "fusion.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),

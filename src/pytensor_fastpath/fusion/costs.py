@@ -2,6 +2,8 @@
 
 # A kernel copies what stock would view or change in place, which shows from this many entries.
 LARGE = 2**12
+# A few lookups in a strided input cost less than its copy from this many.
+LARGE_TO_LOOK_UP = 2**9
 # A kernel copies a matrix that is not in C order, and BLAS does not. An argument may be in any.
 LARGE_ARGUMENT = 2**14
 # These bound the code, which spells out each label of a row, column of a factor and tap.

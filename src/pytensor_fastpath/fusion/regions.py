@@ -95,7 +95,8 @@ class Partition:
         """Whether it is a large array of the user's, which a kernel may first have to copy."""
         value = self.translator.values[x]
         is_users = x.owner is None or (x.owner not in self.members and x.owner.op.view_map)
-        return bool(is_users) and value.known is None and value.size >= costs.LARGE
+        least = costs.LARGE_TO_LOOK_UP if x.owner is None else costs.LARGE
+        return bool(is_users) and value.known is None and value.size >= least
 
     def _cheaper_than_a_copy(self, x: Variable) -> list[Apply]:
         """Those that read `x` more cheaply than it is copied: a few lookups, or BLAS."""
