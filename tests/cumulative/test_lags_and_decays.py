@@ -87,6 +87,14 @@ def test_kernels(name, rng):
     assert "Convolution" in checked(KERNELS[name], "vector", rng)
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_operand_cut_from_a_longer_vector(step, rng):
+    w, joined = pt.vector(shape=(9,)), pt.vector(shape=(400,))
+    out = KERNELS["weights by lag"](1.0, w) @ joined[100 : 100 + step * N : step]
+    values = {w: rng.random(9), joined: rng.normal(size=400)}
+    assert "Convolution" in our_ops(check(values, pt.grad(pt.sin(out).sum(), [w, joined])))
+
+
 @pytest.mark.parametrize("product", list(PRODUCTS)[1:])
 def test_spellings(product, rng):
     assert "Recurrence" in checked(lambda r, w: DECAYS["Hawkes"](r), product, rng)

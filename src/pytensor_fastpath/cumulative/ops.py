@@ -11,6 +11,7 @@ from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.cumulative import kernels
@@ -125,6 +126,10 @@ class Convolution(LinearMap):
 
 def flipped(x: Variable) -> Variable:
     """Along the last axis."""
+    length = x.type.shape[-1]
+    if length and compat.FLIP_OF_SLICE_OVERFLOWS:
+        # Counted from the end, or stock would make a slice of it again.
+        return pt.specify_shape(x[..., -1 - np.arange(length)], x.type.shape)
     return pt.specify_shape(x[..., ::-1], x.type.shape)
 
 
