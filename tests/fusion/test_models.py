@@ -66,6 +66,8 @@ def test_a_log_density_and_its_gradient_are_one_kernel(likelihood, backend):
 def test_explain_names_the_likelihood():
     report = fastpath.explain(multilevel(counts), "NUMBA")
     assert any(r.family == "fusion" and "y" in r.variables for r in report.fired), str(report)
+    subjects = {r.message.split(":")[0] for r in report.fired if r.family == "fusion"}
+    assert subjects == {"For the model", "For 'y'"}
 
 
 def test_explain_says_why_a_formula_is_not_fused():

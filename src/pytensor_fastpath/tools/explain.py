@@ -143,22 +143,26 @@ def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
     if (record := remarks.BY_GRAPH.get(fgraph)) is None:
         return Explanation(tuple(found), _OFF)
     if is_model(target):
-        found = [_naming_variables(remark) for remark in _by_likelihood(found, target, resolved)]
+        found = [*map(_naming_variables, found), *_by_likelihood(found, target, resolved)]
     return Explanation(tuple(found), largest=tuple(record.largest))
 
 
 def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Remark]:
     """A kernel may hold all of a model, and no names, so each likelihood is fused once alone."""
-    yield from found
     if any(remark.family == "fusion" for remark in found):
         for term in (*model.observed_RVs, *model.potentials):
             with remarks.unheard():
                 own = remarks.kept(rewritten_for_sampling(model, mode, term))
-            yield from (replace(r, variables=(term.name,)) for r in own if r.family == "fusion")
+            for remark in own:
+                if remark.family == "fusion":
+                    message = f"{_near([term.name])}taken alone, {remark.message}"
+                    yield replace(remark, variables=(term.name,), message=message)
 
 
 def _naming_variables(remark: Remark) -> Remark:
-    return replace(remark, message=_near(remark.variables) + remark.message)
+    is_kernel = remark.family == "fusion" and remark.fired
+    subject = "For the model: " if is_kernel else _near(remark.variables)
+    return replace(remark, message=subject + remark.message)
 
 
 def _compiled_function(target: Any) -> Any:
