@@ -5,6 +5,7 @@ from uuid import uuid4
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 import pytest
 
 from pytensor_fastpath.backends.llvm import native, threads
@@ -12,7 +13,7 @@ from pytensor_fastpath.loopir import arrays
 from pytensor_fastpath.loopir import expressions as ex
 from pytensor_fastpath.loopir.expressions import Buffer, Op, constant, load
 from pytensor_fastpath.loopir.statements import Builder, Error, Kernel, Result, argument
-from tests.helpers import run_python
+from tests.helpers import check, run_python
 from tests.loopir.common import computed, loaded
 
 DTYPES = ("bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64")
@@ -162,3 +163,13 @@ def test_an_interrupt_ends_a_long_kernel():
         print("unfinished" if result[0] == 0 else "finished")
     """
     assert run_python(LONG_KERNEL + code) == "unfinished"
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_kernels_of_the_same_inputs_keep_their_own_output_dtypes(backend, rng):
+    x = pt.fvector(shape=(700,))
+    values = {x: rng.integers(100, size=700).astype("float32")}
+    for dtype in ("float64", "float32", "int16"):
+        fn = check(values, [(x.max() - x).astype(dtype)], backend)
+        assert [type(node.op).__name__ for node in fn.maker.fgraph.apply_nodes] == ["FusedLoops"]
+        assert fn(values[x])[0].dtype == dtype

@@ -97,12 +97,13 @@ class LoopOp(CompatibleOp, COp):
         if isinstance(self, _Launch):
             return super().make_c_thunk(node, storage_map, compute_map, no_recycling)
         outputs = [x.type() for x in node.outputs]
-        launch = Apply(_Launch(self.get_params(node)), node.inputs, outputs)
+        op = _Launch(self.get_params(node), tuple(x.dtype for x in outputs))
+        launch = Apply(op, node.inputs, outputs)
         twins = dict(zip((*node.inputs, *outputs), (*node.inputs, *node.outputs), strict=True))
         maps = (
             known and {x: known[twins[x]] for x in twins} for known in (storage_map, compute_map)
         )
-        return launch.op.make_c_thunk(launch, *maps, [])
+        return op.make_c_thunk(launch, *maps, [])
 
     def c_support_code(self, **kwargs: Any) -> list[str]:
         return [_LAUNCH]
@@ -126,15 +127,19 @@ class LoopOp(CompatibleOp, COp):
 
 
 class _Launch(LoopOp):
-    """Any kernel at all, as far as C's cache can tell."""
+    """Any kernel with these dtypes of results, as far as C's cache can tell.
 
-    __props__ = ()
+    The cache's key has a node's Op and the types of its inputs, but not those of its outputs.
+    """
 
-    def __init__(self, native: NativeKernel) -> None:
-        self.native = native
+    __props__ = ("dtypes",)
+    dtypes: tuple[str, ...] = ()
+
+    def __init__(self, native: NativeKernel, dtypes: tuple[str, ...]) -> None:
+        self.native, self.dtypes = native, dtypes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}
+        return {"dtypes": self.dtypes}
 
     def get_params(self, node: Apply) -> NativeKernel:
         return self.native
