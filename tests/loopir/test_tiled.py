@@ -60,6 +60,7 @@ def operands(rng, n, m, d, dtype="float64"):
     [
         ("avx512", "float64", None),
         ("avx512", "float32", None),
+        ("avx512", "float64", 3),
         ("avx2", "float32", 3),
         ("sse", "float64", None),
     ],
@@ -88,6 +89,17 @@ def test_a_reduction_has_the_same_bits_when_transposed(rng):
     for shape in SHAPES:
         x, y = operands(rng, *shape)
         np.testing.assert_array_equal(kernel(x, y)[0], kernel(y, x)[0].T)
+
+
+def test_a_reduction_has_the_same_bits_unrolled_or_not(rng):
+    a = Matrices(inner=5)
+    alone = [a.output(a.product, "ij")]
+    beside_exp = [*alone, a.output(table.call("exp", a.product), "i", Op.ADD)]
+    unrolled, looped = (a.kernel(outputs, MACHINES["avx2"]) for outputs in (alone, beside_exp))
+    assert "for low in" in show(looped)
+    assert "for low in" not in show(unrolled)
+    x, y = operands(rng, 139, 275, 5)
+    np.testing.assert_array_equal(native(unrolled)(x, y)[0], native(looped)(x, y)[0])
 
 
 def test_half_of_a_symmetric_result_is_copied(rng):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -38,7 +39,18 @@ _WORK_WITHOUT_GIL, _WORK_BETWEEN_SIGNALS = 2**18, 2**26
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> None:
     """Fills the results of the nest's outputs."""
+    if _is_short_of_registers(nest, machine):
+        nest = replace(nest, limits=nest.limits._replace(unrolled=0))
     _Schedule(code, nest, machine).emit()
+
+
+def _is_short_of_registers(nest: Nest, machine: Machine) -> bool:
+    """A maths function takes all of 16, so an unrolled inner axis around it would spill.
+
+    One within a reduction rules the loop out, as it might round otherwise there.
+    """
+    calls = [x for x in nest.parts if x.op is Op.CALL]
+    return machine.registers <= 16 and bool(calls) and nest.inner_lengths.keys().isdisjoint(calls)
 
 
 def _size(output: Output) -> Expr:
