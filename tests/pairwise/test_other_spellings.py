@@ -209,3 +209,11 @@ def test_a_batch_stays_if_its_sets_are_small_or_unknown_or_needed_whole(rng):
     assert not our_ops(check(values, [squared(*values)]))
     x, y = values = normals(rng, (5, N, 3), (5, M, 3))
     assert not our_ops(check(values, [squared(x, y), pt.sin(x[:, :, None] - y[:, None])]))
+
+
+def test_an_exponent_that_stock_has_not_yet_folded_is_a_constant(rng):
+    x, y = values = normals(rng, (700, 1), (600, 1))
+    squares = ((x[:, None] - y) ** 2).sum(-1)
+    fn = check(values, [(squares * squares).sum()], "c")
+    [loop] = (node for node in fn.maker.fgraph.apply_nodes if "PairMap" in str(node.op))
+    assert len(loop.inputs) == 2

@@ -37,7 +37,7 @@ from pytensor_fastpath.pairwise.terms import (
     walk,
     where,
 )
-from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, varying_axes
+from pytensor_fastpath.rewriting.patterns import op_of, scalar_op_of, scalar_value, varying_axes
 from pytensor_fastpath.rewriting.walks import Walk, each, walked
 
 Roles = tuple[str | None, ...]
@@ -142,6 +142,8 @@ class Operands:
         axes = "".join(filter(None, source_roles))
         if isinstance(source, Constant):
             term = self._constant(source, axes)
+        elif not axes and (value := scalar_value(source)) is not None:
+            term = constant(np.asarray(value, source.dtype))  # stock leaves x**2 * x**2 a 2 + 2
         else:
             term = leaf(self._squeeze(source), axes) if len(axes) < 3 else None
         if term is None:
