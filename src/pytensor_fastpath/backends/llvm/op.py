@@ -103,7 +103,7 @@ class LoopOp(CompatibleOp, COp):
         maps = (
             known and {x: known[twins[x]] for x in twins} for known in (storage_map, compute_map)
         )
-        return op.make_c_thunk(launch, *maps, [])
+        return launch.op.make_c_thunk(launch, *maps, [])
 
     def c_support_code(self, **kwargs: Any) -> list[str]:
         return [_LAUNCH]
