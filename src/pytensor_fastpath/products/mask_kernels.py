@@ -15,6 +15,7 @@ from pytensor_fastpath.loopir.expressions import (
     any_lane,
     as_expr,
     cast,
+    combined,
     constant,
     differs,
     equal,
@@ -94,8 +95,9 @@ class _Product:
         whole = code.variable("whole", high - high % lanes)
         with code.loop("line", 0, self.rows if by_rows else self.columns) as line:
             start = code.variable("start", line * between)
-            if by_rows:  # two sets of sums halve the chain of additions
-                held = [[code.variable("sum", _ZERO, lanes) for _ in group] for _ in range(2)]
+            if by_rows:  # several chains of additions overlap, but more than four would spill
+                sets = range(1 if self.group == 4 else 2)
+                held = [[code.variable("sum", _ZERO, lanes) for _ in group] for _ in sets]
             else:
                 values = (load(self.vectors, self.place(self.columns, v, line)) for v in group)
                 held = [[code.variable("value", value, lanes) for value in values]]
@@ -105,10 +107,11 @@ class _Product:
                 for v, x in enumerate(held[turn % len(held)]):
                     if by_rows:
                         term = load(self.vectors, self.place(self.columns, v, at), lanes)
-                        code.assign(x, select(taken, x + term, x))
+                        code.assign(x, x + select(taken, term, 0))
                     else:
                         total = load(self.sums, place := self.place(self.rows, v, at), lanes)
-                        code.store(self.sums, place, select(taken, total + x, total))
+                        # A select of the sum would be a masked store, which is slow on AMD.
+                        code.store(self.sums, place, total + select(taken, x, 0))
 
             if is_contiguous:
                 with (
@@ -123,6 +126,6 @@ class _Product:
             with code.when(whole < high):  # the lanes past the end meet the padding
                 places = (minimum(whole + n, high - 1) for n in range(lanes))
                 step(whole, pack([load(self.mask, start + n * along) for n in places]), 1)
-            for v, (even, odd) in enumerate(zip(*held, strict=True)) if by_rows else ():
-                total = across_lanes(Op.ADD, even + odd)
+            for v, sums in enumerate(zip(*held, strict=True)) if by_rows else ():
+                total = across_lanes(Op.ADD, combined(Op.ADD, sums))
                 code.store(self.sums, self.place(self.rows, v, line), total, Op.ADD)
