@@ -39,6 +39,12 @@ MODELS = """
     nyc_bym_traffic car_scotland_lipcancer gp_log_gaussian_cox malaria_hsgp
     marginalized_gaussian_mixture_model dp_mix_sunspot dependent_density_regression
 """
+# One of each kind that stock samples within minutes, and the smallest.
+SAMPLED = """
+    GLM_negative_binomial_regression eight_schools_noncentered election88_hierarchical_logistic
+    GLM_ordinal_regression frailty_weibull_aft stochastic_volatility gp_marginal_matern52
+    nyc_bym_traffic marginalized_gaussian_mixture_model
+"""
 
 
 def gradient_graph(model, point):
@@ -109,8 +115,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="by default some of each kind")
     parser.add_argument("--sample", choices=["nutpie", "pymc"], help="time `pm.sample` instead")
-    arguments = parser.parse_args()
-    names = arguments.names or MODELS.split()
+    arguments = parser.parse_intermixed_args()
+    names = arguments.names or (SAMPLED if arguments.sample else MODELS).split()
     what = ["s"] if arguments.sample else ["compile, s", "call, µs"]
     columns = [title for x in what for title in (f"stock {x}", f"plugin {x}", "speed-up")]
     heading(f"Published models: {arguments.sample or 'compile and call'}", "model", *columns)
