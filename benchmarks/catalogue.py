@@ -43,7 +43,7 @@ MODELS = """
 SAMPLED = """
     GLM_negative_binomial_regression eight_schools_noncentered election88_hierarchical_logistic
     GLM_ordinal_regression frailty_weibull_aft stochastic_volatility gp_marginal_matern52
-    nyc_bym_traffic marginalized_gaussian_mixture_model
+    nyc_bym_traffic dp_mix_sunspot
 """
 
 
