@@ -36,7 +36,8 @@ def outcome(compile_function, case):
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             logging.disable(logging.ERROR)
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)
+            # It repeats, as a rewrite or a finaliser may swallow the error.
+            signal.setitimer(signal.ITIMER_PROF, SECONDS, 1)
             results = compile_function(list(case.values), case.outputs)(*arrays)
     except Exception as error:
         return error

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +14,7 @@ from pytensor_fastpath.primitives.relations import levels
 from pytensor_fastpath.strides.ops import FORMS, Form
 from tests.fuzz import compare, extremes
 from tests.fuzz.compare import difference, fuzz
-from tests.fuzz.graphs import build
+from tests.fuzz.graphs import Case, build
 
 
 @pytest.mark.slow("numba")
@@ -78,3 +79,13 @@ def test_infinities_and_kinds_of_error_are_compared():
     assert difference([np.array(1.0)], [np.array(np.inf)], False)
     assert difference(TypeError(), IndexError(), False)
     assert not difference(ValueError(), AssertionError(), False)
+
+
+def test_a_compile_that_swallows_the_timeout_is_still_ended():
+    def endless(inputs, outputs):
+        with suppress(TimeoutError):
+            sum(1 for _ in range(10**9))
+        sum(1 for _ in range(10**9))
+
+    with patch.object(compare, "SECONDS", 0.05):
+        assert isinstance(compare.outcome(endless, Case({}, [], [], 0)), TimeoutError)
