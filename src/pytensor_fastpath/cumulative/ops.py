@@ -127,10 +127,10 @@ class Convolution(LinearMap):
 def flipped(x: Variable) -> Variable:
     """Along the last axis."""
     length = x.type.shape[-1]
-    if length and compat.FLIP_OF_SLICE_OVERFLOWS:
-        # Counted from the end, or stock would make a slice of it again.
-        return pt.specify_shape(x[..., -1 - np.arange(length)], x.type.shape)
-    return pt.specify_shape(x[..., ::-1], x.type.shape)
+    gathers = length and compat.FLIP_OF_SLICE_OVERFLOWS
+    # A gather counts from the end, or stock would make a slice of it again.
+    index = -1 - np.arange(length) if gathers else slice(None, None, -1)
+    return pt.specify_shape(x[..., index], x.type.shape)
 
 
 def diagonal_sums(u: Variable, v: Variable, *, first: int, count: int) -> Variable:

@@ -133,7 +133,6 @@ class _Launch(LoopOp):
     """
 
     __props__ = ("dtypes",)
-    dtypes: tuple[str, ...] = ()
 
     def __init__(self, native: NativeKernel, dtypes: tuple[str, ...]) -> None:
         self.native, self.dtypes = native, dtypes
