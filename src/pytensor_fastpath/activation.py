@@ -84,6 +84,8 @@ def install() -> None:
 
 
 def _hook_pymc(module: ModuleType) -> None:
+    if not hooks.pymc_is_supported():
+        return
     # PyMC's canonicalize is a snapshot, which lacks our pass if PyMC was imported first.
     rewrites = RulePass(Stage.MODEL, RULES)
     module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)

@@ -1,4 +1,4 @@
-"""Which versions of PyTensor and Numba the plugin runs on. It imports on any."""
+"""Which versions of PyTensor, Numba and PyMC the plugin runs on. It imports on any."""
 
 import re
 import sys
@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 import pytensor
 
 PYTENSOR_VERSIONS = ((2, 38), (3, 3), (3, 4))
+PYMC_VERSIONS = ((5, 28), (6, 4), (6, 5))
 LEAST_NUMBA = (0, 62)
 
 
@@ -15,20 +16,30 @@ def release(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", text)[:2])
 
 
-def _numba_version() -> str | None:
-    """Without importing it, which takes long."""
-    if "numba" in sys.modules:
-        return str(sys.modules["numba"].__version__)
+def _installed(package: str) -> str | None:
+    """Its version, without importing it, which takes long."""
+    if found := getattr(sys.modules.get(package), "__version__", None):
+        return str(found)
     with suppress(PackageNotFoundError):
-        return version("numba")
+        return version(package)
     return None
+
+
+def _untested(name: str, found: str, tested: tuple[tuple[int, int], ...]) -> str | None:
+    listed = ", ".join(f"{major}.{minor}" for major, minor in tested)
+    message = f"pytensor-fastpath supports {name} {listed}, not {found}"
+    return None if release(found) in tested else message
 
 
 def obstacle() -> str | None:
     """What is unsupported in this environment, if anything."""
-    if release(pytensor.__version__) not in PYTENSOR_VERSIONS:
-        tested = ", ".join(f"{major}.{minor}" for major, minor in PYTENSOR_VERSIONS)
-        return f"pytensor-fastpath supports PyTensor {tested}, not {pytensor.__version__}"
-    if (numba := _numba_version()) and release(numba) < LEAST_NUMBA:
+    if untested := _untested("PyTensor", pytensor.__version__, PYTENSOR_VERSIONS):
+        return untested
+    if (numba := _installed("numba")) and release(numba) < LEAST_NUMBA:
         return "pytensor-fastpath needs Numba {}.{} or later, not {}".format(*LEAST_NUMBA, numba)
     return None
+
+
+def pymc_obstacle() -> str | None:
+    """The hooks rely on PyMC's internals, so they need a version that was tested."""
+    return _untested("PyMC", _installed("pymc") or "an unknown version", PYMC_VERSIONS)

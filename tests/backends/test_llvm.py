@@ -1,15 +1,14 @@
-"""The renderer, the cache and the threads."""
+"""The renderer and the threads."""
 
+import multiprocessing
 import operator
-from uuid import uuid4
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.backends.llvm import native, threads
-from pytensor_fastpath.loopir import arrays
+from pytensor_fastpath.backends.llvm import threads
+from pytensor_fastpath.loopir import arrays, interrupts, reductions
 from pytensor_fastpath.loopir import expressions as ex
 from pytensor_fastpath.loopir.expressions import Buffer, Op, constant, load
 from pytensor_fastpath.loopir.statements import Builder, Error, Kernel, Result, argument
@@ -93,28 +92,14 @@ def test_too_much_scratch_memory_is_an_error():
         loaded(Kernel([], [Result(out, ())], code.body))()
 
 
-def test_the_disk_cache_is_used_unless_it_is_damaged(monkeypatch):
-    formula, builds = uuid4().hex, []
-
-    def load_afresh():
-        monkeypatch.setattr(native, "_loaded", {})
-        kernel = native.compiled(formula, lambda machine: builds.append(1) or row_sums(False))
-        assert kernel(np.ones((1, 3))) == [3]
-        return pytensor.config.base_compiledir / "fastpath" / kernel.name
-
-    load_afresh()
-    path = load_afresh()
-    assert len(builds) == 1
-    path.write_bytes(path.read_bytes()[:-9])
-    load_afresh()
-    assert len(builds) == 2
-
-
 def test_the_least_of_the_thread_settings_holds(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     monkeypatch.setattr("os.environ", {"OMP_NUM_THREADS": "6,2", "MKL_NUM_THREADS": "x"})
     assert threads.allowed() == 6
-    monkeypatch.setattr("multiprocessing.parent_process", object)
+    with monkeypatch.context() as patch:
+        patch.setattr("multiprocessing.parent_process", object)
+        assert threads.allowed() == 1
+    monkeypatch.setattr(multiprocessing.current_process(), "name", "SpawnProcess-1")
     assert threads.allowed() == 1
 
 
@@ -158,11 +143,49 @@ def test_an_interrupt_ends_a_long_kernel():
     threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(kernel.address)
-        entry((ctypes.c_int64 * 11)(*words, result.ctypes.data))
+        entry((ctypes.c_int64 * 12)(*words, result.ctypes.data))
     except KeyboardInterrupt:
         print("unfinished" if result[0] == 0 else "finished")
     """
     assert run_python(LONG_KERNEL + code) == "unfinished"
+
+
+INTERRUPTED_SCAN = """
+    import os, signal, threading
+    import pytensor, pytensor.tensor as pt, pytensor_fastpath
+
+    def last(step, start, steps):
+        return pytensor.scan(step, outputs_info=[start], n_steps=steps, return_updates=False)[-1]
+
+    start, step = pt.dscalar(), lambda h: pt.sin(h) + 1
+    fn = pytensor.function([start], {endless}, mode="NUMBA")
+    fn.vm.jit_fn.compile("(Array(float64, 0, 'C'),)")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        fn(0.0)
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "endless", ["last(step, start, 10**12)", "last(lambda h: last(step, h, 1000), start, 10**9)"]
+)
+def test_an_interrupt_ends_a_fused_scan(endless):
+    assert run_python(INTERRUPTED_SCAN.format(endless=endless)) == "interrupted"
+
+
+def test_a_loop_that_is_cut_for_interrupts_takes_every_step(monkeypatch, rng):
+    monkeypatch.setattr(interrupts, "WORK_BETWEEN_SIGNALS", 50)
+    x = rng.normal(size=(101, 203))
+
+    def build(x):
+        return [reductions.running(x, Op.ADD, 0), reductions.reduced(x, Op.ADD, [1])]
+
+    for got, expected in zip(computed(build, x), [x.cumsum(0), x.sum(1)[:, None]], strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("backend", ["cvm", "numba"])

@@ -1,4 +1,4 @@
-"""Times random graphs with the plugin off and on, at lopsided sizes, and reports any loss.
+"""Times random graphs with the plugin off and on, in odd sizes and layouts, and reports any loss.
 
 python -m tests.fuzz.timing --graphs 100 [--backend numba] [--families joins]
 """
@@ -25,6 +25,13 @@ SIZES = (
     *((4, 5, 2), (30, 30, 3), (300, 300, 3), (3, 4, 5000), (2, 2000, 300), (2000, 2, 300)),
     *((2, 100_000, 2), (100_000, 2, 2), (20, 10_000, 8), (10_000, 70, 1)),
 )
+# The same entries, laid out otherwise in memory.
+LAYOUTS = {
+    "C": lambda x: x,
+    "Fortran": np.asfortranarray,
+    "every other": lambda x: np.repeat(x, 2, -1)[..., ::2],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+}
 # A loss is a ratio under this, and more time than a call's own overhead varies by.
 LEAST_RATIO, LEAST_SECONDS = 0.8, 3e-6
 
@@ -51,9 +58,9 @@ def best_seconds(calls, rounds):
     return best
 
 
-def timed(case, backend):
+def timed(case, backend, layout):
     """Stock's seconds, the plugin's and the rules that fired; None if none did or stock fails."""
-    calls, values = [], list(case.values.values())
+    calls, values = [], [LAYOUTS[layout](x) if np.ndim(x) else x for x in case.values.values()]
     for state in (nullcontext(), fastpath.disabled()):
         with state, remarks.collecting() as found:
             function = compiled(list(case.values), case.outputs, backend)
@@ -83,16 +90,19 @@ def main():
     warnings.simplefilter("ignore")
     ratios, losses = [], 0
     for seed in range(arguments.seed, arguments.seed + arguments.graphs):
-        for n, m, d in np.random.default_rng(seed).permutation(SIZES)[: arguments.sizes].tolist():
+        rng = np.random.default_rng(seed)
+        for n, m, d in rng.permutation(SIZES)[: arguments.sizes].tolist():
+            layout = rng.choice(list(LAYOUTS))
             builder = PlainBuilder(seed, arguments.families, d, arguments.static)
             case = finished(builder, seed, n, m, stages=1)
-            if case is None or (result := timed(case, arguments.backend)) is None:
+            if case is None or (result := timed(case, arguments.backend, layout)) is None:
                 continue
             off, on, rules = result
             ratios.append(off / on)
             if off < LEAST_RATIO * on and on - off > LEAST_SECONDS:
                 losses += 1
-                print(f"{off / on:.2f}x of {off * 1e6:.0f} us: {case}, {d} features, {rules}")
+                what = f"{case}, {d} features, {layout} layout, {rules}"
+                print(f"{off / on:.2f}x of {off * 1e6:.0f} us: {what}")
     mean = np.exp(np.mean(np.log(ratios))) if ratios else np.nan
     print(f"{len(ratios)} timings, geometric mean {mean:.2f}x, {losses} losses")
     return bool(losses)

@@ -4,6 +4,7 @@ from functools import cache, partial
 from uuid import uuid4
 
 from pytensor_fastpath.backends.llvm import native
+from pytensor_fastpath.backends.llvm.targets import host
 from pytensor_fastpath.loopir import arrays, flat
 from pytensor_fastpath.loopir.formula import Formula
 from pytensor_fastpath.loopir.machine import Machine
@@ -22,7 +23,7 @@ def scheduled(build, *examples, machine=None):
     formula = Formula()
     for result in build(*(arrays.given(formula, x.shape, x.dtype.name) for x in examples)):
         arrays.give_back(formula, result)
-    return flat.schedule(formula, MACHINES[machine] if machine else native.machine())
+    return flat.schedule(formula, MACHINES[machine] if machine else host().machine)
 
 
 def computed(build, *values, machine=None):
@@ -34,7 +35,7 @@ def _maths_kernel(name, shape, dtype, operands):
     formula = Formula()
     given = [arrays.given(formula, shape, dtype) for _ in range(operands)]
     arrays.give_back(formula, arrays.elementwise(partial(table.call, name), dtype, *given))
-    return loaded(flat.schedule(formula, native.machine()))
+    return loaded(flat.schedule(formula, host().machine))
 
 
 def maths(name, *points):

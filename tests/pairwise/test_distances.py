@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.backends.llvm.native import machine
+from pytensor_fastpath.backends.llvm.targets import host
 from pytensor_fastpath.loopir.tiled import schedule
 from tests.helpers import (
     assert_same,
@@ -107,7 +107,7 @@ def test_a_set_against_itself_takes_half_the_work(rng):
     x = pt.dmatrix()
     [node] = compiled([x], (gaps(x, x) ** 2).sum(-1), "c").maker.fgraph.apply_nodes
     with patch.object(schedule, "emit") as emit:
-        node.op.kernel(node, machine())
+        node.op.kernel(node, host().machine)
     assert emit.call_args.args[1].is_symmetric
 
 

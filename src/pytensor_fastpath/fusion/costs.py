@@ -2,10 +2,9 @@
 
 # A kernel copies what stock would view or change in place, which shows from this many entries.
 LARGE = 2**12
-# A few lookups in a strided input cost less than its copy from this many.
-LARGE_TO_LOOK_UP = 2**9
-# A kernel copies a matrix that is not in C order, and BLAS does not. An argument may be in any.
-LARGE_ARGUMENT = 2**14
+# An argument that is not in C order is read where it lies from this many entries, unless the kernel
+# runs this many vector instructions for each of them. Otherwise it is copied.
+LEAST_READ_IN_PLACE, WORK_TO_HIDE_A_COPY = 2**9, 2**6
 # These bound the code, which spells out each label of a row, column of a factor and tap.
 MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
 # Beyond the cache, the kernels of `cumulative` make fewer passes, and in a better order.

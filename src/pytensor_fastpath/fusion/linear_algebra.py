@@ -153,4 +153,6 @@ def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
     is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
     need(is_pivots and x.ndim == 1 and x.size <= costs.LARGEST_LU, "it holds ArgSortOp")
     places = v.known(np.arange(x.size))
-    return v.scatter(v.zeros(x.shape, "int64"), [v.within(x, x.size)], places, None)
+    return v.scatter(
+        v.zeros(x.shape, "int64"), [v.within(x, x.size, "checked_always")], places, None
+    )

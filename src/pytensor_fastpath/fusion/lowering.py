@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pytensor_fastpath.fusion.program import Instruction, Program
+from pytensor_fastpath.fusion.program import Instruction, Leniency, Program
 from pytensor_fastpath.loopir import arrays, indexing, reductions
 from pytensor_fastpath.loopir.arrays import Array
-from pytensor_fastpath.loopir.expressions import Expr, Op, apply, cast, constant, select
+from pytensor_fastpath.loopir.expressions import FALSE, Expr, Op, apply, cast, constant, select
 from pytensor_fastpath.loopir.formula import Formula, Index
 from pytensor_fastpath.loopir.maths import table
 from pytensor_fastpath.loopir.recurrences import Loop
-from pytensor_fastpath.loopir.statements import Error
+from pytensor_fastpath.loopir.statements import OUT_OF_BOUNDS, Declining, Error, Version
+
+# A kernel reports the order of its results in the bits of one signed word.
+_ORDER_BITS = 63
 
 
 def number(text: str, dtype: str) -> float | int:
@@ -31,29 +34,44 @@ def _op(name: str | None) -> Op | None:
     return None if name is None else Op(name)
 
 
-def lower(program: Program, outputs: Sequence[int]) -> Formula:
-    lowering = _Lowering(program, outputs)
-    for instruction in program:
-        lowering.made.append(
-            lowering.lower(instruction, *(lowering.made[n] for n in instruction.args))
-        )
-    for n in outputs:
-        arrays.give_back(lowering.formula, lowering.made[n])
-    return lowering.formula
-
-
-class _Lowering:
-    def __init__(self, program: Program, outputs: Sequence[int]) -> None:
-        self.program, self.formula = program, Formula()
-        self.uses = Counter([*outputs, *(n for instruction in program for n in instruction.args)])
+class Lowering:
+    def __init__(self, program: Program, leniency: Leniency | None, version: Version) -> None:
+        self.program, self.version, self.formula = program, version, Formula()
+        self.leniency = leniency or Leniency()
+        self.on_bad_index = Declining.BAD_INDEX if leniency else OUT_OF_BOUNDS
+        self.uses = Counter(n for instruction in program for n in instruction.args)
         self.made: list[Any] = []
+        self.inputs = [self._argument(x) for x in program if x.name == "input"]
+        self.flags = [arrays.given(self.formula, (), "bool") for _ in self.leniency.suspects]
+
+    def _argument(self, x: Instruction) -> Array:
+        given = {axis: stride for n, axis, stride in self.version.strides if n == x.option}
+        strides = tuple(given.get(axis, 0) for axis in range(len(x.shape))) if given else None
+        return arrays.given(self.formula, x.shape, x.dtype, strides)
+
+    def formula_of(self, results: Sequence[int]) -> Formula:
+        self.uses.update(results)
+        for instruction in self.program:
+            self.made.append(self.lower(instruction, *(self.made[n] for n in instruction.args)))
+        for n, x in enumerate([*(self.made[n] for n in results), *self.finish(results)]):
+            arrays.give_back(self.formula, x, self.version.may_reorder_results and n < _ORDER_BITS)
+        return self.formula
+
+    def finish(self, results: Sequence[int]) -> list[Array]:
+        """The flags of the deferred results. A call that could set one goes to `Tainting`."""
+        for flag in self.flags:
+            arrays.require(arrays.elementwise(lambda x: ~x, "bool", flag), Declining.BAD_INDEX)
+        return [arrays.full(self.formula, (), FALSE) for _ in self.leniency.deferred]
+
+    def is_shared(self, number: int) -> bool:
+        return self.uses[number] > 1
 
     def lower(self, instruction: Instruction, *args: Any) -> Any:
         name, numbers, shape, dtype, option = instruction
         x: Any = args[0] if args else None
         match name:
             case "input":
-                return arrays.given(self.formula, shape, dtype)
+                return self.inputs[option]
             case "constant":
                 return arrays.full(self.formula, shape, constant(number(option, dtype), dtype))
             case "ramp":
@@ -76,9 +94,11 @@ class _Lowering:
                 return indexing.joined(args, option)
             case "patch":
                 return indexing.patched(
-                    x, option[0], args[1], _op(option[1]), self.uses[numbers[0]] > 1
+                    x, option[0], args[1], _op(option[1]), self.is_shared(numbers[0])
                 )
             case "checked":
+                return indexing.checked(x, option, self.on_bad_index)
+            case "checked_always":
                 return indexing.checked(x, option)
             case "gather":
                 return indexing.gathered(x, args[1:])

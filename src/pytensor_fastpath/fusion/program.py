@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.fusion.values import Value, inverse
@@ -24,6 +23,17 @@ class Instruction(NamedTuple):
 
 
 Program = tuple[Instruction, ...]
+
+
+class Leniency(NamedTuple):
+    """A program with this raises for a "checked" index only if that can change a result.
+
+    A flag says that an array may depend on a bad index. Flags follow the inputs and the results.
+    """
+
+    suspects: tuple[int, ...] = ()  # for each flag that comes in, the input that it speaks of
+    deferred: tuple[int, ...] = ()  # the results that get a flag, for a later kernel to judge
+    is_expected: bool = False  # every call has a bad index
 
 
 class Constants:
@@ -78,7 +88,6 @@ class Encoder:
         self.inputs: list[Variable] = []
         self._instructions: dict[Any, tuple[int, Instruction]] = {}
         self._numbers: dict[Value, int] = {}
-        self._transposes: dict[Variable, Variable] = {}
 
     @property
     def program(self) -> Program:
@@ -115,17 +124,9 @@ class Encoder:
         self.inputs += [x] * (x not in self.inputs)
         return self._add("input", (), shape, x.type.dtype, self.inputs.index(x))
 
-    def _variable(self, x: Variable, shape: Shape) -> int:
-        """A shared matrix in Fortran order, as pandas makes them, is read as its transpose."""
-        data = x.get_value(borrow=True) if isinstance(x, SharedVariable) else None
-        if not isinstance(data, np.ndarray) or not np.isfortran(data):
-            return self._input(x, shape)
-        number = self._input(self._transposes.setdefault(x, x.T), shape[::-1])
-        return self._add("transpose", [number], shape, x.dtype, tuple(range(len(shape)))[::-1])
-
     def _encode(self, x: Value) -> int:
         if x.name == "variable":
-            return self._variable(x.option, x.shape)
+            return self._input(x.option, x.shape)
         if x.known is not None:
             return self._constant(x.known)
         identity = x if x.name in ("loop", "carry") else None  # equal ones go their own ways

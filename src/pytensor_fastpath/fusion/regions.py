@@ -3,14 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.shape import SpecifyShape
-from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.fusion import costs
@@ -20,10 +16,6 @@ from pytensor_fastpath.fusion.values import Unsupported, Value
 
 _LEAVES = ("variable", "known")
 _VIEWS = ("transpose", "reshape", "slice")
-
-
-def _is_lookup(node: Apply, sources: list[Variable]) -> bool:
-    return isinstance(node.op, (Subtensor, *compat.INDEX_READS)) and node.inputs[0] in sources
 
 
 class Partition:
@@ -36,8 +28,6 @@ class Partition:
         self.members = {
             node for node in self.order if node.outputs and node.outputs[0] in self.values
         }
-        strided = filter(self._may_be_strided, self.translator.values)
-        self._stock_readers = {node for x in strided for node in self._cheaper_than_a_copy(x)}
         self._leave_to_stock()
 
     def _translate(self) -> None:
@@ -78,7 +68,7 @@ class Partition:
     def is_view(self, x: Variable) -> bool:
         """Whether a kernel can read it from its source at no cost."""
         names = (*_LEAVES, *_VIEWS, "broadcast")
-        if x not in self.values or x.owner in self._stock_readers:
+        if x not in self.values:
             return False
         return all(part.name in names for part in v.ancestry([self.values[x]]))
 
@@ -86,40 +76,9 @@ class Partition:
         for node in self.order:
             if node in self.members and self._changes_little(node):
                 self.members.remove(node)
-        self.members -= self._stock_readers
         for node in reversed(self.order):
             if self._is_large_view(node) and not self.members.issuperset(self.clients(node)):
                 self.members.remove(node)
-
-    def _may_be_strided(self, x: Variable) -> bool:
-        """Whether it is a large array of the user's, which a kernel may first have to copy."""
-        value = self.translator.values[x]
-        is_users = x.owner is None or (x.owner not in self.members and x.owner.op.view_map)
-        least = costs.LARGE_TO_LOOK_UP if x.owner is None else costs.LARGE
-        return bool(is_users) and value.known is None and value.size >= least
-
-    def _cheaper_than_a_copy(self, x: Variable) -> list[Apply]:
-        """Those that read `x` more cheaply than it is copied: a few lookups, or BLAS."""
-        readers, views = [], [x]
-        for view in views:
-            for node, _ in self.fgraph.clients[view]:
-                if node in self.members and isinstance(node.op, DimShuffle | SpecifyShape):
-                    views += node.outputs
-                elif node in self.members and self.values[node.outputs[0]].known is None:
-                    readers.append(node)
-        value = self.translator.values[x]
-        lookups = [node for node in readers if _is_lookup(node, views)]
-        if lookups == readers:
-            read = sum(self.values[node.outputs[0]].size for node in lookups)
-            return lookups if 8 * read < value.size else []
-        is_argument = x.owner is None and not isinstance(x, SharedVariable)
-        if is_argument and value.size >= costs.LARGE_ARGUMENT and value.size > max(value.shape):
-            return [node for node in readers if self._is_product(node)]
-        return []
-
-    def _is_product(self, node: Apply) -> bool:
-        parts = v.ancestry([self.values[node.outputs[0]]])
-        return not isinstance(node.op, Scan) and any(part.name == "product" for part in parts)
 
     def _is_large_view(self, node: Apply) -> bool:
         is_view = node in self.members and node.op.view_map and not isinstance(node.op, Scan)

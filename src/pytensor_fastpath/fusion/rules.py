@@ -10,6 +10,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.fusion import costs
+from pytensor_fastpath.fusion.leniency import made_lenient
 from pytensor_fastpath.fusion.ops import FusedLoops
 from pytensor_fastpath.fusion.program import Constants, Encoder
 from pytensor_fastpath.fusion.regions import Partition
@@ -38,6 +39,9 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
             outputs = [x for node in nodes for x in node.outputs]
             largest = max(outputs, key=lambda x: partition.values[x].size)
             yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
+    if context.backend is Backend.NUMBA:
+        for new in made_lenient(context.fgraph):
+            yield next(iter(new)), Fired(list(new.values()), None, replaces=list(new))
 
 
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:

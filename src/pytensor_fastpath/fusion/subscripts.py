@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.fusion import values as v
@@ -80,6 +81,8 @@ def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
 def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
     entries = _entries(node, x, value_of)
     slices, arrays, numbers, windows = [slice(None)] * x.ndim, {}, [], 0
+    # Stock checks a basic index on every backend, even one that cannot change a result.
+    check = "checked_always" if isinstance(node.op, Subtensor | IncSubtensor) else "checked"
     for axis, entry in enumerate(entries):
         if isinstance(entry, slice):
             bounds = [
@@ -90,7 +93,7 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
                 arrays[axis], windows = _moving_window(bounds, x.shape[axis]), windows + 1
             else:
                 slices[axis] = slice(*map(v.whole_number, bounds))
-        elif (index := v.within(entry, x.shape[axis])).known is None or index.ndim:
+        elif (index := v.within(entry, x.shape[axis], check)).known is None or index.ndim:
             arrays[axis] = index
         else:
             slices[axis] = slice(int(index.known), int(index.known) + 1)

@@ -184,12 +184,12 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     )
 
 
-def within(indices: Value, length: int) -> Value:
+def within(indices: Value, length: int, check: str = "checked") -> Value:
     """Indices as NumPy reads them. All but valid constants are checked on every call."""
     need(indices.size, "it holds an empty array")
     data = indices.known
     if data is None or int(data.min()) < -length or int(data.max()) >= length:
-        return Value("checked", (indices,), indices.shape, "int64", length)
+        return Value(check, (indices,), indices.shape, "int64", length)
     wide = data.astype("int64")
     return known(np.where(wide < 0, wide + length, wide))
 

@@ -17,6 +17,10 @@ from pytensor_fastpath.hosts.runs import Run, current, is_pymcs
 from pytensor_fastpath.hosts.shapes import with_shapes
 from pytensor_fastpath.rewriting.passes import rewrites_data
 
+# These sort or factorise all the data, which takes as long as some hundreds of evaluations.
+_SLOW_TO_REPAY = [
+    f"fastpath_{rule}" for rule in ("collapse_rows", "sufficient_statistics", "tabulate_terms")
+]
 # By a function's graph: how to compile it again, in a run or with other data.
 _recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()
 
@@ -46,11 +50,17 @@ def compile_in_run(
     outputs: Any,
     random_seed: Any = None,
     mode: Any = None,
+    *rest: Any,
     **options: Any,
 ) -> Any:
+    # These name variables of the graph as it was given.
+    if rest or options.get("givens") or options.get("return_updates"):
+        return original(inputs, outputs, random_seed, mode, *rest, **options)
     run, updates = current(), dict(options.get("updates") or {})
     # A function of nothing, as in `pm.draw`, is called too seldom to gain.
     gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
+    if run and gains and run.is_short:
+        mode = get_mode(mode).excluding(*_SLOW_TO_REPAY)
     if run and gains and (fixed := _fixed_graph(run, inputs, outputs, updates)):
         function = original(*fixed[:2], random_seed, mode, **options | {"updates": fixed[2]})
         run.compiled.append(function)

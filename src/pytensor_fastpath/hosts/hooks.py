@@ -6,18 +6,19 @@ nutpie call, then hands PyTensor the graph with that data fixed. The model is le
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from wrapt import FunctionWrapper, register_post_import_hook
+from wrapt import register_post_import_hook
 
-from pytensor_fastpath import switch
+from pytensor_fastpath import support, switch
 from pytensor_fastpath.data.fixing import with_fixed_data
 from pytensor_fastpath.hosts.compiling import compile_in_run, recompiled
 from pytensor_fastpath.hosts.refitting import compiled_for_nutpie
@@ -31,6 +32,7 @@ from pytensor_fastpath.hosts.runs import (
     takes_user_callbacks,
 )
 from pytensor_fastpath.hosts.shapes import noting_length
+from pytensor_fastpath.hosts.wrapping import wrap
 
 
 def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -39,11 +41,12 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model = sys.modules["pymc"].modelcontext(arguments.get("model"))
         data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
         shapes = shapes_for_a_run(model, data)
-    except (TypeError, AttributeError):
-        data, shapes, arguments = {}, {}, {}  # a faulty call, which PyMC reports in its own words
+    except (TypeError, AttributeError):  # a faulty call, which PyMC reports in its own words
+        data, shapes, arguments, model = {}, {}, {}, None
     worth_it = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if worth_it else []
-    with running(data, shapes), recompiled(steps):
+    is_short = original.__name__ == "find_MAP"
+    with running(data, shapes, model=model, is_short=is_short), recompiled(steps):
         return original(*args, **kwargs)
 
 
@@ -75,23 +78,32 @@ def _compile_for_nutpie(original: Callable[..., Any], model: Any, **options: Any
     return compiled_for_nutpie(original, model, options, data)
 
 
-class _Hook(FunctionWrapper):
-    def __reduce_ex__(self, protocol: Any) -> str:
-        return str(self.__name__)  # by its name, as the function that it stands for
+def _within_support(
+    original: Callable[..., Any], point: Any, out_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """SMC evaluates the likelihood apart from the prior, and so at impossible indices too."""
+    model = run.model if (run := current()) else None
+    if model is not None and model.discrete_value_vars:
+        prior = model.logp([model.values_to_rvs[x] for x in model.discrete_value_vars])
+        out_vars = [pt.where(pt.isneginf(prior), -np.inf, x) for x in out_vars]
+    return original(point, out_vars, *args, **kwargs)
 
 
-def _wrap(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
-    """While the switch is off, a call goes straight to the original."""
-    original = getattr(module, name)
-    wrapper = _Hook(
-        original, lambda wrapped, _, args, kwargs: hook(wrapped, *args, **kwargs), switch.is_enabled
-    )
-    for key, other in list(sys.modules.items()):
-        if (
-            key.split(".")[0] in ("pymc", "nutpie", "__main__")
-            and vars(other).get(name) is original
-        ):
-            setattr(other, name, wrapper)
+@cache  # so that it warns once
+def pymc_is_supported() -> bool:
+    obstacle, wanted = support.pymc_obstacle(), switch.requested()
+    if obstacle and wanted is None:
+        warnings.warn(
+            f"{obstacle}, so it does not hook into PyMC, and models gain less."
+            " To force it to, set PYTENSOR_FASTPATH=1.",
+            stacklevel=2,
+        )
+    return obstacle is None or bool(wanted)
+
+
+def _install(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
+    if pymc_is_supported():
+        wrap(module, name, hook)
 
 
 def install() -> None:
@@ -101,9 +113,10 @@ def install() -> None:
         ("pymc.pytensorf", "join_nonshared_inputs", noting_length),
         ("pymc.sampling.mcmc", "sample", _one_run),
         ("pymc.smc.sampling", "sample_smc", _one_run),
+        ("pymc.smc.kernels", "_logp_forw", _within_support),
         ("pymc.tuning.starting", "find_MAP", _one_run),
         ("pymc.variational.inference", "fit", _one_run),
         ("pymc.sampling.jax", "get_jaxified_graph", _jaxified_graph),
         ("nutpie.compile_pymc", "compile_pymc_model", _compile_for_nutpie),
     ):
-        register_post_import_hook(partial(_wrap, name, hook), module)
+        register_post_import_hook(partial(_install, name, hook), module)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,6 +50,8 @@ def _snapshot(model: Any) -> Any:
     snapshot = object.__new__(type(model))
     for name, value in vars(model).items():
         plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
+        if isinstance(value, MethodType) and value.__self__ is model:
+            value = MethodType(value.__func__, snapshot)  # or it would keep the model alive
         vars(snapshot)[name] = plain(value) if plain else value
     return snapshot
 

@@ -18,10 +18,11 @@ from pytensor.graph.basic import Variable
 from pytensor_fastpath import switch
 from pytensor_fastpath.data.fixing import Fixed
 from pytensor_fastpath.hosts.shapes import Shapes, open_shapes
+from pytensor_fastpath.hosts.wrapping import TRAMPOLINE
 
 # Each new shape is a new native compile. After this many, small data is left as it is.
 _MOST_SHAPES, _SMALL_DATA = 3, 100_000
-_SAMPLERS = {"pymc", "nutpie", "pytensor", "pytensor_fastpath", "cachetools", "wrapt"}
+_SAMPLERS = {"pymc", "nutpie", "pytensor", "pytensor_fastpath", "cachetools"}
 _SAMPLERS |= sys.stdlib_module_names
 _shapes_seen: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 
@@ -32,6 +33,8 @@ class Run:
     shapes: Shapes = field(default_factory=dict)  # of the parameters
     compiled: list[Any] = field(default_factory=list)  # the functions that hold this data
     opener: CodeType | None = None  # of the function that began the run
+    model: Any = None
+    is_short: bool = False  # it evaluates the model some tens of times, not thousands
 
 
 _run: ContextVar[Run | None] = ContextVar("fastpath_run", default=None)
@@ -42,8 +45,10 @@ def current() -> Run | None:
 
 
 @contextmanager
-def running(data: dict[Variable, Fixed], shapes: Shapes | None = None) -> Iterator[Run]:
-    token = _run.set(run := Run(data, shapes or {}, opener=sys._getframe(2).f_code))
+def running(
+    data: dict[Variable, Fixed], shapes: Shapes | None = None, **details: Any
+) -> Iterator[Run]:
+    token = _run.set(run := Run(data, shapes or {}, opener=sys._getframe(2).f_code, **details))
     try:
         yield run
     finally:
@@ -55,7 +60,8 @@ def is_called_by_user_code() -> bool:
     if (run := current()) is None:
         return False
     frames = takewhile(lambda pair: pair[0].f_code is not run.opener, walk_stack(sys._getframe()))
-    return any(x.f_globals.get("__name__", "").split(".")[0] not in _SAMPLERS for x, _ in frames)
+    modules = (x.f_globals.get("__name__", "") for x, _ in frames if x.f_code.co_name != TRAMPOLINE)
+    return any(name.split(".")[0] not in _SAMPLERS for name in modules)
 
 
 def fixable_data(model: Any) -> dict[Variable, Fixed]:

@@ -13,6 +13,7 @@ from pytensor_fastpath.loopir.expressions import (
     constant,
     differs,
     load,
+    variable,
 )
 from pytensor_fastpath.loopir.formula import (
     Definition,
@@ -25,7 +26,7 @@ from pytensor_fastpath.loopir.formula import (
     nests,
     unrolled_axes,
 )
-from pytensor_fastpath.loopir.statements import Error, Result, argument
+from pytensor_fastpath.loopir.statements import Argument, Declining, Error, Result, argument
 
 # A longer chain of arrays goes through memory, which keeps Python's stack shallow.
 _DEEPEST = 60
@@ -78,7 +79,11 @@ class Array:
 
     def stored(self, is_c_order: bool = False) -> "Array":
         buffer = Buffer("t", self.dtype, self.size)
-        window = Window.of(buffer, self.shape, is_c_order or self.is_indexed_by_rows)
+        is_free = not (is_c_order or self.is_indexed_by_rows)
+        window = Window.of(buffer, self.shape, not is_free)
+        order = self.formula.nesting[0].orders.get(self.shape)
+        if is_free and order and not unrolled_axes(self.shape):
+            window = Window.in_order(buffer, self.shape, order)
         if not self._stored or (is_c_order and window.strides not in self._stored):
             self.store_in(window)
         return self._stored.get(window.strides) or next(iter(self._stored.values()))
@@ -148,19 +153,37 @@ def stores(
     ]
 
 
-def given(formula: Formula, shape: Shape, dtype: str) -> Array:
-    """The kernel's next argument."""
-    formula.arguments.append(taken := argument(f"x{len(formula.arguments)}", dtype, len(shape)))
+def given(formula: Formula, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+    """The kernel's next argument. Without `strides`, it is copied unless it is in C order."""
+    taken = argument(f"x{len(formula.arguments)}", dtype, len(shape))
     pairs = zip(taken.lengths, shape, strict=True)
     formula.preconditions += [(~differs(length, n), WRONG_SHAPE) for length, n in pairs]
-    return view(formula, Window.of(taken.buffer, shape), shape)
+    if strides is None:
+        formula.arguments.append(taken)
+        return view(formula, Window.of(taken.buffer, shape), shape)
+    formula.arguments.append(with_strides(taken, shape, strides))
+    order = sorted(range(len(shape)), key=lambda n: -abs(strides[n]))
+    if (varying := [n for n in order if strides[n]]) != sorted(varying):
+        formula.orders.setdefault(shape, order)
+    return view(formula, Window(taken.buffer, strides), shape)
 
 
-def give_back(formula: Formula, x: Array) -> None:
-    """Makes it the kernel's next result."""
+def with_strides(taken: Argument, shape: Shape, strides: Shape) -> Argument:
+    """The argument, to be read in place. Along an axis of length 1, any stride will do."""
+    pairs = zip(shape, strides, strict=True)
+    return taken._replace(
+        strides=tuple(constant(s) if n > 1 else variable("any") for n, s in pairs)
+    )
+
+
+def give_back(formula: Formula, x: Array, may_reorder: bool = False) -> None:
+    """Makes it the kernel's next result. With `may_reorder`, it follows a Fortran argument."""
     buffer = Buffer(f"y{len(formula.results)}", x.dtype, x.size)
-    formula.results.append(Result(buffer, tuple(map(constant, x.shape))))
-    x.store_in(Window.of(buffer, x.shape))
+    order = [n for n in formula.orders.get(x.shape, ()) if x.shape[n] > 1]
+    is_fortran = may_reorder and bool(order) and order == sorted(order, reverse=True)
+    formula.results.append(Result(buffer, tuple(map(constant, x.shape)), is_fortran))
+    axes = sorted(range(len(x.shape)), reverse=is_fortran)
+    x.store_in(Window.in_order(buffer, x.shape, axes))
 
 
 def full(formula: Formula, shape: Shape, value: Expr) -> Array:
@@ -181,7 +204,7 @@ def elementwise(function: Callable[..., Expr], dtype: str, *operands: Array) -> 
     return derived(alike, shape, dtype, lambda index: function(*[x.at(index) for x in alike]))
 
 
-def require(holds: Array, error: Error) -> None:
+def require(holds: Array, error: Error | Declining) -> None:
     """The kernel raises the error at its end, unless every entry is true."""
     flag = holds.formula.nesting[0].errors.setdefault(error, Buffer("failed", "bool", 1))
     for index, axes in nests(holds.shape):

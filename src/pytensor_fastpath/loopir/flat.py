@@ -20,9 +20,18 @@ from pytensor_fastpath.loopir.expressions import (
 from pytensor_fastpath.loopir.formula import Formula, Recurrence, Task, Update, Window
 from pytensor_fastpath.loopir.formula import nests as nests_over
 from pytensor_fastpath.loopir.hoisting import hoisting_loop
+from pytensor_fastpath.loopir.interrupts import make_interruptible
 from pytensor_fastpath.loopir.machine import Machine
 from pytensor_fastpath.loopir.maths import table
-from pytensor_fastpath.loopir.statements import Allocate, Builder, Free, Kernel, ReleaseGil
+from pytensor_fastpath.loopir.statements import (
+    OUT_OF_BOUNDS,
+    Allocate,
+    Builder,
+    Declining,
+    Free,
+    Kernel,
+    ReleaseGil,
+)
 
 # In vector instructions. A value that costs more is kept for a later loop, not computed again,
 _WORTH_KEEPING = 12
@@ -58,10 +67,11 @@ def schedule(formula: Formula, machine: Machine) -> Kernel:
             code.assign(again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.guesses)))
             for stand_in, _, flag in tasks.guesses:
                 code.assign(stand_in, flag)
-    for error, failed in formula.errors.items():
-        code.require(~load(failed), error)
+    # After a bad index, the other checks have seen a stand-in.
+    for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Declining)):
+        code.require(~load(formula.errors[failure]), failure)
     code.body[checks:checks] = [ReleaseGil()] * (tasks.work >= _WORK_WITHOUT_GIL)
-    return Kernel(formula.arguments, formula.results, code.body)
+    return Kernel(formula.arguments, formula.results, code.body, tasks.work)
 
 
 def _buffers(sources: Iterable[object]) -> list[Buffer]:
@@ -175,9 +185,11 @@ class _Tasks:
                 del self.phases[buffer][0]
 
     def _recurrence(self, code: Builder, recurrence: Recurrence) -> None:
-        with hoisting_loop(code, recurrence.step, 0, recurrence.count):
-            self.steps[recurrence].emit(code)
-        self.work += self.steps[recurrence].work * recurrence.count
+        step, count = self.steps[recurrence], recurrence.count
+        with hoisting_loop(code, recurrence.step, 0, count):
+            step.emit(code)
+        make_interruptible(code, step.work + 1, count)
+        self.work += step.work * count
 
     def _nest(self, code: Builder, updates: list[Update]) -> None:
         work, axes, _ = nests.plan(updates, self.machine)

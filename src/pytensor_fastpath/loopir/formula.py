@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from pytensor_fastpath.loopir.expressions import Buffer, Expr, Op, axis, constant, variable
-from pytensor_fastpath.loopir.statements import Argument, Error, Result
+from pytensor_fastpath.loopir.statements import Argument, Declining, Error, Result
 
 Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
@@ -55,10 +55,12 @@ class Formula:
     results: list[Result] = field(default_factory=list)
     definitions: dict[Buffer, Definition] = field(default_factory=dict)
     effects: list[Update] = field(default_factory=list)  # which run though nothing here reads them
-    errors: dict[Error, Buffer] = field(default_factory=dict)  # each one's flag
+    errors: dict[Error | Declining, Buffer] = field(default_factory=dict)  # each one's flag
     preconditions: list[tuple[Expr, Error]] = field(default_factory=list)
     # A variable that stands in for a flag of the whole data, with its first guess and that flag.
     guesses: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
+    # By shape: the axes of an argument that is not in C order, outermost first.
+    orders: dict[Shape, list[int]] = field(default_factory=dict)
 
     @property
     def nesting(self) -> list["Formula"]:
@@ -96,7 +98,10 @@ class Window(NamedTuple):
     def of(cls, buffer: Buffer, shape: Shape, is_c_order: bool = True) -> "Window":
         """If the order is free, the unrolled axes go first, so that vectors run along the rest."""
         first = () if is_c_order else unrolled_axes(shape)
-        order = sorted(range(len(shape)), key=lambda n: n not in first)
+        return cls.in_order(buffer, shape, sorted(range(len(shape)), key=lambda n: n not in first))
+
+    @classmethod
+    def in_order(cls, buffer: Buffer, shape: Shape, order: list[int]) -> "Window":
         later = (order[order.index(n) + 1 :] for n in range(len(shape)))
         return cls(buffer, tuple(prod(shape[k] for k in axes) for axes in later))
 

@@ -31,9 +31,8 @@ from pytensor_fastpath.loopir.expressions import (
     select,
 )
 from pytensor_fastpath.loopir.formula import Index, Phases, Shape, Window, unrolled_axes
-from pytensor_fastpath.loopir.statements import Error
+from pytensor_fastpath.loopir.statements import OUT_OF_BOUNDS, Declining, Error
 
-OUT_OF_BOUNDS = Error(IndexError, "index out of bounds")
 # The entries of each axis that a slice takes.
 Ranges = Sequence[range]
 
@@ -162,21 +161,31 @@ def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared
     return derived([base, values], base.shape, base.dtype, entry, write=write, is_zeroed=is_zeroed)
 
 
-def checked(indices: Array, length: int) -> Array:
-    """Indices as NumPy reads them. A bad one raises, and until then stands for the first entry."""
+def _wrapped(i: Expr, length: int) -> Expr:
+    wide = cast(i, INDEX)
+    return wide if i.dtype[0] == "u" else select(i < 0, wide + length, wide)
 
-    def wrapped(i: Expr) -> Expr:
-        return (
-            cast(i, INDEX)
-            if i.dtype[0] == "u"
-            else select(i < 0, cast(i, INDEX) + length, cast(i, INDEX))
-        )
 
-    def is_valid(i: Expr) -> Expr:
-        return cast(wrapped(i), "uint64") < length
+def _is_valid(i: Expr, length: int) -> Expr:
+    return cast(_wrapped(i, length), "uint64") < length
 
-    require(elementwise(is_valid, "bool", indices), OUT_OF_BOUNDS)
-    return elementwise(lambda i: select(is_valid(i), wrapped(i), 0), INDEX, indices).reused()
+
+def is_out_of_range(indices: Array, length: int) -> Array:
+    return elementwise(lambda i: ~_is_valid(i, length), "bool", indices)
+
+
+def clamped(indices: Array, length: int) -> Array:
+    """Indices as NumPy reads them. A bad one stands for the first entry."""
+    valid = elementwise(
+        lambda i: select(_is_valid(i, length), _wrapped(i, length), 0), INDEX, indices
+    )
+    return valid.reused()
+
+
+def checked(indices: Array, length: int, error: Error | Declining = OUT_OF_BOUNDS) -> Array:
+    """As `clamped`, but a bad index fails the kernel at its end."""
+    require(elementwise(partial(_is_valid, length=length), "bool", indices), error)
+    return clamped(indices, length)
 
 
 def _alike(indices: Sequence[Array]) -> list[Array]:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from pytensor_fastpath.loopir import interleaving
 from pytensor_fastpath.loopir.expressions import (
     TRUE,
@@ -35,6 +37,7 @@ from pytensor_fastpath.loopir.expressions import (
 )
 from pytensor_fastpath.loopir.formula import Index, Update
 from pytensor_fastpath.loopir.hoisting import hoisting_loop
+from pytensor_fastpath.loopir.interrupts import WORK_BETWEEN_SIGNALS, make_interruptible
 from pytensor_fastpath.loopir.machine import Machine
 from pytensor_fastpath.loopir.maths import table
 from pytensor_fastpath.loopir.statements import Builder, CheckSignals
@@ -44,12 +47,15 @@ from pytensor_fastpath.loopir.statements import Builder, CheckSignals
 _HOT_ENTRIES = 512
 # A chunk repays the start of a thread. Their number never depends on that of the threads.
 _CHUNK_WORK, _MOST_CHUNKS = 2**20, 32
-_WORK_BETWEEN_SIGNALS = 2**26
 # Neighbouring rows often add to one entry. With copies of it, they need not wait for each other.
 _REPLICAS = 4
 # Private sums are worth their merging if there are this many terms for each of their entries.
 _TERMS_PER_PRIVATE_ENTRY = 4
 _ACROSS_LANES = 10
+# Entries this far apart share no cache line, and the CPU does not fetch them ahead.
+_FAR = 256
+# These give the same result if a term is taken twice.
+_IDEMPOTENT = (Op.AND, Op.OR, Op.MAXIMUM, Op.MINIMUM)
 
 
 def length(index: Expr) -> int:
@@ -64,13 +70,31 @@ def _operations(roots: Sequence[Expr], index: Expr) -> list[Expr]:
 
 def access_cost(offset: Expr, index: Expr, lanes: int) -> int:
     step = step_of(offset, index)
-    return 1 if step in (0, 1, -1) else lanes * (1 if step else 2)
+    if step in (0, 1, -1):
+        return 1
+    return lanes * (1 if step and abs(step) < _FAR else 2)
 
 
 class Plan(NamedTuple):
     work: int
     axes: Index  # from the outermost to the one in the lanes
     lanes: int
+
+
+def _lane_bytes(dtypes: set[str], is_streamed: bool) -> int:
+    """Narrow integers fill more lanes, unless each lane needs a load of its own."""
+    if floats := {dtype for dtype in dtypes if dtype[0] == "f"}:
+        return 4 if floats == {"float32"} else 8
+    return max(np.dtype(dtype).itemsize for dtype in dtypes) if is_streamed else 8
+
+
+def _in_memory_order(axes: Sequence[Expr], offsets: Sequence[Expr]) -> Sequence[Expr]:
+    """That of the first array which varies along them all."""
+    for offset in offsets if axes[1:] else ():
+        steps = {index: abs(step_of(offset, index) or 0) for index in axes}
+        if all(steps.values()):
+            return sorted(axes, key=steps.__getitem__, reverse=True)
+    return axes
 
 
 def plan(updates: Sequence[Update], machine: Machine) -> Plan:
@@ -80,11 +104,12 @@ def plan(updates: Sequence[Update], machine: Machine) -> Plan:
 
     def with_lanes_along(inner: Expr) -> Plan:
         operations = _operations(values, inner)
-        is_single = {x.dtype for x in (*operations, *values) if x.is_float} == {"float32"}
-        lanes = min(machine.lanes(4 if is_single else 8), 1 << (length(inner) - 1).bit_length())
         offsets = [x.args[0] for x in operations if x.op is Op.LOAD] + [u.offset for u in updates]
+        is_streamed = all(step_of(x, inner) in (0, 1) for x in offsets)
+        itemsize = _lane_bytes({x.dtype for x in (*operations, *values)}, is_streamed)
+        lanes = min(machine.lanes(itemsize), 1 << (length(inner) - 1).bit_length())
         each = sum(map(table.cost, operations)) + sum(access_cost(x, inner, lanes) for x in offsets)
-        outer = tuple(index for index in axes if index is not inner)
+        outer = _in_memory_order([index for index in axes if index is not inner], offsets)
         sums = [u for u in updates if not u.offset.varies_with(inner) and u.offset.sources]
         row = each * -(-length(inner) // lanes) + _ACROSS_LANES * len(sums) + 2
         return Plan(row * prod(map(length, outer)), (*outer, inner), lanes)
@@ -124,7 +149,7 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
     }
 
     def run(chunk: Expr, start: Operand, stop: Operand) -> None:
-        nest = _Nest(code, axes, lanes, as_expr(start), as_expr(stop))
+        nest = _Nest(code, Plan(work, axes, lanes), as_expr(start), as_expr(stop))
         for u in updates:
             if u.buffer in private:
                 first = chunk * (copies[u.buffer] // chunks * _size(u))
@@ -145,7 +170,8 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
                 chunk * each,
                 select(chunk < chunks - 1, chunk * each + each, length(axes[0])),
             )
-            code.add(*[CheckSignals()] * (work >= _WORK_BETWEEN_SIGNALS))
+            if work >= WORK_BETWEEN_SIGNALS:
+                code.add(CheckSignals())
     for buffer, u in (shared | replicated).items():
         copy, entry = axis(copies[buffer], 1), axis(_size(u)) if _size(u) > 1 else constant(0)
         value = load(private[buffer], copy * _size(u) + entry)
@@ -159,8 +185,8 @@ def _size(update: Update) -> int:
 
 
 def _serial(code: Builder, update: Update, machine: Machine) -> None:
-    _, axes, lanes = plan([update], machine)
-    nest = _Nest(code, axes, lanes, constant(0), constant(length(axes[0])))
+    chosen = plan([update], machine)
+    nest = _Nest(code, chosen, constant(0), constant(length(chosen.axes[0])))
     nest.add(update, 0)
     nest.emit()
 
@@ -197,9 +223,9 @@ def _chunk_count(updates: Sequence[Update], chosen: Plan) -> int:
 class _Nest:
     """Loops over the axes, of which the first runs from `start` to `stop`."""
 
-    def __init__(self, code: Builder, axes: Index, lanes: int, start: Expr, stop: Expr) -> None:
-        self.code, self.axes, self.lanes = code, axes, lanes
-        self.inner = axes[-1]
+    def __init__(self, code: Builder, chosen: Plan, start: Expr, stop: Expr) -> None:
+        self.code, (self.work, axes, self.lanes) = code, chosen
+        self.axes, self.inner = axes, axes[-1]
         self.bounds = [(start, stop), *((constant(0), constant(length(x))) for x in axes[1:])]
         self.updates: dict[Update, int] = {}  # with the distance between the replicas of a sum
         self.totals: dict[Update, Expr] = {}
@@ -222,6 +248,9 @@ class _Nest:
                 self.emit(level + 1)
         else:
             self._vectors(*self.bounds[level])
+        if (steps := length(inside[0]) // (1 if inside[1:] else self.lanes)) > 1:
+            work = self.work // prod(map(length, self.axes[:level]))
+            make_interruptible(code, work // steps, steps)
         for u, op in sums.items():
             code.store(u.buffer, u.offset, across_lanes(op, self.totals[u]), op)
 
@@ -279,7 +308,8 @@ class _Nest:
         for u, value in zip(self.updates, values, strict=True):
             if u.op and u in self.totals:
                 total = self.totals[u]
-                code.assign(total, select(is_new, accumulated(u.op, total, value), total))
+                counts = TRUE if u.op in _IDEMPOTENT else is_new
+                code.assign(total, select(counts, accumulated(u.op, total, value), total))
                 continue
             if u.op and count == self.lanes:
                 value = select(is_new, value, identity(u.op, value.dtype))

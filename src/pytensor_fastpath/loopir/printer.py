@@ -113,6 +113,8 @@ class _Printer:
                 return f"{self.name(buffer)} = {how}({self.text(size)}, {buffer.dtype})"
             case st.Free(buffer):
                 return f"del {self.name(buffer)}"
-            case st.Fail(error):
+            case st.Fail(st.Declining() as reason):
+                return f"decline({reason.name})"
+            case st.Fail(st.Error() as error):
                 return f"raise {error.kind.__name__}({error.message!r})"
         return "release_gil()" if isinstance(statement, st.ReleaseGil) else "check_signals()"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from pytensor_fastpath.loopir.expressions import (
@@ -21,6 +22,24 @@ from pytensor_fastpath.loopir.expressions import (
 class Error(NamedTuple):
     kind: type[Exception]
     message: str
+
+
+OUT_OF_BOUNDS = Error(IndexError, "index out of bounds")
+
+
+class Declining(IntEnum):
+    """Why a kernel hands a call to another version of itself. The value is its status."""
+
+    LAYOUT = -2
+    BAD_INDEX = -3
+
+
+class Version(NamedTuple):
+    """How a kernel differs from its first version. It copies what it has no strides for."""
+
+    strides: tuple[tuple[int, int, int], ...] = ()  # an argument, an axis, and the stride
+    may_reorder_results: bool = False
+    tracks_bad_indices: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +111,7 @@ class Free:
 
 @dataclass(frozen=True)
 class Fail:
-    error: Error
+    error: Error | Declining
 
 
 @dataclass(frozen=True)
@@ -113,7 +132,10 @@ Statement = (
 
 
 class Argument(NamedTuple):
-    """An array that the caller hands in. Its lengths and strides are variables of the kernel."""
+    """An array that the caller hands in. Its lengths and strides are variables of the kernel.
+
+    A stride may also be a constant. The kernel then declines a call with any other.
+    """
 
     buffer: Buffer
     lengths: tuple[Expr, ...]
@@ -128,10 +150,11 @@ def argument(name: str, dtype: str, ndim: int, is_strided: bool = False) -> Argu
 
 
 class Result(NamedTuple):
-    """A C-contiguous array that the caller allocates. A length is a constant or an argument's."""
+    """A contiguous array that the caller allocates. A length is a constant or an argument's."""
 
     buffer: Buffer
     lengths: tuple[Expr, ...]
+    is_fortran: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,6 +162,7 @@ class Kernel:
     arguments: Sequence[Argument]
     results: Sequence[Result]
     body: Sequence[Statement]
+    work: int = 0  # in vector instructions, if known
 
 
 def nested(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -194,7 +218,7 @@ class Builder:
         self.add(Allocate(buffer := Buffer(name, dtype, size.value), size, is_zeroed))
         return buffer
 
-    def require(self, condition: Expr, error: Error) -> None:
+    def require(self, condition: Expr, error: Error | Declining) -> None:
         with self.when(~condition):
             self.add(Fail(error))
 

@@ -60,6 +60,7 @@ def _launcher(kernel: NativeKernel, node: Apply) -> Any:
         arrays = [_empty(context, builder, *pair) for pair in zip(kinds, shapes, strict=True)]
         words = [word for own in inputs for word in own]
         words += [builder.ptrtoint(array.data, _WORD) for array in arrays]
+        words.append(_WORD(0))  # the results' types promise C order
         memory = cgutils.alloca_once(builder, _WORD, size=len(words))
         for n, word in enumerate(words):
             builder.store(word, builder.gep(memory, [_WORD(n)]))
@@ -88,9 +89,14 @@ def _launcher(kernel: NativeKernel, node: Apply) -> Any:
 
 
 @register_funcify_and_cache_key(LoopOp)
-def _funcify(op: LoopOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
+def _funcify(op: LoopOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
     kernel = op.get_params(node)
     names = ", ".join(f"x{n}" for n in range(len(node.inputs)))
     source = f"def run_kernel({names}):\n    return launch({names})"
     function = compile_numba_function_src(source, "run_kernel", {"launch": _launcher(kernel, node)})
-    return numba_njit(function), kernel.name
+    # Numba's cache would hand back a copy of such a class, which no `except` catches.
+    is_local = any(
+        "<locals>" in kind.__qualname__ or kind.__module__ == "__main__"
+        for kind, _ in kernel.errors
+    )
+    return numba_njit(function), None if is_local else kernel.name

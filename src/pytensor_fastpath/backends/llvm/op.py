@@ -41,10 +41,19 @@ static int fastpath_launch(
         if (!*outputs[n]) return -1;
         *word++ = (npy_int64) PyArray_DATA(*outputs[n]);
     }
+    *word = 1;  // results may be in Fortran order
     int status = ((int (*)(npy_int64*)) PyLong_AsVoidPtr(PyTuple_GET_ITEM(kernel, 1)))(words);
     if (status > 0) {
         PyObject* error = PyTuple_GET_ITEM(PyTuple_GET_ITEM(kernel, 2), status - 1);
         PyErr_SetObject(PyTuple_GET_ITEM(error, 0), PyTuple_GET_ITEM(error, 1));
+    }
+    for (int n = 0; !status && *word >> n; n++) {
+        if (!(*word >> n & 1)) continue;
+        PyArrayObject* result = *outputs[n];
+        npy_intp stride = PyArray_ITEMSIZE(result);
+        for (int k = 0; k < PyArray_NDIM(result); stride *= PyArray_DIM(result, k++))
+            PyArray_STRIDES(result)[k] = stride;
+        PyArray_UpdateFlags(result, NPY_ARRAY_UPDATE_ALL);
     }
     return status;
 }
@@ -116,7 +125,7 @@ class LoopOp(CompatibleOp, COp):
             outputs=", ".join(f"&{output}" for output in outputs),
             ranks=", ".join([*(str(x.ndim) for x in node.inputs), "0"]),
             dtypes=", ".join(x.type.dtype_specs()[2] for x in node.outputs),
-            words=sum(1 + 2 * x.ndim for x in node.inputs) + len(outputs),
+            words=sum(1 + 2 * x.ndim for x in node.inputs) + len(outputs) + 1,
             count=len(inputs),
             kernel=sub["params"],
             fail=sub["fail"],

@@ -1,21 +1,29 @@
 """Spells a kernel as an LLVM module with one entry point, `i32 (ptr words)`.
 
 The words are, for each argument, its address, lengths and strides in bytes, and then the address of
-each result. It returns 0, `INTERRUPTED`, or one more than the place of an error in its list.
+each result. The last word says whether the caller takes results in Fortran order, and the kernel
+replaces it by a bit for each result that is. It returns 0, `INTERRUPTED`, or one more than the
+place of an error in its list.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from pathlib import Path
+from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytensor_fastpath.backends.llvm.values import RARELY, Module, Values, in_memory, type_of
+from pytensor_fastpath.backends.llvm.versions import StrideWord
 from pytensor_fastpath.loopir.expressions import Buffer, Expr, Op, cast, walk
 from pytensor_fastpath.loopir.statements import (
+    OUT_OF_BOUNDS,
     Allocate,
     Argument,
     Assign,
     CheckSignals,
+    Declining,
     Error,
     Fail,
     For,
@@ -43,6 +51,7 @@ _RUNTIME = {
     "fastpath_allocate": ("ptr", "ptr", "i64", "i1"),
     "fastpath_contiguous": ("ptr", "ptr", "i64", "i64", "ptr"),
     "fastpath_in_parallel": ("i32", "ptr", "ptr", "i64"),
+    "fastpath_dispatch": ("i32", "ptr", "i32", "ptr"),
     "fastpath_release_gil": ("void", "ptr"),
     "fastpath_regain_gil": ("void", "ptr"),
     "fastpath_check_signals": ("i32",),
@@ -55,20 +64,37 @@ class Rendered(NamedTuple):
     text: str
     errors: tuple[Error, ...]
     routines: dict[str, int]  # the foreign ones, with their number of operands
+    # If it declines some calls: the strides that it compares, and the place of the last word.
+    checks: tuple[list[StrideWord], int] | None
+
+
+def runtime(long_bytes: int) -> str:
+    """What every kernel may call, where a C `long` has this size."""
+    text = Path(__file__).with_name("runtime.ll").read_text()
+    return Template(text).substitute(ulong=f"i{8 * long_bytes}")
 
 
 def render(kernel: Kernel, name: str) -> Rendered:
-    module, errors = Module(), [_NO_MEMORY]
+    # Another version may raise for an index, and all must number their errors alike.
+    module, errors = Module(), [_NO_MEMORY, OUT_OF_BOUNDS]
     function = _Function(module, errors)
-    words = 0
-    for argument in kernel.arguments:
-        function.take(argument, words)
-        words += 1 + 2 * len(argument.lengths)
+    *firsts, words = accumulate((1 + 2 * len(x.lengths) for x in kernel.arguments), initial=0)
+    strides = [
+        word
+        for n, argument in enumerate(kernel.arguments)
+        for word in function.check_strides(argument, n, firsts[n])
+    ]
+    for argument, first in zip(kernel.arguments, firsts, strict=True):
+        function.take(argument, first)
     for n, result in enumerate(kernel.results):
         function.point(result.buffer, function.emit(f"load ptr, ptr {function.word(words + n)}"))
     function.block(kernel.body)
+    last = words + len(kernel.results)
+    orders = sum(result.is_fortran << n for n, result in enumerate(kernel.results))
+    function.lines.append(f"store i64 {orders}, ptr {function.word(last)}")
     function.finish(f"i32 @{name}(ptr %words)", name)
-    return Rendered(module.text(), tuple(errors), module.routines)
+    checks = (strides, last) if function.declines else None
+    return Rendered(module.text(), tuple(errors), module.routines, checks)
 
 
 class _Function(Values):
@@ -77,7 +103,7 @@ class _Function(Values):
         self.errors, self.is_step = errors, is_step
         self.status = self.slot("status", "i32")
         self.owners: dict[Any, str] = {}  # the slots of what must be given back at the end
-        self.stack = 0
+        self.stack, self.declines = 0, False
 
     def runtime(self, name: str, *arguments: object) -> str:
         result, *kinds = _RUNTIME[name]
@@ -110,12 +136,28 @@ class _Function(Values):
         self.lines.append(f"br i1 {flag}, label %exit, label %{(on := self.fresh('on'))}, {RARELY}")
         self.start(on)
 
+    def decline_if(self, flag: str, reason: Declining) -> None:
+        self.declines = True
+        self.leave_if(flag, reason.value)
+
+    def check_strides(self, argument: Argument, number: int, first: int) -> list[StrideWord]:
+        size, found = np.dtype(argument.buffer.dtype).itemsize, []
+        for axis, stride in enumerate(argument.strides or ()):
+            if stride.value is not None:
+                place = first + 1 + len(argument.lengths) + axis
+                given = self.emit(f"load i64, ptr {self.word(place)}")
+                differs = self.emit(f"icmp ne i64 {given}, {stride.value * size}")
+                self.decline_if(differs, Declining.LAYOUT)
+                found.append(StrideWord(place, number, axis, size))
+        return found
+
     def take(self, argument: Argument, first: int) -> None:
         buffer, lengths, strides = argument
         size = np.dtype(buffer.dtype).itemsize
         for n, x in enumerate((*lengths, *(strides or ()))):
-            value = self.emit(f"load i64, ptr {self.word(first + 1 + n)}")
-            self.assign(x, value if n < len(lengths) else self.emit(f"sdiv i64 {value}, {size}"))
+            if x.value is None:
+                word = self.emit(f"load i64, ptr {self.word(first + 1 + n)}")
+                self.assign(x, word if n < len(lengths) else self.emit(f"sdiv i64 {word}, {size}"))
         if strides is not None or not lengths:
             return self.point(buffer, self.emit(f"load ptr, ptr {self.word(first)}"))
         described = self.word(first), len(lengths), size, self.owner(buffer)
@@ -131,7 +173,17 @@ class _Function(Values):
         for key, owner in self.owners.items():
             release = "fastpath_regain_gil" if key is ReleaseGil else "free"
             self.runtime(release, self.emit(f"load ptr, ptr {owner}"))
-        self.lines.append(f"ret i32 {self.emit(f'load i32, ptr {self.status}')}")
+        status = self.emit(f"load i32, ptr {self.status}")
+        if self.declines:
+            versions = f"@{name}.versions"
+            self.module.definitions[versions] = f"{versions} = global [2 x i64] zeroinitializer"
+            declined = self.emit(f"icmp slt i32 {status}, {INTERRUPTED}")
+            self.lines.append(f"br i1 {declined}, label %dispatch, label %return, {RARELY}")
+            self.start("dispatch")
+            answer = self.runtime("fastpath_dispatch", versions, status, "%words")
+            self.lines.append(f"ret i32 {answer}")
+            self.start("return")
+        self.lines.append(f"ret i32 {status}")
         self.define(header, name)
 
     def block(self, body: Iterable[Statement]) -> None:
@@ -165,7 +217,9 @@ class _Function(Values):
             case Free(buffer) if owner := self.owners.get(buffer):
                 self.runtime("free", self.emit(f"load ptr, ptr {owner}"))
                 self.lines.append(f"store ptr null, ptr {owner}")
-            case Fail(error):
+            case Fail(Declining() as reason):
+                self.decline_if("true", reason)
+            case Fail(Error() as error):
                 self.errors += [error] * (error not in self.errors)
                 self.leave_if("true", 1 + self.errors.index(error))
             case ReleaseGil():

@@ -1,6 +1,7 @@
 ; What every kernel may call. `threads.py` sets the two globals.
+; $ulong stands for C's `unsigned long`, which has 32 bits on Windows.
 
-@fastpath_main_thread = global i64 0
+@fastpath_main_thread = global $ulong 0
 @fastpath_threads = global i64 1
 
 declare ptr @malloc(i64)
@@ -15,8 +16,10 @@ declare void @PyGILState_Release(i32)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
-declare i64 @PyThread_get_thread_ident()
-declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare void @Py_DecRef(ptr)
+declare $ulong @PyThread_get_thread_ident()
+declare $ulong @PyThread_start_new_thread(ptr, ptr)
 declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
@@ -149,9 +152,9 @@ done:
 }
 
 define internal i1 @is_main_thread() {
-  %main = load i64, ptr @fastpath_main_thread
-  %own = call i64 @PyThread_get_thread_ident()
-  %is_main = icmp eq i64 %own, %main
+  %main = load $ulong, ptr @fastpath_main_thread
+  %own = call $ulong @PyThread_get_thread_ident()
+  %is_main = icmp eq $ulong %own, %main
   ret i1 %is_main
 }
 
@@ -239,8 +242,8 @@ take_lock:
 start:
   %started = phi i64 [1, %take_lock], [%now, %start]
   %added = atomicrmw add ptr %working, i64 1 seq_cst
-  %thread = call i64 @PyThread_start_new_thread(ptr @work, ptr %job)
-  %was_refused = icmp eq i64 %thread, -1
+  %thread = call $ulong @PyThread_start_new_thread(ptr @work, ptr %job)
+  %was_refused = icmp eq $ulong %thread, -1
   %refusals = zext i1 %was_refused to i64
   %corrected = atomicrmw sub ptr %working, i64 %refusals seq_cst
   %now = add i64 %started, 1
@@ -259,4 +262,58 @@ done:
   %is_unset = icmp eq i32 %status, 2147483647
   %result = select i1 %is_unset, i32 0, i32 %status
   ret i32 %result
+}
+
+@two_numbers = private constant [3 x i8] c"LL\00"
+
+; Hands a call that a kernel has declined to another version of it. See `versions.py`.
+define i32 @fastpath_dispatch(ptr %head, i32 %status, ptr %words) {
+entry:
+  %reason = sext i32 %status to i64
+  br label %advance
+advance:
+  %link = phi ptr [%head, %entry], [%head, %compiled], [%node, %candidate], [%node, %compare]
+  %node = load atomic ptr, ptr %link acquire, align 8
+  %is_end = icmp eq ptr %node, null
+  br i1 %is_end, label %miss, label %candidate
+candidate:
+  %reason_place = getelementptr i64, ptr %node, i64 1
+  %entry_place = getelementptr i64, ptr %node, i64 2
+  %count_place = getelementptr i64, ptr %node, i64 3
+  %pairs = getelementptr i64, ptr %node, i64 4
+  %own_reason = load i64, ptr %reason_place
+  %count = load i64, ptr %count_place
+  %answers = icmp eq i64 %own_reason, %reason
+  br i1 %answers, label %next_pair, label %advance
+next_pair:
+  %n = phi i64 [0, %candidate], [%after, %compare]
+  %is_done = icmp eq i64 %n, %count
+  br i1 %is_done, label %run, label %compare
+compare:
+  %pair = getelementptr [2 x i64], ptr %pairs, i64 %n
+  %required_place = getelementptr i64, ptr %pair, i64 1
+  %place = load i64, ptr %pair
+  %required = load i64, ptr %required_place
+  %word_place = getelementptr i64, ptr %words, i64 %place
+  %word = load i64, ptr %word_place
+  %after = add i64 %n, 1
+  %matches = icmp eq i64 %word, %required
+  br i1 %matches, label %next_pair, label %advance
+run:
+  %version = load ptr, ptr %entry_place
+  %result = call i32 %version(ptr %words)
+  ret i32 %result
+miss:
+  %object_place = getelementptr i64, ptr %head, i64 1
+  %object = load ptr, ptr %object_place
+  %before = call i32 @PyGILState_Ensure()
+  %none = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %object, ptr @two_numbers, i64 %reason, ptr %words)
+  call void @Py_DecRef(ptr %none)
+  call void @PyGILState_Release(i32 %before)
+  %raised = icmp eq ptr %none, null
+  br i1 %raised, label %interrupted, label %compiled
+compiled:
+  br label %advance
+interrupted:
+  ret i32 -1
 }

@@ -11,7 +11,8 @@ _SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMB
 
 def allowed() -> int:
     """One in a worker process, whose siblings are the other chains."""
-    if multiprocessing.parent_process() is not None:
+    # A spawned worker has its name, but no parent yet, while it imports the main module.
+    if multiprocessing.parent_process() or multiprocessing.current_process().name != "MainProcess":
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = (os.environ.get(name, "").partition(",")[0] for name in _SETTINGS)
@@ -22,7 +23,7 @@ def configure(main_thread_address: int, threads_address: int) -> None:
     """Sets the globals of runtime.ll, now and after each fork."""
 
     def update(threads: int) -> None:
-        ctypes.c_uint64.from_address(main_thread_address).value = threading.main_thread().ident or 0
+        ctypes.c_ulong.from_address(main_thread_address).value = threading.main_thread().ident or 0
         ctypes.c_int64.from_address(threads_address).value = threads
 
     update(allowed())
