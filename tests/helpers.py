@@ -13,9 +13,12 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
 from pytensor.link.c.op import COp
+from pytensor.scalar import Composite
+from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.llvm.op import LoopOp
 
@@ -37,12 +40,21 @@ def _function(inputs, outputs, mode, function=pytensor.function):
     unfused = (
         patch.object(FusionOptimizer, "apply", lambda *_: None) if interpreted else nullcontext()
     )
-    with pytensor.config.change_flags(cxx="" if interpreted else COMPILER), unfused:
+    # There it would get all rewrites, ours too, though the literal graph is to have none.
+    literal_steps = (
+        patch("pytensor.scan.op.Mode", lambda *_, **__: Mode("vm", None))
+        if mode is LITERAL and compat.VERSION < (3,)
+        else nullcontext()
+    )
+    flags = pytensor.config.change_flags(cxx="" if interpreted else COMPILER)
+    with flags, unfused, literal_steps:
         return function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
 def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
-    if not isinstance(op, KernelOp | LoopOp):
+    # Stock fuses a formula into a sum only for C. Interpreted, that Op skips it for the first term.
+    is_c_only = isinstance(op, CAReduce) and isinstance(op.scalar_op, Composite)
+    if not (is_c_only or isinstance(op, KernelOp | LoopOp)):
         raise NotImplementedError
     return original(op, *arguments, **options)
 

@@ -122,7 +122,7 @@ def inferred_shapes(node: Apply, shapes: Sequence[Sequence[Variable] | None]) ->
 
 def indices_of(node: Apply) -> list[Any]:
     """The index of an indexing node as the user wrote it: variables, and slices of them."""
-    writes = isinstance(node.op, INDEX_WRITES)
+    writes = isinstance(node.op, (*INDEX_WRITES, *LABEL_WRITES))
     inputs = node.inputs[2 if writes else 1 :]
     if hasattr(node.op, "idx_list"):
         return list(subtensor.indices_from_subtensor(inputs, node.op.idx_list))

@@ -1,5 +1,8 @@
 """Emits code for other platforms, and checks that LLVM's loader can link it wherever it lands."""
 
+import platform
+import sys
+
 import lief
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,6 +13,7 @@ from pytensor_fastpath.backends.llvm.targets import Target
 from pytensor_fastpath.loopir import arrays, flat
 from pytensor_fastpath.loopir.formula import Formula
 from pytensor_fastpath.loopir.maths import table
+from tests.helpers import run_python
 from tests.loopir.test_flat import poisson, total
 
 # With the size of a C `long`, and the relocations that reach any address: those that hold all of
@@ -73,3 +77,15 @@ def test_no_outside_symbol_is_reached_by_a_short_relocation(triple):
 def test_a_thread_identifier_is_as_wide_as_a_long():
     assert "call i32 @PyThread_start_new_thread" in runtime(4)
     assert "call i64 @PyThread_start_new_thread" in runtime(8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it stands in for macOS on Linux")
+def test_kernels_run_when_loaded_as_mach_o():
+    triple = f"{platform.machine().replace('aarch64', 'arm64')}-apple-darwin"
+    code = f"""
+        import sys
+        from tests.backends import elsewhere
+        sys.argv[1:] = ["{triple}"]
+        elsewhere.main()
+    """
+    assert run_python(code) == f"Kernels agree on {triple}"

@@ -58,7 +58,7 @@ def test_any_layout_of_an_input(rng):
 def test_a_constant_index_out_of_range_raises(index, backend):
     x = pt.vector(shape=(70,))
     labels = pt.constant(index)
-    for out in (pt.exp(pt.take(x, labels)).sum(), pt.exp(x)[labels].inc(x[0]) * 2):
+    for out in (pt.exp(x[labels]).sum(), pt.exp(x)[labels].inc(x[0]) * 2):
         with pytest.raises(IndexError):
             compiled([x], out, backend)(np.ones(70))
 
@@ -189,3 +189,10 @@ def test_rows_of_any_width_are_gathered_and_scattered(width, dtype, rng):
 def test_the_gradient_of_a_running_product_with_zeros(axis, rng):
     a = like(value := rng.normal(size=(60, 20)).round(1))
     check_fused({a: value}, [CumprodGradient(axis)(a, pt.cumprod(a, axis), pt.sin(a) + 1)])
+
+
+def test_a_shape_that_is_read_early_keeps_its_array_late(rng):
+    x = like(values := rng.normal(size=20))
+    late = pt.sort(pt.sort(x * 2) + 1) * 3
+    early = pt.sort(x + late.shape[0].astype("float64") + late.shape.sum())
+    check_fused({x: values}, [late + pt.sort(early * 2)], stock=["SortOp"])

@@ -114,7 +114,8 @@ class Partition:
                 and self.members.issuperset(clients)
                 and self._is_best_late(node)
             ):
-                levels[node] = min(map(levels.__getitem__, clients))
+                # The client of a known value may be earlier, as it does not wait for that.
+                levels[node] = max(levels[node], min(map(levels.__getitem__, clients)))
         by_level = defaultdict(list)
         for node in self.order:
             if node in self.members:

@@ -33,6 +33,9 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     for nodes in partition.regions():
         nodes = [node for node in nodes if node in context.fgraph.apply_nodes]
+        # Even where no kernel follows, as earlier regions count on these to depend on nothing.
+        if known := _constants(partition, nodes):
+            yield next(iter(known)), Fired(list(known.values()), None, replaces=list(known))
         if is_numba_step and not _repays_a_call(partition, nodes):
             continue
         if new := _replacements(partition, nodes, constants):
@@ -73,27 +76,38 @@ def _message(nodes: Sequence[Apply]) -> str:
     return f"{len(nodes)} operations{among} run as one kernel of vector loops"
 
 
+def _read_outside(partition: Partition, nodes: Sequence[Apply]) -> list[Variable]:
+    clients, own = partition.fgraph.clients, set(nodes)
+    outputs = (x for node in nodes for x in node.outputs)
+    return [x for x in outputs if any(client not in own for client, _ in clients.get(x, ()))]
+
+
+def _constants(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable, Variable]:
+    known = {x: partition.values[x].known for x in _read_outside(partition, nodes)}
+    return {x: _like(x, pt.constant(data)) for x, data in known.items() if data is not None}
+
+
 def _replacements(
     partition: Partition, nodes: Sequence[Apply], constants: Constants
 ) -> dict[Variable, Variable]:
-    clients, values, own = partition.fgraph.clients, partition.values, set(nodes)
+    values, own, read = partition.values, set(nodes), _read_outside(partition, nodes)
     outputs = [x for node in nodes for x in node.outputs]
-    if len(nodes) < 3 and all(map(partition.is_view, outputs)):
+    if not read or (len(nodes) < 3 and all(map(partition.is_view, outputs))):
         return {}
-    read = [x for x in outputs if any(client not in own for client, _ in clients[x])]
-    new = {x: pt.constant(values[x].known) for x in read if values[x].known is not None}
 
     def definition(x: Variable) -> Value | None:
         return values[x] if x.owner in own or partition.is_view(x) else None
 
-    if computed := [x for x in read if x not in new]:
-        encoder = Encoder(definition, constants)
-        results = encoder.numbers([values[x] for x in computed])
-        op = FusedLoops(encoder.program, results, [type(node.op) for node in nodes])
-        op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
-        inputs = [pt.tensor_from_scalar(x) if _is_scalar(x) else x for x in encoder.inputs]
-        new |= zip(computed, op(*inputs, return_list=True), strict=True)
-    return {old: pt.scalar_from_tensor(x) if _is_scalar(old) else x for old, x in new.items()}
+    encoder = Encoder(definition, constants)
+    results = encoder.numbers([values[x] for x in read])
+    op = FusedLoops(encoder.program, results, [type(node.op) for node in nodes])
+    op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
+    inputs = [pt.tensor_from_scalar(x) if _is_scalar(x) else x for x in encoder.inputs]
+    return {old: _like(old, x) for old, x in zip(read, op(*inputs, return_list=True), strict=True)}
+
+
+def _like(old: Variable, new: Variable) -> Variable:
+    return pt.scalar_from_tensor(new) if _is_scalar(old) else new
 
 
 def _is_scalar(x: Variable) -> bool:
