@@ -26,6 +26,7 @@ pytensor.config.gcc__cxxflags = f"-O1 -g0 {pytensor.config.gcc__cxxflags}"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the cases marked `slow`")
+    parser.addoption("--slow-only", action="store_true", help="run just those")
     parser.addoption(
         "--smoke",
         action="store_true",
@@ -48,7 +49,7 @@ def _is_slow(item):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        items[:] = [item for item in items if not _is_slow(item)]
+        items[:] = [item for item in items if _is_slow(item) == config.getoption("--slow-only")]
     if not config.getoption("--smoke"):
         return
     taken = Counter()

@@ -16,7 +16,8 @@ declare void @PyGILState_Release(i32)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
-declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyLong_FromVoidPtr(ptr)
+declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare void @Py_DecRef(ptr)
 declare $ulong @PyThread_get_thread_ident()
 declare $ulong @PyThread_start_new_thread(ptr, ptr)
@@ -264,11 +265,10 @@ done:
   ret i32 %result
 }
 
-@two_numbers = private constant [3 x i8] c"LL\00"
-
 ; Hands a call that a kernel has declined to another version of it. See `versions.py`.
 define i32 @fastpath_dispatch(ptr %head, i32 %status, ptr %words) {
 entry:
+  %call = alloca {i64, ptr}
   %reason = sext i32 %status to i64
   br label %advance
 advance:
@@ -306,8 +306,19 @@ run:
 miss:
   %object_place = getelementptr i64, ptr %head, i64 1
   %object = load ptr, ptr %object_place
+  %with_reason = insertvalue {i64, ptr} poison, i64 %reason, 0
+  %described = insertvalue {i64, ptr} %with_reason, ptr %words, 1
+  store {i64, ptr} %described, ptr %call
   %before = call i32 @PyGILState_Ensure()
-  %none = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %object, ptr @two_numbers, i64 %reason, ptr %words)
+  %address = call ptr @PyLong_FromVoidPtr(ptr %call)
+  %no_memory = icmp eq ptr %address, null
+  br i1 %no_memory, label %answered, label %ask
+ask:
+  %answer = call ptr @PyObject_CallOneArg(ptr %object, ptr %address)
+  br label %answered
+answered:
+  %none = phi ptr [null, %miss], [%answer, %ask]
+  call void @Py_DecRef(ptr %address)
   call void @Py_DecRef(ptr %none)
   call void @PyGILState_Release(i32 %before)
   %raised = icmp eq ptr %none, null

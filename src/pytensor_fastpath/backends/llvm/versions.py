@@ -39,7 +39,9 @@ class Versions:
         self.nodes[0][1] = id(self)
         self.lock = threading.Lock()
 
-    def __call__(self, status: int, words: int) -> None:
+    def __call__(self, call: int) -> None:
+        status, words = (ctypes.c_int64 * 2).from_address(call)
+
         def word(place: int) -> int:
             return ctypes.c_int64.from_address(words + 8 * place).value
 
