@@ -117,5 +117,5 @@ def test_a_bad_index_still_raises():
 def test_rows_are_compared_bit_for_bit(monkeypatch):
     column = np.tile([0.0, -0.0, np.nan, 1.0, 1 + 2e-16], 100)[:, None]
     assert groups.identical_rows([column], 500).counts.tolist() == [100] * 5
-    monkeypatch.setattr(groups, "_hashes", lambda tables, length: np.zeros(length))
+    monkeypatch.setattr(groups, "_hashes", lambda tables, rows: np.zeros(len(column[rows])))
     assert groups.identical_rows([column], 500) is None

@@ -3,7 +3,6 @@
 Numba's cache is keyed by a graph's constants. C's is not, and JAX has none.
 """
 
-from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +17,7 @@ from pytensor.tensor.basic import Split
 from pytensor.tensor.shape import Reshape
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import fingerprint
 from pytensor_fastpath.data.ops import FixedData, Unpack, packed
 from pytensor_fastpath.rewriting.patterns import op_of
 
@@ -35,16 +35,12 @@ def is_pool(x: Variable) -> bool:
     return (x.name or "").startswith(_POOL_NAME)
 
 
-def _fingerprint(array: np.ndarray[Any, Any]) -> Any:
-    return array.shape, array.dtype, sha256(np.ascontiguousarray(array)).digest()
-
-
 def _arrays(fgraph: FunctionGraph) -> list[Variable]:
     return [x for x in fgraph.clients if isinstance(x, pt.TensorConstant) and x.data.size > 1]
 
 
 def remember_literals(fgraph: FunctionGraph) -> None:
-    _LITERALS[fgraph] = {_fingerprint(x.data) for x in _arrays(fgraph)}
+    _LITERALS[fgraph] = {fingerprint(x.data) for x in _arrays(fgraph)}
 
 
 def _is_a_shape(x: Variable, fgraph: FunctionGraph) -> bool:
@@ -70,7 +66,7 @@ class Pack(GraphRewriter):
         values |= {
             x: x.data
             for x in inputs
-            if x in arrays and not _is_a_shape(x, fgraph) and _fingerprint(x.data) not in literals
+            if x in arrays and not _is_a_shape(x, fgraph) and fingerprint(x.data) not in literals
         }
         if values:
             [pool] = [x for x in fgraph.inputs if is_pool(x)]
@@ -84,7 +80,7 @@ def _from_pool(values: dict[Variable, Any], pool: Variable) -> dict[Variable, Va
     for x, value in values.items():
         by_columns = value.flags.f_contiguous and not value.flags.c_contiguous
         array = value.T if by_columns else value
-        stored.setdefault(key := _fingerprint(array), array)
+        stored.setdefault(key := fingerprint(array), array)
         places[x] = key, by_columns
     pool.set_value(packed(list(stored.values())), borrow=True)
     types = [pt.TensorType(array.dtype.name, array.shape) for array in stored.values()]

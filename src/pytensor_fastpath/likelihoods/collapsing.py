@@ -1,16 +1,18 @@
 """Rules that put fewer rows, with weights, under the sums over constant data."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pytensor_fastpath.blocks import Array, fingerprint, flat_blocks
 from pytensor_fastpath.likelihoods import costs
 from pytensor_fastpath.likelihoods.degrees import Polynomials
-from pytensor_fastpath.likelihoods.groups import Array, Groups, padded_length
-from pytensor_fastpath.likelihoods.moments import Simplices
+from pytensor_fastpath.likelihoods.groups import Groups, padded_length
+from pytensor_fastpath.likelihoods.moments import Columns, Simplices
 from pytensor_fastpath.likelihoods.regions import Region, regions
-from pytensor_fastpath.likelihoods.rows import Data, union
+from pytensor_fastpath.likelihoods.rows import Data, DataSet, union
 from pytensor_fastpath.rewriting.remarks import Fired
 from pytensor_fastpath.rewriting.rule import Context, Stage, graph_rule
 
@@ -39,72 +41,78 @@ def sufficient_statistics(context: Context) -> Iterator[tuple[Variable, Fired]]:
     The coefficients may depend on other data, such as a group's label, in any way.
     """
     for region in regions(context):
-        if (split := _grouped_polynomial(region)) is None:
+        polynomials = Polynomials(region.steps)
+        if (split := _grouped_polynomial(region, polynomials)) is None:
             continue
-        groups, linear, quadratic = split
-        columns, places = _distinct_columns(quadratic)
-        length = int(np.minimum(groups.counts, len(columns) + 1).sum())
-        is_quick = region.rows.length * len(columns) ** 2 <= costs.MAX_FACTORISED
-        if not (is_quick and region.gains_from(length)):
-            continue
-        # Identical rows are the data's own, so they win a tie.
-        identical = region.rows.groups(region.data) if context.runs("collapse_rows") else None
-        if identical and padded_length(len(identical.first)) <= padded_length(length):
-            continue
-        if outcome := _summarised(region, groups, linear, columns, places):
-            yield outcome
+        groups, varying = split
+        columns, places = _distinct_columns(region, polynomials, groups, varying)
+        fewest = np.minimum(groups.counts, columns.dimension + 1)
+        is_quick = region.rows.length * columns.dimension**2 <= costs.MAX_FACTORISED
+        if is_quick and _pays(int(fewest.sum()), region, context):
+            simplices = Simplices(groups, columns)
+            if _pays(int(simplices.sizes.sum()), region, context):
+                yield _summarised(region, simplices, places)
 
 
-def _grouped_polynomial(region: Region) -> tuple[Groups, list[Data], list[Data]] | None:
-    """Groups within which the region is at most quadratic; its linear and its quadratic data."""
-    rows, polynomials = region.rows, Polynomials(region.steps)
-    keys = polynomials.nonlinear
+def _pays(length: int, region: Region, context: Context) -> bool:
+    if not region.gains_from(length):
+        return False
+    # Identical rows are the data's own, so they win a tie.
+    identical = region.rows.groups(region.data) if context.runs("collapse_rows") else None
+    return not identical or padded_length(length) < padded_length(len(identical.first))
+
+
+def _grouped_polynomial(region: Region, polynomials: Polynomials) -> tuple[Groups, DataSet] | None:
+    """Groups within which the region is at most quadratic, and the data that varies in them."""
+    rows, keys = region.rows, polynomials.nonlinear
     while (free := rows.members(region.data & ~keys)) and (groups := rows.groups(keys)):
-        if not_finite := union(x for x in free if not np.isfinite(x.table).all()):
+        if not_finite := union(x for x in free if not _is_finite(x.table)):
             keys |= not_finite
             continue
         varying = union(x for x in free if not groups.agree_on(x.table))
         if not (cubic := polynomials.of_degree(3, varying)):
-            # A single mean would become a literal in the compiled code, which a refit cannot reuse.
-            quadratic = polynomials.of_degree(2, varying) if len(groups.first) > 1 else varying
-            split = groups, rows.members(varying & ~quadratic), rows.members(quadratic)
-            return split if varying else None
+            return (groups, varying) if varying else None
         # As in an interaction with a treatment: group by the factor with the fewest levels.
         levels = {x.data: len(g.first) for x in rows.members(cubic) if (g := rows.groups(x.data))}
         keys |= min(levels, key=levels.__getitem__, default=cubic)
     return None
 
 
-def _distinct_columns(members: list[Data]) -> tuple[list[Array], dict[Data, list[int]]]:
-    """And where each member's columns are among them. A gradient holds its matrix once more."""
-    numbers: dict[bytes, int] = {}
+def _is_finite(table: Array) -> bool:
+    return all(np.isfinite(block).all() for block in flat_blocks(table))
+
+
+def _distinct_columns(
+    region: Region, polynomials: Polynomials, groups: Groups, varying: DataSet
+) -> tuple[Columns, dict[Data, list[int]]]:
+    """And where each datum's columns are among them. A gradient holds its matrix once more."""
+    found: dict[Any, tuple[int, Array]] = {}
+    quadratic, members = polynomials.of_degree(2, varying), region.rows.members
     places = {
-        x: [numbers.setdefault(c.astype("float64").tobytes(), len(numbers)) for c in x.table.T]
-        for x in members
+        x: [found.setdefault(fingerprint(c, "float64"), (len(found), c))[0] for c in x.table.T]
+        for x in (*members(quadratic), *members(varying & ~quadratic))
     }
-    return [np.frombuffer(column) for column in numbers], places
+
+    def numbers(data: DataSet) -> list[int]:
+        return sorted({number for x in members(data) for number in places[x]})
+
+    count = len(numbers(quadratic))
+    # A single mean would become a literal in the compiled code, which a refit cannot reuse.
+    dimension = count if len(groups.first) > 1 else len(found)
+    # A predictor is only ever multiplied. If all the data is, any of it may be the response.
+    responses = numbers(quadratic & polynomials.unscaled or quadratic)
+    return Columns([column for _, column in found.values()], dimension, count, responses), places
 
 
 def _summarised(
-    region: Region,
-    groups: Groups,
-    linear: list[Data],
-    columns: list[Array],
-    places: dict[Data, list[int]],
-) -> tuple[Variable, Fired] | None:
-    simplices = Simplices(groups, len(columns))
-    with np.errstate(all="ignore"):
-        tables = {x: simplices.with_means(x.table) for x in linear}
-        if columns:
-            corners = simplices.with_covariances(np.stack(columns, axis=1))
-            tables |= {x: corners[:, numbers] for x, numbers in places.items()}
-    if not all(np.isfinite(table).all() for table in tables.values()):
-        return None
-    within = f" within each of {len(groups.first):,} groups" if len(groups.first) > 1 else ""
+    region: Region, simplices: Simplices, places: dict[Data, list[int]]
+) -> tuple[Variable, Fired]:
+    rows, table, weights = simplices.weighted_rows()
+    within = f" within each of {count:,} groups" if (count := len(simplices.sizes)) > 1 else ""
     message = (
         f"the sums are at most quadratic in the data{within}, "
-        f"so {len(simplices.rows):,} weighted rows stand for all {region.rows.length:,}"
+        f"so {len(rows):,} weighted rows stand for all {region.rows.length:,}"
     )
     return region.replaced(
-        lambda x: tables[x] if x in tables else x.table[simplices.rows], simplices.weights, message
+        lambda x: table[:, places[x]] if x in places else x.table[rows], weights, message
     )

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.likelihoods import costs
-from pytensor_fastpath.likelihoods.groups import Array, padded, padded_length
+from pytensor_fastpath.likelihoods.groups import padded, padded_length
 from pytensor_fastpath.likelihoods.rows import (
     Data,
     DataSet,

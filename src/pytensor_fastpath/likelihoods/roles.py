@@ -18,6 +18,7 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import is_arange
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd, WrapLabels
 from pytensor_fastpath.rewriting.patterns import is_whole, scalar_value
 
@@ -186,7 +187,7 @@ class _Index(NamedTuple):
             is_along = _aligned(x, axis - self.start, self.width) is not None
             is_once = list(self.arrays.values()).count(x) == 1
             fits = is_along and is_once and self.node.inputs[0].type.shape[place] == length
-            if fits and isinstance(x, Constant) and np.array_equal(x.data.flat, np.arange(length)):
+            if fits and isinstance(x, Constant) and is_arange(x.data, length):
                 return place
         return None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from math import prod
 from operator import or_
 
@@ -17,8 +17,9 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.likelihoods import costs
-from pytensor_fastpath.likelihoods.groups import Array, Groups, identical_rows
+from pytensor_fastpath.likelihoods.groups import Groups, identical_rows
 from pytensor_fastpath.likelihoods.roles import Reduction, Role, Special, reduction_of, row_roles
 from pytensor_fastpath.primitives.labels.ops import Gather
 from pytensor_fastpath.rewriting.patterns import along, scalar_op_of
@@ -37,7 +38,7 @@ class Data:
     axis: int
     data: DataSet  # itself alone
 
-    @property
+    @cached_property
     def table(self) -> Array:
         """As a matrix of rows and columns."""
         moved = np.moveaxis(self.constant.data, self.axis, 0)
@@ -157,8 +158,10 @@ class Rows:
         key = tuple(x.constant for x in factors.values()), factors[first].axis
         if key not in self._data:
             try:
+                product = np.ones(np.broadcast_shapes(*(x.data.shape for x in key[0])))
                 with np.errstate(all="raise"):
-                    product = prod(x.data.astype("float64") for x in key[0])
+                    for x in key[0]:
+                        product *= x.data
             except (FloatingPointError, ValueError):
                 return []
             self._data[key] = Data(pt.constant(product), key[1], 1 << len(self._data))

@@ -2,7 +2,6 @@
 
 from math import prod
 
-import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph, Output
@@ -14,6 +13,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type import TensorType
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import is_arange
 from pytensor_fastpath.linear.one_hot import as_one_hot
 from pytensor_fastpath.linear.spellings import PRODUCT_OPS, rewrite_product
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
@@ -140,7 +140,7 @@ def identity_labels(node: Apply, context: Context) -> Outcome:
     length = x.type.shape[node.op.axis]
     if weights or not isinstance(labels, Constant) or length is None or length != node.op.size:
         return None
-    is_identity = labels.data.shape == (length,) and (labels.data == np.arange(length)).all()
+    is_identity = labels.ndim == 1 and is_arange(labels.data, length)
     return Fired([x]) if is_identity else None
 
 
