@@ -8,8 +8,10 @@ import argparse
 import mpmath
 import numpy as np
 
+from pytensor_fastpath.loopir import arrays
+from pytensor_fastpath.loopir.expressions import constant
 from pytensor_fastpath.loopir.maths import table
-from tests.loopir.common import maths
+from tests.loopir.common import computed, maths
 
 # The exact function, and the most ulp that docs/kernels.md allows.
 FUNCTIONS = {
@@ -34,7 +36,8 @@ FUNCTIONS = {
 }
 # These have roots that are no floats. Their errors are in ulp of 1 where they are below 1.
 WITH_ROOTS = ("lgamma", "digamma")
-POWER_ULP = 3
+POWER_ULP = 1.7
+HALVES_ULP = 1.5  # of a constant exponent that is a multiple of 1/2
 
 
 def by_numpy(name, points):
@@ -97,11 +100,46 @@ def errors(name, points, is_exact=True):
 def power_errors(dtype, count, rng):
     x = np.exp(rng.normal(size=count) * rng.choice([0.01, 1, 20], count)).astype(dtype)
     y = (rng.normal(size=count) * rng.choice([0.1, 3, 20], count)).astype(dtype)
+    return ulp(maths("pow", x, y), *exact_powers(x, y))
+
+
+def exact_powers(x, y):
+    """As the sums of two float64. NumPy decides the special values."""
+    x, y = np.broadcast_arrays(x.astype("float64"), y)
+    with np.errstate(all="ignore"):
+        high, low = np.power(x, y.copy()), np.zeros(len(x))
     with mpmath.workprec(130):
-        exact = [mpmath.mpf(float(a)) ** float(b) for a, b in zip(x, y, strict=True)]
-        high = np.array([float(value) for value in exact])
-        low = np.array([float(value - rounded) for value, rounded in zip(exact, high, strict=True)])
-    return ulp(maths("pow", x, y), high, low)
+        for n in np.flatnonzero(np.isfinite(high) & (high != 0)):
+            low[n] = float(mpmath.mpf(float(x[n])) ** float(y[n]) - float(high[n]))
+    return high, low
+
+
+def constant_powers(x, exponent):
+    def power(base):
+        return table.call("pow", base, constant(exponent, base.dtype))
+
+    return computed(lambda base: [arrays.elementwise(power, x.dtype.name, base)], x)[0]
+
+
+def bases(exponent, dtype, count, rng):
+    """Whose powers are of every magnitude, and close to where they underflow and overflow."""
+    limits = np.finfo(dtype)
+    low, high = np.log2(float(limits.tiny)), limits.maxexp
+    sizes = np.r_[rng.uniform(2 * low, 2 * high, count), low + rng.uniform(-3, 5, count)]
+    with np.errstate(all="ignore"):
+        edge = np.asarray(float(limits.max) ** np.float64(1 / exponent), dtype)
+        near_overflow = edge + np.spacing(edge) * np.arange(-50, 50)
+        x = np.r_[np.exp2(sizes / exponent), rng.uniform(0.25, 4, count), near_overflow]
+        return np.r_[x, -x[::10], special_points(dtype)].astype(dtype)
+
+
+def constant_power_errors(exponent, dtype, count, rng):
+    x = bases(exponent, dtype, count, rng)
+    got, (high, low) = constant_powers(x, exponent), exact_powers(x, exponent)
+    # Within the bound, a result may round up from the largest float.
+    is_rounded_up = np.isinf(got) & (abs(high) / (1 + 2**-24) < float(np.finfo(dtype).max))
+    errors = ulp(np.where(is_rounded_up, np.nextafter(got, 0), got), high, low) + is_rounded_up
+    return np.where((got == 0) & (np.signbit(got) != np.signbit(high)), np.inf, errors)
 
 
 def main():
@@ -119,7 +157,13 @@ def main():
             single = max(errors(name, part, is_exact=False).max() for part in parts)
         print(f"{name:10} float64 {double:.2f}  float32 {single:.2f}  of {allowed}", flush=True)
         misses += max(double, single) > allowed
-    return bool(misses)
+    halves = [n / 2 for n in range(-66, 67) if n]
+    double, single = (
+        max(constant_power_errors(p, dtype, arguments.count // 5, rng).max() for p in halves)
+        for dtype in ("float64", "float32")
+    )
+    print(f"x ** (n/2) float64 {double:.2f}  float32 {single:.2f}  of {HALVES_ULP}")
+    return bool(misses) or max(double, single) > HALVES_ULP
 
 
 if __name__ == "__main__":

@@ -3,12 +3,10 @@ import platform
 import numpy as np
 import pytest
 
-from pytensor_fastpath.loopir import arrays
-from pytensor_fastpath.loopir.expressions import constant
 from pytensor_fastpath.loopir.maths import table
 from tests.helpers import run_python
 from tests.loopir import accuracy
-from tests.loopir.common import computed, maths
+from tests.loopir.common import maths
 
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 OPERANDS = {
@@ -45,17 +43,21 @@ def test_powers(dtype, rng):
         assert accuracy.ulp(maths("pow", x, y), x.astype("float64") ** y).max() <= 2
 
 
-@pytest.mark.parametrize("exponent", [2, 3, -1, -2, 0.5, -0.5, 1.5, 0, 17])
-def test_constant_powers_keep_special_values(exponent):
-    x = np.r_[accuracy.special_points("float64"), 2.5, -2.5]
+@dtypes
+@pytest.mark.parametrize(
+    "exponent", [2, 3, 4, 15, 32, -1, -2, -7, 0.5, 1.5, 2.5, 15.5, -0.5, -1.5, -31.5, 33, -80.5]
+)
+def test_constant_powers(exponent, dtype, rng):
+    assert accuracy.constant_power_errors(exponent, dtype, 100, rng).max() <= accuracy.HALVES_ULP
 
-    def build(base):
-        power = constant(exponent, "float64")
-        return [arrays.elementwise(lambda b: table.call("pow", b, power), "float64", base)]
 
-    with np.errstate(all="ignore"):
-        expected = np.power(x, np.full_like(x, exponent))
-    np.testing.assert_allclose(computed(build, x)[0], expected, rtol=1e-15)
+@pytest.mark.parametrize("exponent", [0.3, 11.9, -15.9, 31.9])
+def test_other_constant_powers(exponent, rng):
+    assert accuracy.constant_power_errors(exponent, "float64", 700, rng).max() <= accuracy.POWER_ULP
+
+
+def test_a_constant_power_of_zero_is_one():
+    assert (accuracy.constant_powers(accuracy.special_points("float64"), 0) == 1).all()
 
 
 @pytest.mark.parametrize("name", sorted(set(table.FUNCTIONS) - {"floor_divide", "pow_by_squaring"}))
@@ -86,6 +88,9 @@ def test_other_cpus_are_as_accurate(cpu, features):
         points = accuracy.hard_points("float64", 40, rng)
         for name, (_, allowed) in accuracy.FUNCTIONS.items():
             assert accuracy.errors(name, points).max() <= allowed, name
+        for p in (-7, -1.5, 15.5):
+            assert accuracy.constant_power_errors(p, "float64", 50, rng).max() <= 1.5, p
         print(accuracy.power_errors("float64", 600, rng).max())
     """
-    assert float(run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)) <= 3
+    error = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    assert float(error) <= accuracy.POWER_ULP

@@ -20,6 +20,7 @@ from tests.helpers import (
     our_ops,
     with_gradient,
 )
+from tests.loopir import accuracy
 
 N, M = 75, 90
 
@@ -118,6 +119,16 @@ def test_every_function_agrees_with_numpy(any_backend):
     fn = check({a: points, b: np.zeros(1)}, outputs, any_backend)
     assert passes(fn) == 1
     assert all(x.ndim < 2 for node in fn.maker.fgraph.apply_nodes for x in node.outputs)
+
+
+def test_half_integer_powers_keep_their_digits(backend, rng):
+    points, exponents = np.r_[-0.0, -np.inf, -2, rng.uniform(0.1, 9, 400)], (-15.5, -1.5, 2.5, 40.5)
+    a, b = pt.dvectors("a", "b")
+    fn = compiled([a, b], [((a[:, None] * b) ** p).sum(1) for p in exponents], backend)
+    assert passes(fn) == 1
+    for got, p in zip(fn(points, np.ones(1)), exponents, strict=True):
+        errors = accuracy.ulp(np.asarray(got), *accuracy.exact_powers(points, p))
+        assert errors.max() <= (4 if backend == "jax" else accuracy.HALVES_ULP)
 
 
 def test_a_function_without_a_kernel_gets_its_matrix(rng):

@@ -57,6 +57,12 @@ def _rounded(x: Any) -> Any:
     return jnp.where(x == x, x, jnp.nan)
 
 
+def _power_by_root(x: Any, p: float) -> Any:
+    """XLA's power is not vectorised. It takes -0 as 0 and -inf as inf, unlike a root."""
+    x = jnp.where((x == 0) | (x == -jnp.inf), abs(x), x)
+    return x ** int(p) * jnp.sqrt(x) if p > 0 else x ** int(p) / jnp.sqrt(x)
+
+
 def _may_fuse(term: Term) -> bool:
     return term.op not in (*_ARITHMETIC, Kind.CONSTANT)
 
@@ -105,6 +111,9 @@ class _Tile(evaluate.Tile):
         return value
 
     def apply(self, term: Term, args: list[Any]) -> Any:
+        if term.op is Kind.POW and (p := term.args[1].value) in (-2.5, -1.5, 1.5, 2.5):
+            value = _power_by_root(args[0], p)
+            return _rounded(value) if term in self.layout.compared else value
         if term not in self.layout.compared or term.op in CONDITIONS:
             return super().apply(term, args)
         # Any operand may end in a product, even one from outside or in a library's function.

@@ -21,52 +21,30 @@ from pytensor_fastpath.pairwise.terms import (
     leaf,
     negation,
     times,
-    walk,
     where,
 )
 
 # Whole numbers are computed as floats, so they must stay below this.
 EXACT = 2.0**53
 _MAX_POWER = 64
-_SIGN_KEEPING = (Kind.ADD, Kind.MUL, Kind.DIV, Kind.SQRT, Kind.FEATURE_SUM)
 
 Range = tuple[float, float]
 
 
 def _power(base: Term, exponent: Term) -> Term:
+    """As stock does, this multiplies out whole powers, and takes a plain root for 1/2."""
     p = exponent.value
-    if p is None or not abs(p) <= _MAX_POWER or 2 * p != int(2 * p):
+    if p is None or not abs(p) <= _MAX_POWER or (p % 1 and abs(p) != 0.5):
         return Term(Kind.POW, base, exponent)
-    if p != int(p) and abs(p) != 0.5:  # stock takes those two as plain roots
-        base = _without_signed_limits(base)
+    if p % 1:
+        root = Term(Kind.SQRT, base)
+        return root if p > 0 else Term(Kind.DIV, ONE, root)
     if p < 0:
-        return (
-            _power(Term(Kind.DIV, ONE, base), constant(-p)) if p == int(p) else _over_root(base, p)
-        )
-    if p != int(p):
-        return times(_power(base, constant(int(p))), Term(Kind.SQRT, base))
+        return _power(Term(Kind.DIV, ONE, base), constant(-p))
     if p <= 1:
         return base if p else ONE
     square = Term(Kind.SQR, _power(base, constant(p // 2)))
     return times(square, base) if p % 2 else square
-
-
-def _without_signed_limits(base: Term) -> Term:
-    """A fractional power takes -0 as 0 and -inf as inf, unlike a root."""
-    if _is_never_negative(base):
-        return base
-    is_limit = Term(Kind.OR, Term(Kind.EQ, base, ZERO), Term(Kind.EQ, base, constant(-inf)))
-    return where(is_limit, Term(Kind.ABS, base), base)
-
-
-def _is_never_negative(term: Term) -> bool:
-    parts = walk([term], stop=lambda part: part.op not in _SIGN_KEEPING)
-    ends = (part for part in parts if part.op not in _SIGN_KEEPING)
-    return all(part.op in (Kind.SQR, Kind.ABS, Kind.EXP) or (part.value or 0) > 0 for part in ends)
-
-
-def _over_root(base: Term, p: float) -> Term:
-    return _power(Term(Kind.DIV, ONE, Term(Kind.SQRT, base)), constant(-2 * p))
 
 
 def _divided(a: Term, b: Term) -> Term:

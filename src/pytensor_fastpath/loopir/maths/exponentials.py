@@ -43,7 +43,7 @@ _ATANH = {
     "float32": (2 / 3, 2 / 5, 2 / 7, 2 / 9, 2 / 11),
 }
 # The error of `power` grows with its exponent, so larger ones go to the C library.
-_LARGEST_EXPONENT = 32
+_LARGEST_EXPONENT = 12
 
 
 def _expm1_of_rest(x: Expr, whole: Expr, correction: Expr | None = None) -> Expr:
