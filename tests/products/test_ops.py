@@ -80,6 +80,42 @@ def test_public_functions(any_backend, rng):
     assert_same(got, [values[:, labels], values * counts, counts])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_bad_label_gives_nan_in_jax(dtype):
+    import jax
+
+    i, x = pt.lvector(), pt.vector(dtype=dtype, shape=(3,))
+    taken, sums = fastpath.gather(x, i), fastpath.scatter_add(x, i, 3)
+    gradients = [pt.grad(out.sum(), x) for out in (taken, sums)]
+    fn = compiled([i, x], [taken, sums, *gradients], "jax")
+    values, nan = np.array([1, 2, 4], dtype), np.nan
+    cases = {-1: [[1, 4, 1], [5, 0, 2], [2, 0, 1], [1, 1, 1]]}
+    cases[3] = cases[-4] = [[1, nan, 1], [nan] * 3, [nan] * 3, [1, nan, 1]]
+    for label, expected in cases.items():
+        labels = np.array([0, label, 0])
+        np.testing.assert_array_equal(fn(labels, values), expected)
+        # Samplers take the gradient with JAX.
+        for n in (0, 1):
+            gradient = jax.grad(lambda x, i, n: fn.vm.jit_fn(i, x)[n].sum())(values, labels, n)
+            np.testing.assert_array_equal(gradient, expected[2 + n])
+
+
+def test_a_bad_label_gives_nan_in_its_own_batch_in_jax():
+    i, batch, x = pt.vector(dtype="uint64"), pt.matrix(dtype="uint64"), pt.vector(shape=(2,))
+    outputs = vectorize_graph([fastpath.gather(x, i), fastpath.scatter_add(x, i, 2)], {i: batch})
+    got = compiled([batch, x], outputs, "jax")(np.uint64([[1, 1], [0, 2**64 - 1]]), [1.0, 2.0])
+    np.testing.assert_array_equal(got, [[[2, 2], [1, np.nan]], [[0, 3], [np.nan, np.nan]]])
+
+
+def test_integers_and_rewrites_clamp_or_drop_in_jax():
+    i, n, x = pt.lvector(), pt.vector(dtype="int64", shape=(3,)), pt.vector(shape=(3,))
+    outputs = [fastpath.gather(n, i), fastpath.scatter_add(n, i, 3), pt.eye(3)[i] @ x]
+    fn = compiled([i, n, x], outputs, "jax")
+    np.testing.assert_array_equal(
+        fn([0, 7, 0], [1, 2, 4], [1.0, 2.0, 4.0]), [[1, 4, 1], [5, 0, 0], [1, 4, 1]]
+    )
+
+
 def test_no_label_is_valid_for_an_empty_table(any_backend):
     i = pt.vector(dtype="int64", shape=(2,))
     with pytest.raises(IndexError):

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_index
 from pytensor.graph.basic import Variable
 
-from pytensor_fastpath.dtypes import INTEGERS, require_numbers
+from pytensor_fastpath.dtypes import FLOATS, INTEGERS, require_numbers
 from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
@@ -14,18 +14,20 @@ def gather(x: Any, labels: Any, axis: int = 0) -> Variable:
     """`x[labels]` along `axis`, with checked labels and a fast, accurate gradient.
 
     `labels` is a vector of integers. A negative one counts from the end, and one out of range
-    raises `IndexError` (JAX clamps it).
+    raises `IndexError`. JAX cannot raise: it gives NaN for that entry, or for integers, clamps it.
     """
     x, labels, axis = _checked(x, labels, axis)
     size = x.shape[axis] if x.type.shape[axis] is None else x.type.shape[axis]
-    return Gather(axis)(x, WrapLabels(clamps=True)(labels, size), size)
+    strict = x.dtype in FLOATS
+    return Gather(axis, strict=strict)(x, WrapLabels(clamps=not strict)(labels, size), size)
 
 
 def scatter_add(x: Any, labels: Any, size: Any, axis: int = 0) -> Variable:
     """Sums of `x` by label along `axis`: entry j of `size` adds up all whose label is j.
 
     `labels` is a vector of integers, as long as that axis. A negative one counts from the end, and
-    one out of range raises `IndexError` (JAX drops it). The result has the dtype of `x`.
+    one out of range raises `IndexError`. JAX cannot raise: it gives NaN for all sums, or for
+    integers, drops the term. The result has the dtype of `x`.
     """
     x, labels, axis = _checked(x, labels, axis)
     size = pt.as_tensor(size)
@@ -34,7 +36,8 @@ def scatter_add(x: Any, labels: Any, size: Any, axis: int = 0) -> Variable:
     lengths = x.type.shape[axis], labels.type.shape[0]
     if None not in lengths and lengths[0] != lengths[1]:
         raise ValueError(f"x has {lengths[0]} entries along axis {axis}, for {lengths[1]} labels")
-    return ScatterAdd(axis)(x, WrapLabels(clamps=False)(labels, size), size)
+    labels = WrapLabels(clamps=False)(labels, size)
+    return ScatterAdd(axis, strict=x.dtype in FLOATS)(x, labels, size)
 
 
 def _checked(x: Any, labels: Any, axis: int) -> tuple[Variable, Variable, int]:

@@ -72,6 +72,27 @@ def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
     return sums.reshape(copies, k + 1, *x.shape[1:]).sum(0)[:k]
 
 
+def _nan_if_invalid(slots: Any, k: int, dtype: Any) -> Any:
+    """A factor, not a choice between results, so that JAX's own gradient is NaN too."""
+    return jnp.where((slots == k).any(), jnp.nan, 0).astype(dtype)
+
+
+def _take_or_nan(x: Any, labels: Any, copies: int) -> Any:
+    slots = _slots(labels, len(x), 1)
+    spare = x.sum(0, keepdims=True) * _nan_if_invalid(slots, len(x), x.dtype)
+    return take_by_label(jnp.concatenate([x, spare]), slots, copies)
+
+
+def _add_or_nan(x: Any, labels: Any, k: int, copies: int) -> Any:
+    slots = _slots(labels, k, 1)
+    sums = add_by_label(x, slots, k + 1, copies)
+    return sums[:k] + sums[k] * _nan_if_invalid(slots, k, x.dtype)
+
+
+def _may_be_invalid(labels: Any, k: int) -> bool:
+    return not isinstance(labels, np.ndarray) or bool((_slots(labels, k, 1) == k).any())
+
+
 def _layers(labels: Any, weights: Any) -> list[tuple[Any, Any]]:
     if labels.ndim == 1:
         return [(labels, weights)]
@@ -87,10 +108,11 @@ def scaled(x: Any, weights: Any) -> Any:
 @jax_funcify.register(WrapLabels)
 def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def wrap_labels(labels: Any, size: Any) -> Any:
+        from_end = jnp.asarray(labels) < 0  # before the cast, which makes a huge uint64 negative
         labels = jnp.asarray(labels).astype(jax.dtypes.canonicalize_dtype(np.int64))
         if op.clamps and labels.size and scalar_value(node.inputs[1]) == 0:
             raise IndexError(kernels.BAD_LABEL)  # there is nothing to clamp to
-        wrapped = jnp.where(labels < 0, labels + size, labels)
+        wrapped = jnp.where(from_end, labels + size, labels)
         return jnp.clip(wrapped, 0, size - 1) if op.clamps else wrapped
 
     return wrap_labels
@@ -101,8 +123,12 @@ def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def gather(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
         k = _static_size(op, node, size)
         check_length(x, op.axis, k)
+        if op.strict and k == 0 and len(labels):
+            raise IndexError(kernels.BAD_LABEL)
 
         def apply(x: Any, copies: int) -> Any:
+            if op.strict and _may_be_invalid(labels, k):
+                return _take_or_nan(x, labels, copies)
             if k == 0:
                 return jnp.zeros((len(labels), *x.shape[1:]), x.dtype)
             first, *rest = (
@@ -122,6 +148,8 @@ def _scatter_add(op: ScatterAdd, node: Apply, **kwargs: Any) -> Callable[..., An
         check_length(x, op.axis, len(labels))
 
         def apply(x: Any, copies: int) -> Any:
+            if op.strict and _may_be_invalid(labels, k):
+                return _add_or_nan(x, labels, k, copies)
             first, *rest = (
                 add_by_label(scaled(x, w), i, k, copies) for i, w in _layers(labels, weights)
             )

@@ -80,13 +80,18 @@ class _LabelMap(LinearMap):
 
     They encode a matrix of `size` columns, whose row i holds weights[i], or ones, in the columns
     labels[i]. A label outside range(size) stands for no entry.
+
+    If `strict`, x holds floats, the labels are a vector from `WrapLabels`, and such a label is an
+    error. Where that Op cannot raise, the label stands for a row of NaN.
     """
 
-    __props__ = ("axis", "size")
+    __props__ = ("axis", "size", "strict")
+    strict = False
 
-    def __init__(self, axis: int, size: int | None = None) -> None:
+    def __init__(self, axis: int, size: int | None = None, strict: bool = False) -> None:
         super().__init__(axis)
         self.size = size  # the size input, if constant: a `Blockwise` hides that from its core
+        self.strict = strict
 
     def _static_rows(self, labels: Variable) -> int | None:
         raise NotImplementedError
@@ -101,7 +106,7 @@ class _LabelMap(LinearMap):
         known = scalar_value(size) if self.size is None else self.size
         if known is not None and known < 0:
             raise ValueError(kernels.NEGATIVE_SIZE)
-        op = self if known == self.size else type(self)(self.axis, known)
+        op = self if known == self.size else type(self)(self.axis, known, self.strict)
         inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
         return op._node(inputs, op._static_rows(labels))
 
@@ -128,7 +133,7 @@ class Gather(_LabelMap):
         return shapes[1][0]
 
     def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return ScatterAdd(self.axis, self.size)(x, *structure)
+        return ScatterAdd(self.axis, self.size, self.strict)(x, *structure)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(self._matrix(*inputs[1:]), inputs[0], self.axis)
@@ -147,7 +152,7 @@ class ScatterAdd(_LabelMap):
         return node.inputs[2]
 
     def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return Gather(self.axis, self.size)(x, *structure)
+        return Gather(self.axis, self.size, self.strict)(x, *structure)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(self._matrix(*inputs[1:]).T, inputs[0], self.axis)
