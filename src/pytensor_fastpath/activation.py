@@ -12,6 +12,7 @@ from wrapt import register_post_import_hook
 from pytensor_fastpath.data.hoisting import Hoist
 from pytensor_fastpath.data.packing import Pack
 from pytensor_fastpath.hosts import hooks
+from pytensor_fastpath.rewriting.decomposition import Decompose
 from pytensor_fastpath.rewriting.passes import FORCED, RulePass, StageDatabase
 from pytensor_fastpath.rewriting.rule import Stage
 from pytensor_fastpath.rewriting.survey import Survey
@@ -74,6 +75,9 @@ def install() -> None:
         optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
     for name, (kind, place) in PASSES.items():
         optdb.register(f"fastpath_{name}", kind(), "fast_run", "fastpath", position=place)
+    # A graph may hold our Ops whatever the switch and the tags say, so this ignores both.
+    always = ("fast_run", "fast_compile", "minimum_compile")
+    optdb.register("fastpath_decompose", Decompose(), *always, position=0.01)
     # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
     # Without a mode's tags, this runs only where canonicalize is asked for by name.
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))

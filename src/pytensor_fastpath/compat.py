@@ -1,6 +1,6 @@
 """The only module that knows how PyTensor 2.38 and 3 differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from inspect import signature
@@ -203,6 +203,15 @@ def fresh_body(op: Any) -> tuple[list[Variable], list[Variable]]:
     inputs = [x.type() for x in op.inner_inputs]
     given = dict(zip(op.inner_inputs, inputs, strict=True))
     return inputs, list(clone_replace(op.inner_outputs, given) if _OLD else op.fgraph.bind(given))
+
+
+def with_rewritten_body(op: Any, rewrite: Callable[[FunctionGraph], None]) -> Op:
+    """A copy of an Op, whose inner graph `rewrite` has changed in place."""
+    if _OLD:
+        rewrite((op := op.clone()).fgraph)
+        return op
+    rewrite(body := op.fgraph.unfreeze())
+    return op.clone_with_inner_graph(body)
 
 
 def linalg_ops(*names: str) -> tuple[type, ...]:

@@ -18,6 +18,7 @@ from pytensor_fastpath.cumulative import kernels
 from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
 from pytensor_fastpath.primitives.labels.ops import sparse_product
 from pytensor_fastpath.primitives.linear_map import LinearMap, specialise_along
+from pytensor_fastpath.primitives.portable import backwards, by_doubling, positions
 from pytensor_fastpath.primitives.running_sum import RunningSum, reverse_sums
 
 
@@ -73,6 +74,13 @@ class Recurrence(LinearMap):
             for k in links[::-1] if self.reverse else links:
                 y[k - self.reverse] += decays[k] * y[k - 1 + self.reverse]
         outputs[0][0] = np.moveaxis(y, 0, self.axis).astype(x.dtype, order="C")
+
+    def decompose(self, x: Variable, decays: Variable) -> list[Variable]:
+        y, decays = pt.moveaxis(x, self.axis, 0), decays.astype(x.dtype)
+        if self.reverse:
+            y, decays = backwards(y), decays[-positions(decays)]
+        y = by_doubling(lambda decay, earlier, own: decay * earlier + own, y, decays)
+        return [pt.moveaxis(backwards(y) if self.reverse else y, 0, self.axis)]
 
     def program(self, node: Apply) -> Program:
         return self._specialise(kernels.recurrence, node, reverse=self.reverse)
@@ -169,6 +177,9 @@ class RunningMax(KernelOp):
             raise ValueError(kernels.UNEQUAL_STEPS)
         segments = np.split(x, np.flatnonzero(~continues))
         outputs[0][0] = np.concatenate(list(map(np.maximum.accumulate, segments)))
+
+    def decompose(self, x: Variable, continues: Variable) -> list[Variable]:
+        return [by_doubling(lambda _, earlier, own: pt.maximum(earlier, own), x, continues)]
 
     def program(self, node: Apply) -> Program:
         return specialise(kernels.running_max)

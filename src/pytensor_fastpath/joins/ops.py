@@ -18,9 +18,10 @@ from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.joins import kernels
+from pytensor_fastpath.primitives.portable import first_true, positions
 from pytensor_fastpath.primitives.relations import costs
 from pytensor_fastpath.primitives.relations.levels import first_matches, single_keys
-from pytensor_fastpath.primitives.relations.ops import check_lengths
+from pytensor_fastpath.primitives.relations.ops import check_lengths, relation_mask
 
 
 def key_dtype(a: str, b: str) -> str | None:
@@ -99,6 +100,10 @@ class FirstMatches(_Join):
         for output, keys in zip(outputs, inputs, strict=True):
             output[0] = first_matches(np, keys, inputs[1]).astype("int64")
 
+    def decompose(self, a: Variable, b: Variable) -> list[Variable]:
+        firsts = (first_true(relation_mask("eq", (keys, b)), 1) for keys in (a, b))
+        return [pt.switch(found < b.shape[0], found, -1) for found in firsts]
+
     def program(self, node: Apply) -> Program:
         return specialise(kernels.first_matches)
 
@@ -128,6 +133,17 @@ class EqualPairs(_Join):
         columns = order[(starts - before)[rows] + np.arange(len(rows))]
         for output, found in zip(outputs, (rows, columns), strict=True):
             output[0] = np.pad(found.astype("int64"), (0, total - len(found)))
+
+    def decompose(self, *keys: Variable) -> list[Variable]:
+        mask, width = relation_mask("eq", keys).ravel(), pt.maximum(keys[1].shape[0], 1)
+        if self.size is None:
+            found = positions(mask)[mask]  # PyTorch has no `nonzero`
+        else:
+            end = mask.shape[0]
+            padded = [pt.switch(mask, positions(mask), end), pt.full((self.size,), end)]
+            found = pt.sort(pt.concatenate(padded))[: self.size]
+            found = pt.switch(found < end, found, 0)
+        return [found // width, found % width]
 
     def program(self, node: Apply) -> Program:
         return specialise(

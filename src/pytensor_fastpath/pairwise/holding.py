@@ -36,12 +36,18 @@ class Held(compat.CompatibleOp, TypeCastingOp):
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
         return list(tangents)
 
+    def decompose(self, x: Variable) -> list[Variable]:
+        return [x]
+
 
 class HeldEye(Eye):
     hides_constants = True
 
     def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
         return False
+
+    def decompose(self, *inputs: Variable) -> list[Variable]:
+        return [Eye(self.dtype)(*inputs)]
 
 
 def should_hold(node: Apply, context: Context) -> bool:

@@ -25,8 +25,7 @@ from pytensor_fastpath.pairwise.contractions import (
     unrolled,
 )
 from pytensor_fastpath.pairwise.operands import Formula, size_of
-from pytensor_fastpath.pairwise.ops import arranged
-from pytensor_fastpath.pairwise.terms import PACKED, PAIR, Kind, Term, has_features, leaves, walk
+from pytensor_fastpath.pairwise.terms import PACKED, PAIR, has_features, leaves
 from pytensor_fastpath.rewriting.gradients import gradients_of
 from pytensor_fastpath.rewriting.patterns import along
 from pytensor_fastpath.rewriting.rule import Backend, Context
@@ -42,34 +41,6 @@ OPAQUE = (
     Shape,
     Shape_i,
 )
-
-_POLYNOMIAL: dict[str, Callable[..., Variable]] = {
-    Kind.ADD: pt.add,
-    Kind.SUB: pt.sub,
-    Kind.MUL: pt.mul,
-    Kind.SQR: pt.sqr,
-}
-
-
-def literal_polynomial(node: Apply) -> Variable:
-    layout = node.op.layout(node.inputs)
-    # A length of one must match the others, not broadcast against them.
-    shapes = (
-        [layout.length(layout.shapes, a, layout.summands[0]) for a in axes] for axes in layout.axes
-    )
-    summand, _, kept = node.op.polynomial(list(map(pt.specify_shape, node.inputs, shapes)))
-    values: dict[Term, Variable] = {}
-    for term in walk([summand]):
-        if term.op is Kind.LEAF:
-            values[term] = arranged(
-                term.payload._replace(source=term.payload.source.variable), "ijk"
-            )
-        elif term.op is Kind.CONSTANT:
-            values[term] = pt.constant(term.value, dtype=node.op.dtype)
-        else:
-            values[term] = _POLYNOMIAL[term.op](*(values[arg] for arg in term.args))
-    summed = [place for place, axis in enumerate("ijk") if axis not in kept]
-    return values[summand].sum(summed).astype(node.outputs[0].dtype)
 
 
 def inlined(node: Apply, formula_of: FormulaOf, context: Context) -> dict[Variable, Variable]:

@@ -1,6 +1,6 @@
 """The Op that makes one pass over all pairs, and its differentiable kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,13 @@ from pytensor_fastpath.loopir.statements import Kernel
 from pytensor_fastpath.pairwise import algebra, evaluate, lowering, terms
 from pytensor_fastpath.pairwise.layout import Layout
 from pytensor_fastpath.pairwise.terms import PACKED, PAIR, RUNS, Kind, Leaf, Target, Term
+
+_POLYNOMIAL: dict[str, Callable[..., Variable]] = {
+    Kind.ADD: pt.add,
+    Kind.SUB: pt.sub,
+    Kind.MUL: pt.mul,
+    Kind.SQR: pt.sqr,
+}
 
 
 class PairMap(LoopOp):
@@ -105,6 +112,27 @@ class PairPolynomial(PairMap):
             summand, lambda t: parts[t.payload.source] if t.op is Kind.LEAF else None
         )
         return bound, parts, target.kept
+
+    def decompose(self, *inputs: Variable) -> list[Variable]:
+        layout = self.layout(inputs)
+        # A length of one must match the others, not broadcast against them.
+        shapes = (
+            [layout.length(layout.shapes, a, layout.summands[0]) for a in axes]
+            for axes in layout.axes
+        )
+        summand, _, kept = self.polynomial(list(map(pt.specify_shape, inputs, shapes)))
+        values: dict[Term, Variable] = {}
+        for term in terms.walk([summand]):
+            if term.op is Kind.LEAF:
+                values[term] = arranged(
+                    term.payload._replace(source=term.payload.source.variable), "ijk"
+                )
+            elif term.op is Kind.CONSTANT:
+                values[term] = pt.constant(term.value, dtype=self.dtype)
+            else:
+                values[term] = _POLYNOMIAL[term.op](*(values[arg] for arg in term.args))
+        summed = [place for place, axis in enumerate("ijk") if axis not in kept]
+        return [values[summand].sum(summed).astype(layout.targets[0].dtype)]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
         summand, parts, kept = self.polynomial(inputs)

@@ -17,7 +17,7 @@ from pytensor_fastpath.pairwise.contractions import unflattened
 from pytensor_fastpath.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.pairwise.holding import Held, HeldEye, should_hold
-from pytensor_fastpath.pairwise.inlining import OPAQUE, inlined, literal_polynomial
+from pytensor_fastpath.pairwise.inlining import OPAQUE, inlined
 from pytensor_fastpath.pairwise.operands import Formula, Operands, size_of
 from pytensor_fastpath.pairwise.ops import PairPolynomial
 from pytensor_fastpath.pairwise.plan import Region
@@ -68,7 +68,7 @@ def hold_constants(node: Apply, context: Context) -> Outcome:
 @rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.CANONICAL])
 def release_constants(node: Apply, context: Context) -> Outcome:
     """Undo the above. Nothing folds constants between here and `fuse_pairs`."""
-    return Fired(node.inputs if isinstance(node.op, Held) else [Eye(node.op.dtype)(*node.inputs)])
+    return Fired(node.op.decompose(*node.inputs))
 
 
 @rule("pairwise", tracks=[PairPolynomial], stages=[Stage.CANONICAL])
@@ -80,7 +80,7 @@ def open_distances(node: Apply, context: Context) -> Outcome:
     n, m, features = (layout.length(layout.shapes, axis, layout.summands[0]) for axis in "ijk")
     if context.backend is Backend.JAX and features == 1 and n and m and n * m < costs.HUGE:
         return None  # spelled out, the gradient of a one-dimensional GP is slower there
-    return Fired([literal_polynomial(node)])
+    return Fired(node.op.decompose(*node.inputs))
 
 
 def _is_large(formula: Formula) -> bool:

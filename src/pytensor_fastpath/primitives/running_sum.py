@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.dtypes import require_numbers, wide_dtype
 from pytensor_fastpath.primitives import running_sum_kernels as kernels
 from pytensor_fastpath.primitives.linear_map import LinearMap
+from pytensor_fastpath.primitives.portable import backwards
 
 
 def reverse_sums(x: Any, axis: int) -> Any:
@@ -44,6 +46,12 @@ class RunningSum(LinearMap):
         else:
             sums = np.cumsum(x, self.axis, wide_dtype(x.dtype))
         outputs[0][0] = sums.astype(x.dtype, order="C")
+
+    def decompose(self, x: Variable) -> list[Variable]:
+        if not self.reverse:
+            return [x.cumsum(self.axis)]
+        sums = backwards(backwards(pt.moveaxis(x, self.axis, 0)).cumsum(0))
+        return [pt.moveaxis(sums, 0, self.axis)]
 
     def program(self, node: Apply) -> Program:
         options = {"reverse": self.reverse, "inplace": self.inplace, "ndim": node.inputs[0].ndim}

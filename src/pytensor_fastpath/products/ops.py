@@ -13,7 +13,7 @@ from pytensor_fastpath.backends.llvm.op import LoopOp
 from pytensor_fastpath.backends.specialise import Program
 from pytensor_fastpath.loopir.machine import Machine
 from pytensor_fastpath.loopir.statements import Kernel
-from pytensor_fastpath.primitives.labels.ops import sparse_product
+from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd, sparse_product
 from pytensor_fastpath.primitives.linear_map import AbstractLinearMap, LinearMap
 from pytensor_fastpath.products import kernels, mask_kernels
 
@@ -48,6 +48,11 @@ class SparseDot(LinearMap):
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(self.matrix(*inputs[1:]), inputs[0], self.axis)
+
+    def decompose(self, x: Variable, *structure: Variable) -> list[Variable]:
+        matrix = self.matrix(*(part.data for part in structure)).tocoo()
+        terms = Gather(self.axis)(x, matrix.col, matrix.shape[1], pt.constant(matrix.data))
+        return [ScatterAdd(self.axis)(terms, matrix.row, matrix.shape[0])]
 
     def program(self, node: Apply) -> Program:
         return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)

@@ -13,7 +13,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
-from pytensor.link.basic import JITLinker, PerformLinker
+from pytensor.link.basic import JITLinker, Linker, PerformLinker
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 
@@ -54,14 +54,11 @@ class RulePass(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if not (switch.is_enabled() or FORCED in self.tags):
             return
-        backend = self._backend(fgraph)
-        if self.stage is Stage.MODEL:
-            # There is no mode yet, but the default one shows whether kernels can be compiled.
-            if backend is None and not isinstance(compat.active_mode(fgraph).linker, JITLinker):
-                return
-            backend = None
-        elif backend is None:
+        # Before there is a mode, the default one shows whether kernels can be compiled.
+        if (backend := self._backend(fgraph)) is None:
             return
+        if self.stage is Stage.MODEL:
+            backend = None
         context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
         record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
         if any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
@@ -101,9 +98,8 @@ class RulePass(GraphRewriter):
                 return backend
         linker = compat.active_mode(fgraph).linker
         if isinstance(linker, JITLinker):
-            ours = {"numba", "jax"}.intersection(linker.required_rewrites)
             # One of ours without its tag is a default mode, seen from outside a compile.
-            return Backend.C if ours else None
+            return None if is_foreign(linker) else Backend.C
         if pytensor.config.cxx and "py_only" not in linker.required_rewrites:
             return Backend.C
         # Without a compiler our Ops run their NumPy references, which stock's products beat.
@@ -168,15 +164,18 @@ def _awaits_logprob_inference(node: Apply) -> bool:
     return logprob is not None and logprob.check_potential_measurability(node.inputs)
 
 
+def is_foreign(linker: Linker) -> bool:
+    """Whether our Ops have no form on its backend."""
+    return isinstance(linker, JITLinker) and {"numba", "jax"}.isdisjoint(linker.required_rewrites)
+
+
 def rewrites_data(mode: Mode) -> bool:
     """Whether the passes over fixed data will run, and the rules after them."""
     query, linker = mode.provided_optimizer, mode.linker
     if not isinstance(query, RewriteDatabaseQuery) or "fast_run" not in query.include:
         return False
-    is_known = not isinstance(linker, JITLinker) or {"numba", "jax"} & set(linker.required_rewrites)
-    return bool(is_known) and not {"fastpath", "fastpath_data", "fastpath_hoist_data"} & set(
-        query.exclude
-    )
+    tags = {"fastpath", "fastpath_data", "fastpath_hoist_data"}
+    return not is_foreign(linker) and tags.isdisjoint(query.exclude)
 
 
 class StageDatabase(RewriteDatabase):

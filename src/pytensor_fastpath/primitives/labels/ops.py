@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
@@ -16,7 +17,7 @@ from pytensor_fastpath.backends.specialise import Program, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.primitives.labels import kernels
 from pytensor_fastpath.primitives.linear_map import LinearMap
-from pytensor_fastpath.rewriting.patterns import scalar_value
+from pytensor_fastpath.rewriting.patterns import scalar_value, shape_of
 
 
 def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
@@ -33,8 +34,8 @@ def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
 class WrapLabels(KernelOp):
     """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
 
-    JAX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of range, so
-    that it is dropped, as `x.at[i]` does.
+    JAX and MLX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of
+    range, so that it is dropped, as `x.at[i]` does.
     """
 
     __props__ = ("clamps",)
@@ -51,6 +52,13 @@ class WrapLabels(KernelOp):
         if labels.size and not -size <= int(labels.min()) <= int(labels.max()) < size:
             raise IndexError(kernels.BAD_LABEL)
         outputs[0][0] = np.asarray(labels.astype("int64") + size * (labels < 0))
+
+    def decompose(self, labels: Variable, size: Variable) -> list[Variable]:
+        wide = labels.astype("int64")
+        wrapped = pt.switch(labels < 0, wide + size, wide)
+        are_valid = ((wrapped >= 0) & (wrapped < size)).all()
+        wrapped = CheckAndRaise(IndexError, kernels.BAD_LABEL)(wrapped, are_valid)
+        return [pt.clip(wrapped, 0, size - 1) if self.clamps else wrapped]
 
     def program(self, node: Apply) -> Program:
         return specialise(kernels.wrap_labels)
@@ -114,6 +122,20 @@ class _LabelMap(LinearMap):
         layers = (*node.inputs[1].type.shape, 1)[1]
         return self._specialise(kernel, node, layers=layers, weighted=len(node.inputs) == 4)
 
+    def _leading(self, x: Variable, length: Variable) -> Variable:
+        """x with the axis first, and its length checked."""
+        return pt.specify_shape(pt.moveaxis(x, self.axis, 0), (length, *[None] * (x.ndim - 1)))
+
+    @staticmethod
+    def _slots(labels: Variable, size: Variable) -> Variable:
+        """The labels as a matrix, with `size` for those out of range."""
+        labels = pt.atleast_Nd(labels.astype("int64"), n=2, left=False)
+        return pt.switch((labels >= 0) & (labels < size), labels, size)
+
+    @staticmethod
+    def _weighted(terms: Variable, weights: Sequence[Variable]) -> Variable:
+        return terms * pt.atleast_Nd(weights[0], n=terms.ndim, left=False) if weights else terms
+
     @staticmethod
     def _matrix(labels: Any, size: Any, weights: Any = None) -> Any:
         if size < 0:
@@ -138,6 +160,15 @@ class Gather(_LabelMap):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(self._matrix(*inputs[1:]), inputs[0], self.axis)
 
+    def decompose(
+        self, x: Variable, labels: Variable, size: Variable, *weights: Variable
+    ) -> list[Variable]:
+        size = size if self.size is None else self.size
+        x = self._leading(x, size)
+        spare = pt.full((1, *shape_of(x)[1:]), np.nan if self.strict else 0, x.dtype)
+        terms = pt.concatenate([x, spare])[self._slots(labels, size)]
+        return [pt.moveaxis(self._weighted(terms, weights).sum(1), 0, self.axis)]
+
     def program(self, node: Apply) -> Program:
         return self._label_program(kernels.gather, node)
 
@@ -156,6 +187,17 @@ class ScatterAdd(_LabelMap):
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(self._matrix(*inputs[1:]).T, inputs[0], self.axis)
+
+    def decompose(
+        self, x: Variable, labels: Variable, size: Variable, *weights: Variable
+    ) -> list[Variable]:
+        size = size if self.size is None else self.size
+        x, slots = self._leading(x, labels.shape[0]), self._slots(labels, size)
+        zeros = pt.zeros((size + 1, *shape_of(x)[1:]), x.dtype)
+        sums = zeros[slots].inc(self._weighted(x[:, None], weights))[:-1]
+        if self.strict:
+            sums = pt.switch(pt.eq(slots, size).any(), np.nan, sums)
+        return [pt.moveaxis(sums, 0, self.axis)]
 
     def program(self, node: Apply) -> Program:
         return self._label_program(kernels.scatter_add, node)

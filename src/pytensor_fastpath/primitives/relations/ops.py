@@ -11,8 +11,9 @@ from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.backends.kernel_op import KernelOp
 from pytensor_fastpath.backends.specialise import Program, specialise
-from pytensor_fastpath.dtypes import wide_dtype
+from pytensor_fastpath.dtypes import FLOATS, wide_dtype
 from pytensor_fastpath.primitives.linear_map import LinearMap
+from pytensor_fastpath.primitives.portable import first_true, positions
 from pytensor_fastpath.primitives.relations import costs, kernels, levels
 
 # The comparison with its sides exchanged.
@@ -26,6 +27,12 @@ def exchanged(keys: Sequence[Variable]) -> tuple[Variable, ...]:
 def check_lengths(keys: Sequence[Any], columns: int) -> None:
     if any(len(x) != (len(keys[0]), columns)[n % 2] for n, x in enumerate(keys)):
         raise ValueError(kernels.MISMATCH)
+
+
+def relation_mask(comparison: str, keys: Sequence[Variable]) -> Variable:
+    """The matrix itself, as a stock graph."""
+    mask = getattr(pt, comparison)(keys[0][:, None], keys[1])
+    return mask & relation_mask("eq", keys[2:]) if keys[2:] else mask
 
 
 def _constants(comparison: str, keys: Sequence[Variable]) -> dict[str, Any]:
@@ -74,6 +81,17 @@ class RelationProduct(LinearMap):
         product = _multiply(self.comparison, keys, np.moveaxis(x, self.axis, 0))
         outputs[0][0] = np.moveaxis(product, 0, self.axis).astype(x.dtype, order="C")
 
+    def decompose(self, x: Variable, *keys: Variable) -> list[Variable]:
+        mask, x = relation_mask(self.comparison, keys), pt.moveaxis(x, self.axis, -1)
+        if x.ndim == 1 or x.dtype not in FLOATS:
+            return [pt.moveaxis(pt.switch(mask, x[..., None, :], 0).sum(-1), -1, self.axis)]
+        # A matrix product takes less memory, but would spread a NaN or an infinity to all rows.
+        matrix = mask.T.astype(x.dtype)
+        sums = pt.dot(pt.switch(abs(x) < np.inf, x, 0), matrix)
+        for is_spared, infinity in ((x < np.inf, np.inf), (x > -np.inf, -np.inf)):
+            sums += pt.switch(pt.dot((~is_spared).astype(x.dtype), matrix) > 0, infinity, 0)
+        return [pt.moveaxis(sums, -1, self.axis)]
+
     def program(self, node: Apply) -> Program:
         constants = _constants(self.comparison, node.inputs[1:])
         return self._specialise(kernels.relation_product, node, counts=False, **constants)
@@ -102,6 +120,9 @@ class RelationCount(KernelOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         ones = np.ones(len(inputs[1]), "int64")
         outputs[0][0] = _multiply(self.comparison, inputs, ones).astype(self.dtype)
+
+    def decompose(self, *keys: Variable) -> list[Variable]:
+        return [relation_mask(self.comparison, keys).sum(1)]
 
     def program(self, node: Apply) -> Program:
         return specialise(
@@ -145,6 +166,20 @@ class SortIntoChains(KernelOp):
         found = levels.chains(np, self.comparison, inputs)
         for output, values, variable in zip(outputs, found, node.outputs, strict=True):
             output[0] = values.astype(variable.dtype)
+
+    def decompose(self, *keys: Variable) -> list[Variable]:
+        """Within a stratum, the columns that more rows take come first, with ties in any order."""
+        mask = relation_mask(self.comparison, keys)
+        equal = keys if self.comparison == "eq" else keys[2:]
+        takers, places = mask.sum(0), positions(keys[1])
+        strata = pt.switch(
+            takers > 0, first_true(relation_mask("eq", equal), 0) if equal else 0, -1
+        )
+        sources = pt.argsort(strata * (keys[0].shape[0] + 1) - takers)
+        strata, taken = strata[sources], mask[:, sources]
+        continues = pt.eq(strata, strata[places - 1]) & (places > 0)
+        counts = taken.sum(1)
+        return [sources, continues, pt.switch(counts > 0, first_true(taken, 1) + counts - 1, -1)]
 
     def program(self, node: Apply) -> Program:
         return specialise(kernels.sort_into_chains, **_constants(self.comparison, node.inputs))
