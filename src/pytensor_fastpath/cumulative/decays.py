@@ -20,6 +20,7 @@ from pytensor_fastpath.cumulative.gap_analysis import find_gaps, find_histories
 from pytensor_fastpath.cumulative.ops import Recurrence
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.linear.comparisons import Comparison, comparisons_of, opposite
+from pytensor_fastpath.linear.headroom import with_headroom
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.linear.terms import Term, is_matrix
 from pytensor_fastpath.rewriting.factors import factorise
@@ -62,6 +63,9 @@ class Decay(Operand):
         return self.chains.stored_bytes
 
     def times(self, x: Variable, axis: int) -> Variable:
+        return with_headroom(lambda y: self._times(y, axis), x)
+
+    def _times(self, x: Variable, axis: int) -> Variable:
         chains, run = replace(self.chains, decays=self.decays), Recurrence(axis)
 
         def spread(vector: Variable) -> Variable:
@@ -78,7 +82,8 @@ class Decay(Operand):
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         shape = shape_of(x)
         columns = pt.zeros((*shape[:axis], self.chains.width, *shape[axis + 1 :]), x.dtype)
-        return pt.grad(None, columns, known_grads={self.times(columns, axis): x})
+        product = self._times(columns, axis)
+        return with_headroom(lambda y: pt.grad(None, columns, known_grads={product: y}), x)
 
     def occupied(self, axis: int) -> Variable:
         rows = self.chains.targets >= 0

@@ -20,6 +20,8 @@ from pytensor_fastpath.rewriting.patterns import (
     varying_axes,
 )
 from pytensor_fastpath.rewriting.remarks import Declined
+from pytensor_fastpath.rewriting.rule import Context, Stage
+from pytensor_fastpath.rewriting.values import is_data
 
 
 def describe(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Declined | None:
@@ -67,8 +69,19 @@ def _scaled(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
             return found
         rows = others.where(lambda factor: axes[0] in varying_axes(factor))
         columns = others.where(lambda factor: axes[0] not in varying_axes(factor))
-        return Scaled(found, rows.map(squeezed), columns.map(squeezed))
+        scaled = Scaled(found, rows.map(squeezed), columns.map(squeezed))
+        return None if _awaits_gradient(scaled, use.context) else scaled
     return None
+
+
+def _awaits_gradient(scaled: Scaled, context: Context) -> bool:
+    """The gradient of a rewritten product would have no headroom for its own sums.
+
+    Scales that hold parameters cannot wait, as their gradient would need the whole matrix.
+    """
+    if context.stage is not Stage.MODEL or not any(map(scaled.scales_sums, (0, 1))):
+        return False
+    return all(context.walked(is_data, x) for x in scaled.rows * scaled.columns)
 
 
 def _joined(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Declined | None:

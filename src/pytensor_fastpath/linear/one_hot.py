@@ -53,6 +53,9 @@ class OneHot(Operand):
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         return ScatterAdd(axis)(x, self.labels, self.size)
 
+    def adds_up(self, axis: int) -> bool:
+        return axis == 1
+
 
 @dataclass(frozen=True)
 class Encoding:

@@ -8,6 +8,7 @@ from itertools import accumulate
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pytensor_fastpath.linear.headroom import may_shrink, with_headroom
 from pytensor_fastpath.rewriting.factors import Factors
 from pytensor_fastpath.rewriting.patterns import along
 from pytensor_fastpath.rewriting.remarks import Declined
@@ -42,6 +43,10 @@ class Operand(ABC):
     def occupied(self, axis: int) -> Variable | None:
         """Whether each row (axis 0) or column has an entry, if some are known to have none."""
         return None
+
+    def adds_up(self, axis: int) -> bool:
+        """Whether a row (axis 0) or a column may have more than one entry."""
+        return True
 
     @property
     def T(self) -> "Operand":
@@ -83,6 +88,9 @@ class Transposed(Operand):
 
     def occupied(self, axis: int) -> Variable | None:
         return self.base.occupied(1 - axis)
+
+    def adds_up(self, axis: int) -> bool:
+        return self.base.adds_up(1 - axis)
 
     @property
     def T(self) -> Operand:
@@ -127,7 +135,18 @@ class Scaled(Operand):
         def scale(y: Variable, factors: Factors) -> Variable:
             return factors.map(lambda factor: along(factor, axis, y.ndim)).times(y)
 
-        return scale(self.base.times(scale(x, self.columns), axis), self.rows)
+        return with_headroom(
+            lambda y: scale(self.base.times(y, axis), self.rows),
+            scale(x, self.columns),
+            self.scales_sums(0),
+        )
+
+    def adds_up(self, axis: int) -> bool:
+        return self.base.adds_up(axis)
+
+    def scales_sums(self, axis: int) -> bool:
+        """Whether the sums of the rows (axis 0) or the columns may shrink after they are taken."""
+        return self.adds_up(axis) and may_shrink(self.columns if axis else self.rows)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         return Scaled(self.base.T, self.columns, self.rows).times(x, axis)

@@ -17,6 +17,7 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.linear.describe import describe, through_product
+from pytensor_fastpath.linear.headroom import may_shrink, with_headroom
 from pytensor_fastpath.linear.operand import Operand, Recogniser, Use
 from pytensor_fastpath.rewriting.factors import Factors, as_selection, factorise
 from pytensor_fastpath.rewriting.patterns import (
@@ -184,11 +185,15 @@ def _sum_reading(
         spans = any(inner in varying_axes(factor) for factor in inside)
         ones = pt.ones((1 if spans else matrix.shape[inner],), out.dtype)
         if spans or not all(map(_is_finite_number, inside)):
-            x = inside.times(along(ones, inner, summand.ndim))
-            product = _apply(operand, x, inner).swapaxes(inner, outer)
+            product = with_headroom(
+                lambda x: outside.times(_apply(operand, x, inner).swapaxes(inner, outer)),
+                inside.times(along(ones, inner, summand.ndim)),
+                operand.adds_up(0) and may_shrink(outside),
+            )
         else:
-            product = inside.times(along(operand.row_sums(ones), outer, summand.ndim))
-        return outside.times(product).sum(list(summed), dtype=out.dtype)
+            counts = along(operand.row_sums(ones), outer, summand.ndim)
+            product = (inside * outside).times(counts)
+        return product.sum(list(summed), dtype=out.dtype)
 
     shown = tuple(factor for factor in others if scalar_value(factor) is None)
     return Product(matrix, shown, checked, rebuild)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.math import Sum
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.linear.headroom import may_shrink, with_headroom
 from pytensor_fastpath.linear.operand import Operand, Use, summed
 from pytensor_fastpath.linear.spellings import is_dot, rewrite_product
 from pytensor_fastpath.linear.terms import Term, is_matrix, terms_of
@@ -40,7 +42,12 @@ class Weighted(Operand):
         rows, columns = (
             term.map(lambda y: along(y, axis, x.ndim)) for term in (self.rows, self.columns)
         )
-        result = (rows * self.scale).times(self.base.times(columns.times(x), axis))
+        after = rows * self.scale
+        result = with_headroom(
+            lambda y: after.times(self.base.times(y, axis)),
+            columns.times(x),
+            may_shrink(after.factors),
+        )
         return without_empty_rows(self, result, axis) if rows.variables else result
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
@@ -115,7 +122,7 @@ def _rewrite_sum(
         operand = weighted(found, term) if axis else weighted(found, term).T
         if thin:
             kept, added = (side.astype(out.dtype) for side in (thin if axis else thin[::-1]))
-            by_row = (kept * operand.times(added, 0)).sum(1, dtype=out.dtype)
+            by_row = with_headroom(partial(_thin_sums, operand, kept), added)
             sums.append(without_empty_rows(operand, by_row, 0))
         else:
             sums.append(operand.times(pt.ones((shape_of(matrix)[axis],), out.dtype), 0))
@@ -124,3 +131,7 @@ def _rewrite_sum(
     result = pt.add(*sums) if out.ndim else pt.add(*sums).sum(dtype=out.dtype)
     message = f"the matrix {operand.summary}"
     return Fired([result], message, [matrix], static_bytes(matrix), operand.stored_bytes)
+
+
+def _thin_sums(operand: Operand, kept: Variable, added: Variable) -> Variable:
+    return (kept * operand.times(added, 0)).sum(1, dtype=added.dtype)

@@ -4,18 +4,16 @@ from math import prod
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import Output
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath.linear.spellings import is_dot
 from pytensor_fastpath.pairwise import costs
 from pytensor_fastpath.pairwise.functions import sqdist
 from pytensor_fastpath.rewriting.factors import factorise
 from pytensor_fastpath.rewriting.rule import Context
-from pytensor_fastpath.rewriting.values import is_known, value_of
+from pytensor_fastpath.rewriting.values import is_data, is_known, value_of
 from pytensor_fastpath.rewriting.walks import Walk
 
 # Squares of data and of scales in this range neither overflow nor underflow.
@@ -29,10 +27,10 @@ def factored_out(node: Apply, context: Context) -> Variable | None:
         return None
     factors = factorise(x)
     points = [y for y in factors.above if y.type.broadcastable == x.type.broadcastable]
-    if len(points) != 1 or x.type.shape[0] == 1 or not context.walked(_is_data, points[0]):
+    if len(points) != 1 or x.type.shape[0] == 1 or not context.walked(is_data, points[0]):
         return None
     [data], scales = points, factors.without(points[0])
-    if any(y.ndim and y.type.shape[0] != 1 for y in scales) or context.walked(_is_data, x):
+    if any(y.ndim and y.type.shape[0] != 1 for y in scales) or context.walked(is_data, x):
         return None
     if (x.type.shape[0] or 0) ** 2 >= costs.HUGE or not context.walked(_is_stored, out, context):
         return None
@@ -52,15 +50,6 @@ def factored_out(node: Apply, context: Context) -> Variable | None:
 def _is_a_grid(points: np.ndarray) -> bool:
     """Whether the points fill much of the grid that their coordinates span."""
     return prod(len(np.unique(column)) for column in points.T) <= 4 * len(points)
-
-
-def _is_data(x: Variable) -> Walk[bool]:
-    if x.owner is None:
-        return isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType)
-    for operand in x.owner.inputs:
-        if not (yield (operand,)):
-            return False
-    return True
 
 
 def _is_stored(x: Variable, context: Context) -> Walk[bool]:

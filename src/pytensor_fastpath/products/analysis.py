@@ -35,6 +35,9 @@ class Plan:
     dense_columns: Array
     dense: Array
     offsets: Array | None  # added to every entry of a column
+    # By column: 1 if the entries have the signs of their differences from its offset, -1 if none
+    # has, and else NaN. That decides what an infinity makes of them.
+    signs: Array
     offsets_refused: bool  # some column was left dense, because its offset would cancel
 
     @property
@@ -90,10 +93,13 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
         values = values.astype("float32")
     if not entries_only:  # differences from an offset must not wrap or round
         values, offsets = values.astype("float64"), offsets.astype("float64")
-    refused = np.zeros(k, bool)
+    refused, signs = np.zeros(k, bool), np.ones(k)
     if offsets.any():
         refused[column[_would_cancel(values, offsets[column])]] = True
         dense |= refused
+        agrees = (values > offsets[column]) == (values > 0)
+        signs[column[~agrees]] = -1
+        signs[np.intersect1d(column[agrees], column[~agrees])] = np.nan
         values = values - offsets[column]
 
     scales = np.ones(k, values.dtype)
@@ -114,7 +120,7 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
             _pack(row[keep], column[keep], None if weights is None else weights[keep], n, k)
         )
 
-    offsets[dense], scales[dense | ~is_unit] = 0, 1
+    offsets[dense], scales[dense | ~is_unit], signs[dense] = 0, 1, 1
     return Plan(
         shape=(n, k),
         units=parts[0],
@@ -123,6 +129,7 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
         dense_columns=np.flatnonzero(dense),
         dense=np.asfortranarray(matrix[:, dense]),  # BLAS streams long columns fastest
         offsets=offsets if offsets.any() else None,
+        signs=signs,
         offsets_refused=bool(refused.any()),
     )
 

@@ -38,6 +38,17 @@ class Planned(Operand):
         return self.plan.nbytes
 
     def times(self, x: Variable, axis: int) -> Variable:
+        if self.plan.offsets is None:
+            return self._times(x, axis)
+        # An infinity times an offset and times its difference would add up to NaN. Every row is
+        # then infinite, so the product has only to find its sign.
+        has_offset = along(pt.constant(self.plan.offsets != 0), axis, x.ndim)
+        is_infinite = (pt.isinf(x) & has_offset).any(axis, keepdims=True)
+        signs = pt.switch(abs(x) < np.inf, pt.zeros((), x.dtype), pt.sign(x))
+        result = self._times(pt.switch(is_infinite, signs, x), axis)
+        return result * pt.switch(is_infinite, np.array(np.inf, x.dtype), pt.ones((), x.dtype))
+
+    def _times(self, x: Variable, axis: int) -> Variable:
         plan = self.plan
         terms = [self._sparse_times(part, x, axis) for part in self._sparse_parts()]
         if plan.dense.size:
@@ -49,14 +60,28 @@ class Planned(Operand):
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         plan = self.plan
+        if plan.offsets is None:
+            return self._entries_transposed_times(x, axis)
+        down = self._down(0, x)  # the entries and the offsets may cancel
+        entries = self._entries_transposed_times(x * down, axis)
+        # Stock would move the factor back out of a `Sum`.
+        total = Dense(_dense_block(np.full((1, plan.shape[0]), down), x)).times(x, axis)
+        sums = entries + total * _vector(plan.offsets, x, axis)
+        return pt.switch(pt.isinf(entries), entries * _vector(plan.signs, x, axis), sums) / down
+
+    def _entries_transposed_times(self, x: Variable, axis: int) -> Variable:
+        plan = self.plan
         terms = [self._sparse_transposed_times(part, x, axis) for part in self._sparse_parts()]
         if plan.dense.size:
             sums = Dense(_dense_block(plan.dense.T, x)).times(x, axis)
             columns = _labels(plan.dense_columns, plan.shape[1])
             terms.append(ScatterAdd(axis)(sums, columns, plan.shape[1]))
-        if plan.offsets is not None:
-            terms.append(x.sum(axis, x.dtype, keepdims=True) * _vector(plan.offsets, x, axis))
         return pt.add(*terms) if len(terms) > 1 else terms[0]
+
+    def _down(self, scale: float, x: Variable) -> Array:
+        """A power of two that keeps a sum in range, if it is so after this scale."""
+        least = np.clip(scale, 1 / self.plan.shape[0], 1)
+        return np.array(2 ** np.floor(np.log2(least)), x.dtype)
 
     def _sparse_parts(self) -> list[Any]:
         n, k = self.plan.shape
@@ -66,21 +91,23 @@ class Planned(Operand):
         # Some term must give the result its shape and check the operand's length.
         return [Layers(np.full((n, 1), k, np.min_scalar_type(k)), None)]
 
-    def _scaled(self, part: Any, x: Variable, axis: int) -> Variable:
-        if part is self.plan.units and self.plan.scales is not None:
-            return x * _vector(self.plan.scales, x, axis)
-        return x
-
     def _sparse_times(self, part: Any, x: Variable, axis: int) -> Variable:
-        x = self._scaled(part, x, axis)
+        if part is self.plan.units and self.plan.scales is not None:
+            x = x * _vector(self.plan.scales, x, axis)
         if isinstance(part, Layers):
             return Gather(axis)(x, *self._structure(part, x))
         return SparseDot(axis).apply(part, x)
 
     def _sparse_transposed_times(self, part: Any, x: Variable, axis: int) -> Variable:
-        if isinstance(part, Layers):
-            return self._scaled(part, ScatterAdd(axis)(x, *self._structure(part, x)), axis)
-        return self._scaled(part, SparseDot(axis).apply(part.T, x), axis)
+        def sums(y: Variable) -> Variable:
+            if isinstance(part, Layers):
+                return ScatterAdd(axis)(y, *self._structure(part, y))
+            return SparseDot(axis).apply(part.T, y)
+
+        if part is not self.plan.units or (scales := self.plan.scales) is None:
+            return sums(x)
+        down = self._down(float(abs(scales).min()), x)
+        return sums(x * down) * _vector(scales / down, x, axis)
 
     def _structure(self, layers: Layers, x: Variable) -> list[Any]:
         weights = [] if layers.weights is None else [pt.constant(layers.weights.astype(x.dtype))]

@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.linear.headroom import with_headroom
 from pytensor_fastpath.linear.operand import Operand, Use
 from pytensor_fastpath.products import costs
 from pytensor_fastpath.products.analysis import Array
@@ -66,7 +67,7 @@ class RowKronecker(Operand):
     def times(self, x: Variable, axis: int) -> Variable:
         (left, right), shape = self._constants(x), (self.left.shape[1], self.right.shape[1])
         weights = pt.specify_shape(x, shape[0] * shape[1]).reshape(shape)
-        return (pt.dot(left, weights) * right).sum(1, x.dtype)
+        return with_headroom(lambda w: (pt.dot(left, w) * right).sum(1, x.dtype), weights)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         left, right = self._constants(x)

@@ -6,8 +6,10 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath.rewriting import remarks
 from pytensor_fastpath.rewriting.patterns import is_ours, op_of, rebound
@@ -24,6 +26,16 @@ def is_known(x: Variable) -> Walk[bool]:
         return x.owner is not None or isinstance(x, Constant)
     if not type(x.owner.op).__module__.startswith("pytensor"):
         return False  # a user's Op may have to run every time
+    for operand in x.owner.inputs:
+        if not (yield (operand,)):
+            return False
+    return True
+
+
+def is_data(x: Variable) -> Walk[bool]:
+    """Whether it depends on constants and shared variables alone, and so on no parameter."""
+    if x.owner is None:
+        return isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType)
     for operand in x.owner.inputs:
         if not (yield (operand,)):
             return False

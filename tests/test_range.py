@@ -1,0 +1,118 @@
+"""What stock keeps finite stays so, and a definite infinity stays that infinity."""
+
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.rewriting.utils import rewrite_graph
+
+import pytensor_fastpath as fastpath
+from tests.helpers import MODES, assert_same, compiled, like, our_ops
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+N = 300
+COUNTS, TRIANGLE = np.arange(1.0, N + 1), np.tri(N)
+LABELS = np.random.default_rng(0).integers(100, size=3000)
+DUMMIES = np.eye(100)[LABELS]
+CENTRED, MEANS = DUMMIES - DUMMIES.mean(0), (DUMMIES / DUMMIES.sum(0)).T
+STRATA = TRIANGLE * (np.arange(N)[:, None] % 2 == np.arange(N) % 2)
+GAPS = COUNTS[:, None] - COUNTS
+BASIS = (np.linspace(1, 2, 20)[:, None] * 1e-3 ** np.minimum(np.arange(20), 1)).ravel()
+BASIS = COUNTS[:, None] / N * BASIS / 20
+
+
+def earlier(library):
+    return library.arange(N)[:, None] >= library.arange(N)
+
+
+def decaying(library, rate):
+    return library.where(GAPS > 0, library.exp(-rate * GAPS), 0)
+
+
+# From NumPy or PyTensor and a parameter s = 1, a matrix whose rows sum to about 1 at most.
+MATRICES = {
+    "running mean": lambda xp, s: TRIANGLE / COUNTS[:, None],
+    "mean by stratum": lambda xp, s: STRATA / STRATA.sum(1, keepdims=True),
+    "compared": lambda xp, s: earlier(xp) / (s * COUNTS)[:, None],
+    "group means": lambda xp, s: MEANS,
+    "labels": lambda xp, s: (xp.eye(100)[LABELS] / (s * DUMMIES.sum(0))).T,
+    "centred": lambda xp, s: CENTRED.T / 64,
+    "decay": lambda xp, s: decaying(xp, s / 100) * (s / 100),
+    "lags": lambda xp, s: xp.where(GAPS > 0, 1 / (s + abs(GAPS)), 0) / (s * np.full((N, 1), 9)),
+    "tensor product": lambda xp, s: BASIS,
+}
+SPELLINGS = {
+    "dot": lambda matrix, x: pt.dot(matrix, x),
+    "sum": lambda matrix, x: (matrix * x).sum(1),
+    "gradient": lambda matrix, x: pt.grad(
+        None, w := pt.zeros(matrix.shape[0]), known_grads={pt.dot(w, matrix): x}
+    ),
+}
+
+
+def product_near_overflow(name, spelling, backend):
+    dense = MATRICES[name](np, 1.0)
+    values = np.random.default_rng(1).uniform(0.5, 1, dense.shape[1]) * 1e308
+    s, x = pt.dscalar(), like(values)
+    out = SPELLINGS[spelling](pt.as_tensor(MATRICES[name](pt, s)), x)
+    expected = dense @ values
+    assert np.isfinite(expected).all()
+    assert_same([compiled([s, x], out, backend)(1.0, values)], [expected])
+    return out
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", MATRICES)
+def test_a_scale_after_a_sum_does_not_overflow(name, spelling):
+    out = product_near_overflow(name, spelling, "python")
+    assert fastpath.explain(out, MODES["python"]).fired
+
+
+@pytest.mark.parametrize("name", ["running mean", "centred", "decay"])
+@pytest.mark.slow("numba")
+def test_nor_does_it_on_a_backend(name, backend):
+    product_near_overflow(name, "dot", backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float64", 1e308), ("float64", 1e-305), ("float32", 3e38)]
+)
+def test_running_means_at_both_ends_of_the_range(dtype, size):
+    matrix = (TRIANGLE / COUNTS[:, None]).astype(dtype)
+    x = like(values := np.repeat([size, -size], N // 2).astype(dtype))
+    fn = compiled([x], matrix @ x)
+    assert our_ops(fn)
+    assert_same([fn(values)], [matrix @ values])
+
+
+def test_a_gradient_that_is_taken_after_the_rewrites_of_a_model():
+    w, g = pt.dvector(), pt.dvector()
+    out = rewrite_graph((pt.eye(100)[LABELS] / DUMMIES.sum(0)) @ w)
+    fn = compiled([w, g], pt.grad(None, w, known_grads={out: g}))
+    assert our_ops(fn)
+    assert_same([fn(np.ones(100), np.full(3000, 1e308))], [np.full(100, 1e308)])
+
+
+@pytest.mark.parametrize("matrix", [CENTRED, DUMMIES * np.linspace(0.1, 0.9, 100)])
+def test_rows_still_collapse(matrix, rng):
+    b, scale = like(np.ones(100)), like(np.ones(100))
+    cost = ((rng.normal(size=3000) - (matrix * scale) @ b) ** 2).sum()
+    outputs = [cost, *pt.grad(cost, [b, scale])]
+    fired = fastpath.explain(outputs, MODES["python"]).fired
+    assert "sufficient_statistics" in {remark.rule for remark in fired}
+
+
+@pytest.mark.parametrize("name", ["dummies", "slopes", "mostly twos"])
+def test_infinities_on_centred_columns(name, any_backend, rng):
+    slopes = DUMMIES * rng.choice([-3, 1, 2], (3000, 1))
+    matrix = {"dummies": CENTRED, "slopes": slopes - 0.25, "mostly twos": 2 - DUMMIES}[name]
+    b, g = rng.normal(size=(100, 4)), rng.normal(size=(3000, 3))
+    b[3, 1], b[3, 2], b[7, 2], b[3, 3], b[7, 3] = np.inf, np.inf, -np.inf, np.inf, np.nan
+    g[5, 1], g[9, 2] = np.inf, -np.inf
+    x, y = like(b), like(g)
+    fn = compiled([x, y], [matrix @ x, matrix.T @ y], any_backend)
+    assert our_ops(fn)
+    for got, expected in zip(fn(b, g), [matrix @ b, matrix.T @ g], strict=True):
+        got, is_definite = np.asarray(got), ~np.isnan(expected)
+        assert_same([got[is_definite]], [expected[is_definite]])
+        assert not np.isfinite(got[~is_definite]).any()
