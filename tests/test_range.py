@@ -1,6 +1,7 @@
 """What stock keeps finite stays so, and a definite infinity stays that infinity."""
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -116,3 +117,64 @@ def test_infinities_on_centred_columns(name, any_backend, rng):
         got, is_definite = np.asarray(got), ~np.isnan(expected)
         assert_same([got[is_definite]], [expected[is_definite]])
         assert not np.isfinite(got[~is_definite]).any()
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_differences_over_a_subnormal_scale(shape, rng):
+    differences_over_a_subnormal_scale(shape, "python", rng)
+
+
+@pytest.mark.parametrize("backend", ["c", "numba"])  # XLA flushes subnormal numbers to zero
+def test_differences_over_a_subnormal_scale_in_a_kernel(backend, rng):
+    differences_over_a_subnormal_scale((3,), backend, rng)
+
+
+def differences_over_a_subnormal_scale(shape, backend, rng):
+    points, size = rng.normal(size=(70, 3)) * 1e-310, np.full(shape, 2e-310)
+    x, given = like(points), like(size)
+
+    def kernels(xp, x, scale):
+        gaps = x[:, None] - x
+        distances = ((gaps / scale) ** 2).sum(-1), (abs(gaps) / scale).sum(-1)
+        return [xp.exp(-distance).sum(1) for distance in distances]
+
+    fn = compiled([x, given], kernels(pt, x, given), backend)
+    assert "PairMap" in our_ops(fn)
+    assert_same(fn(points, size), kernels(np, points, size))
+
+
+@pytest.mark.parametrize("backend", ["python", "c"])
+@pytest.mark.parametrize("size", [1e-105, 1e-150, 1e-158])
+def test_far_points_pass_no_gradient_to_a_tiny_scale(size, backend, rng):
+    x, scales = pt.dmatrix(), pt.dvector()
+    total = pt.exp(-(((x[:, None] - x) / scales) ** 2).sum(-1)).sum()
+    fn = compiled([x, scales], [total, *pt.grad(total, [x, scales])], backend)
+    assert "PairMap" in our_ops(fn)
+    assert_same(fn(rng.normal(size=(6, 2)), [size, 1]), [6.0, np.zeros((6, 2)), np.zeros(2)])
+
+
+def test_a_gradient_through_an_infinite_row_of_a_scan(any_backend):
+    rows = np.array([[1, 2], [np.inf, 3], [4, 5]])
+    # Stock's own loop on Numba, which open shapes would go to, gives NaN for inf ** -2.5.
+    X, w = (like(x, static=any_backend == "numba") for x in (rows, np.ones(2)))
+    steps = pytensor.scan(
+        lambda x: ((z := x * w) ** -1.5 + z**2.5).mean(), [X], return_updates=False
+    )
+    slopes = (-1.5 * rows**-2.5 + 2.5 * rows**1.5) * rows / 2
+    fn = compiled([X, w], [pt.grad(steps.sum(), w)], any_backend)
+    assert_same(fn(rows, np.ones(2)), [slopes.sum(0)])
+
+
+@pytest.mark.parametrize("backend", ["python", "c"])
+def test_a_gradient_through_an_infinite_coordinate(backend, rng):
+    a, b = rng.normal(size=(70, 2)), rng.normal(size=(80, 2))
+    a[1, 0] = np.inf
+    x, y = like(a), like(b)
+    gaps = x[:, None] - y
+    cost = (gaps**2).sum(-1).min(0).sum() + pt.exp(-abs(gaps).sum(-1)).sum()
+    cost += pt.sqrt(1 + (gaps**2).sum(-1)).sum() + ((x[:, :1] * y[:, 0]) ** 4).sum()
+    outputs = [cost, *pt.grad(cost, [x, y])]
+    with fastpath.disabled():
+        stock = compiled([x, y], outputs)(a, b)
+    for got, expected in zip(compiled([x, y], outputs, backend)(a, b), stock, strict=True):
+        assert_same([got[~np.isnan(expected)]], [expected[~np.isnan(expected)]])

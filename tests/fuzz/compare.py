@@ -60,17 +60,15 @@ def _kind(error):
     return ValueError if isinstance(error, ValueError | AssertionError) else type(error)
 
 
-def difference(got, expected, single, case=None):
+def difference(got, expected, single):
     """Why the plugin's outcome is not allowed, given another. None if it is."""
     if isinstance(got, Exception) or isinstance(expected, Exception):
         is_same = _kind(got) is _kind(expected) and not isinstance(got, TimeoutError)
         return None if is_same else f"on: {_brief(got)}; off: {_brief(expected)}"
-    has_infinity = case and any(np.isinf(x).any() for x in case.values.values())
     for n, (a, b) in enumerate(zip(got, expected, strict=True)):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"output {n} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
-        # docs/guarantees.md lets an infinite input give NaN for an infinity.
-        infinite = np.isinf(b) & ~(np.isnan(a) & bool(has_infinity))
+        infinite = np.isinf(b)
         if (a[infinite] != b[infinite]).any():
             return f"output {n} has {a[infinite][:3]} for {b[infinite][:3]}"
         finite = np.isfinite(b)  # elsewhere a masked NaN may have become a number
@@ -114,20 +112,20 @@ def fault(case, backend):
             return None if isinstance(got, list) else difference(got, stock, single)
         written = outcome(literal, case)
         is_finite = isinstance(written, Exception) or all(np.isfinite(x).all() for x in written)
-        if is_finite and not difference(got, written, single, case):
+        if is_finite and not difference(got, written, single):
             return None
         stock = outcome(partial(compiled, backend=backend), case)
         if backend == "jax" and isinstance(got, list) and isinstance(stock, list):
             # There stock leaves a float32 sum in float64. The declared dtype is right too.
             sides = zip(got, stock, case.outputs, strict=True)
             stock = [b.astype(x.dtype) if a.dtype == x.dtype else b for a, b, x in sides]
-        if (reason := difference(got, stock, single, case)) is None:
+        if (reason := difference(got, stock, single)) is None:
             return hides_a_nan(case, got, stock, single)
     # That is a fault in stock's rewrites, not an error that it means to raise.
     if isinstance(stock, TypeError) and not isinstance(got, Exception):
         return None
     # Stock's own rewrites may turn a NaN or an infinity as written into the other.
-    is_as_written = not difference(got, written, single, case)
+    is_as_written = not difference(got, written, single)
     is_stable = isinstance(stock, list) and all(np.isfinite(x).all() for x in stock)
     return None if is_as_written and not is_stable else reason
 

@@ -52,8 +52,6 @@ def less_stable(got, stock, name):
     """Why the value and the gradient are worse than stock's, which may itself overflow."""
     for n, (a, b) in enumerate(zip(got, stock, strict=True)):
         known = ~np.isnan(b) if name == "power" else np.isfinite(b)
-        if n and np.isinf(stock[0]).any():  # docs/guarantees.md: that gradient is merely not finite
-            known &= np.isfinite(a) | np.isfinite(b)
         # A gradient is a difference of terms near 1. A value that stock rounds to 0 may be kept.
         slack = 1e-12 if n else np.where(b[known] == 0, 1e-12, 0)
         if not np.isclose(a[known], b[known], 1e-9, slack).all():

@@ -23,7 +23,7 @@ from pytensor_fastpath.loops.unit_vectors import without_unit_vectors
 from pytensor_fastpath.loops.uses import Clients, Uses, absorb, feeds_a_log, uses_of_trace
 from pytensor_fastpath.loops.vectorise import Batch
 from pytensor_fastpath.rewriting.patterns import rebound, scalar_op_of, scalar_value
-from pytensor_fastpath.rewriting.stabilising import stabilised
+from pytensor_fastpath.rewriting.stabilising import stabilised, with_constants_merged
 
 
 class Mapping:
@@ -201,7 +201,8 @@ def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[
     read = _from_outside(outputs, rows)
     literals = _literals(read)
     inputs = [*rows, *(x for x in read if x not in literals)]
-    outputs = without_unit_vectors(stabilised(rebound(outputs, literals), inputs), rows)
+    outputs = with_constants_merged(rebound(outputs, literals), inputs)
+    outputs = without_unit_vectors(stabilised(outputs, inputs), rows)
     return dict(zip(values, outputs, strict=True))
 
 

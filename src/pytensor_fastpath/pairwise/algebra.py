@@ -181,6 +181,8 @@ def _monomials(root: Term) -> dict[Term, Term]:
         elif term.op is Kind.MUL:
             left, right = map(expand, term.args)
             found = [(times(p, q), times(c, d)) for p, c in left for q, d in right]
+        elif term.op is Kind.SQR and _is_lifted(term.args[0]):
+            found = [(Term(Kind.SQR, term.args[0].args[0]), Term(Kind.SQR, term.args[0].args[1]))]
         elif term.op is Kind.DIV:
             above, below = expand(term.args[0]), term.args[1]
             if "k" in below.axes:
@@ -201,6 +203,17 @@ def _monomials(root: Term) -> dict[Term, Term]:
         return ((term, ONE),) if plain or len(merged) > _MAX_MONOMIALS else tuple(merged.items())
 
     return dict(expand(root))
+
+
+def is_part_of_inverse(term: Term) -> bool:
+    """Whether it is one of the two factors that `scalars` puts in place of a division."""
+    source = term.payload.source if term.op is Kind.LEAF else None
+    return hasattr(getattr(source, "tag", None), "fastpath_divides")
+
+
+def _is_lifted(term: Term) -> bool:
+    """Whether it is a quotient times the power of two that is kept apart from it."""
+    return term.op is Kind.MUL and is_part_of_inverse(term.args[1]) and not term.args[1].axes
 
 
 def _is_self_difference(term: Term) -> bool:
@@ -247,7 +260,11 @@ def by_coefficients(term: Term) -> Term:
 def feature_sum(term: Term) -> Term:
     match _factored(term):
         case [(part, coefficient)]:
-            return times(coefficient, Term(Kind.FEATURE_SUM, part))
+            total = Term(Kind.FEATURE_SUM, part)
+            if coefficient.op is Kind.MUL and not coefficient.axes >= PAIR:
+                # One by one, as the factors of an inverse may overflow together.
+                return reduce(times, coefficient.args, total)
+            return times(coefficient, total)
     return Term(Kind.FEATURE_SUM, by_coefficients(term))
 
 

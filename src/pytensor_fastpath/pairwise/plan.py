@@ -154,6 +154,9 @@ class Region:
             def movable(part: Term) -> bool:
                 if part.op is Kind.CONSTANT:  # rows and columns then share their coefficients
                     return "k" in kept and 2**-20 < abs(part.value or 0) < 2**20
+                # In the loop, these might overflow before they meet a coefficient of zero.
+                if "k" in kept and algebra.is_part_of_inverse(part):
+                    return part.axes <= set(kept)
                 return (
                     part.op is Kind.LEAF
                     and part.axes <= set(kept)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.pairwise.terms import (
@@ -52,7 +53,14 @@ def _divided(a: Term, b: Term) -> Term:
         return Term(Kind.DIV, a, b)
     # A division for each pair and feature would take ten times as long as all else.
     if b.op is Kind.LEAF:
-        return times(a, leaf(1 / b.payload.source.astype("float64"), b.payload.axes))
+        # The inverse of a subnormal divisor would overflow, so a power of two is kept apart.
+        source, axes, _ = b.payload
+        divisor, single = source.astype("float64"), source.dtype == "float32"
+        is_tiny = (abs(divisor) < np.finfo("float32" if single else "float64").tiny).any()
+        lift = pt.switch(is_tiny, np.float64(2.0 ** (32 if single else 64)), 1)
+        inverse = 1 / (divisor * lift)
+        inverse.tag.fastpath_divides = lift.tag.fastpath_divides = True
+        return times(times(a, leaf(inverse, axes)), leaf(lift, ""))
     return times(a, constant(1 / b.value)) if b.value else Term(Kind.DIV, a, b)
 
 

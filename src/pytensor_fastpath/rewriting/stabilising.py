@@ -31,9 +31,30 @@ def stabilised(outputs: list[Variable], inputs: Sequence[Variable], *later: str)
     """A new graph from `inputs` to `outputs`, as stock would compile it on its own."""
     if not any(isinstance(scalar_op_of(x), _EXPONENTIALS) for x in ancestors(outputs, inputs)):
         return outputs
+    return _rewritten(outputs, inputs, ("canonicalize", "stabilize", *later))
+
+
+def with_constants_merged(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
+    """Stock takes constants that it can merge for a gain from multiplying out `(a + b) * x`.
+
+    Where x is infinite and a is zero, that turns an infinity into NaN.
+    """
+    products = (x for x in ancestors(outputs, inputs) if _is_one_of(x, ps.Mul | ps.TrueDiv))
+    if not any(_is_one_of(y, ps.Add | ps.Sub) for x in products for y in x.owner.inputs):
+        return outputs
+    return _rewritten(outputs, inputs, ["canonicalize"], "local_greedy_distributor")
+
+
+def _is_one_of(x: Variable, kinds: Any) -> bool:
+    return isinstance(scalar_op_of(x), kinds)
+
+
+def _rewritten(
+    outputs: list[Variable], inputs: Sequence[Variable], include: Sequence[str], *exclude: str
+) -> list[Variable]:
     copies = {x: x.type() for x in inputs}
     graph = FunctionGraph(outputs=rebound(outputs, copies), copy_inputs=False)
-    rewrite_graph(graph, include=("canonicalize", "stabilize", *later), exclude=("fastpath_model",))
+    rewrite_graph(graph, include=include, exclude=("fastpath_model", *exclude))
     return rebound(graph.outputs, {copy: x for x, copy in copies.items()})
 
 
