@@ -153,15 +153,16 @@ def test_far_points_pass_no_gradient_to_a_tiny_scale(size, backend, rng):
     assert_same(fn(rng.normal(size=(6, 2)), [size, 1]), [6.0, np.zeros((6, 2)), np.zeros(2)])
 
 
-def test_a_gradient_through_an_infinite_row_of_a_scan(any_backend):
+# Stock's own elementwise loop on Numba gives NaN for inf ** -2.5.
+@pytest.mark.parametrize("backend", ["python", "c", "jax"])
+def test_a_gradient_through_an_infinite_row_of_a_scan(backend):
     rows = np.array([[1, 2], [np.inf, 3], [4, 5]])
-    # Stock's own loop on Numba, which open shapes would go to, gives NaN for inf ** -2.5.
-    X, w = (like(x, static=any_backend == "numba") for x in (rows, np.ones(2)))
+    X, w = pt.dmatrix(), pt.dvector()
     steps = pytensor.scan(
         lambda x: ((z := x * w) ** -1.5 + z**2.5).mean(), [X], return_updates=False
     )
     slopes = (-1.5 * rows**-2.5 + 2.5 * rows**1.5) * rows / 2
-    fn = compiled([X, w], [pt.grad(steps.sum(), w)], any_backend)
+    fn = compiled([X, w], [pt.grad(steps.sum(), w)], backend)
     assert_same(fn(rows, np.ones(2)), [slopes.sum(0)])
 
 

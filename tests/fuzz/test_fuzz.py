@@ -66,6 +66,7 @@ def test_a_planted_fault_is_caught(family):
 def test_an_unstable_formula_is_caught():
     softplus, places = extremes.FORMULAS["softplus"][0], extremes.PLACES["loops"]
     with (
+        patch.object(mapping, "with_constants_merged", lambda outputs, inputs: outputs),
         patch.object(mapping, "stabilised", lambda outputs, inputs: outputs),
         patch.dict(extremes.FORMULAS, {"softplus": (softplus, (800,))}, clear=True),
         patch.dict(places, {"product": places["product"]}, clear=True),
