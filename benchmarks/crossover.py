@@ -17,9 +17,9 @@ from scipy.linalg import block_diag
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.data.fixing import Fixed, with_fixed_data
-from pytensor_fastpath.data.packing import new_pool
-from pytensor_fastpath.pairwise.ops import _layout
+from pytensor_fastpath.rewrites.data.fixing import Fixed, with_fixed_data
+from pytensor_fastpath.rewrites.data.packing import new_pool
+from pytensor_fastpath.rewrites.pairwise.ops import _layout
 
 NATIVE, NUMBA, C, JAX = ("numba", "c"), ("numba",), ("c",), ("jax",)
 ALL = (*NATIVE, *JAX)

@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 from scipy import sparse
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
-from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
-from pytensor_fastpath.products.ops import SparseDot
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.rewrites.products.ops import SparseDot
 
 N, K = 4000, 40
 

@@ -19,8 +19,8 @@ from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.backends.kernel_op import KernelOp
-from pytensor_fastpath.backends.llvm.op import LoopOp
+from pytensor_fastpath.link.kernel_op import KernelOp
+from pytensor_fastpath.link.op import LoopOp
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),

@@ -14,8 +14,8 @@ from pytensor.graph.rewriting.basic import SequentialGraphRewriter
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.activation import POSITIONS, RULES
-from pytensor_fastpath.rewriting.passes import RulePass
-from pytensor_fastpath.rewriting.walks import walked
+from pytensor_fastpath.graphs.walks import walked
+from pytensor_fastpath.rewrites.framework.passes import RulePass
 from tests.helpers import MODES, assert_same, like, literal
 
 # Stock's own canonical form of some of these graphs is exponentially large.

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewrites.framework import remarks
 from tests.helpers import MODES
 
 N = 150

@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.hosts.runs import fixable_data, running
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.integrations.runs import fixable_data, running
+from pytensor_fastpath.rewrites.framework import remarks
 from tests.data.test_runs import build, estimate
 from tests.helpers import run_python
 

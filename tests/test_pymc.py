@@ -9,7 +9,7 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.tensor.extra_ops import to_one_hot
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewrites.framework import remarks
 from tests.helpers import MODES, compiled, largest_array, our_ops, run_python
 
 GROUPS, SIZE = 60, 25

@@ -30,18 +30,19 @@ _obstacle = support.obstacle()
 _import_error: Exception | None = None
 
 try:
-    from pytensor_fastpath import activation, moved
+    from pytensor_fastpath import activation
     from pytensor_fastpath.activation import mode
-    from pytensor_fastpath.cumulative.ops import reverse_cumsum
-    from pytensor_fastpath.joins.ops import equal_pairs
-    from pytensor_fastpath.loops.functions import map_sum
-    from pytensor_fastpath.pairwise.functions import sqdist
-    from pytensor_fastpath.products.functions import gather, scatter_add
+    from pytensor_fastpath.rewrites.cumulative.ops import reverse_cumsum
+    from pytensor_fastpath.rewrites.joins.ops import equal_pairs
+    from pytensor_fastpath.rewrites.loops.functions import map_sum
+    from pytensor_fastpath.rewrites.pairwise.functions import sqdist
+    from pytensor_fastpath.rewrites.products.functions import gather, scatter_add
+    from pytensor_fastpath.stored import modules as former_modules
     from pytensor_fastpath.tools.explain import explain
     from pytensor_fastpath.tools.freeze import freeze
     from pytensor_fastpath.tools.verify import verify
 
-    moved.install()
+    former_modules.install()
 except Exception as error:
     # With `autoload`, an error here would be one of `import pytensor`.
     _obstacle = _obstacle or f"pytensor-fastpath fails to load with this PyTensor ({error!r})"

@@ -9,13 +9,13 @@ from pytensor.compile.mode import Mode, get_mode, optdb
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from wrapt import register_post_import_hook
 
-from pytensor_fastpath.data.hoisting import Hoist
-from pytensor_fastpath.data.packing import Pack
-from pytensor_fastpath.hosts import hooks
-from pytensor_fastpath.rewriting.decomposition import Decompose
-from pytensor_fastpath.rewriting.passes import FORCED, RulePass, StageDatabase
-from pytensor_fastpath.rewriting.rule import Stage
-from pytensor_fastpath.rewriting.survey import Survey
+from pytensor_fastpath.integrations import hooks
+from pytensor_fastpath.rewrites.data.hoisting import Hoist
+from pytensor_fastpath.rewrites.data.packing import Pack
+from pytensor_fastpath.rewrites.framework.decomposition import Decompose
+from pytensor_fastpath.rewrites.framework.passes import FORCED, RulePass, StageDatabase
+from pytensor_fastpath.rewrites.framework.rule import Stage
+from pytensor_fastpath.rewrites.framework.survey import Survey
 
 # A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
 # `numba_forms`. The first rule that fires wins.
@@ -32,7 +32,9 @@ FAMILIES = (
 )
 
 RULES = [
-    rule for family in FAMILIES for rule in import_module(f"{__package__}.{family}.rules").RULES
+    rule
+    for family in FAMILIES
+    for rule in import_module(f"{__package__}.rewrites.{family}.rules").RULES
 ]
 
 # Stock: scans at 0.05, canonicalize at 1, stabilize at 1.5, scans again up to 1.62, BLAS at 1.7,
@@ -96,14 +98,19 @@ def _hook_pymc(module: ModuleType) -> None:
 
 
 def _hook_numba(_: ModuleType) -> None:
-    import_module(f"{__package__}.backends.numba_dispatch")
-    import_module(f"{__package__}.backends.llvm.numba_call")
+    import_module(f"{__package__}.link.numba_dispatch")
+    import_module(f"{__package__}.link.numba_call")
     for family in (*FAMILIES, "data"):
-        if find_spec(name := f"{__package__}.{family}.numba_forms"):
+        if find_spec(name := f"{__package__}.rewrites.{family}.numba_forms"):
             import_module(name)
 
 
 def _hook_jax(_: ModuleType) -> None:
-    for package in (*FAMILIES, "primitives", "primitives.labels", "primitives.relations"):
+    for package in (
+        *(f"rewrites.{name}" for name in FAMILIES),
+        "ops",
+        "ops.labels",
+        "ops.relations",
+    ):
         if find_spec(name := f"{__package__}.{package}.jax_forms"):
             import_module(name)

@@ -14,7 +14,7 @@ import pytensor
 import pytensor.tensor as pt
 from scipy import special
 
-from pytensor_fastpath.backends.llvm import native, targets
+from pytensor_fastpath.compiler.codegen import native, targets
 from tests.fusion.common import fused, kernels
 
 

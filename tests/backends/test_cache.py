@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.raise_op import CheckAndRaise
 
-from pytensor_fastpath.backends.llvm import cache, native
+from pytensor_fastpath.compiler.codegen import cache, native
 from tests.backends.test_llvm import row_sums
 from tests.helpers import compiled
 

@@ -12,19 +12,15 @@ from pytensor.graph.replace import vectorize_graph
 from scipy.special import logsumexp
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.cumulative.chains import Chains
-from pytensor_fastpath.cumulative.ops import Recurrence, RunningMax
-from pytensor_fastpath.joins.ops import EqualPairs, FirstMatches
-from pytensor_fastpath.pairwise.holding import Held, HeldEye
-from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
-from pytensor_fastpath.primitives.relations.ops import (
-    RelationCount,
-    RelationProduct,
-    SortIntoChains,
-)
-from pytensor_fastpath.primitives.running_sum import RunningSum
-from pytensor_fastpath.products.ops import SparseDot
-from pytensor_fastpath.rewriting.decomposition import Decompose
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.ops.relations.ops import RelationCount, RelationProduct, SortIntoChains
+from pytensor_fastpath.ops.running_sum import RunningSum
+from pytensor_fastpath.rewrites.cumulative.chains import Chains
+from pytensor_fastpath.rewrites.cumulative.ops import Recurrence, RunningMax
+from pytensor_fastpath.rewrites.framework.decomposition import Decompose
+from pytensor_fastpath.rewrites.joins.ops import EqualPairs, FirstMatches
+from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
+from pytensor_fastpath.rewrites.products.ops import SparseDot
 from tests.helpers import assert_same, like, literal, nodes, with_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping `Check")

@@ -7,7 +7,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.products.ops import SparseDot
+from pytensor_fastpath.rewrites.products.ops import SparseDot
 from tests.helpers import compiled, our_ops, run_python
 
 
@@ -25,7 +25,7 @@ def test_one_module_for_the_whole_graph(rng):
 
 @pytest.mark.parametrize("backend", ["numba"])
 def test_without_fastmath_sums_keep_their_order(backend):
-    from pytensor_fastpath.backends import numba_dispatch
+    from pytensor_fastpath.link import numba_dispatch
 
     x = pt.dvector()
     sums = SparseDot(0).apply(np.ones((2, 502)), x)

@@ -7,11 +7,11 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.backends.llvm import threads
-from pytensor_fastpath.loopir import arrays, interrupts, reductions
-from pytensor_fastpath.loopir import expressions as ex
-from pytensor_fastpath.loopir.expressions import Buffer, Op, constant, load
-from pytensor_fastpath.loopir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.compiler.ir import expressions as ex
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, constant, load
+from pytensor_fastpath.compiler.ir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.schedule import arrays, interrupts, reductions
 from tests.helpers import check, run_python
 from tests.loopir.common import computed, loaded
 

@@ -8,11 +8,11 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from pytensor_fastpath.backends.llvm.render import render, runtime
-from pytensor_fastpath.backends.llvm.targets import Target
-from pytensor_fastpath.loopir import arrays, flat
-from pytensor_fastpath.loopir.formula import Formula
-from pytensor_fastpath.loopir.maths import table
+from pytensor_fastpath.compiler.codegen.render import render, runtime
+from pytensor_fastpath.compiler.codegen.targets import Target
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.schedule import arrays, flat
+from pytensor_fastpath.compiler.schedule.formula import Formula
 from tests.helpers import run_python
 from tests.loopir.test_flat import poisson, total
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.linalg import toeplitz
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.cumulative.ops import Convolution, Recurrence
+from pytensor_fastpath.rewrites.cumulative.ops import Convolution, Recurrence
 from tests.helpers import (
     MODES,
     assert_same,

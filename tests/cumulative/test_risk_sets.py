@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.cumulative.chain_analysis import find_chains
+from pytensor_fastpath.rewrites.cumulative.chain_analysis import find_chains
 from tests.helpers import (
     MODES,
     assert_same,

@@ -8,8 +8,8 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.cumulative.flips import reversing_slice
-from pytensor_fastpath.primitives.running_sum import RunningSum
+from pytensor_fastpath.ops.running_sum import RunningSum
+from pytensor_fastpath.rewrites.cumulative.flips import reversing_slice
 from tests.helpers import (
     assert_same,
     check,

@@ -9,8 +9,8 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.data.ops import Unpack, packed
-from pytensor_fastpath.hosts import refitting, runs
+from pytensor_fastpath.integrations import refitting, runs
+from pytensor_fastpath.rewrites.data.ops import Unpack, packed
 from tests.helpers import MODES, assert_same, compiled, largest_array, nodes, our_ops
 
 

@@ -11,7 +11,7 @@ import pytest
 from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewrites.framework import remarks
 
 QUIET = {"progressbar": False, "random_seed": 1}
 SHORT = {"draws": 60, "tune": 60, "chains": 1, "compute_convergence_checks": False, **QUIET}

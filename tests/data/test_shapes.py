@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.hosts import runs
+from pytensor_fastpath.integrations import runs
 from tests.data.test_runs import QUIET, SHORT
 from tests.fusion.common import left_to_stock
 from tests.helpers import MODES

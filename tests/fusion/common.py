@@ -3,11 +3,11 @@
 import numpy as np
 from pytensor.graph.fg import FunctionGraph
 
-from pytensor_fastpath.fusion.ops import FusedLoops
-from pytensor_fastpath.fusion.regions import Partition
-from pytensor_fastpath.fusion.rules import RULES
-from pytensor_fastpath.rewriting.passes import RulePass
-from pytensor_fastpath.rewriting.rule import Stage
+from pytensor_fastpath.rewrites.framework.passes import RulePass
+from pytensor_fastpath.rewrites.framework.rule import Stage
+from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
+from pytensor_fastpath.rewrites.fusion.regions import Partition
+from pytensor_fastpath.rewrites.fusion.rules import RULES
 from tests.helpers import assert_same, literal
 
 

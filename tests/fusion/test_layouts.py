@@ -8,7 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.fusion.ops import FusedLoops
+from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from tests.fusion.common import check_fused, fused, kernels
 from tests.helpers import assert_same, compiled, like, literal
 
@@ -105,7 +105,7 @@ def test_an_interrupt_while_a_version_compiles_reaches_the_caller(versions, monk
     fn = fused([x], [(x * x).sum()])
     fn(np.ascontiguousarray(value))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pytensor_fastpath.loopir.flat.schedule", interrupted)
+        patch.setattr("pytensor_fastpath.compiler.schedule.flat.schedule", interrupted)
         fn(value)
     assert_same(fn(value), literal([x], [(x * x).sum()])(value))
 

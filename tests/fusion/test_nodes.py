@@ -8,7 +8,7 @@ from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.cumulative.ops import CumprodGradient
+from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
 from tests.helpers import compiled, like, with_gradient

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from pytensor.graph.traversal import ancestors
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewriting.passes import RulePass
+from pytensor_fastpath.rewrites.framework.passes import RulePass
 from tests.fuzz.extremes import less_stable
 from tests.fuzz.graphs import FAMILIES, cases
 from tests.helpers import compiled, literal

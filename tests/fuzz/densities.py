@@ -19,9 +19,9 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.backends.llvm.op import LoopOp
-from pytensor_fastpath.hosts.runs import fixable_data, running
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.integrations.runs import fixable_data, running
+from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.rewrites.framework import remarks
 from tests.fuzz import models
 from tests.helpers import MODES, compiled
 

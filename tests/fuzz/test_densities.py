@@ -4,7 +4,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from pytensor_fastpath.likelihoods import groups, regions
+from pytensor_fastpath.rewrites.likelihoods import groups, regions
 from tests.fuzz import densities, models
 
 SEEDS = (8, 15, 18)  # of plain models, whose rows are tabulated, summarised and collapsed

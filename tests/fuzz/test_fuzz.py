@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from pytensor.tensor.blas import Dot22
 
-from pytensor_fastpath.backends.language import matmul
-from pytensor_fastpath.linear import one_hot
-from pytensor_fastpath.linear.relation import Relation
-from pytensor_fastpath.loops import mapping, sequences
-from pytensor_fastpath.pairwise import scalars
-from pytensor_fastpath.primitives.relations import levels
-from pytensor_fastpath.strides.ops import FORMS, Form
+from pytensor_fastpath.compiler.frontend.language import matmul
+from pytensor_fastpath.ops.relations import levels
+from pytensor_fastpath.rewrites.analysis import one_hot
+from pytensor_fastpath.rewrites.analysis.relation import Relation
+from pytensor_fastpath.rewrites.loops import mapping, sequences
+from pytensor_fastpath.rewrites.pairwise import scalars
+from pytensor_fastpath.rewrites.strides.ops import FORMS, Form
 from tests.fuzz import compare, extremes
 from tests.fuzz.compare import difference, fuzz
 from tests.fuzz.graphs import Case, build

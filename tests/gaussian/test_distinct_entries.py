@@ -9,7 +9,7 @@ from pymc.gp import cov
 from pymc.sampling.jax import get_jaxified_graph
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.gaussian.labelling import labelled, triangle
+from pytensor_fastpath.rewrites.gaussian.labelling import labelled, triangle
 from tests.gaussian.models import as_sampled, check_model, latent, marginal, positive
 from tests.helpers import assert_same, check, compiled, literal, our_ops, reasons
 

@@ -3,7 +3,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.rewrites.framework import remarks
 from tests.helpers import check, like
 
 N = 1200

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pytensor_fastpath import blocks
-from pytensor_fastpath.likelihoods.groups import identical_rows
-from pytensor_fastpath.likelihoods.moments import Columns, Simplices
+from pytensor_fastpath.rewrites.likelihoods.groups import identical_rows
+from pytensor_fastpath.rewrites.likelihoods.moments import Columns, Simplices
 from tests.likelihoods.common import checked, fired
 from tests.likelihoods.test_statistics import SPELLINGS, A, B, S
 

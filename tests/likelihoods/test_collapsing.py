@@ -3,7 +3,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.likelihoods import groups
+from pytensor_fastpath.rewrites.likelihoods import groups
 from tests.helpers import compiled, like
 from tests.likelihoods.common import N, checked, fired, longest_axis
 

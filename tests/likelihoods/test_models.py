@@ -6,8 +6,8 @@ from pymc.logprob.utils import ParameterValueError
 from pymc.pytensorf import compile as compile_graph
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.hosts.refitting import machine_code_key
-from pytensor_fastpath.hosts.runs import fixable_data, running
+from pytensor_fastpath.integrations.refitting import machine_code_key
+from pytensor_fastpath.integrations.runs import fixable_data, running
 from tests.helpers import MODES, assert_same, compiled
 from tests.likelihoods.common import N, as_sampled, checked, fired
 

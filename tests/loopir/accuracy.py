@@ -8,9 +8,9 @@ import argparse
 import mpmath
 import numpy as np
 
-from pytensor_fastpath.loopir import arrays
-from pytensor_fastpath.loopir.expressions import constant
-from pytensor_fastpath.loopir.maths import table
+from pytensor_fastpath.compiler.ir.expressions import constant
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.schedule import arrays
 from tests.loopir.common import computed, maths
 
 # The exact function, and the most ulp that docs/kernels.md allows.

@@ -3,12 +3,12 @@
 from functools import cache, partial
 from uuid import uuid4
 
-from pytensor_fastpath.backends.llvm import native
-from pytensor_fastpath.backends.llvm.targets import host
-from pytensor_fastpath.loopir import arrays, flat
-from pytensor_fastpath.loopir.formula import Formula
-from pytensor_fastpath.loopir.machine import Machine
-from pytensor_fastpath.loopir.maths import table
+from pytensor_fastpath.compiler.codegen import native
+from pytensor_fastpath.compiler.codegen.targets import host
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.schedule import arrays, flat
+from pytensor_fastpath.compiler.schedule.formula import Formula
+from pytensor_fastpath.compiler.schedule.machine import Machine
 
 # A schedule for any of these runs on every CPU, as LLVM splits what is too wide.
 MACHINES = {"avx512": Machine(64, 32), "avx2": Machine(32, 16), "sse": Machine(16, 16)}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pytensor_fastpath.loopir import expressions as ex
-from pytensor_fastpath.loopir.expressions import Buffer, Op, axis, constant, load, variable
+from pytensor_fastpath.compiler.ir import expressions as ex
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, axis, constant, load, variable
 
 x, y = variable("x", "float64"), variable("y", "float64")
 i, j = axis(5), axis(7)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from pytensor_fastpath.loopir import arrays, indexing, reductions
-from pytensor_fastpath.loopir import statements as st
-from pytensor_fastpath.loopir.expressions import Op, select
-from pytensor_fastpath.loopir.maths import table
-from pytensor_fastpath.loopir.printer import show
-from pytensor_fastpath.loopir.recurrences import Loop
+from pytensor_fastpath.compiler.ir import statements as st
+from pytensor_fastpath.compiler.ir.expressions import Op, select
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.printer import show
+from pytensor_fastpath.compiler.schedule import arrays, indexing, reductions
+from pytensor_fastpath.compiler.schedule.recurrences import Loop
 from tests.loopir.common import MACHINES, computed, loaded, scheduled
 
 

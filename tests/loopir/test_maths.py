@@ -3,7 +3,7 @@ import platform
 import numpy as np
 import pytest
 
-from pytensor_fastpath.loopir.maths import table
+from pytensor_fastpath.compiler.ir.maths import table
 from tests.helpers import run_python
 from tests.loopir import accuracy
 from tests.loopir.common import maths

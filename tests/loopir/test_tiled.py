@@ -3,14 +3,22 @@
 import numpy as np
 import pytest
 
-from pytensor_fastpath.backends.llvm.native import compiled
-from pytensor_fastpath.loopir.expressions import Buffer, Op, cast, constant, load, select
-from pytensor_fastpath.loopir.machine import Machine
-from pytensor_fastpath.loopir.maths import table
-from pytensor_fastpath.loopir.printer import show
-from pytensor_fastpath.loopir.statements import Builder, Kernel, Result, argument
-from pytensor_fastpath.loopir.tiled import schedule
-from pytensor_fastpath.loopir.tiled.nest import COLUMN, INNER, ROW, Limits, Nest, Output, reduced
+from pytensor_fastpath.compiler.codegen.native import compiled
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, cast, constant, load, select
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.printer import show
+from pytensor_fastpath.compiler.ir.statements import Builder, Kernel, Result, argument
+from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.compiler.schedule.tiled import schedule
+from pytensor_fastpath.compiler.schedule.tiled.nest import (
+    COLUMN,
+    INNER,
+    ROW,
+    Limits,
+    Nest,
+    Output,
+    reduced,
+)
 from tests.helpers import assert_same, run_python
 
 MACHINES = {"avx512": Machine(64, 32), "avx2": Machine(32, 16), "sse": Machine(16, 16)}

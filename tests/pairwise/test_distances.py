@@ -12,8 +12,8 @@ from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.backends.llvm.targets import host
-from pytensor_fastpath.loopir.tiled import schedule
+from pytensor_fastpath.compiler.codegen.targets import host
+from pytensor_fastpath.compiler.schedule.tiled import schedule
 from tests.helpers import (
     assert_same,
     check,

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.pairwise.differences import find_points
+from pytensor_fastpath.rewrites.pairwise.differences import find_points
 from tests.helpers import (
     MODES,
     assert_same,

@@ -9,7 +9,7 @@ from pymc.sampling.jax import get_jaxified_graph
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.pairwise.analysis import find_gaps
+from pytensor_fastpath.rewrites.pairwise.analysis import find_gaps
 from tests.helpers import (
     assert_same,
     check,

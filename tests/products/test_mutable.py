@@ -5,7 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.products.ops import MaskDot
+from pytensor_fastpath.rewrites.products.ops import MaskDot
 from tests.helpers import assert_same, check, compiled, our_ops, reasons, with_gradient
 
 

@@ -10,8 +10,8 @@ from pytensor.gradient import Rop, hessian
 from pytensor.graph.replace import vectorize_graph
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
-from pytensor_fastpath.products.ops import MaskDot, SparseDot
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.rewrites.products.ops import MaskDot, SparseDot
 from tests.helpers import assert_same, compiled, our_ops, run_python
 
 _rng = np.random.default_rng(0)

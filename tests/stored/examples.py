@@ -10,11 +10,11 @@ import pytensor.tensor as pt
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.cumulative.ops import Convolution
-from pytensor_fastpath.data.ops import FixedData, Unpack, packed
-from pytensor_fastpath.joins.ops import FirstMatches
-from pytensor_fastpath.pairwise.holding import Held, HeldEye
-from pytensor_fastpath.products.ops import SparseDot
+from pytensor_fastpath.rewrites.cumulative.ops import Convolution
+from pytensor_fastpath.rewrites.data.ops import FixedData, Unpack, packed
+from pytensor_fastpath.rewrites.joins.ops import FirstMatches
+from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
+from pytensor_fastpath.rewrites.products.ops import SparseDot
 from tests.helpers import MODES, compiled
 
 FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)

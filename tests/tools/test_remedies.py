@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.fusion import rules as fusion_rules
+from pytensor_fastpath.rewrites.fusion import rules as fusion_rules
 from tests.helpers import MODES, compiled, our_ops
 
 LABELS = np.arange(1000) % 100

@@ -13,8 +13,8 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor import xtensor
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.primitives.labels.ops import Gather, ScatterAdd
-from pytensor_fastpath.primitives.relations.ops import RelationProduct
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
+from pytensor_fastpath.ops.relations.ops import RelationProduct
 from pytensor_fastpath.tools.comparison import difference
 from tests.helpers import MODES
 

@@ -14,8 +14,8 @@ from pytensor.graph.traversal import explicit_graph_inputs
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
-from pytensor_fastpath.rewriting import remarks
-from pytensor_fastpath.rewriting.remarks import LargeArray, Remark
+from pytensor_fastpath.rewrites.framework import remarks
+from pytensor_fastpath.rewrites.framework.remarks import LargeArray, Remark
 from pytensor_fastpath.tools.targets import (
     as_variables,
     is_model,

@@ -12,9 +12,9 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath import switch
-from pytensor_fastpath.hosts.runs import fixable_data
-from pytensor_fastpath.hosts.shapes import open_shapes
-from pytensor_fastpath.rewriting import remarks
+from pytensor_fastpath.integrations.runs import fixable_data
+from pytensor_fastpath.integrations.shapes import open_shapes
+from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.tools.explain import explain
 from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
 

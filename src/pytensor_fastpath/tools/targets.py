@@ -16,9 +16,9 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath.hosts.runs import data_for_a_run, running, shapes_for_a_run
-from pytensor_fastpath.rewriting.origins import joined_from
-from pytensor_fastpath.rewriting.patterns import is_ours, op_name
+from pytensor_fastpath.graphs.patterns import is_ours, op_name
+from pytensor_fastpath.integrations.runs import data_for_a_run, running, shapes_for_a_run
+from pytensor_fastpath.rewrites.framework.origins import joined_from
 
 
 def is_model(target: Any) -> bool:

@@ -20,9 +20,9 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_fastpath import switch
 from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.linear.spellings import is_dot
-from pytensor_fastpath.rewriting import remarks
-from pytensor_fastpath.rewriting.patterns import varying_axes
+from pytensor_fastpath.graphs.patterns import varying_axes
+from pytensor_fastpath.rewrites.analysis.spellings import is_dot
+from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.tools import targets
 from pytensor_fastpath.tools.comparison import Difference, Verification, difference
 

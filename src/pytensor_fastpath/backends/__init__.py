@@ -1,1 +1,0 @@
-"""One kernel source for Numba and C, and the Op that runs it."""

@@ -1,0 +1,316 @@
+"""Spells expressions as LLVM instructions, each once for as long as its value holds."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.ir.expressions import COMPARISONS, Buffer, Expr, Op, variable, walk
+from pytensor_fastpath.compiler.ir.maths import table
+
+RARELY = "!prof !0"
+METADATA = '!0 = !{!"branch_weights", i32 1, i32 1000}'
+
+# For floats, signed integers and the others.
+_INSTRUCTIONS = {
+    Op.ADD: ("fadd", "add", "add"),
+    Op.SUB: ("fsub", "sub", "sub"),
+    Op.MUL: ("fmul", "mul", "mul"),
+    Op.DIV: ("fdiv", "sdiv", "udiv"),
+    Op.REMAINDER: ("frem", "srem", "urem"),
+    Op.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Op.LE: ("fcmp ole", "icmp sle", "icmp ule"),
+    Op.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Op.NEQ: ("fcmp une", "icmp ne", "icmp ne"),
+    Op.SHIFT_RIGHT: ("", "ashr", "lshr"),
+    Op.SHIFT_LEFT: ("", "shl", "shl"),
+    **{op: ("", op.value, op.value) for op in (Op.AND, Op.OR, Op.XOR)},
+}
+_INTRINSICS = {
+    **{op: op.value for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN, Op.FMA)},
+    **{Op.ABS: "fabs", Op.MULADD: "fmuladd"},
+}
+
+
+def _bits(dtype: str) -> int:
+    return 1 if dtype == "bool" else 8 * np.dtype(dtype).itemsize
+
+
+def _kind(dtype: str) -> int:
+    return {"f": 0, "i": 1}.get(dtype[0], 2)
+
+
+def type_of(dtype: str, lanes: int = 1) -> str:
+    element = {"float64": "double", "float32": "float"}.get(dtype) or f"i{_bits(dtype)}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def in_memory(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def _suffix(dtype: str, lanes: int) -> str:
+    return f"v{lanes}" * (lanes > 1) + f"{'fii'[_kind(dtype)]}{_bits(dtype)}"
+
+
+def _literal(x: Expr) -> str:
+    if x.is_float:
+        return f"0x{struct.pack('>d', x.value).hex()}"
+    return str(int(x.value))
+
+
+class Module:
+    """What the functions of one kernel share."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, str] = {}
+        self.routines: dict[str, int] = {}  # the foreign ones, with their number of operands
+
+    def text(self) -> str:
+        return "\n".join([*self.definitions.values(), METADATA])
+
+    def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
+        self.definitions[name] = f"declare {result} @{name}({', '.join(parameters)})"
+
+    def outlined(self, x: Expr) -> str:
+        """The function that a call of the maths table or of a foreign routine goes to."""
+        name = f"{x.op}.{x.payload}.{_suffix(x.dtype, x.lanes)}"
+        if name not in self.definitions:
+            body, kind = Values(self), type_of(x.dtype, x.lanes)
+            args = [variable("x", x.dtype, x.lanes) for _ in x.args]
+            given = [body.remember(arg, body.fresh()) for arg in args]
+            if x.op is Op.CALL:
+                result = body.value(table.inlined([table.form_of(x.payload, args)])[0])
+            else:
+                result = body.lane_by_lane(x.payload, given, x.lanes)
+            body.lines.append(f"ret {kind} {result}")
+            parameters = ", ".join(f"{kind} {p}" for p in given)
+            body.define(f"internal fastcc {kind} @{name}({parameters})", name)
+        return name
+
+
+class Values:
+    """The instructions of one function."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.label = "entry"
+        self.slots: dict[Any, str] = {}  # of variables, and of buffers' addresses
+        self._numbers = count()
+        self._known: dict[Expr, tuple[str, int]] = {}
+        self._writes: dict[Any, int] = {}
+
+    def define(self, header: str, name: str) -> None:
+        body = "\n".join([*self.entry, *self.lines])
+        # LLVM would spill vectors across cache lines, which can double the time of a loop.
+        header = f"define {header} nounwind alignstack(64)"
+        self.module.definitions[name] = f"{header} {{\nentry:\n{body}\n}}"
+
+    def fresh(self, prefix: str = "%v") -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def emit(self, instruction: str) -> str:
+        self.lines.append(f"{(name := self.fresh())} = {instruction}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def slot(self, key: Any, kind: str) -> str:
+        if key not in self.slots:
+            self.slots[key] = self.fresh("%s")
+            self.entry.append(f"{self.slots[key]} = alloca {kind}")
+        return self.slots[key]
+
+    def address(self, buffer: Buffer, offset: str) -> str:
+        first = self.emit(f"load ptr, ptr {self.slot(buffer, 'ptr')}")
+        element = type_of(in_memory(buffer.dtype))
+        return self.emit(f"getelementptr {element}, ptr {first}, i64 {offset}")
+
+    def remember(self, x: Expr, name: str) -> str:
+        self._known[x] = name, next(self._numbers)
+        return name
+
+    def forget(self, source: Any) -> None:
+        """After a write, or before a loop that writes."""
+        self._writes[source] = next(self._numbers)
+
+    def _is_known(self, x: Expr) -> bool:
+        if (found := self._known.get(x)) is None:
+            return False
+        return all(self._writes.get(source, -1) < found[1] for source in x.sources)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A block that may not run, so that nothing after it can use its values."""
+        outer = dict(self._known)
+        yield
+        self._known = outer
+
+    def value(self, root: Expr, lanes: int | None = None) -> str:
+        # The operands of these are spelled on demand.
+        for x in walk([root], lambda x: x.op is Op.BRANCH or self._is_known(x)):
+            if not self._is_known(x):
+                self.remember(x, self._spell(x))
+        return self._widened(root, lanes or root.lanes)
+
+    def _widened(self, x: Expr, lanes: int) -> str:
+        name, element = self._known[x][0], type_of(x.dtype)
+        if x.lanes == lanes:
+            return name
+        if x.op is Op.CONSTANT:
+            return f"splat ({element} {name})"
+        if not self._is_known(wide := Expr(Op.PACK, (x,) * lanes, x.dtype, lanes)):
+            kind = type_of(x.dtype, lanes)
+            one = self.emit(f"insertelement {kind} poison, {element} {name}, i32 0")
+            lowest = f"<{lanes} x i32> zeroinitializer"
+            self.remember(wide, self.emit(f"shufflevector {kind} {one}, {kind} poison, {lowest}"))
+        return self._known[wide][0]
+
+    def _intrinsic(self, name: str, dtype: str, lanes: int, operands: Sequence[str]) -> str:
+        name, kind = f"llvm.{name}.{_suffix(dtype, lanes)}", type_of(dtype, lanes)
+        self.module.declare(name, kind, [kind] * len(operands))
+        return self.emit(f"call {kind} @{name}({', '.join(f'{kind} {a}' for a in operands)})")
+
+    def _spell(self, x: Expr) -> str:
+        kind = type_of(x.dtype, x.lanes)
+        match x.op:
+            case Op.CONSTANT:
+                return _literal(x)
+            case Op.VARIABLE:
+                return self.emit(f"load {kind}, ptr {self.slot(x.payload, kind)}")
+            case Op.LOAD:
+                stored = type_of(in_memory(x.dtype), x.lanes)
+                place = self.address(x.payload[0], self.value(x.args[0]))
+                loaded = self.emit(f"load {stored}, ptr {place}, align 1")
+                is_flag = x.dtype == "bool"
+                return (
+                    self.emit(f"icmp ne {stored} {loaded}, zeroinitializer") if is_flag else loaded
+                )
+            case Op.BRANCH:
+                return self._branch(x)
+            case Op.PACK:
+                return self._pack(x)
+            case Op.SHUFFLE:
+                return self._shuffle(x)
+            case Op.ANY:
+                [mask] = x.args
+                flags = f"{type_of('bool', mask.lanes)} {self._known[mask][0]}"
+                word = self.emit(f"bitcast {flags} to i{mask.lanes}")
+                return self.emit(f"icmp ne i{mask.lanes} {word}, 0")
+            case Op.SELECT:
+                flag, a, b = x.args[0], *(self._widened(arg, x.lanes) for arg in x.args[1:])
+                test = f"{type_of('bool', flag.lanes)} {self._known[flag][0]}"
+                return self.emit(f"select {test}, {kind} {a}, {kind} {b}")
+        return self._operation(x, [self._widened(arg, x.lanes) for arg in x.args])
+
+    def _operation(self, x: Expr, operands: list[str]) -> str:
+        dtype, a, b = x.args[0].dtype, operands[0], operands[-1]
+        kind, flags = type_of(dtype, x.lanes), type_of("bool", x.lanes)
+        if x.op in _INSTRUCTIONS:
+            assert x.op in COMPARISONS or dtype == x.dtype
+            return self.emit(f"{_INSTRUCTIONS[x.op][_kind(dtype)]} {kind} {a}, {b}")
+        match x.op:
+            case Op.CALL | Op.FOREIGN:
+                arguments = ", ".join(f"{kind} {operand}" for operand in operands)
+                return self.emit(f"call fastcc {kind} @{self.module.outlined(x)}({arguments})")
+            case Op.CAST:
+                return self._cast(a, dtype, x.dtype, x.lanes)
+            case Op.BITCAST:
+                return self.emit(f"bitcast {kind} {a} to {type_of(x.dtype, x.lanes)}")
+            case Op.NOT:
+                ones = "-1" if x.lanes == 1 else f"splat ({type_of(dtype)} -1)"
+                return self.emit(f"xor {kind} {a}, {ones}")
+            case Op.NEG:
+                return self.emit(
+                    f"fneg {kind} {a}" if x.is_float else f"sub {kind} zeroinitializer, {a}"
+                )
+            case Op.MAXIMUM | Op.MINIMUM:
+                ordered = f"{b}, {a}" if x.op is Op.MAXIMUM else f"{a}, {b}"
+                first = self.emit(f"{_INSTRUCTIONS[Op.LT][_kind(dtype)]} {kind} {ordered}")
+                if x.is_float:
+                    is_nan = self.emit(f"fcmp uno {kind} {a}, {a}")
+                    first = self.emit(f"or {flags} {first}, {is_nan}")
+                return self.emit(f"select {flags} {first}, {kind} {a}, {kind} {b}")
+            case Op.ABS if not x.is_float:
+                negated = self.emit(f"sub {kind} zeroinitializer, {a}")
+                return (
+                    self._intrinsic("smax", dtype, x.lanes, [a, negated]) if dtype[0] == "i" else a
+                )
+        return self._intrinsic(_INTRINSICS[x.op], dtype, x.lanes, operands)
+
+    def _cast(self, name: str, old: str, new: str, lanes: int) -> str:
+        before, after = type_of(old, lanes), type_of(new, lanes)
+        grows = _bits(new) > _bits(old)
+        if before == after:
+            return name
+        if old[0] == "f" and new[0] != "f":
+            # Through int64, as C compilers go. Out of range it is some number, but always one.
+            wide = "uint64" if new == "uint64" else "int64"
+            instruction = f"fpto{'u' if wide == 'uint64' else 's'}i"
+            whole = self.emit(f"{instruction} {before} {name} to {type_of(wide, lanes)}")
+            return self._cast(self.emit(f"freeze {type_of(wide, lanes)} {whole}"), wide, new, lanes)
+        if new[0] == "f":
+            instruction = ("fpext" if grows else "fptrunc", "sitofp", "uitofp")[_kind(old)]
+        else:
+            instruction = ("sext" if old[0] == "i" else "zext") if grows else "trunc"
+        return self.emit(f"{instruction} {before} {name} to {after}")
+
+    def _branch(self, x: Expr) -> str:
+        condition, rare, usual = x.args
+        otherwise, flag = self.value(usual, x.lanes), self.value(condition)
+        before, taken, after = self.label, self.fresh("rare"), self.fresh("after")
+        self.lines.append(f"br i1 {flag}, label %{taken}, label %{after}, {RARELY}")
+        self.start(taken)
+        with self.scope():
+            value, taken = self.value(rare, x.lanes), self.label
+        self.lines.append(f"br label %{after}")
+        self.start(after)
+        kind = type_of(x.dtype, x.lanes)
+        return self.emit(f"phi {kind} [{value}, %{taken}], [{otherwise}, %{before}]")
+
+    def _pack(self, x: Expr) -> str:
+        if len(set(x.args)) == 1:
+            return self._widened(x.args[0], x.lanes)
+        element, kind = type_of(x.dtype), type_of(x.dtype, x.lanes)
+        entries = [f"{element} {self._known[arg][0]}" for arg in x.args]
+        if all(arg.op is Op.CONSTANT for arg in x.args):
+            return f"<{', '.join(entries)}>"
+        vector = "poison"
+        for n, entry in enumerate(entries):
+            vector = self.emit(f"insertelement {kind} {vector}, {entry}, i32 {n}")
+        return vector
+
+    def _shuffle(self, x: Expr) -> str:
+        kind = type_of(x.dtype, x.args[0].lanes)
+        first, second = (*(self._known[arg][0] for arg in x.args), "poison")[:2]
+        if x.lanes == 1:
+            return self.emit(f"extractelement {kind} {first}, i32 {x.payload[0]}")
+        numbers = f"<{x.lanes} x i32> <{', '.join(f'i32 {n}' for n in x.payload)}>"
+        return self.emit(f"shufflevector {kind} {first}, {kind} {second}, {numbers}")
+
+    def lane_by_lane(self, routine: str, operands: Sequence[str], lanes: int) -> str:
+        # Cython's functions take a last flag, whether to skip Python's dispatch.
+        flag = ["i32 0"] * routine.startswith("scipy.")
+        self.module.declare(routine, "double", ["double"] * len(operands) + ["i32"] * len(flag))
+        self.module.routines[routine] = len(operands)
+        kind, result = type_of("float64", lanes), "poison"
+        for n in range(lanes):
+            own = [
+                a if lanes == 1 else self.emit(f"extractelement {kind} {a}, i32 {n}")
+                for a in operands
+            ]
+            arguments = ", ".join([*(f"double {a}" for a in own), *flag])
+            value = self.emit(f"call double @{routine}({arguments})")
+            result = (
+                value
+                if lanes == 1
+                else self.emit(f"insertelement {kind} {result}, double {value}, i32 {n}")
+            )
+        return result

@@ -1,0 +1,1 @@
+"""Translates PyTensor's graphs and the Python subset into the IR."""

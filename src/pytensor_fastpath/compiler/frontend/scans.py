@@ -1,0 +1,180 @@
+"""A scan as a loop that carries each tap of each state as a value of its own."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.tensors import Value, need
+from pytensor_fastpath.graphs.patterns import scalar_value
+
+
+class _Loop:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.start = Value("loop", (), (), "", count)
+        self.updates: dict[Value, Value] = {}
+
+    def row(self, sequence: Value, first: int = 0) -> Value:
+        need(sequence.shape[0] >= first + self.count, "a sequence is too short")
+        rows = v.take(sequence, slice(first, first + self.count))
+        return Value("row", (self.start, rows), sequence.shape[1:], sequence.dtype)
+
+    def carry(self, initial: Value) -> Value:
+        return Value("carry", (self.start, initial), initial.shape, initial.dtype)
+
+    def window(self, buffer: Value, depth: int) -> list[Value]:
+        need(0 < depth <= min(costs.MOST_TAPS, buffer.shape[0]), "it looks many steps back")
+        return [
+            self.carry(v.reshape(v.take(buffer, slice(n, n + 1)), buffer.shape[1:]))
+            for n in range(depth)
+        ]
+
+    def update(self, state: Value, value: Value) -> None:
+        need(value.shape == state.shape, "a state changes its shape")
+        self.updates[state] = v.cast(value, state.dtype)
+
+
+def _summands(x: Value) -> list[Value]:
+    is_sum = x.name == "map" and x.option == "add" and all(arg.shape == x.shape for arg in x.args)
+    return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
+
+
+def _changes_little(state: Value, after: Value) -> bool:
+    changed = 0
+    while after.name in ("scatter", "patch"):
+        after, changed = after.args[0], changed + after.args[1].size
+    return after is state and changed > 0 and state.size > changed * costs.MOST_COPIED_PER_CHANGE
+
+
+def _reads_last(client: Apply) -> bool:
+    """For C, stock keeps a row to spare in a buffer, which nothing reads."""
+    if not isinstance(client.op, Subtensor):
+        return False
+    first = next(iter(compat.indices_of(client)), None)
+    return isinstance(first, Variable) and scalar_value(first) == -1
+
+
+def _taken(values: Iterator[Value], count: int) -> list[Value]:
+    return list(islice(values, count))
+
+
+def translate(
+    node: Apply,
+    args: Sequence[Value],
+    body: Callable[[Any, Sequence[Value]], list[Value]],
+    clients: Mapping[Variable, Sequence[tuple[Apply, int]]],
+) -> list[Value]:
+    info = node.op.info
+    need(not info.as_while, "it ends on a condition")
+    need(None not in args and (count := v.whole_number(args[0])) > 0, "it has no steps")
+    loop, given = _Loop(count), iter(args[1:])
+    rows = [loop.row(x) for x in _taken(given, info.n_seqs)]
+    buffers = _taken(given, len(info.tap_array))
+    untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
+    kept = [v.whole_number(x) for x in _taken(given, info.n_nit_sot)]
+
+    # A window holds a buffer's entries from the earliest tap to the one that the step writes.
+    windows, tapped = [], []
+    for n, (buffer, taps) in enumerate(zip(buffers, info.tap_array, strict=True)):
+        if n < info.n_mit_mot:  # a gradient, which adds to the entries that lie ahead
+            need(min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0)
+            depth = max(*taps, *info.mit_mot_out_slices[n])
+            window = [*loop.window(buffer, depth), loop.row(buffer, depth)]
+        else:
+            window = loop.window(buffer, -min(taps))
+        windows.append(window)
+        tapped += [window[tap - min(taps)] for tap in taps]
+
+    results = iter(body(node.op, [*rows, *tapped, *untraced, *given]))
+    afters = []
+    for n, window in enumerate(windows):
+        after = list(window)
+        for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
+            after[tap] = next(results)
+        after += _taken(results, n >= info.n_mit_mot)
+        need(all(x.shape == window[0].shape for x in after), "a state changes its shape")
+        afters.append(after := [v.cast(x, window[0].dtype) for x in after])
+        for state, value in zip(window, after[1:], strict=False):
+            loop.update(state, value)
+    mapped = _taken(results, len(kept))
+    for state, value in zip(untraced, results, strict=True):
+        loop.update(state, value)
+
+    # A state that only adds terms up need not be carried, however large it is.
+    sums = {}
+    for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):
+        readers = clients.get(node.outputs[n])
+        is_last = buffer.shape[0] == 1 or (
+            buffer.shape[0] == 2 and readers is not None and all(_reads_last(x) for x, _ in readers)
+        )
+        if n >= info.n_mit_mot and len(window) == 1 and is_last:
+            sums[window[0]] = after[-1]
+    sums |= {state: loop.updates[state] for state in untraced}
+    collected = [
+        *mapped,
+        *(
+            after[0 if n < info.n_mit_mot else -1]
+            for n, after in enumerate(afters)
+            if windows[n][0] not in sums
+        ),
+    ]
+    terms = _plain_sums(loop, sums, collected)
+    carried = {state: value for state, value in loop.updates.items() if state not in terms}
+    need(sum(state.size for state in carried) <= costs.LARGEST_STATE, "its state is large")
+    need(
+        not any(_changes_little(state, carried[state]) for state in sums if state in carried),
+        "it changes a few entries of a large state",
+    )
+    end = Value("end", (loop.start, *(x for pair in carried.items() for x in pair)), (), "")
+
+    def last(state: Value) -> Value:
+        if state not in terms:
+            return Value("last", (end, state), state.shape, state.dtype)
+        total = Value("total", (end, *terms[state]), state.shape, state.dtype)
+        return v.elementwise("add", state.args[1], total)
+
+    def history(value: Value, steps: int) -> Value:
+        return Value("history", (end, value), (steps, *value.shape), value.dtype)
+
+    outputs = []
+    for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):
+        length, depth = buffer.shape[0], len(after) - 1
+        lasts = [v.with_axes(last(state), buffer.ndim) for state in window[:depth]]
+        if n < info.n_mit_mot:
+            parts = [history(after[0], count), *lasts, v.take(buffer, slice(count + depth, None))]
+            need(length == count + depth, "it stops before the end of a gradient")
+        elif length == depth:
+            parts = lasts
+        elif window[0] in sums:
+            parts = [v.broadcast(lasts[0], buffer.shape)]
+        else:  # a shorter buffer keeps the latest entries, and a longer one ends in zeros
+            initial = v.take(buffer, slice(min(max(count + depth - length, 0), depth), depth))
+            unused = v.zeros((max(length - count - depth, 0), *buffer.shape[1:]), buffer.dtype)
+            parts = [initial, history(after[-1], min(count, length)), unused]
+        outputs.append(v.join(parts, 0))
+    for value, steps in zip(mapped, kept, strict=True):
+        need(steps > 0, "it has no steps")
+        unused = v.zeros((max(steps - count, 0), *value.shape), value.dtype)
+        outputs.append(v.join([history(value, min(steps, count)), unused], 0))
+    return [*outputs, *map(last, untraced)]
+
+
+def _plain_sums(
+    loop: _Loop, candidates: dict[Value, Value], collected: Sequence[Value]
+) -> dict[Value, list[Value]]:
+    """The states whose next value is themselves plus terms, and that nothing else reads."""
+    found = {}
+    for state, value in candidates.items():
+        summands = _summands(value)
+        terms = [x for x in summands if x is not state]
+        others = [x for other, x in loop.updates.items() if other is not state]
+        is_linear = len(terms) == len(summands) - 1 > 0 and state.dtype == "float64"
+        if is_linear and state not in v.ancestry([*terms, *others, *collected]):
+            found[state] = terms
+    return found

@@ -1,0 +1,153 @@
+"""Stock's indexing Ops as slices, gathers and scatters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.tensors import Value, need
+
+Lookup = Callable[[Variable], Value]
+
+
+class _Subscript(NamedTuple):
+    """An index in three steps: slices, then arrays of indices, then the place of their axes."""
+
+    slices: list[slice]
+    order: list[int]  # the indexed axes first
+    indices: list[Value]
+    kept: list[int]  # the lengths of the other axes, without those that a number indexes
+    place: int  # how many of those precede the axes of the indices
+
+    def to_front(self, rank: int) -> list[int]:
+        return [
+            *range(self.place, self.place + rank),
+            *range(self.place),
+            *range(self.place + rank, rank + len(self.kept)),
+        ]
+
+
+def by_step(x: Value) -> Any:
+    """A whole number's value in each step of a scan, if all are known."""
+    if x.known is not None and x.size == 1:
+        return x.known.astype(object).reshape(1)
+    if x.name == "row" and x.size == 1 and (data := x.args[1].known) is not None:
+        return data.astype(object).ravel()
+    need(x.name == "reshape" or x.option in ("cast", "add", "sub", "mul"), "a bound is unknown")
+    need(x.dtype == "int64", "a bound is unknown")
+    operands = list(map(by_step, x.args))
+    return (
+        operands[0]
+        if len(operands) == 1
+        else {"add": np.add, "sub": np.subtract, "mul": np.multiply}[x.option](*operands)
+    )
+
+
+def _moving_window(bounds: Sequence[Any], length: int) -> Value:
+    """The indices of `x[t : t + k]`, if it stays within `x` in every step."""
+    start, stop, step = bounds
+    need(start is not None and stop is not None and step is None, "a bound is unknown")
+    first, last = by_step(start), by_step(stop)
+    [width, *others] = set(last - first)
+    need(
+        not others and width > 0 and min(first) >= 0 and max(last) <= length,
+        "a slice varies in length",
+    )
+    return v.elementwise("add", v.cast(start, "int64"), v.known(np.arange(width)))
+
+
+def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
+    """A slice or a value for each axis. A constant mask stands for the places of its ones."""
+    found: list[Any] = []
+    for entry in compat.indices_of(node):
+        if isinstance(entry, slice):
+            found.append(entry)
+            continue
+        need(hasattr(getattr(entry, "type", None), "dtype"), "it is indexed by None")
+        if (index := value_of(entry)).dtype != "bool":
+            found.append(index)
+            continue
+        need(index.known is not None and index.ndim, "it is indexed by a mask")
+        need(index.shape == x.shape[len(found) : len(found) + index.ndim])
+        found += map(v.known, np.nonzero(index.known))
+    need(len(found) <= x.ndim)
+    return found
+
+
+def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
+    entries = _entries(node, x, value_of)
+    slices, arrays, numbers, windows = [slice(None)] * x.ndim, {}, [], 0
+    # Stock checks a basic index on every backend, even one that cannot change a result.
+    check = "checked_always" if isinstance(node.op, Subtensor | IncSubtensor) else "checked"
+    for axis, entry in enumerate(entries):
+        if isinstance(entry, slice):
+            bounds = [
+                value_of(b) if isinstance(b, Variable) else b
+                for b in (entry.start, entry.stop, entry.step)
+            ]
+            if any(isinstance(b, Value) and b.known is None for b in bounds):
+                arrays[axis], windows = _moving_window(bounds, x.shape[axis]), windows + 1
+            else:
+                slices[axis] = slice(*map(v.whole_number, bounds))
+        elif (index := v.within(entry, x.shape[axis], check)).known is None or index.ndim:
+            arrays[axis] = index
+        else:
+            slices[axis] = slice(int(index.known), int(index.known) + 1)
+            numbers.append(axis)
+    need(not windows or len(arrays) == 1, "a bound is unknown")
+    others = [axis for axis in range(x.ndim) if axis not in arrays]
+    lengths = v.take(x, *slices).shape
+    kept = [axis for axis in others if axis not in numbers]
+    # NumPy puts the axes of the indices first, unless those stand side by side.
+    indexed = sorted([*arrays, *(() if windows else numbers)])
+    are_adjacent = bool(arrays) and indexed[-1] - indexed[0] < len(indexed)
+    place = sum(axis < indexed[0] for axis in kept) if are_adjacent else 0
+    return _Subscript(
+        slices, [*arrays, *others], list(arrays.values()), [lengths[n] for n in kept], place
+    )
+
+
+def read(node: Apply, value_of: Lookup) -> list[Value]:
+    x = value_of(node.inputs[0])
+    return [_read(x, _subscript(node, x, value_of))]
+
+
+def _read(x: Value, found: _Subscript) -> Value:
+    part = v.transpose(v.take(x, *found.slices), found.order)
+    if not found.indices:
+        return v.reshape(part, found.kept)
+    taken, rank = v.gather(part, found.indices), max(i.ndim for i in found.indices)
+    return v.transpose(
+        v.reshape(taken, (*taken.shape[:rank], *found.kept)), v.inverse(found.to_front(rank))
+    )
+
+
+def write(node: Apply, value_of: Lookup) -> list[Value]:
+    x, y = map(value_of, node.inputs[:2])
+    need(
+        not getattr(node.op, "ignore_duplicates", False)
+        and np.can_cast(y.dtype, x.dtype, "same_kind"),
+        "it casts or skips its values",
+    )
+    op = None if node.op.set_instead_of_inc else "or" if x.dtype == "bool" else "add"
+    target = _read(x, found := _subscript(node, x, value_of)).shape
+    need(
+        all(
+            n == length or declared
+            for n, length, declared in zip(
+                y.shape[::-1], target[::-1], node.inputs[1].type.broadcastable[::-1], strict=False
+            )
+        )
+    )
+    y = v.broadcast(v.cast(y, x.dtype), target)
+    part = v.transpose(v.take(x, *found.slices), found.order)
+    if not found.indices:
+        return [v.patch(x, found.slices, v.reshape(y, part.shape), op)]
+    y = v.transpose(y, found.to_front(max(i.ndim for i in found.indices)))
+    y = v.reshape(y, v.gather(part, found.indices).shape)
+    changed = v.transpose(v.scatter(part, found.indices, y, op), v.inverse(found.order))
+    return [changed if v.take(x, *found.slices) is x else v.patch(x, found.slices, changed, None)]

@@ -1,0 +1,1 @@
+"""The intermediate representations: tensors, and the expressions and statements of loops."""

@@ -1,0 +1,1 @@
+"""Chooses the loops that compute a formula: their order, vectors and threads."""

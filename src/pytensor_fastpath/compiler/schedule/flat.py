@@ -1,0 +1,237 @@
+"""The flat schedule: as few loop nests as the order of a formula's updates allows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from pytensor_fastpath.compiler.ir.expressions import (
+    FALSE,
+    TRUE,
+    Buffer,
+    Expr,
+    Op,
+    combined,
+    constant,
+    load,
+    substituted,
+    walk,
+)
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.statements import (
+    OUT_OF_BOUNDS,
+    Allocate,
+    Builder,
+    Declining,
+    Free,
+    Kernel,
+    ReleaseGil,
+)
+from pytensor_fastpath.compiler.schedule import nests
+from pytensor_fastpath.compiler.schedule.formula import Formula, Recurrence, Task, Update, Window
+from pytensor_fastpath.compiler.schedule.formula import nests as nests_over
+from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
+from pytensor_fastpath.compiler.schedule.interrupts import make_interruptible
+from pytensor_fastpath.compiler.schedule.machine import Machine
+
+# In vector instructions. A value that costs more is kept for a later loop, not computed again,
+_WORTH_KEEPING = 12
+# and a kernel that takes more lets other threads run.
+_WORK_WITHOUT_GIL = 2**18
+# Smaller buffers are not worth freeing before the kernel ends.
+_FREED_ENTRIES = 512
+
+
+def schedule(formula: Formula, machine: Machine) -> Kernel:
+    code = Builder()
+    for error in dict.fromkeys(error for _, error in formula.preconditions):
+        code.require(combined(Op.AND, (x for x, e in formula.preconditions if e == error)), error)
+    checks = len(code.body)
+    roots = [result.buffer for result in formula.results]
+    tasks = _Tasks(formula, machine, roots)
+    flags = list(formula.errors.values())
+    code.add(*(Allocate(flag, constant(1)) for flag in flags))
+
+    def run() -> None:
+        for flag in flags:
+            code.store(flag, 0, FALSE)
+        tasks.emit(code)
+
+    if not tasks.guesses:
+        run()
+    else:
+        # Each run sets one more guess right, at the least, as none depends on itself.
+        for stand_in, guess, _ in tasks.guesses:
+            code.assign(stand_in, guess)
+        with code.repeat_while(again := code.variable("again", TRUE)):
+            run()
+            code.assign(again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.guesses)))
+            for stand_in, _, flag in tasks.guesses:
+                code.assign(stand_in, flag)
+    # After a bad index, the other checks have seen a stand-in.
+    for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Declining)):
+        code.require(~load(formula.errors[failure]), failure)
+    code.body[checks:checks] = [ReleaseGil()] * (tasks.work >= _WORK_WITHOUT_GIL)
+    return Kernel(formula.arguments, formula.results, code.body, tasks.work)
+
+
+def _buffers(sources: Iterable[object]) -> list[Buffer]:
+    return sorted((x for x in sources if isinstance(x, Buffer)), key=lambda buffer: buffer.number)
+
+
+class _Tasks:
+    """All that a formula's results and effects need, to be emitted in a good order."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        machine: Machine,
+        results: Sequence[Buffer] = (),
+        commits: Sequence[Update] = (),
+        repeats: int = 1,
+    ) -> None:
+        self.formula, self.machine, self.repeats = formula, machine, repeats
+        self.results, self.commits = set(results), commits
+        self.reads: dict[Task, list[Buffer]] = {}  # of the tasks that are yet to be emitted
+        self.writes: dict[Task, list[Buffer]] = defaultdict(list)
+        self.phases: dict[Buffer, list[dict[Task, None]]] = {}  # likewise
+        self.steps: dict[Recurrence, _Tasks] = {}
+        self.unallocated: dict[Buffer, bool] = {}  # with whether it starts as zeros
+        self.guesses: list[tuple[Expr, Expr, Expr]] = []
+        self.sources: set[object] = set()
+        self.work = 0
+        needed = [*results, *(b for u in commits for b in _buffers(u.value.sources))]
+        needed += [buffer for update in formula.effects for buffer in self._add(update)]
+        while needed:
+            for buffer in needed:
+                needed += self._define(buffer)
+            self.guesses = [g for g in formula.guesses if g[0].payload in self.sources]
+            needed = [
+                b for g in self.guesses for b in _buffers(g[2].sources) if b not in self.phases
+            ]
+
+    def _define(self, buffer: Buffer) -> list[Buffer]:
+        if buffer in self.phases or (definition := self.formula.definitions.get(buffer)) is None:
+            return []
+        phases = [dict.fromkeys(phase) for phase in definition.phases()]
+        if buffer not in self.results:
+            self.unallocated[buffer] = definition.is_zeroed
+        elif definition.is_zeroed:
+            [(index, axes)] = nests_over((buffer.size or 1,))
+            phases.insert(0, {Update(buffer, index[0], constant(0, buffer.dtype), axes): None})
+        self.phases[buffer] = [phase for phase in phases if phase]
+        tasks = [task for phase in phases for task in phase]
+        for task in tasks:
+            self.writes[task].append(buffer)
+        return [read for task in tasks if task not in self.reads for read in self._add(task)]
+
+    def _add(self, task: Task) -> list[Buffer]:
+        """Returns the buffers that it touches."""
+        if isinstance(task, Update):
+            self.sources |= (sources := task.value.sources | task.offset.sources)
+            self.reads[task] = _buffers(sources)
+            return self.reads[task]
+        step = self.steps[task] = _Tasks(
+            task.formula, self.machine, (), task.commits, self.repeats * task.count
+        )
+        self.sources |= step.sources
+        own = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
+        self.reads[task] = [
+            b for b in _buffers(step.sources) if b not in own and b not in step.phases
+        ]
+        return [*self.reads[task], *own]
+
+    def _is_ready(self, task: Task) -> bool:
+        if any(self.phases.get(buffer) for buffer in self.reads[task]):
+            return False
+        return all(task in self.phases[buffer][0] for buffer in self.writes[task])
+
+    def emit(self, code: Builder) -> None:
+        """The smallest nest goes first, so that as much as possible is ready for the large ones."""
+        while self.reads:
+            groups: dict[object, list[Task]] = defaultdict(list)
+            for task in filter(self._is_ready, self.reads):
+                groups[frozenset(task.axes) if isinstance(task, Update) else task].append(task)
+            group = min(groups.values(), key=lambda tasks: _entries(tasks[0]))
+            read = [buffer for task in group for buffer in self.reads.pop(task)]
+            for task in group:
+                self._begin(code, task)
+            if isinstance(group[0], Recurrence):
+                self._recurrence(code, group[0])
+            else:
+                self._nest(code, [task for task in group if isinstance(task, Update)])
+            readers = Counter(buffer for reads in self.reads.values() for buffer in reads)
+            readers.update(b for u in self.commits for b in _buffers(u.value.sources))
+            for buffer in dict.fromkeys(read):
+                is_own = buffer in self.phases and buffer not in self.results
+                if (
+                    is_own
+                    and not readers[buffer]
+                    and self.repeats == 1
+                    and (buffer.size or 0) >= _FREED_ENTRIES
+                ):
+                    code.add(Free(buffer))
+        by_axes = defaultdict(list)
+        for update in self.commits:
+            by_axes[frozenset(update.axes)].append(update)
+        for updates in by_axes.values():
+            self._nest(code, updates)
+
+    def _begin(self, code: Builder, task: Task) -> None:
+        for buffer in self.writes[task]:
+            if buffer in self.unallocated:
+                code.add(Allocate(buffer, constant(buffer.size), self.unallocated.pop(buffer)))
+            del self.phases[buffer][0][task]
+            if not self.phases[buffer][0]:
+                del self.phases[buffer][0]
+
+    def _recurrence(self, code: Builder, recurrence: Recurrence) -> None:
+        step, count = self.steps[recurrence], recurrence.count
+        with hoisting_loop(code, recurrence.step, 0, count):
+            step.emit(code)
+        make_interruptible(code, step.work + 1, count)
+        self.work += step.work * count
+
+    def _nest(self, code: Builder, updates: list[Update]) -> None:
+        work, axes, _ = nests.plan(updates, self.machine)
+        self.work += work
+        kept = self._keep_for_later(code, updates, axes) if axes else []
+        nests.emit(code, [*updates, *kept], self.machine, self.repeats)
+
+    def _keep_for_later(
+        self, code: Builder, updates: list[Update], axes: Sequence[Expr]
+    ) -> list[Update]:
+        """Stores what a later nest would compute again at some cost, and has that nest load it."""
+        own = {index.payload for index in axes}
+
+        def is_leaf(x: Expr) -> bool:
+            return x.op is Op.LOAD or not own <= x.sources
+
+        later = [t for t in self.reads if isinstance(t, Update) and own <= t.value.sources]
+        values = [u.value for u in later]
+        wanted = set(walk(values, is_leaf))
+        costs: dict[Expr, int] = {}
+        costly: dict[Expr, None] = {}
+        for x in walk((u.value for u in updates), is_leaf):
+            if x in wanted and own <= x.sources:
+                is_load = x.op is Op.LOAD
+                costs[x] = nests.access_cost(x.args[0], axes[-1], 8) if is_load else table.cost(x)
+                costs[x] += 0 if is_load else sum(costs.get(arg, 0) for arg in set(x.args))
+                if costs[x] > _WORTH_KEEPING:
+                    costly[x], costs[x] = None, 1
+        shape, stores = tuple(map(nests.length, axes)), {}
+        for x in walk(values, lambda x: x in costly or is_leaf(x)):
+            if x in costly:
+                buffer = code.allocate("kept", x.dtype, prod(shape))
+                self.phases[buffer] = []
+                stores[x] = Update(
+                    buffer, Window.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes
+                )
+        loads = {x: load(u.buffer, u.offset) for x, u in stores.items()}
+        for update, value in zip(later, substituted(values, loads), strict=True):
+            update.value = value
+            self.reads[update] = _buffers(value.sources | update.offset.sources)
+        return list(stores.values())
+
+
+def _entries(task: Task) -> int:
+    return task.count if isinstance(task, Recurrence) else prod(map(nests.length, task.axes))

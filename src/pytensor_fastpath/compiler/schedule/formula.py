@@ -1,0 +1,109 @@
+"""What a kernel computes, before any schedule: buffers, and the updates that fill them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, axis, constant, variable
+from pytensor_fastpath.compiler.ir.statements import Argument, Declining, Error, Result
+
+Shape = tuple[int, ...]
+Index = tuple[Expr, ...]
+
+# Beside an axis of at least LONG entries, one of at most SHORT is spelled out entry by entry, in
+# at most COPIES copies of the formula. A row's softmax then stays in registers.
+LONG, SHORT, COPIES = 48, 12, 32
+
+
+@dataclass(eq=False)
+class Update:
+    """At each point of the axes, the value is stored, or combined by `op` with what is there."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    axes: Index
+    op: Op | None = None
+
+
+@dataclass(eq=False)
+class Recurrence:
+    """Steps in order. Each runs its formula, and only then commits the values that it carries."""
+
+    count: int
+    formula: "Formula"
+    step: Expr = field(default_factory=lambda: variable("step"))
+    commits: list[Update] = field(default_factory=list)
+
+
+Task = Update | Recurrence
+# A buffer's phases run in order. The tasks of one phase may run in any.
+Phases = list[Sequence[Task]]
+
+
+class Definition(NamedTuple):
+    phases: Callable[[], Phases]  # called only if the buffer is read
+    is_zeroed: bool = False
+
+
+@dataclass(eq=False)
+class Formula:
+    outer: "Formula | None" = None  # if this is the step of a recurrence
+    arguments: list[Argument] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    definitions: dict[Buffer, Definition] = field(default_factory=dict)
+    effects: list[Update] = field(default_factory=list)  # which run though nothing here reads them
+    errors: dict[Error | Declining, Buffer] = field(default_factory=dict)  # each one's flag
+    preconditions: list[tuple[Expr, Error]] = field(default_factory=list)
+    # A variable that stands in for a flag of the whole data, with its first guess and that flag.
+    guesses: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
+    # By shape: the axes of an argument that is not in C order, outermost first.
+    orders: dict[Shape, list[int]] = field(default_factory=dict)
+
+    @property
+    def nesting(self) -> list["Formula"]:
+        """From the outermost to this one."""
+        return [*(self.outer.nesting if self.outer else ()), self]
+
+
+def unrolled_axes(shape: Shape, longest: int = SHORT) -> list[int]:
+    found: list[int] = []
+    if max(shape, default=0) >= LONG:
+        for n in sorted(range(len(shape)), key=shape.__getitem__):
+            if 1 < shape[n] <= longest and shape[n] * prod(shape[k] for k in found) <= COPIES:
+                found.append(n)
+    return found
+
+
+def nests(shape: Shape, unrolled: Sequence[int] | None = None) -> list[tuple[Index, Index]]:
+    """The loop nests that cover a shape: an index into it, and the axes that this runs over."""
+    unrolled = unrolled_axes(shape) if unrolled is None else unrolled
+    axes: dict[int, Expr] = {}
+    for n, length in enumerate(shape):
+        if length > 1 and n not in unrolled:
+            axes[n] = axis(length, sum(shape[k] == length for k in axes))
+    choices = ([axes[n]] if n in axes else map(constant, range(k)) for n, k in enumerate(shape))
+    return [(index, tuple(axes.values())) for index in product(*choices)]
+
+
+class Window(NamedTuple):
+    """Where an array's entries lie in a buffer."""
+
+    buffer: Buffer
+    strides: Shape
+
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Shape, is_c_order: bool = True) -> "Window":
+        """If the order is free, the unrolled axes go first, so that vectors run along the rest."""
+        first = () if is_c_order else unrolled_axes(shape)
+        return cls.in_order(buffer, shape, sorted(range(len(shape)), key=lambda n: n not in first))
+
+    @classmethod
+    def in_order(cls, buffer: Buffer, shape: Shape, order: list[int]) -> "Window":
+        later = (order[order.index(n) + 1 :] for n in range(len(shape)))
+        return cls(buffer, tuple(prod(shape[k] for k in axes) for axes in later))
+
+    def offset(self, index: Index) -> Expr:
+        return sum((i * s for i, s in zip(index, self.strides, strict=True)), constant(0))

@@ -1,0 +1,279 @@
+"""Views, joins, gathers and scatters of arrays."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from math import prod
+
+from pytensor_fastpath.compiler.ir.expressions import (
+    INDEX,
+    TRUE,
+    Buffer,
+    Expr,
+    Op,
+    apply,
+    axis,
+    cast,
+    combined,
+    constant,
+    equal,
+    select,
+)
+from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS, Declining, Error
+from pytensor_fastpath.compiler.schedule.arrays import (
+    ZERO,
+    Array,
+    broadcast,
+    derived,
+    elementwise,
+    in_memory,
+    innermost,
+    require,
+    stores,
+)
+from pytensor_fastpath.compiler.schedule.formula import Index, Phases, Shape, Window, unrolled_axes
+
+# The entries of each axis that a slice takes.
+Ranges = Sequence[range]
+
+
+def transposed(x: Array, order: Sequence[int]) -> Array:
+    back = [order.index(n) for n in range(len(order))]
+    shape = tuple(x.shape[n] for n in order)
+    return derived(
+        [x], shape, x.dtype, lambda i: x.at(tuple(i[n] for n in back)), is_view=x.is_view
+    )
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    old, new = ([n for n in lengths if n != 1] for lengths in (x.shape, shape))
+    merges = old != new and len(old) > 1
+    source = x.stored(is_c_order=True) if merges and not _is_in_c_order(x) else x
+    if old != new and not merges:
+        source = x.reused()  # or its formula would run at indices that no other loop shares
+    flat = Window.of(Buffer("flat", x.dtype), shape)
+
+    def entry(index: Index) -> Expr:
+        if old == new:
+            given = (i for i, n in zip(index, shape, strict=True) if n != 1)
+            return source.at(tuple(ZERO if n == 1 else next(given) for n in x.shape))
+        # In C order, the last index that varies may run on past its axis.
+        last = max(n for n, length in enumerate(x.shape) if length != 1)
+        return source.at(
+            tuple(flat.offset(index) if n == last else ZERO for n in range(len(x.shape)))
+        )
+
+    return derived([source], shape, x.dtype, entry, is_view=source.is_view)
+
+
+def _is_in_c_order(x: Array) -> bool:
+    probe = tuple(axis(n, k) if n > 1 else ZERO for k, n in enumerate(x.shape))
+    if not x.is_view or (entry := x.at(probe)).op is not Op.LOAD:
+        return False
+    return entry.args[0] is Window.of(entry.payload[0], x.shape).offset(probe)
+
+
+def _placed(ranges: Ranges, index: Index) -> Index:
+    return tuple(i * taken.step + taken.start for i, taken in zip(index, ranges, strict=True))
+
+
+def _located(ranges: Ranges, shape: Shape, index: Index) -> Index | bool | None:
+    """Where an index lies in a slice: False if outside, and None if only a running loop knows."""
+    found = []
+    for taken, length, i in zip(ranges, shape, index, strict=True):
+        if i.value is not None and i.value not in taken:
+            return False
+        if i.value is not None:
+            found.append(constant(taken.index(i.value)))
+        elif len(taken) == length:
+            found.append(i if taken.step > 0 else length - 1 - i)
+    return tuple(found) if len(found) == len(index) else None
+
+
+def sliced(x: Array, ranges: Ranges) -> Array:
+    cut = {n for n, taken in enumerate(ranges) if taken != range(x.shape[n])}
+    source = x if cut <= set(unrolled_axes(x.shape)) else x.reused()
+    shape = tuple(map(len, ranges))
+    return derived(
+        [source], shape, x.dtype, lambda i: source.at(_placed(ranges, i)), is_view=source.is_view
+    )
+
+
+def joined(parts: Sequence[Array], along: int) -> Array:
+    ends = list(accumulate((x.shape[along] for x in parts), initial=0))
+    shape = (*parts[0].shape[:along], ends[-1], *parts[0].shape[along + 1 :])
+    places = [
+        [range(*ends[k : k + 2]) if n == along else range(length) for n, length in enumerate(shape)]
+        for k in range(len(parts))
+    ]
+
+    def entry(index: Index) -> Expr | None:
+        found = (
+            (x, _located(ranges, shape, index)) for x, ranges in zip(parts, places, strict=True)
+        )
+        return next((x.at(i) for x, i in found if isinstance(i, tuple)), None)
+
+    def write(window: Window) -> Phases:
+        pairs = zip(parts, places, strict=True)
+        return [[s for x, ranges in pairs for s in stores(window, x, partial(_placed, ranges))]]
+
+    return derived(parts, shape, parts[0].dtype, entry, write=write)
+
+
+def is_zeros(x: Array) -> bool:
+    return x.is_view and x.at(tuple(axis(n, k) for k, n in enumerate(x.shape))).value == 0
+
+
+def _under(base: Array, window: Window, is_shared: bool) -> Phases:
+    """What writes an array that later phases then change."""
+    if is_zeros(base):
+        return []
+    return [stores(window, base)] if is_shared else base.write(window)
+
+
+def _starts_at_zero(base: Array, is_shared: bool) -> bool:
+    return is_zeros(base) or (base.is_zeroed and not is_shared)
+
+
+def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared: bool) -> Array:
+    """`base` with the values stored in a slice, or combined with it by `op`.
+
+    Unless others read `base` too, it is made in the result's own memory.
+    """
+    values = broadcast(values, tuple(map(len, ranges)))
+    is_shared |= base.formula is not innermost([base, values])
+
+    def entry(index: Index) -> Expr | None:
+        place = _located(ranges, base.shape, index)
+        if not isinstance(place, tuple):
+            return None if place is None else base.at(index)
+        if op is None or is_zeros(base):
+            return values.at(place)
+        return apply(op, base.at(index), values.at(place))
+
+    def write(window: Window) -> Phases:
+        earlier = _under(base, window, is_shared)
+        own = stores(window, values, partial(_placed, ranges), op)
+        commutes = op and earlier and all(getattr(task, "op", None) is op for task in earlier[-1])
+        return [*earlier[:-1], [*earlier[-1], *own]] if commutes else [*earlier, own]
+
+    is_zeroed = _starts_at_zero(base, is_shared)
+    return derived([base, values], base.shape, base.dtype, entry, write=write, is_zeroed=is_zeroed)
+
+
+def _wrapped(i: Expr, length: int) -> Expr:
+    wide = cast(i, INDEX)
+    return wide if i.dtype[0] == "u" else select(i < 0, wide + length, wide)
+
+
+def _is_valid(i: Expr, length: int) -> Expr:
+    return cast(_wrapped(i, length), "uint64") < length
+
+
+def is_out_of_range(indices: Array, length: int) -> Array:
+    return elementwise(lambda i: ~_is_valid(i, length), "bool", indices)
+
+
+def clamped(indices: Array, length: int) -> Array:
+    """Indices as NumPy reads them. A bad one stands for the first entry."""
+    valid = elementwise(
+        lambda i: select(_is_valid(i, length), _wrapped(i, length), 0), INDEX, indices
+    )
+    return valid.reused()
+
+
+def checked(indices: Array, length: int, error: Error | Declining = OUT_OF_BOUNDS) -> Array:
+    """As `clamped`, but a bad index fails the kernel at its end."""
+    require(elementwise(partial(_is_valid, length=length), "bool", indices), error)
+    return clamped(indices, length)
+
+
+def _alike(indices: Sequence[Array]) -> list[Array]:
+    shape = tuple(map(max, zip(*(i.shape for i in indices), strict=True)))
+    return [broadcast(i, shape) for i in indices]
+
+
+def _counts_rows(indices: Sequence[Array], x: Array) -> int | None:
+    """The axis of `x` that one of the indices simply counts through, as `x[arange(n), y]` has."""
+    for n, i in enumerate(indices):
+        rows = axis(x.shape[n])
+        if i.shape == (x.shape[n],) and i.is_view and cast(i.at((rows,)), INDEX) is rows:
+            return n
+    return None
+
+
+def placing(indices: Sequence[Array]) -> Callable[[Index], Index]:
+    """From an index into `x[*indices]` to the one into `x`."""
+    alike, rank = _alike(indices), len(indices[0].shape)
+    return lambda index: (*(cast(i.at(index[:rank]), INDEX) for i in alike), *index[rank:])
+
+
+def gathered(x: Array, indices: Sequence[Array]) -> Array:
+    """`x[*indices]`, for indices that are known to be within its first axes."""
+    indices = _alike(indices)
+    rank, rows = len(indices[0].shape), _counts_rows(indices, x)
+    shape = indices[0].shape + x.shape[len(indices) :]
+    chooses = len(indices) == 2 and rows is not None and 1 - rows in unrolled_axes(x.shape)
+    x.is_indexed_by_rows |= len(indices) < len(x.shape) and prod(indices[0].shape) > x.shape[0]
+    source = x if chooses else x.reused()
+
+    def entry(index: Index) -> Expr:
+        place = list(placing(indices)(index[:rank]))
+        if source.is_view or rows is None or not chooses:
+            return source.at((*place, *index[rank:]))
+        chosen, value = indices[1 - rows].at(index[:rank]), None
+        for k in range(x.shape[1 - rows]):
+            place[1 - rows] = constant(k)
+            option = x.at((*place, *index[rank:]))
+            value = option if value is None else select(equal(chosen, k), option, value)
+        assert value is not None
+        return value
+
+    is_view = source.is_view and prod(indices[0].shape) == 1
+    return derived([source, *indices], shape, x.dtype, entry, is_view=is_view)
+
+
+def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | None) -> Array:
+    """`base` with the values stored at, or added to, `[*indices]`. The last store wins."""
+    indices = _alike(indices)
+    rank, rows = len(indices[0].shape), _counts_rows(indices, base)
+    values = broadcast(values, indices[0].shape + base.shape[len(indices) :])
+    sources = [base, values, *indices]
+
+    if rows is not None and len(indices) <= 2:
+        if len(indices) == 2 and 1 - rows not in unrolled_axes(base.shape):
+            values, indices = values.reused(), [i.reused() for i in indices]
+
+        def entry(index: Index) -> Expr:
+            row = (index[rows],)
+            others = (n for n in range(len(indices)) if n != rows)
+            hits = [equal(indices[n].at(row), cast(index[n], indices[n].dtype)) for n in others]
+            old, new = base.at(index), values.at(row + index[len(indices) :])
+            new = new if op is None or old.value == 0 else apply(op, old, new)
+            return select(combined(Op.AND, [TRUE, *hits]), new, old)
+
+        return derived(sources, base.shape, base.dtype, entry)
+
+    place = placing(indices)
+    if op is None:
+        # In one axis, so that the order of the stores is that of the indices.
+        assert rank <= 1
+        unrolled = [n for n in unrolled_axes(values.shape) if n >= rank]
+
+        def write(window: Window) -> Phases:
+            return [*_under(base, window, True), stores(window, values, place, None, unrolled)]
+
+        return in_memory(sources, base.shape, base.dtype, write, is_zeros(base))
+
+    # Into zeros of its own, so that it can share a loop with others whatever `base` waits for.
+    wide = "float64" if base.dtype == "float32" else base.dtype
+    terms = elementwise(lambda value: cast(value, wide), wide, values)
+    sums = in_memory(
+        sources, base.shape, wide, lambda window: [stores(window, terms, place, op)], True
+    )
+    sums.is_indexed_by_rows = len(indices) < len(base.shape)
+    if wide == base.dtype and is_zeros(base):
+        return sums
+    return elementwise(
+        lambda old, new: cast(apply(op, cast(old, wide), new), base.dtype), base.dtype, base, sums
+    )

@@ -1,0 +1,73 @@
+"""Loops whose steps hand values on to the next."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, maximum
+from pytensor_fastpath.compiler.schedule.arrays import Array, stores, view
+from pytensor_fastpath.compiler.schedule.formula import (
+    Definition,
+    Formula,
+    Index,
+    Recurrence,
+    Shape,
+    Window,
+)
+
+
+class Loop:
+    """Builds a recurrence. `row` and `carry` give a step's arrays; `collect` and `last` end it."""
+
+    def __init__(self, outer: Formula, count: int) -> None:
+        self.outer, self.count = outer, count
+        self.inner = Formula(outer)
+        self._recurrence = Recurrence(count, self.inner)
+        self._carried: dict[Array, Window] = {}
+
+    def row(self, sequence: Array, first: int = 0) -> Array:
+        """In step t, the entry `first + t`."""
+        source, place = sequence.reused(), self._recurrence.step + first
+        return Array(
+            self.inner,
+            source.shape[1:],
+            source.dtype,
+            lambda i: source.at((place, *i)),
+            is_view=True,
+        )
+
+    def carry(self, initial: Array) -> Array:
+        """What the step before gave to `update`."""
+        window = Window.of(Buffer("state", initial.dtype, initial.size), initial.shape, False)
+        self.outer.definitions[window.buffer] = Definition(
+            lambda: [stores(window, initial), [self._recurrence]]
+        )
+        self._carried[state := view(self.inner, window, initial.shape)] = window
+        return state
+
+    def update(self, state: Array, value: Array) -> None:
+        copy = Array(self.inner, value.shape, value.dtype, value.at).stored()
+        self._recurrence.commits += stores(self._carried[state], copy)
+
+    def last(self, state: Array) -> Array:
+        return view(self.outer, self._carried[state], state.shape)
+
+    def collect(self, value: Array, kept: int) -> Array:
+        """The value in each of the last `kept` steps."""
+        shape, step = (kept, *value.shape), self._recurrence.step
+        window = Window.of(Buffer("history", value.dtype, kept * value.size), shape, False)
+        row = step if kept == self.count else maximum(step - (self.count - kept), 0)
+
+        def place(index: Index) -> Index:
+            return row, *index
+
+        self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]])
+        self.inner.effects += stores(window, value, place)
+        return view(self.outer, window, shape)
+
+    def total(self, shape: Shape, terms: Sequence[tuple[Array, Callable[[Index], Index]]]) -> Array:
+        """The sum over all steps of some arrays, each with the places that its entries go to."""
+        window = Window.of(Buffer("total", terms[0][0].dtype, prod(shape)), shape, False)
+        self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]], True)
+        for values, place in terms:
+            self.inner.effects += stores(window, values, place, Op.ADD)
+        return view(self.outer, window, shape)

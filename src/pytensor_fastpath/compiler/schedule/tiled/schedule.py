@@ -1,0 +1,194 @@
+"""The outer loops of a nest: over the parts for threads, blocks of columns, and tiles."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from pytensor_fastpath.compiler.ir.expressions import (
+    Buffer,
+    Expr,
+    Op,
+    as_expr,
+    constant,
+    identity,
+    load,
+    maximum,
+    minimum,
+    variable,
+)
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals, ReleaseGil
+from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep
+from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.compiler.schedule.tiled import parts, stages
+from pytensor_fastpath.compiler.schedule.tiled.nest import (
+    COLUMN,
+    MAX_LANES,
+    ROW,
+    Nest,
+    Output,
+    is_operand,
+)
+from pytensor_fastpath.compiler.schedule.tiled.tile import (
+    CHUNK,
+    COUNT,
+    FIRST,
+    HEIGHT,
+    ROWS,
+    TOP,
+    Tile,
+)
+
+# The most columns in a block. All tiles then stay in the first-level cache,
+_WIDEST, _WIDEST_TO_MIRROR = 256, 64
+# and a block is narrower if its panels would take more than this of the second level.
+_PANEL_BYTES = 2**18
+# A narrower block would spend its time adding up the lanes of its rows' sums.
+_NARROWEST, _NARROWEST_FOR_ROW_SUMS = 32, 128
+# In vector instructions.
+_WORK_WITHOUT_GIL, _WORK_BETWEEN_SIGNALS = 2**18, 2**26
+
+
+def emit(code: Builder, nest: Nest, machine: Machine) -> None:
+    """Fills the results of the nest's outputs."""
+    if _is_short_of_registers(nest, machine):
+        nest = replace(nest, limits=nest.limits._replace(unrolled=0))
+    _Schedule(code, nest, machine).emit()
+
+
+def _is_short_of_registers(nest: Nest, machine: Machine) -> bool:
+    """A maths function takes all of 16, so an unrolled inner axis around it would spill.
+
+    One within a reduction rules the loop out, as it might round otherwise there.
+    """
+    calls = [x for x in nest.parts if x.op is Op.CALL]
+    return machine.registers <= 16 and bool(calls) and nest.inner_lengths.keys().isdisjoint(calls)
+
+
+def _size(output: Output) -> Expr:
+    return as_expr(prod(output.result.lengths))
+
+
+class _Schedule:
+    def __init__(self, code: Builder, nest: Nest, machine: Machine) -> None:
+        self.code, self.nest, self.machine = code, nest, machine
+        floats = {x.dtype for x in nest.parts if x.is_float and x.op is not Op.LOAD}
+        self.is_single = floats | {o.value.dtype for o in nest.outputs} <= {"float32", "bool"}
+        self.lanes = machine.lanes(4 if self.is_single else 8)
+        # Copying half of the result is faster than computing it only if that takes a loop.
+        self.mirrors = nest.is_symmetric and bool(nest.looped_reductions)
+        self.width = self._named("width", self._width())
+        self.cost = self._named("cost", self._cost())
+        self.work = self._named("work", nest.rows * nest.columns // self.lanes * self.cost)
+        self.private: dict[Output, Buffer] = {}
+
+    def _named(self, name: str, value: Expr) -> Expr:
+        return self.code.variable(name, value) if value.args else value
+
+    def _cost(self) -> Expr:
+        """Of one vector of columns, in vector instructions."""
+        cost = constant(len(self.nest.outputs))
+        for x in self.nest.parts:
+            cost += table.cost(x) * self.nest.inner_lengths.get(x, 1) * (x.dtype != "int64")
+        return cost
+
+    def _width(self) -> Expr:
+        nest, size = self.nest, constant(0)
+        for x, length in nest.inner_lengths.items():
+            size += length * (np.dtype(x.dtype).itemsize * is_operand(x))
+        by_row = any(not output.offset.varies_with(COLUMN) for output in nest.looped_outputs)
+        fitting = _PANEL_BYTES // maximum(size, 1) // MAX_LANES * MAX_LANES
+        least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
+        return minimum(maximum(fitting, least), _WIDEST_TO_MIRROR if self.mirrors else _WIDEST)
+
+    def emit(self) -> None:
+        code, nest = self.code, self.nest
+        with code.when(self.work >= _WORK_WITHOUT_GIL):
+            code.add(ReleaseGil())
+        split = parts.Split(
+            *(self._named("parts", n) for n in parts.split(nest, self.work, self.width))
+        )
+        for output in nest.outputs:
+            if output.op is None:
+                continue
+            start = identity(output.op, output.result.buffer.dtype)
+            fill(code, output.result.buffer, _size(output), start, self.lanes)
+            if split.parts.value != 1 and not any(map(output.offset.varies_with, (ROW, COLUMN))):
+                size = split.parts * _spacing(output)
+                self.private[output] = code.allocate("private", start.dtype, size)
+                fill(code, self.private[output], size, start, self.lanes)
+        with self._each_part(split) as (part, turn):
+            self._part(
+                part,
+                parts.bounds(nest.rows, HEIGHT, part % split.rows, split.rows),
+                parts.bounds(
+                    nest.columns, self.width, (part + turn) % split.columns, split.columns
+                ),
+            )
+        for output, copies in self.private.items():
+            with code.loop("part", 0, split.parts) as part:
+                entry = variable("entry")
+                value = load(copies, part * _spacing(output) + entry)
+                merge = Write(output.result.buffer, entry, value, output.op)
+                sweep(code, merge, entry, 0, _size(output), self.lanes)
+
+    @contextmanager
+    def _each_part(self, split: parts.Split) -> Iterator[tuple[Expr, Expr]]:
+        code = self.code
+        if split.parts.value == 1:
+            yield constant(0), constant(0)
+            return
+        with (
+            code.loop("round", 0, split.rounds) as turn,
+            code.parallel("part", split.parts) as part,
+        ):
+            yield part, turn
+            with code.when(self.work >= _WORK_BETWEEN_SIGNALS):
+                code.add(CheckSignals())
+
+    def _part(self, part: Expr, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]) -> None:
+        code, nest = self.code, self.nest
+        (top, bottom), (left, right) = (
+            [self._named("edge", n) for n in x] for x in (rows, columns)
+        )
+        # The spare vector keeps a panel's lines from sharing the same few sets of the cache.
+        pitch = minimum(self.width, rounded_up(nest.columns, MAX_LANES)) + self.lanes
+        tile = Tile(code, nest, self.machine, self.lanes, self._named("pitch", pitch))
+        direct = {o: Write(o.result.buffer, o.offset, o.value, o.op) for o in nest.outputs}
+        for output, copies in self.private.items():
+            offset = part * _spacing(output) + output.offset
+            direct[output] = direct[output]._replace(buffer=copies, offset=offset)
+        for output, write in direct.items():
+            tile.add_output(output, write.buffer, write.offset)
+        unchecked, start = code.variable("unchecked", 0), len(code.body)
+        # Sums by column stay in the formula's precision for a chunk of rows.
+        chunk = CHUNK if self.is_single else 8 * CHUNK
+        with code.loop(FIRST, left, right, self.width):
+            code.assign(COUNT, minimum(self.width, right - FIRST))
+            tile.pack_panels()
+            with code.loop("chunk", FIRST if self.mirrors else top, bottom, chunk) as first_row:
+                with code.loop(TOP, first_row, minimum(first_row + chunk, bottom), HEIGHT):
+                    code.assign(ROWS, minimum(HEIGHT, bottom - TOP))
+                    tile.read()
+                    stages.emit(tile, direct)
+                    tile.write(self.mirrors)
+                    self._check_signals(unchecked)
+                tile.flush_columns()
+        code.body[start:start] = tile.setup.body
+
+    def _check_signals(self, unchecked: Expr) -> None:
+        """Not after each tile, as it means waiting for the GIL."""
+        code = self.code
+        with code.when(self.work >= _WORK_BETWEEN_SIGNALS):
+            code.assign(unchecked, unchecked + ROWS * COUNT * self.cost)
+            with code.when(unchecked >= _WORK_BETWEEN_SIGNALS * self.lanes):
+                code.add(CheckSignals())
+                code.assign(unchecked, 0)
+
+
+def _spacing(output: Output) -> Expr:
+    """Between the parts' copies of a total, so that no two share a cache line."""
+    return rounded_up(_size(output), MAX_LANES)

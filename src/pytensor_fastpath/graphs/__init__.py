@@ -1,0 +1,1 @@
+"""Reads and rebuilds PyTensor's graphs, for the rules and the compiler alike."""

@@ -1,0 +1,115 @@
+"""Compiles PyMC's functions with a run's data fixed, also those that were compiled before it."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytensor.compile.mode import get_mode
+from pytensor.graph.basic import Variable
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
+from pytensor_fastpath.integrations.shapes import with_shapes
+from pytensor_fastpath.rewrites.data import packing
+from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
+from pytensor_fastpath.rewrites.framework.passes import rewrites_data
+
+# These sort or factorise all the data, which takes as long as some hundreds of evaluations.
+_SLOW_TO_REPAY = [
+    f"fastpath_{rule}" for rule in ("collapse_rows", "sufficient_statistics", "tabulate_terms")
+]
+# By a function's graph: how to compile it again, in a run or with other data.
+_recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()
+
+
+def _fixed_graph(
+    run: Run, inputs: Any, outputs: Any, updates: Mapping[Variable, Variable]
+) -> tuple[list[Any], Any, dict[Variable, Variable]] | None:
+    is_list = isinstance(outputs, list | tuple)
+    graph = [*(outputs if is_list else [outputs]), *updates.values()]
+    if not all(isinstance(x, Variable) for x in graph):
+        return None
+    data = {x: fixed for x, fixed in run.data.items() if x not in updates}
+    shaped = with_shapes(graph, inputs, run.shapes)
+    if (new := with_fixed_data(graph, data, packing.new_pool(len(run.compiled)), shaped)) is None:
+        return None
+    count = len(graph) - len(updates)
+    return (
+        [shaped.get(x, x) for x in inputs],
+        new[:count] if is_list else new[0],
+        dict(zip(updates, new[count:], strict=True)),
+    )
+
+
+def compile_in_run(
+    original: Callable[..., Any],
+    inputs: Any,
+    outputs: Any,
+    random_seed: Any = None,
+    mode: Any = None,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    # These name variables of the graph as it was given.
+    if rest or options.get("givens") or options.get("return_updates"):
+        return original(inputs, outputs, random_seed, mode, *rest, **options)
+    run, updates = current(), dict(options.get("updates") or {})
+    # A function of nothing, as in `pm.draw`, is called too seldom to gain.
+    gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
+    if run and gains and run.is_short:
+        mode = get_mode(mode).excluding(*_SLOW_TO_REPAY)
+    if run and gains and (fixed := _fixed_graph(run, inputs, outputs, updates)):
+        function = original(*fixed[:2], random_seed, mode, **options | {"updates": fixed[2]})
+        run.compiled.append(function)
+    else:
+        function = original(inputs, outputs, random_seed, mode, **options)
+    if gains and isinstance(function, compat.Function):
+        model = sys.modules["pymc"].Model.get_context(error_if_none=False)
+        context = nullcontext if model is None else weakref.ref(model)
+
+        def again() -> Any:
+            with context() or nullcontext():  # the model's `check_bounds` counts
+                return compile_in_run(original, inputs, outputs, random_seed, mode, **options)
+
+        _recipes[function.maker.fgraph] = again
+    return function
+
+
+def compiled_again(function: Any) -> Any:
+    if (recipe := _recipes.get(function.maker.fgraph)) is None:
+        return function
+    new = recipe()
+    new.trust_input = function.trust_input
+    return new
+
+
+@contextmanager
+def recompiled(steps: list[Any]) -> Iterator[None]:
+    """Step methods that the user made hold functions from before the run. Lend them new ones."""
+    places = list(_functions_in(steps))
+    new = {function: compiled_again(function) for function in {place[2] for place in places}}
+    try:
+        for holder, key, function in places:
+            holder[key] = new[function]
+        yield
+    finally:
+        for holder, key, function in places:
+            holder[key] = function
+
+
+def _functions_in(steps: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    holders: list[Any] = [steps]
+    seen = set()
+    for holder in holders:
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_part = (
+                is_pymcs(value) and hasattr(value, "__dict__") and not hasattr(value, "free_RVs")
+            )
+            if isinstance(value, compat.Function):
+                yield holder, key, value
+            elif (is_part or isinstance(value, list)) and id(value) not in seen:
+                seen.add(id(value))
+                holders.append(vars(value) if is_part else value)

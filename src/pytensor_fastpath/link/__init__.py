@@ -1,0 +1,1 @@
+"""Lets PyTensor run native programs: from Python, from C and from Numba."""

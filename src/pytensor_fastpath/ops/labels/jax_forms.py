@@ -1,0 +1,160 @@
+"""Gather and scatter-add in JAX. Samplers differentiate these, so their transposes count too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.link.jax.dispatch.basic import jax_funcify
+
+from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.ops.labels import kernels
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
+
+# Without float64, a scatter keeps partial sums of about this many terms, memory permitting.
+_BLOCK = 256
+
+
+def _static_size(op: Gather | ScatterAdd, node: Apply, size: Any) -> int:
+    known = scalar_value(node.inputs[2]) if op.size is None else op.size
+    if known is None and isinstance(size, jax.core.Tracer):
+        raise NotImplementedError("JAX needs the number of categories at compile time")
+    return int(size if known is None else known)
+
+
+def check_length(x: Any, axis: int, expected: int) -> None:
+    if x.shape[axis] != expected:
+        raise ValueError(f"{kernels.MISMATCH}: {x.shape[axis]}, not {expected}")
+
+
+def _column(values: Any, like: Any) -> Any:
+    return values.reshape(values.shape + (1,) * (like.ndim - 1))
+
+
+def accurately(apply: Callable[[Any, int], Any], x: Any, axis: int, n: int, k: int) -> Any:
+    """Run `apply(x, copies)` along the first axis, so that float32 sums keep their digits."""
+    x = jnp.moveaxis(jnp.asarray(x), axis, 0)
+    if x.dtype != jnp.float32:
+        result = apply(x, 1)
+    elif jax.config.jax_enable_x64:
+        result = apply(x.astype(jnp.float64), 1).astype(jnp.float32)
+    else:
+        result = apply(x, max(1, min(n // _BLOCK, 4 * n // (k + 1))))
+    return jnp.moveaxis(result, 0, axis)
+
+
+def _slots(labels: Any, k: int, copies: int) -> Any:
+    """Indices into `copies` runs of k + 1 slots. The last slot of each takes invalid labels."""
+    numpy = np if isinstance(labels, np.ndarray) else jnp  # XLA folds constants slowly
+    labels = labels.astype(jax.dtypes.canonicalize_dtype(np.int64))
+    slots = numpy.where((labels >= 0) & (labels < k), labels, k)
+    if copies > 1:
+        slots = slots + (k + 1) * (np.arange(len(labels)) % copies)
+    return slots.astype(np.int32) if copies * (k + 1) < 2**31 else slots
+
+
+def take_by_label(x: Any, labels: Any, copies: int) -> Any:
+    k = len(x)
+    if copies == 1:
+        return x.at[_slots(labels, k, 1)].get(mode="fill", fill_value=0)
+    padded = jnp.concatenate([x, jnp.zeros((1, *x.shape[1:]), x.dtype)])
+    tiled = jnp.tile(padded, (copies,) + (1,) * (x.ndim - 1))
+    return tiled.at[_slots(labels, k, copies)].get(mode="promise_in_bounds")
+
+
+def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
+    slots = _slots(labels, k, copies)
+    if copies == 1:
+        return jnp.zeros((k, *x.shape[1:]), x.dtype).at[slots].add(x, mode="drop")
+    sums = jnp.zeros((copies * (k + 1), *x.shape[1:]), x.dtype).at[slots].add(x)
+    return sums.reshape(copies, k + 1, *x.shape[1:]).sum(0)[:k]
+
+
+def _nan_if_invalid(slots: Any, k: int, dtype: Any) -> Any:
+    """A factor, not a choice between results, so that JAX's own gradient is NaN too."""
+    return jnp.where((slots == k).any(), jnp.nan, 0).astype(dtype)
+
+
+def _take_or_nan(x: Any, labels: Any, copies: int) -> Any:
+    slots = _slots(labels, len(x), 1)
+    spare = x.sum(0, keepdims=True) * _nan_if_invalid(slots, len(x), x.dtype)
+    return take_by_label(jnp.concatenate([x, spare]), slots, copies)
+
+
+def _add_or_nan(x: Any, labels: Any, k: int, copies: int) -> Any:
+    slots = _slots(labels, k, 1)
+    sums = add_by_label(x, slots, k + 1, copies)
+    return sums[:k] + sums[k] * _nan_if_invalid(slots, k, x.dtype)
+
+
+def _may_be_invalid(labels: Any, k: int) -> bool:
+    return not isinstance(labels, np.ndarray) or bool((_slots(labels, k, 1) == k).any())
+
+
+def _layers(labels: Any, weights: Any) -> list[tuple[Any, Any]]:
+    if labels.ndim == 1:
+        return [(labels, weights)]
+    return [
+        (labels[:, n], None if weights is None else weights[:, n]) for n in range(labels.shape[1])
+    ]
+
+
+def scaled(x: Any, weights: Any) -> Any:
+    return x if weights is None else x * _column(weights, x)
+
+
+@jax_funcify.register(WrapLabels)
+def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    def wrap_labels(labels: Any, size: Any) -> Any:
+        from_end = jnp.asarray(labels) < 0  # before the cast, which makes a huge uint64 negative
+        labels = jnp.asarray(labels).astype(jax.dtypes.canonicalize_dtype(np.int64))
+        if op.clamps and labels.size and scalar_value(node.inputs[1]) == 0:
+            raise IndexError(kernels.BAD_LABEL)  # there is nothing to clamp to
+        wrapped = jnp.where(from_end, labels + size, labels)
+        return jnp.clip(wrapped, 0, size - 1) if op.clamps else wrapped
+
+    return wrap_labels
+
+
+@jax_funcify.register(Gather)
+def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    def gather(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
+        k = _static_size(op, node, size)
+        check_length(x, op.axis, k)
+        if op.strict and k == 0 and len(labels):
+            raise IndexError(kernels.BAD_LABEL)
+
+        def apply(x: Any, copies: int) -> Any:
+            if op.strict and _may_be_invalid(labels, k):
+                return _take_or_nan(x, labels, copies)
+            if k == 0:
+                return jnp.zeros((len(labels), *x.shape[1:]), x.dtype)
+            first, *rest = (
+                scaled(take_by_label(x, i, copies), w) for i, w in _layers(labels, weights)
+            )
+            return sum(rest, first)
+
+        return accurately(apply, x, op.axis, len(labels), k)
+
+    return gather
+
+
+@jax_funcify.register(ScatterAdd)
+def _scatter_add(op: ScatterAdd, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    def scatter_add(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
+        k = _static_size(op, node, size)
+        check_length(x, op.axis, len(labels))
+
+        def apply(x: Any, copies: int) -> Any:
+            if op.strict and _may_be_invalid(labels, k):
+                return _add_or_nan(x, labels, k, copies)
+            first, *rest = (
+                add_by_label(scaled(x, w), i, k, copies) for i, w in _layers(labels, weights)
+            )
+            return sum(rest, first)
+
+        return accurately(apply, x, op.axis, len(labels), k)
+
+    return scatter_add

@@ -1,0 +1,175 @@
+"""The loops of gather and scatter-add, in the kernel language (docs/kernels.md).
+
+Each sees `x` as (outer, length, inner). With `inner` at 1 it runs a loop over vectors, and
+otherwise one that adds whole rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    Constants,
+    flat,
+    fold,
+    simd_range,
+    with_length,
+)
+
+MISMATCH = "Shape mismatch in a matrix product: the operand's length differs from the matrix's"
+BAD_LABEL = "An index or label is out of bounds for its axis"
+NEGATIVE_SIZE = "The number of categories is negative"
+
+# Neighbours often share a label. In separate copies, their additions need not wait for each other.
+LANES = 4
+
+
+class Given(Constants):
+    axis: int
+    inner: int  # 0 if not known at compile time
+    layers: int  # labels a row
+    weighted: bool
+    dtype: Any
+    accumulator: Any  # float32 sums are taken in float64
+
+
+def wrap_labels(labels: Array, size: Array) -> Array:
+    k = np.int64(size.item())
+    source = flat(labels)
+    out = np.empty(source.size, np.int64)
+    invalid = np.int64(0)
+    for i in simd_range(source.size):
+        label = np.int64(source[i])
+        wrapped = label + k if source[i] < 0 else label
+        invalid |= np.int64((wrapped < 0) | (wrapped >= k))
+        out[i] = wrapped
+    if invalid:
+        raise IndexError(BAD_LABEL)
+    return out.reshape(labels.shape)
+
+
+def _slot(label: Any, k: int) -> Any:
+    """The label, or `k` if it is out of range. Unsigned, so Numba tests no index for a sign."""
+    return min(np.uint64(np.int64(label)), np.uint64(k))
+
+
+def weighted(value: Any, weights: Any, entry: int) -> Any:
+    return value * weights[entry] if Given.weighted else value
+
+
+def narrowed(totals: Array) -> Array:
+    """Accumulated sums in the result's dtype."""
+    if Given.accumulator == Given.dtype:
+        return totals
+    else:
+        source = flat(totals)
+        out = np.empty(source.size, Given.dtype)
+        for i in simd_range(source.size):
+            out[i] = source[i]
+        return out.reshape(totals.shape)
+
+
+def _gather_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
+    k = x.shape[1]
+    padded = np.zeros(k + 1, Given.dtype)  # the zero at the end spares a branch a label
+    for o in range(x.shape[0]):
+        for j in simd_range(k):
+            padded[j] = x[o, j, 0]
+        row = flat(out[o])
+        for i in range(row.size):
+            first = i * Given.layers
+            total = Given.dtype(weighted(padded[_slot(labels[first], k)], weights, first))
+            for layer in range(1, Given.layers):
+                value = padded[_slot(labels[first + layer], k)]
+                total = Given.dtype(total + weighted(value, weights, first + layer))
+            row[i] = total
+
+
+def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
+    k = x.shape[1]
+    inner = Given.inner if Given.inner else x.shape[2]
+    for o in range(x.shape[0]):
+        for i in range(out.shape[1]):
+            first = i * Given.layers
+            j = _slot(labels[first], k)
+            if j < np.uint64(k):
+                for c in simd_range(inner):
+                    out[o, i, c] = weighted(x[o, j, c], weights, first)
+            else:
+                for c in simd_range(inner):
+                    out[o, i, c] = 0
+            for layer in range(1, Given.layers):
+                j = _slot(labels[first + layer], k)
+                if j < np.uint64(k):
+                    for c in simd_range(inner):
+                        out[o, i, c] += weighted(x[o, j, c], weights, first + layer)
+
+
+def gather(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
+    if x.shape[Given.axis] != size.item():
+        raise ValueError(MISMATCH)
+    source = fold(x, Given.axis)
+    n = labels.shape[0]
+    factors = flat(weights) if Given.weighted else None
+    out = np.empty((source.shape[0], n, source.shape[2]), Given.dtype)
+    if Given.inner == 1 and source.shape[1] <= n:
+        _gather_vectors(source, flat(labels), factors, out)
+    else:
+        _gather_rows(source, flat(labels), factors, out)
+    return out.reshape(with_length(x.shape, Given.axis, n))
+
+
+def _scatter_one(x: Array, labels: Array, weights: Any, i: int, totals: Array) -> None:
+    value = Given.accumulator(x[i])
+    for layer in range(Given.layers):
+        entry = i * Given.layers + layer
+        totals[_slot(labels[entry], totals.size - 1)] += weighted(value, weights, entry)
+
+
+def _scatter_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
+    n = x.shape[1]
+    k = out.shape[1]
+    lanes = np.empty((LANES, k + 1), Given.accumulator)  # the last slot takes invalid labels
+    for o in range(x.shape[0]):
+        for lane in range(LANES):
+            for j in simd_range(k + 1):
+                lanes[lane, j] = 0
+        row = flat(x[o])
+        for block in range(n // LANES):
+            for lane in range(LANES):
+                _scatter_one(row, labels, weights, block * LANES + lane, lanes[lane])
+        for i in range(n - n % LANES, n):
+            _scatter_one(row, labels, weights, i, lanes[0])
+        for lane in range(LANES):
+            for j in simd_range(k):
+                out[o, j, 0] += lanes[lane, j]
+
+
+def _scatter_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
+    k = out.shape[1]
+    inner = Given.inner if Given.inner else x.shape[2]
+    for o in range(x.shape[0]):
+        for i in range(x.shape[1]):
+            for layer in range(Given.layers):
+                entry = i * Given.layers + layer
+                j = _slot(labels[entry], k)
+                if j < np.uint64(k):
+                    for c in simd_range(inner):
+                        out[o, j, c] += weighted(Given.accumulator(x[o, i, c]), weights, entry)
+
+
+def scatter_add(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
+    k = np.int64(size.item())
+    if x.shape[Given.axis] != labels.shape[0]:
+        raise ValueError(MISMATCH)
+    if k < 0:
+        raise ValueError(NEGATIVE_SIZE)
+    source = fold(x, Given.axis)
+    factors = flat(weights) if Given.weighted else None
+    out = np.zeros((source.shape[0], k, source.shape[2]), Given.accumulator)
+    if Given.inner == 1 and LANES * k <= source.shape[1]:
+        _scatter_vectors(source, flat(labels), factors, out)
+    else:
+        _scatter_rows(source, flat(labels), factors, out)
+    return narrowed(out).reshape(with_length(x.shape, Given.axis, k))

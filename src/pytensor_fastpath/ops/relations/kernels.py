@@ -1,0 +1,287 @@
+"""The loops of the relation Ops, in the kernel language (docs/kernels.md).
+
+The keys are a and b. A second pair, c and d, must be equal too; with one pair they repeat it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    Constants,
+    flat,
+    fold,
+    inlined,
+    simd_range,
+    sort_in_place,
+    sum_range,
+    with_length,
+)
+from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
+
+MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
+
+# This many keys of the longer side, and their values, stay in the first-level cache.
+BLOCK = 512
+
+
+class Given(Constants):
+    comparison: str
+    two_keys: bool
+    counts: bool  # every value is 1, and there is no x
+    price: int  # of labelling a key, in comparisons
+    axis: int
+    inner: int  # 0 if not known at compile time
+    dtype: Any
+    accumulator: Any
+
+
+def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
+    if Given.two_keys:
+        return (a == b) & (c == d)
+    elif Given.comparison == "eq":
+        return a == b
+    elif Given.comparison in ("ge", "le"):
+        return a >= b if Given.comparison == "ge" else a <= b
+    else:
+        return a > b if Given.comparison == "gt" else a < b
+
+
+def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
+    return np.float64(n) * m * vectors <= np.float64(Given.price) * (n + m)
+
+
+@inlined
+def _value(x: Any, place: Any) -> Any:
+    return Given.accumulator(1) if Given.counts else Given.accumulator(x[place])
+
+
+@inlined
+def _add_columns(
+    x: Any, a: Array, b: Array, c: Array, d: Array, first: int, j: int, width: int, totals: Array
+) -> None:
+    """`width` is a literal, so the columns are unrolled and share a load and a store."""
+    for i in simd_range(min(BLOCK, a.size - first)):
+        row = np.uint64(first + i)
+        total = totals[i]
+        for step in range(width):
+            column = np.uint64(j + step)
+            value = _value(x, column)
+            total += value if holds(a[row], b[column], c[row], d[column]) else Given.accumulator(0)
+        totals[i] = total
+
+
+def _compare_along_rows(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    totals = np.empty(min(BLOCK, a.size), Given.accumulator)
+    blocked = b.size - b.size % 4
+    for first in range(0, a.size, BLOCK):
+        count = min(BLOCK, a.size - first)
+        for i in simd_range(count):
+            totals[i] = 0
+        for j in range(0, blocked, 4):
+            _add_columns(x, a, b, c, d, first, j, 4, totals)
+        for j in range(blocked, b.size):
+            _add_columns(x, a, b, c, d, first, j, 1, totals)
+        for i in simd_range(count):
+            out[np.uint64(first + i)] = totals[i]
+
+
+def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    totals = np.zeros(a.size, Given.accumulator)
+    for first in range(0, b.size, 2 * BLOCK):
+        count = min(2 * BLOCK, b.size - first)
+        for i in range(a.size):
+            key = a[i]
+            second = c[i]
+            total = Given.accumulator(0)
+            for step in sum_range(count):
+                j = np.uint64(first + step)
+                value = _value(x, j)
+                total += value if holds(key, b[j], second, d[j]) else Given.accumulator(0)
+            totals[i] += total
+    for i in range(a.size):
+        out[i] = totals[i]
+
+
+def _rank(ordered: Array, key: Any, counts_ties: bool) -> int:
+    """How many of the ordered keys are less than `key`. The search takes no branch."""
+    low = np.uint64(0)
+    size = np.uint64(ordered.size)
+    while size > np.uint64(0):
+        half = size >> np.uint64(1)
+        middle = ordered[low + half]
+        passed = (middle < key) | (counts_ties & (middle == key))
+        low += (size - half) * np.uint64(passed)
+        size = half
+    return np.int64(low)  # type: ignore[return-value]
+
+
+def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: Array) -> None:
+    for n in range(keys.size):
+        out[n] = _rank(ordered, keys[n], counts_ties) - shift if keys[n] == keys[n] else -1
+
+
+def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
+    """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
+    strict = True if Given.comparison in ("gt", "lt") else False  # noqa: SIM210 (a constant)
+    sorts_lesser = lesser.size <= greater.size
+    shorter = lesser if sorts_lesser else greater
+    numbers = np.empty(shorter.size, shorter.dtype)
+    count = np.int64(0)
+    for n in range(shorter.size):
+        numbers[count] = shorter[n]
+        count += np.int64(shorter[n] == shorter[n])
+    ordered = numbers[0:count]
+    sort_in_place(ordered)
+    _rank_all(greater, ordered, sorts_lesser and not strict, np.int64(sorts_lesser), above)
+    _rank_all(lesser, ordered, strict and not sorts_lesser, np.int64(0), below)
+
+
+def _label_in_order(a: Array, b: Array, rows: Array, columns: Array) -> None:
+    if Given.comparison in ("ge", "gt"):
+        _label_by_order(a, b, rows, columns)
+    else:
+        _label_by_order(b, a, columns, rows)
+
+
+def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) -> None:
+    if Given.two_keys:
+        left = np.empty(a.size, np.int64)
+        right = np.empty(b.size, np.int64)
+        number_combinations(a, b, c, d, left, right)
+        label_matches(left, right, rows, columns)
+    elif Given.comparison == "eq":
+        label_matches(a, b, rows, columns)
+    else:
+        _label_in_order(a, b, rows, columns)
+
+
+def _sum_by_level(x: Any, rows: Array, columns: Array, width: int, out: Array) -> None:
+    """For flat arrays whose rows have `width` entries. The first total is that of the level -1."""
+    inner = Given.inner if Given.inner else width
+    size = (min(rows.size, columns.size) + 2) * inner
+    totals = np.zeros(size, Given.accumulator)
+    for j in range(columns.size):
+        for c in simd_range(inner):
+            totals[np.uint64((columns[j] + 1) * inner + c)] += _value(x, np.uint64(j * inner + c))
+    for c in range(inner):
+        totals[c] = 0
+    if Given.comparison in ("ge", "gt"):
+        for n in range(inner, size):
+            totals[n] += totals[np.uint64(n - inner)]
+    elif Given.comparison != "eq":
+        for n in range(size - inner - 1, inner - 1, -1):
+            totals[n] += totals[np.uint64(n + inner)]
+    for i in range(rows.size):
+        for c in simd_range(inner):
+            out[np.uint64(i * inner + c)] = totals[np.uint64((rows[i] + 1) * inner + c)]
+
+
+def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
+    if c.size != a.size or d.size != b.size:
+        raise ValueError(MISMATCH)
+    by_pairs = out.shape[2] == 1 and is_cheaper_by_pairs(a.size, b.size, out.shape[0])
+    rows = np.empty(0 if by_pairs else a.size, np.int64)
+    columns = np.empty(0 if by_pairs else b.size, np.int64)
+    if not by_pairs:
+        _label(a, b, c, d, rows, columns)
+    for o in range(out.shape[0]):
+        values = None if Given.counts else flat(x[o])
+        if not by_pairs:
+            _sum_by_level(values, rows, columns, out.shape[2], flat(out[o]))
+        elif a.size >= b.size:
+            _compare_along_rows(values, a, b, c, d, flat(out[o]))
+        else:
+            _compare_along_columns(values, a, b, c, d, flat(out[o]))
+
+
+def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
+    if x.shape[Given.axis] != b.size:
+        raise ValueError(MISMATCH)
+    source = fold(x, Given.axis)
+    out = np.empty((source.shape[0], a.size, source.shape[2]), Given.dtype)
+    rows = flat(a)
+    columns = flat(b)
+    if Given.two_keys:
+        _multiply(source, rows, columns, flat(c), flat(d), out)
+    else:
+        _multiply(source, rows, columns, rows, columns, out)
+    return out.reshape(with_length(x.shape, Given.axis, a.size))
+
+
+def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
+    out = np.empty((1, a.size, 1), Given.dtype)
+    rows = flat(a)
+    columns = flat(b)
+    if Given.two_keys:
+        _multiply(None, rows, columns, flat(c), flat(d), out)
+    else:
+        _multiply(None, rows, columns, rows, columns, out)
+    return out.reshape(a.size)
+
+
+def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
+    """`order`, stably sorted by labels from -1 up to `size`."""
+    ends = np.zeros(size + 3, np.int64)
+    for j in range(labels.size):
+        ends[np.uint64(labels[j] + 2)] += 1
+    for label in range(size + 2):
+        ends[label + 1] += ends[label]
+    for place in range(order.size):
+        slot = np.uint64(labels[np.uint64(order[place])] + 1)
+        out[np.uint64(ends[slot])] = order[place]
+        ends[slot] += 1
+
+
+def _ascending(levels: Array, strata: Array, size: int) -> None:
+    """Levels such that a row takes the columns up to its own. A key without one has no stratum."""
+    for n in range(levels.size):
+        strata[n] = -1 if levels[n] < 0 else strata[n]
+        if Given.comparison in ("le", "lt"):
+            levels[n] = size - levels[n]
+        levels[n] = 0 if strata[n] < 0 else levels[n]
+
+
+def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: Array) -> Array:
+    size = min(a.size, b.size)
+    rows = np.zeros(a.size, np.int64)
+    columns = np.zeros(b.size, np.int64)
+    row_strata = np.zeros(a.size, np.int64)
+    strata = np.zeros(b.size, np.int64)
+    if Given.comparison == "eq":
+        _label(a, b, c, d, row_strata, strata)
+    else:
+        if Given.two_keys:
+            label_matches(c, d, row_strata, strata)
+        _label_in_order(a, b, rows, columns)
+    _ascending(rows, row_strata, size)
+    _ascending(columns, strata, size)
+    codes = np.empty(b.size, np.int64)
+    for j in range(b.size):
+        sources[j] = j
+    _sort_by(columns, size, sources, codes)
+    _sort_by(strata, size, codes, sources)
+    for place in range(b.size):
+        source = np.uint64(sources[place])
+        codes[place] = strata[source] * (size + 1) + columns[source]
+        continues[place] = place > 0 and strata[np.uint64(sources[place - 1])] == strata[source]
+    for i in range(a.size):
+        first = row_strata[i] * (size + 1)
+        last = _rank(codes, first + rows[i], True) - 1
+        rows[i] = last if first >= 0 and last >= 0 and codes[np.uint64(last)] >= first else -1
+    return rows
+
+
+def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
+    rows = flat(a)
+    columns = flat(b)
+    sources = np.empty(b.size, np.int64)
+    continues = np.empty(b.size, np.bool_)
+    if Given.two_keys:
+        if c.size != a.size or d.size != b.size:
+            raise ValueError(MISMATCH)
+        targets = _chains(rows, columns, flat(c), flat(d), sources, continues)
+    else:
+        targets = _chains(rows, columns, rows, columns, sources, continues)
+    return sources, continues, targets

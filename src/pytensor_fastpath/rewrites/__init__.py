@@ -1,0 +1,1 @@
+"""A package for each family of rules, and the two that they all build on."""

@@ -1,0 +1,46 @@
+"""Keeps a sum from overflowing when the factor that shrinks its terms is applied after it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+
+from pytensor_fastpath.graphs.patterns import scalar_value, unshuffled
+from pytensor_fastpath.rewrites.framework.factors import Factors
+
+# So many of the largest floats can be added up. More would push more small ones to underflow.
+_HEADROOM = {"float64": 2.0**32, "float32": 2.0**24}
+
+
+def may_shrink(factors: Factors) -> bool:
+    def sizes(x: Variable) -> np.ndarray:
+        source, _ = unshuffled(x)
+        known = source.data if isinstance(source, Constant) else scalar_value(x)
+        return np.abs(np.asarray(np.nan if known is None else known, "float64"))
+
+    grows = [sizes(x) >= 1 for x in factors.above] + [sizes(x) <= 1 for x in factors.below]
+    return not all(each.all() for each in grows)
+
+
+def _is_near_overflow(x: Variable, down: np.ndarray) -> Variable:
+    limit = np.finfo(x.dtype).max * down
+    if not any(isinstance(y, pt.TensorConstant) and y.data.size > 1 for y in ancestors([x])):
+        return (abs(x) > limit).any()
+    # Rows of data collapse only while all is a polynomial in them. The lower limit still shows
+    # the rounding errors of large terms that cancel.
+    return ~(abs(x.sum()) < limit * down)
+
+
+def with_headroom(
+    linear: Callable[[Variable], Variable], x: Variable, is_needed: bool = True
+) -> Variable:
+    """`linear(x)`. If `x` is near overflow, it is scaled down by a power of two on the way."""
+    if not is_needed or x.dtype not in _HEADROOM:
+        return linear(x)
+    down = np.asarray(1 / _HEADROOM[x.dtype], x.dtype)
+    is_large = _is_near_overflow(x, down)
+    # Stock would regroup plain products, and move this factor back out of a sum.
+    result = linear(pt.switch(is_large, x * down, x))
+    return result / pt.switch(is_large, down, np.ones_like(down))

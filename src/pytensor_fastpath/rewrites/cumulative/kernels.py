@@ -1,0 +1,162 @@
+"""Running sums, recurrences and convolutions, in the kernel language (docs/kernels.md)."""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    Constants,
+    check_signals,
+    flat,
+    fold,
+    simd_range,
+    sum_range,
+    with_length,
+)
+from pytensor_fastpath.ops.labels.kernels import narrowed
+from pytensor_fastpath.ops.running_sum_kernels import position
+
+MISMATCH = "Shape mismatch in the gradient of a cumulative product"
+UNEQUAL_STEPS = "Shape mismatch in a recurrence: there must be one decay for each step"
+
+
+class Given(Constants):
+    axis: int
+    ndim: int
+    inner: int  # the product of the later axes; 0 if not known at compile time
+    reverse: bool
+    first: int  # the lag of a convolution's first weight
+    length: int  # of its result
+    dtype: Any
+    accumulator: Any
+
+
+def _mend_first_zero(x: Array, products: Array, g: Array, out: Array, c: int) -> None:
+    """A column's first zero gets the gradient of the products without it; later ones get none."""
+    n = x.shape[0]
+    seen = False
+    for i in range(n):
+        if x[i, c] != 0:
+            continue
+        total = np.float64(0)
+        if not seen:
+            product = np.float64(products[i - 1, c]) if i else 1.0
+            total = product * g[i, c]
+            for j in range(i + 1, n):
+                product *= x[j, c]
+                total += product * g[j, c]
+        seen = True
+        out[i, c] = total
+
+
+def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
+    for d in range(Given.ndim):
+        if g.shape[d] != x.shape[d] or products.shape[d] != x.shape[d]:
+            raise ValueError(MISMATCH)
+    factors = fold(x, Given.axis)
+    values = fold(products, Given.axis)
+    weights = fold(g, Given.axis)
+    n = factors.shape[1]
+    inner = Given.inner if Given.inner else factors.shape[2]
+    out = np.empty(factors.shape, Given.dtype)
+    totals = np.empty(inner, np.float64)
+    for o in range(factors.shape[0]):
+        zeros = np.int64(0)
+        for c in range(inner):
+            totals[c] = 0
+        for step in range(n):
+            i = np.uint64(n - 1 - step)
+            for c in simd_range(inner):
+                totals[c] += np.float64(values[o, i, c]) * weights[o, i, c]
+                out[o, i, c] = totals[c] / factors[o, i, c]
+                zeros += np.int64(factors[o, i, c] == 0)
+        for c in range(inner if zeros else 0):
+            _mend_first_zero(factors[o], values[o], weights[o], out[o], c)
+    return out.reshape(x.shape)
+
+
+def _decayed(total: Any, decay: Any) -> Any:
+    """A decay of zero forgets even an infinity."""
+    return total * Given.accumulator(decay) if decay != 0 else Given.accumulator(0)
+
+
+def recurrence(x: Array, decays: Array) -> Array:
+    n = x.shape[Given.axis]
+    if decays.size != n:
+        raise ValueError(UNEQUAL_STEPS)
+    source = fold(x, Given.axis)
+    inner = Given.inner if Given.inner else source.shape[2]
+    out = np.empty(source.shape, Given.dtype)
+    totals = np.empty(inner, Given.accumulator)
+    for o in range(source.shape[0] if n else 0):
+        total = Given.accumulator(0)
+        for step in range(n):
+            i = position(step, n)
+            link = position(max(step - 1, 0), n) if Given.reverse else i
+            decay = Given.accumulator(decays[link]) if step else Given.accumulator(0)
+            if Given.inner == 1:
+                total = _decayed(total, decay) + source[o, i, 0]
+                out[o, i, 0] = total
+            else:
+                for c in simd_range(inner):
+                    totals[c] = _decayed(totals[c], decay) + source[o, i, c]
+                    out[o, i, c] = totals[c]
+    return out.reshape(x.shape)
+
+
+def running_max(x: Array, continues: Array) -> Array:
+    if continues.size != x.size:
+        raise ValueError(UNEQUAL_STEPS)
+    out = np.empty(x.size, x.dtype)
+    largest = np.float64(x[0]) if x.size else np.float64(0)
+    for i in range(x.size):
+        is_kept = continues[i] and (largest >= x[i] or largest != largest)
+        largest = largest if is_kept else np.float64(x[i])
+        out[i] = largest
+    return out
+
+
+def _by_weight(x: Array, weights: Array, first: Any, inner: int, totals: Array) -> None:
+    """Adds a shifted copy of x for each weight."""
+    for tap in range(weights.size):
+        shift = (first + tap) * inner
+        start = max(shift, 0)
+        stop = min(x.size + shift, totals.size)
+        if start < stop:
+            weight = np.float64(weights[tap])
+            source = x[start - shift : stop - shift]
+            target = totals[start:stop]
+            for i in simd_range(stop - start):
+                target[i] += weight * source[i]
+
+
+def _by_row(x: Array, flipped: Array, first: Any, totals: Array) -> None:
+    """A dot product for each row."""
+    for i in range(totals.size):
+        shift = i - first - flipped.size + 1
+        start = max(shift, 0)
+        stop = min(flipped.size + shift, x.size)
+        if start < stop:
+            source = x[start:stop]
+            weights = flipped[start - shift : stop - shift]
+            total = np.float64(0)
+            for j in sum_range(stop - start):
+                total += np.float64(weights[j]) * source[j]
+            totals[i] = total
+
+
+def convolution(x: Array, weights: Array) -> Array:
+    source = fold(x, Given.axis)
+    n = np.int64(Given.length)
+    lag = np.int64(Given.first)
+    taps = flat(weights)
+    flipped = flat(taps[::-1])
+    out = np.zeros((source.shape[0], n, source.shape[2]), np.float64)
+    for o in range(source.shape[0]):
+        check_signals()
+        if source.shape[2] == 1 and taps.size > n:
+            _by_row(flat(source[o]), flipped, lag, flat(out[o]))
+        else:
+            _by_weight(flat(source[o]), taps, lag, source.shape[2], flat(out[o]))
+    return narrowed(out).reshape(with_length(x.shape, Given.axis, n))

@@ -1,0 +1,189 @@
+"""Computes once what depends on fixed data alone, and hands the results on as constants."""
+
+import logging
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.type import DenseTensorType
+
+from pytensor_fastpath.graphs.patterns import op_of, rebound, scalar_value, varying_axes
+from pytensor_fastpath.graphs.stabilising import late_stabilisations
+from pytensor_fastpath.rewrites.data import costs, packing
+from pytensor_fastpath.rewrites.data.ops import FixedData
+from pytensor_fastpath.rewrites.framework import remarks
+from pytensor_fastpath.rewrites.framework.origins import nearest_names
+from pytensor_fastpath.rewrites.framework.remarks import Fired
+
+_log = logging.getLogger("pymc.fastpath")
+
+# A fused loop computes these faster than it reads their results from memory.
+_CHEAP = (
+    *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Maximum, ps.Minimum),
+    *(ps.LogicalComparison, ps.BinaryBitOp, ps.UnaryBitOp, ps.Switch, ps.Cast, ps.Second),
+)
+
+
+class _Derived(NamedTuple):
+    """What is known of a variable that depends on the data alone."""
+
+    source_size: int  # of the largest array that it is made from
+    is_cheap: bool  # it is as small as that, or else a cheap formula of such arrays
+
+
+def _size(x: Variable) -> int:
+    shape = getattr(x.type, "shape", ())
+    if None not in shape:
+        return prod(shape)
+    # One unknown length, as from `unique`, is checked when it is known.
+    return costs.NEVER_KEPT if len(varying_axes(x)) > 1 else 0
+
+
+def _expands(x: Variable, derived: _Derived) -> bool:
+    return _size(x) >= costs.ALWAYS_KEPT and _size(x) > 2 * derived.source_size
+
+
+def _is_cheap(node: Apply) -> bool:
+    scalar_op = getattr(node.op, "scalar_op", None) if isinstance(node.op, Elemwise) else None
+    is_square = isinstance(scalar_op, ps.Pow) and scalar_value(node.inputs[1]) == 2
+    return is_square or isinstance(scalar_op, _CHEAP) or isinstance(node.op, DimShuffle | Alloc)
+
+
+def _derived_from_data(fgraph: FunctionGraph) -> dict[Variable, _Derived]:
+    found: dict[Variable, _Derived] = {}
+    literal: set[Variable] = set()  # constants, and those that stock has chosen not to fold
+    for node in fgraph.toposort():
+        if isinstance(node.op, FixedData):
+            found[node.outputs[0]] = _Derived(node.op.value.size, True)
+            continue
+        others = [x for x in node.inputs if x not in found]
+        if not all(x in literal or isinstance(x, Constant) for x in others):
+            continue
+        is_known = type(node.op).__module__.startswith("pytensor")
+        if not (is_known or node.op.do_constant_folding(fgraph, node)):
+            continue  # a user's Op that asks to run every time
+        if len(others) == len(node.inputs):
+            literal.update(node.outputs)
+            continue
+        given = {x: found[x] for x in node.inputs if x in found}
+        sizes = [d.source_size for d in given.values()]
+        sizes += [x.data.size for x in others if isinstance(x, pt.TensorConstant)]
+        is_cheap = _is_cheap(node) and all(
+            d.is_cheap or not _expands(x, d) for x, d in given.items()
+        )
+        found.update(dict.fromkeys(node.outputs, _Derived(max(sizes), is_cheap)))
+    return found
+
+
+def _worth_keeping(x: Variable, derived: _Derived, readers: list[Apply]) -> bool:
+    if not isinstance(x.type, DenseTensorType):
+        return False
+    if not _expands(x, derived):
+        return True
+    is_streamed = all(isinstance(node.op, Elemwise | DimShuffle | CAReduce) for node in readers)
+    return _size(x) < costs.NEVER_KEPT and not (derived.is_cheap and is_streamed)
+
+
+def _frontier(
+    fgraph: FunctionGraph, derived: dict[Variable, _Derived]
+) -> dict[Variable, list[Apply]]:
+    """The arrays to keep, and the nodes that will still read each on every call."""
+    kept: dict[Variable, list[Apply]] = {}
+    hoisted: set[Apply] = set()
+    for node in reversed(fgraph.toposort()):
+        if node.outputs[0] not in derived:
+            continue
+        readers = {x: [c for c, _ in fgraph.clients[x] if c not in hoisted] for x in node.outputs}
+        needed = {x: nodes for x, nodes in readers.items() if nodes}
+        if all(_worth_keeping(x, derived[x], nodes) for x, nodes in needed.items()):
+            hoisted.add(node)
+            kept |= needed
+    return kept
+
+
+def _evaluated(variables: list[Variable]) -> list[Any]:
+    """In Python, which compiles nothing, but with all rewrites: they keep it stable and lean."""
+    data = [x for x in ancestors(variables) if isinstance(op_of(x), FixedData)]
+    todo = [x for x in variables if x not in data]
+    values = {x: x.owner.op.value for x in data}
+    if todo:
+        inputs = [x.type() for x in data]
+        outputs = rebound(todo, dict(zip(data, inputs, strict=True)))
+        with pytensor.config.change_flags(cxx=""), remarks.unheard(), np.errstate(all="ignore"):
+            function = pytensor.function(
+                [pytensor.In(x, borrow=True, mutable=False) for x in inputs],
+                [pytensor.Out(x, borrow=True) for x in outputs],
+                mode=Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt"),
+                on_unused_input="ignore",
+            )
+            values |= zip(todo, function(*values.values()), strict=True)
+    return [np.asarray(values[x], x.dtype) for x in variables]
+
+
+def _stabilise(fgraph: FunctionGraph) -> dict[Variable, _Derived]:
+    """`exp(data) * exp(x)` must become one `exp` before its first factor is computed."""
+    while True:
+        derived = _derived_from_data(fgraph)
+        readers = {c for x in derived for c, _ in fgraph.clients[x]}
+        nodes = (node for node in reversed(fgraph.toposort()) if node in readers)
+        if not (stable := late_stabilisations(fgraph, (node.outputs[0] for node in nodes))):
+            return derived
+        fgraph.replace_all(list(stable.items()), reason="fastpath_hoist_data")
+
+
+class Hoist(GraphRewriter):
+    """Runs on the stabilised graph, before the rules that look at constants."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        sources = [node for node in fgraph.apply_nodes if isinstance(node.op, FixedData)]
+        if not sources:
+            return
+        derived, pool = _stabilise(fgraph), sources[0].inputs[0]
+        packing.remember_literals(fgraph)
+        kept = _frontier(fgraph, derived)
+        try:
+            values = dict(zip(kept, _evaluated(list(kept)), strict=True))
+        except Exception as error:  # the graph raises that itself, if and when it reaches the node
+            _log.info("Nothing is computed ahead from the data, as that raises %r", error)
+            return
+        # Only now are the sizes known that depend on values, as that of `repeat(x, counts)`.
+        for x in list(kept):
+            if values[x].size >= max(costs.NEVER_KEPT, 2 * derived[x].source_size + 1):
+                del kept[x], values[x]
+        computed = [x for x in kept if not op_of(x).view_map]
+        if computed and fgraph in remarks.BY_GRAPH:
+            remarks.BY_GRAPH[fgraph].remarks.append(_remark(computed, values))
+        names = [next(iter(nearest_names([x])), None) for x in kept]
+        for (x, readers), value, name in zip(kept.items(), values.values(), names, strict=True):
+            hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)(pool)
+            shown = pt.TensorConstant(hidden.type, value, name=name)
+            for reader, place in list(fgraph.clients.get(x, ())):
+                if reader in readers:
+                    new = shown if _may_see(reader, value, derived) else hidden
+                    fgraph.change_node_input(reader, place, new, reason="fastpath_hoist_data")
+
+
+def _may_see(reader: Apply, value: Any, derived: dict[Variable, _Derived]) -> bool:
+    """Stock would inline a scalar or a scan's constant, and fold what is meant to be streamed."""
+    folds = bool(reader.outputs) and reader.outputs[0] in derived
+    return value.size > 1 and not folds and not isinstance(reader.op, HasInnerGraph)
+
+
+def _remark(computed: list[Variable], values: dict[Variable, Any]) -> remarks.Remark:
+    largest = sorted(computed, key=lambda x: -values[x].nbytes)
+    what = f"{len(computed)} results depend" if len(computed) > 1 else "a result depends"
+    message = f"{what} on the data alone, and will be computed once for the run"
+    stored = sum(values[x].nbytes for x in computed)
+    outcome = Fired([], message, largest[:2], stored, stored)
+    return remarks.make_remark("data", "hoist_data", outcome, largest[0])

@@ -1,0 +1,72 @@
+"""Where a variable comes from, in the user's terms: a line of code, and the model's names."""
+
+import re
+import sysconfig
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import accumulate, islice
+from pathlib import Path
+
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import walk
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import op_of, scalar_value
+
+_LIBRARIES = (
+    str(Path(__file__).parents[2]),
+    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
+)
+_MOST_NAMES, _MOST_VISITS = 3, 300
+_JOINED = "joined_inputs"  # PyMC's name for all parameters in one vector
+_TRANSFORM = re.compile(r"_(log_exp_m1|[^_]+)__$")
+
+_sizes: ContextVar[Mapping[str, int]] = ContextVar("fastpath_parameter_sizes")
+
+
+@contextmanager
+def joined_from(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Say which parameters the joined vector holds, in order, for the graphs inside the block."""
+    token = _sizes.set(sizes)
+    try:
+        yield
+    finally:
+        _sizes.reset(token)
+
+
+def _name(x: Variable) -> str | None:
+    if isinstance(op_of(x), Subtensor) and x.owner.inputs[0].name == _JOINED:
+        sizes, [index] = _sizes.get({}), compat.indices_of(x.owner)
+        start = scalar_value(index.start if isinstance(index, slice) else index) or 0
+        place = bisect_right(list(accumulate(sizes.values())), start)
+        return next(islice(sizes, place, None), None)
+    if x.owner is None:
+        alone = list(_sizes.get({}))  # a slice that takes all is dropped
+        return x.name if x.name != _JOINED else alone[0] if len(alone) == 1 else None
+    return getattr(x.owner.op, "data_name", None)
+
+
+def nearest_names(variables: Iterable[Variable]) -> tuple[str, ...]:
+    """The first few named inputs, parameters and data whose values these are computed from."""
+
+    def operands(x: Variable) -> list[Variable]:
+        ends = x.owner is None or isinstance(x.owner.op, Shape | Shape_i) or _name(x)
+        return [] if ends else x.owner.inputs
+
+    names = filter(None, map(_name, islice(walk(variables, operands), _MOST_VISITS)))
+    plain = dict.fromkeys(_TRANSFORM.sub("", name.removesuffix(".T")) for name in names)
+    return tuple(plain)[:_MOST_NAMES]
+
+
+def user_line(variables: Iterable[Variable]) -> str | None:
+    """Where the first of the variables with a trace into the user's code was made."""
+    for variable in variables:
+        for trace in getattr(variable.tag, "trace", ()):
+            # PyTensor leaves its own frames out, so the last one is its caller.
+            if trace and not trace[-1][0].startswith(_LIBRARIES):
+                return f"{trace[-1][0]}:{trace[-1][1]}"
+    return None

@@ -1,0 +1,115 @@
+"""What a rule is, and what it knows about the compile that it runs in."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+
+from pytensor_fastpath.graphs.patterns import folds
+from pytensor_fastpath.graphs.walks import Walk, walked
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
+
+T = TypeVar("T")
+
+
+class Backend(enum.Enum):
+    PYTHON = "python"
+    C = "c"
+    NUMBA = "numba"
+    JAX = "jax"
+
+
+class Stage(enum.IntEnum):
+    """When a rule runs, in order. `activation` gives each stage its place."""
+
+    MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
+    BEFORE_SCANS = enum.auto()  # before stock rewrites any scan
+    BEFORE_FOLDING = enum.auto()  # before constants are folded
+    CANONICAL = enum.auto()  # on the canonical, stabilised graph
+    BEFORE_BLAS = enum.auto()  # on what those rules leave
+    BEFORE_FUSION = enum.auto()  # on the specialised graph, before stock fuses elementwise Ops
+    FUSION = enum.auto()  # on what those rules leave
+    AFTER_INPLACE = enum.auto()  # after the in-place rewrites
+
+
+# Before `eye(k)` and its like are folded, and again for what canonicalize brings to light.
+AROUND_FOLDING = (Stage.MODEL, Stage.BEFORE_FOLDING, Stage.CANONICAL)
+
+
+@dataclass(eq=False)
+class Context:
+    fgraph: FunctionGraph
+    stage: Stage
+    backend: Backend | None
+    version: int = 0  # how often the pass has changed the graph
+    runs: Callable[[str], bool] = lambda name: True  # whether the mode has the rule of that name
+    _states: dict[type, Any] = field(default_factory=dict)
+    _walks: dict[Callable[..., Any], dict[Any, Any]] = field(default_factory=dict)
+    _analyses: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict)
+
+    def state(self, kind: type[T]) -> T:
+        """The one instance of `kind` that the rules of this pass share."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return self._states[kind]
+
+    def clients(self, variable: Variable) -> list[Apply]:
+        return [client for client, _ in self.fgraph.clients[variable]]
+
+    def walked(self, function: Callable[..., Walk[T]], *arguments: Any) -> T:
+        """A walk of a variable's ancestors, which shares its steps with the others of this pass.
+
+        A replacement keeps a variable's value, so what was found about that value stays true.
+        """
+        return walked(function, *arguments, known=self._walks.setdefault(function, {}))
+
+    def will_fold(self, x: Variable) -> bool:
+        return self.walked(folds, x)
+
+    def analysed(self, analyse: Callable[..., T], values: Any, *options: Any) -> T:
+        """`analyse(values, *options)`, once a pass: a gradient's matrix is the same memory."""
+        key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, options)
+        if key not in self._analyses:
+            # Holding on to the values keeps their address from being reused.
+            self._analyses[key] = values, analyse(values, *options)
+        return self._analyses[key][1]
+
+
+Transform = Callable[[Apply, Context], Outcome]
+# With each outcome, the variable that a remark points to.
+GraphTransform = Callable[[Context], Iterator[tuple[Variable, Fired | Declined]]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    family: str
+    name: str
+    tracks: tuple[type, ...]
+    stages: tuple[Stage, ...]
+    transform: Transform
+
+
+@dataclass(frozen=True)
+class GraphRule:
+    """A rule for the whole graph. Each outcome that it yields is applied before it goes on."""
+
+    family: str
+    name: str
+    stages: tuple[Stage, ...]
+    transform: GraphTransform
+
+
+def rule(
+    family: str, tracks: Sequence[type], stages: Sequence[Stage]
+) -> Callable[[Transform], Rule]:
+    """Make a rule that sees the nodes whose Op is of a type in `tracks`."""
+    return lambda transform: Rule(
+        family, transform.__name__, tuple(tracks), tuple(stages), transform
+    )
+
+
+def graph_rule(family: str, stage: Stage) -> Callable[[GraphTransform], GraphRule]:
+    return lambda transform: GraphRule(family, transform.__name__, (stage,), transform)

@@ -1,0 +1,51 @@
+"""The values that are known as a graph is compiled: constants, fixed data, and what they give."""
+
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+
+from pytensor_fastpath.graphs.patterns import is_ours, op_of, rebound
+from pytensor_fastpath.graphs.walks import Walk
+from pytensor_fastpath.rewrites.framework import remarks
+
+
+def _is_fixed_data(x: Variable) -> bool:
+    return is_ours(op := op_of(x)) and isinstance(getattr(op, "value", None), np.ndarray)
+
+
+def is_known(x: Variable) -> Walk[bool]:
+    """Unlike `folds`, this sees through the Ops that keep stock from folding."""
+    if x.owner is None or _is_fixed_data(x):
+        return x.owner is not None or isinstance(x, Constant)
+    if not type(x.owner.op).__module__.startswith("pytensor"):
+        return False  # a user's Op may have to run every time
+    for operand in x.owner.inputs:
+        if not (yield (operand,)):
+            return False
+    return True
+
+
+def is_data(x: Variable) -> Walk[bool]:
+    """Whether it depends on constants and shared variables alone, and so on no parameter."""
+    if x.owner is None:
+        return isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType)
+    for operand in x.owner.inputs:
+        if not (yield (operand,)):
+            return False
+    return True
+
+
+def value_of(x: Variable) -> Any:
+    """Of a variable that `is_known`, computed in Python."""
+    if isinstance(x, Constant):
+        return x.data
+    data = {y: pt.constant(y.owner.op.value) for y in ancestors([x]) if _is_fixed_data(y)}
+    with pytensor.config.change_flags(cxx=""), remarks.unheard(), np.errstate(all="ignore"):
+        return pytensor.function([], rebound([x], data), mode=Mode("py", None))()[0]

@@ -1,0 +1,72 @@
+"""Lets a bad index pass where it cannot change a result, also from one kernel to a later one.
+
+Stock's Numba code does not check an array of indices, and programs rely on that: Metropolis
+proposes a label whose prior is -inf, or a mask hides a padding label. Stock's C code always raises.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+
+from pytensor_fastpath.compiler.ir.program import Leniency
+from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
+
+# For each variable, the results of kernels through which a bad index may reach it.
+Origins = Mapping[Variable, list[Variable]]
+
+
+def _reached(node: Apply, origins: Origins) -> list[Variable]:
+    reached: list[bool] = []
+    for name, args, _, _, option in node.op.program:
+        is_suspect = name == "input" and node.inputs[option] in origins
+        reached.append(is_suspect or name == "checked" or any(reached[n] for n in args))
+    return [x for x, n in zip(node.outputs, node.op.results, strict=True) if reached[n]]
+
+
+def _origins(fgraph: FunctionGraph) -> Origins:
+    found: dict[Variable, list[Variable]] = {}
+    for node in fgraph.toposort():
+        if isinstance(node.op, FusedLoops):
+            found |= {x: [x] for x in _reached(node, found)}
+        elif sources := list(dict.fromkeys(chain(*(found.get(x, ()) for x in node.inputs)))):
+            found |= dict.fromkeys(node.outputs, sources)
+    return found
+
+
+def _has_bad_constant(node: Apply) -> bool:
+    """A constant index is checked only if it is out of range."""
+    constant: list[bool] = []
+    for name, args, _, _, option in node.op.program:
+        if name == "checked" and constant[args[0]]:
+            return True
+        is_copy = name in ("widen", "transpose") and constant[args[0]]
+        is_given = name == "input" and isinstance(node.inputs[option], Constant)
+        constant.append(is_copy or is_given or name in ("constant", "ramp"))
+    return False
+
+
+def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
+    """The replacements of each kernel's outputs. Make those before asking for the next."""
+    kernels = [node for node in fgraph.toposort() if isinstance(node.op, FusedLoops)]
+    if any(node.op.leniency for node in kernels):
+        return  # the graph was rewritten before
+    origins = _origins(fgraph)
+    # A result that leaves the graph without meeting another kernel must be judged by its own.
+    final = {source for x in fgraph.outputs for source in origins.get(x, ())}
+    suspects = {
+        node: [(n, source) for n, x in enumerate(node.inputs) for source in origins.get(x, ())]
+        for node in kernels
+    }
+    flags: dict[Variable, Variable] = {}
+    for node in kernels:
+        if not (reached := [x for x in node.outputs if x in origins]):
+            continue
+        given = [(n, flags[source]) for n, source in suspects[node] if source in flags]
+        deferred = [x for x in reached if x not in final]
+        places = tuple(n for n, _ in given), tuple(x.index for x in deferred)
+        op = node.op.with_leniency(Leniency(*places, _has_bad_constant(node)))
+        outputs = op(*node.inputs, *(flag for _, flag in given), return_list=True)
+        flags |= zip(deferred, outputs[len(node.outputs) :], strict=True)
+        yield dict(zip(node.outputs, outputs, strict=False))

@@ -1,0 +1,183 @@
+"""A Cholesky factor gets a cheap pullback, and a kernel is evaluated once per distinct entry."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.blockwise import Blockwise
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import (
+    core_op_of,
+    op_of,
+    rebound,
+    static_bytes,
+    unshuffled,
+    varying_axes,
+)
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
+from pytensor_fastpath.rewrites.framework.values import is_known
+from pytensor_fastpath.rewrites.gaussian import costs
+from pytensor_fastpath.rewrites.gaussian.cotangents import Cotangent, pullbacks, views
+from pytensor_fastpath.rewrites.gaussian.entries import Entries, Irregular, Sums
+from pytensor_fastpath.rewrites.gaussian.labelling import Labelling, labelled
+from pytensor_fastpath.rewrites.gaussian.ops import (
+    Factorise,
+    FactoriseToeplitz,
+    FactorPullback,
+    Substitute,
+    SumByLabel,
+    ToeplitzPullback,
+)
+
+
+def _is_large_factor(x: Variable) -> bool:
+    if not isinstance(core_op_of(x), compat.Cholesky):
+        return False
+    return all(n is None or n >= max(costs.MIN_ROWS, 2) for n in x.type.shape[-2:])
+
+
+def _refusal(factor: Variable) -> Declined | None:
+    if factor.owner.inputs[0].dtype != "float64":
+        return Declined("the covariance is not float64", None, [factor])
+    if len(varying_axes(factor)) > 2:
+        return Declined("it is a batch of covariances", "factorise each on its own", [factor])
+    return None
+
+
+def _lower(x: Variable, factor: Variable) -> Variable:
+    """An array shaped like the factor as a matrix, transposed if the factor is an upper one."""
+    axes = [x.ndim - 2, x.ndim - 1]
+    return x.dimshuffle(axes if core_op_of(factor).lower else axes[::-1])
+
+
+def _like(upper: Variable, factor: Variable) -> Variable:
+    """The inverse of `_lower(x, factor).T`."""
+    axes = [1, 0] if core_op_of(factor).lower else [0, 1]
+    return upper.dimshuffle(*"x" * (factor.ndim - 2), *axes)
+
+
+@rule("gaussian", tracks=[Blockwise, compat.Cholesky], stages=[Stage.BEFORE_SCANS])
+def cholesky_pullback(node: Apply, context: Context) -> Outcome:
+    """Stock's product and two solves with the whole factor -> its factorisation run backwards"""
+    factor = node.outputs[0]
+    if not _is_large_factor(factor) or not (found := dict(pullbacks(node, context))):
+        return None
+    if refusal := _refusal(factor):
+        return refusal
+    upper, new = _lower(factor, factor).T, []
+    for given in found.values():
+        cotangent = Cotangent()
+        cotangent.add(_lower(given, factor), (0, 1))
+        new.append(_like(FactorPullback()(upper, *cotangent.operands(upper)), factor))
+    message = "the gradient through a Cholesky factor takes a sixth of the arithmetic"
+    return Fired(new, message, [factor], replaces=list(found))
+
+
+@rule("gaussian", tracks=[Blockwise, compat.Cholesky], stages=[Stage.CANONICAL])
+def native_cholesky(node: Apply, context: Context) -> Outcome:
+    """cholesky(K) -> a direct call of LAPACK, which the rules below build on"""
+    factor = node.outputs[0]
+    if not _is_large_factor(factor) or _refusal(factor) or context.walked(is_known, factor):
+        return None
+    return Fired([_like(Factorise()(_lower(node.inputs[0], factor)), factor)])
+
+
+@rule("gaussian", tracks=[Blockwise, compat.SolveTriangular], stages=[Stage.CANONICAL])
+def native_solve(node: Apply, context: Context) -> Outcome:
+    """solve_triangular(L, b) -> a direct call of BLAS, for a factor from the rule above"""
+    out, op = node.outputs[0], core_op_of(node.outputs[0])
+    if not isinstance(op, compat.SolveTriangular) or context.backend is Backend.JAX:
+        return None
+    matrix, b = node.inputs
+    upper, axes = unshuffled(matrix)
+    is_transposed = axes == (out.ndim - op.b_ndim, out.ndim - op.b_ndim + 1)
+    if not isinstance(op_of(upper), Factorise) or op.unit_diagonal or op.lower == is_transposed:
+        return None
+    along = b.ndim - op.b_ndim
+    others = [axis for axis in varying_axes(b) if axis != along]
+    if len(others) > 1 or b.type.shape[along] == 1 or b.dtype != "float64":
+        return None
+    solved = Substitute(is_transposed)(upper, b.dimshuffle(*others or "x", along))
+    places = {along: 1, **dict.fromkeys(others, 0)}
+    result = solved.dimshuffle([places.get(axis, "x") for axis in range(b.ndim)])
+    return Fired([pt.specify_shape(result, out.type.shape)])
+
+
+@graph_rule("gaussian", Stage.CANONICAL)
+def distinct_entries(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
+    """cholesky(f(distances)) -> cholesky(f(distinct distances)[labels]), or a Toeplitz solver"""
+    for node in context.fgraph.toposort():
+        is_dense = isinstance(node.op, Factorise) and len(node.inputs) == 1
+        if not is_dense or node not in context.fgraph.apply_nodes:
+            continue
+        try:
+            outcome: Fired | Declined = _by_label(node, context)
+        except Irregular as reason:
+            message = f"a covariance is evaluated for every pair: {reason}"
+            outcome = Declined(message, None, node.inputs)
+        yield node.outputs[0], outcome
+
+
+def _by_label(node: Apply, context: Context) -> Fired:
+    [matrix], [upper] = node.inputs, node.outputs
+    n = matrix.type.shape[0]
+    if n is None or matrix.type.shape != (n, n):
+        raise Irregular("its size may change")
+    if n * n >= costs.MAX_SORTED:
+        raise Irregular("its constants are too large to compare")
+    entries = Entries(n, context)
+    values = entries.of(matrix, ("i", "j"))
+    clients = (client for view in views(upper, context) for client in context.clients(view))
+    gradients = {
+        client.outputs[0]: pt.dvector()
+        for client in clients
+        if isinstance(client.op, FactorPullback) and unshuffled(client.inputs[0]) == (upper, (0, 1))
+    }
+    sums = Sums(entries)
+    sums.follow(gradients)
+    most = costs.MAX_DISTINCT_SHARE * n * (n + 1) / 2
+    labelling = labelled(entries.keys(), n, entries.is_continuous, most)
+    if labelling is None or values.ndim != 1:
+        raise Irregular("few of its distances repeat")
+    given = {x: pt.constant(all_[..., labelling.first]) for x, all_ in entries.constants.items()}
+    [values] = rebound([values], given)
+    values = pt.specify_shape(values, len(labelling.first))
+    is_looped = context.backend is not Backend.JAX or n >= costs.MIN_JAX_TOEPLITZ
+    is_toeplitz = labelling.is_toeplitz and is_looped
+    factorise = _toeplitz if is_toeplitz else _labelled
+    new_upper, totals = factorise(values, labelling, [x.owner for x in gradients])
+    given |= zip(gradients.values(), totals, strict=True)
+    results = rebound(list(sums.results.values()), given)
+    message = f"the covariance is evaluated at {len(labelling.first)} distinct entries"
+    if is_toeplitz:
+        message += ", and factorised as a Toeplitz matrix in quadratic time"
+    # Late ones first: the replacements of the others must reach into them.
+    return Fired(
+        [*results[::-1], new_upper],
+        message,
+        [matrix],
+        static_bytes(matrix),
+        static_bytes(values),
+        [*reversed(sums.results), upper],
+    )
+
+
+def _labelled(
+    values: Variable, labelling: Labelling, pullbacks: list[Apply]
+) -> tuple[Variable, list[Variable]]:
+    labels, size = pt.constant(labelling.labels), pt.constant(np.int64(len(labelling.first)))
+    totals = [SumByLabel()(node.outputs[0], labels, size) for node in pullbacks]
+    return Factorise()(values, labels), totals
+
+
+def _toeplitz(
+    values: Variable, labelling: Labelling, pullbacks: list[Apply]
+) -> tuple[Variable, list[Variable]]:
+    upper, reflections = FactoriseToeplitz()(values)
+    return upper, [ToeplitzPullback()(upper, reflections, *node.inputs[1:]) for node in pullbacks]
+
+
+RULES = [cholesky_pullback, native_cholesky, native_solve, distinct_entries]

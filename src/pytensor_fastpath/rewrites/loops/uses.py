@@ -1,0 +1,118 @@
+"""How the graph reads each result of a scan: summed, its last row, whole, or in part."""
+
+from dataclasses import dataclass, field
+
+import pytensor.scalar as ps
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import walk
+from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import scalar_value, static_slice
+from pytensor_fastpath.rewrites.loops.sequences import first_index
+
+Clients = dict[Variable, list[tuple[Apply, int]]]
+
+
+@dataclass
+class Uses:
+    """The nodes that read the values of an array with a row for each step."""
+
+    reduced: list[Apply] = field(default_factory=list)  # sums of a map; last rows of a trace
+    others: list[Apply] = field(default_factory=list)
+
+    @property
+    def in_part(self) -> bool:
+        """Stock stores, and often runs, only the steps that such a use needs."""
+        return bool(self.others) and all(map(_reads_few, self.others))
+
+
+def _reads_few(client: Apply) -> bool:
+    if not isinstance(client.op, Subtensor):
+        return False
+    bounds = static_slice(compat.indices_of(client)[0])
+    return bounds is None or bounds.stop is not None or (bounds.start or 0) < 0
+
+
+def _needs_no_values(client: Apply, place: int, clients: Clients, recomputed: bool) -> bool:
+    if isinstance(client.op, Shape | Shape_i):
+        return True
+    if isinstance(getattr(client.op, "scalar_op", None), ps.Second):
+        return place == 0
+    if isinstance(client.op, Scan):
+        op = client.op
+        if not 1 <= place <= op.info.n_seqs:
+            return False
+        is_gradient = (op.name or "").startswith("grad_of")
+        return (recomputed and is_gradient) or not readers(
+            op.inner_inputs[place - 1], op.fgraph.clients
+        )
+    if not (isinstance(client.op, Subtensor | DimShuffle | SpecifyShape) and place == 0):
+        return False
+    return all(_needs_no_values(*use, clients, recomputed) for use in clients[client.outputs[0]])
+
+
+def readers(stack: Variable, clients: Clients, recomputed: bool = False) -> list[Apply]:
+    """With `recomputed`, the gradient's scan is none: it will work the steps out again."""
+    return [
+        use[0] for use in clients.get(stack, ()) if not _needs_no_values(*use, clients, recomputed)
+    ]
+
+
+def uses_of_map(nodes: list[Apply]) -> Uses:
+    sums = [n for n in nodes if isinstance(n.op, Sum) and (n.op.axis is None or 0 in n.op.axis)]
+    return Uses(sums, [node for node in nodes if node not in sums])
+
+
+def feeds_a_log(total: Apply, clients: Clients) -> bool:
+    users = (client for client, _ in clients[total.outputs[0]])
+    return any(isinstance(getattr(user.op, "scalar_op", None), ps.Log) for user in users)
+
+
+def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
+    uses = Uses()
+    for client in readers(trace, clients):
+        index = compat.indices_of(client)[0] if isinstance(client.op, Subtensor) else None
+        if index is not None and static_slice(first_index(client.outputs[0])) == slice(1, None):
+            later = uses_of_trace(client.outputs[0], clients)
+            uses.reduced += later.reduced
+            uses.others += later.others
+        elif isinstance(index, Variable | int) and scalar_value(index) == -1:
+            uses.reduced.append(client)
+        else:
+            uses.others.append(client)
+    return uses
+
+
+def absorb(maps: dict[Variable, Variable], scan: Apply, clients: Clients) -> dict[Variable, Uses]:
+    """Add to `maps` what the graph makes of them row by row, and return the uses of all."""
+    absorbed, stacks = set(), list(maps)
+    later = set(walk(scan.outputs, lambda x: [y for c, _ in clients.get(x, ()) for y in c.outputs]))
+    for stack in stacks:
+        for client in readers(stack, clients, recomputed=True):
+            if client not in absorbed and (row := _in_one_step(client, maps, later)) is not None:
+                absorbed.add(client)
+                maps[client.outputs[0]] = row
+                stacks.append(client.outputs[0])
+    return {
+        stack: uses_of_map([x for x in readers(stack, clients, True) if x not in absorbed])
+        for stack in stacks
+    }
+
+
+def _in_one_step(
+    client: Apply, maps: dict[Variable, Variable], later: set[Variable]
+) -> Variable | None:
+    op = client.op
+    if isinstance(op, CAReduce) and op.axis and 0 not in op.axis:
+        return op(maps[client.inputs[0]][None]).squeeze(0)
+    if not isinstance(op, Elemwise) or len(client.outputs) > 1:
+        return None
+    others = [x for x in client.inputs if x not in maps]
+    if any(x.type.shape[0] != 1 for x in others) or later.intersection(others):
+        return None
+    return op(*(maps[x] if x in maps else x.squeeze(0) for x in client.inputs))

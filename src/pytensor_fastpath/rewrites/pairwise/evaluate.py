@@ -1,0 +1,189 @@
+"""Evaluates a formula on whole arrays, a tile of rows at a time, with NumPy or with JAX."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.rewrites.pairwise.layout import MISMATCH, Layout
+from pytensor_fastpath.rewrites.pairwise.terms import (
+    IDENTITIES,
+    OVER_FEATURES,
+    PACKED,
+    RUNS,
+    Kind,
+    Target,
+    Term,
+)
+
+# About this many values of the largest term are alive at once.
+_NUMPY_TILE = 2**18
+
+
+def operations(xp: Any) -> dict[Kind, Callable[..., Any]]:
+    """The elementwise ops that are not in the maths table, in one array library."""
+    arithmetic = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.NEG, Kind.LT, Kind.LE, Kind.EQ, Kind.XOR)
+    rounding = (Kind.FLOOR, Kind.CEIL, Kind.TRUNC, Kind.RINT)
+    return {
+        **{op: getattr(operator, op) for op in arithmetic},
+        **{
+            op: getattr(xp, op)
+            for op in (*rounding, Kind.ABS, Kind.SQRT, Kind.MAXIMUM, Kind.MINIMUM)
+        },
+        **{Kind.DIV: operator.truediv, Kind.NEQ: operator.ne, Kind.SQR: xp.square},
+        **{Kind.AND: operator.and_, Kind.OR: operator.or_, Kind.NOT: operator.invert},
+        Kind.SWITCH: xp.where,
+        Kind.SINGLE: lambda x: x.astype("float32").astype(x.dtype),
+    }
+
+
+class Tile:
+    """The values of terms for some rows. Axes are i and j, after k if the term has one.
+
+    A feature given by number is taken alone, so that few features make no array of three axes.
+    """
+
+    xp: Any = np
+    functions = operations(np) | {Kind(name): f.meaning for name, f in table.FUNCTIONS.items()}
+
+    def __init__(self, layout: Layout, inputs: Sequence[Any], rows: Any, dtype: Any) -> None:
+        self.layout, self.inputs, self.rows, self.dtype = layout, inputs, rows, dtype
+        self.shape = len(rows), layout.length([x.shape for x in inputs], "j")
+        self.values: dict[Any, Any] = {}
+
+    def value(self, term: Term, k: int | None = None) -> Any:
+        key = term, k if "k" in term.axes else None
+        if key not in self.values:
+            self.values[key] = self.compute(*key)
+        return self.values[key]
+
+    def compute(self, term: Term, k: int | None) -> Any:
+        xp = self.xp
+        if term.op is Kind.CONSTANT:
+            return xp.asarray(term.value, self.dtype)
+        if term.op is Kind.INDEX:
+            index = self.rows[:, None] if term.payload == "i" else np.arange(self.shape[1])
+            return index.astype(self.dtype)
+        if term.op is Kind.LEAF:
+            return self.operand(term.payload.source, term.payload.axes.replace(PACKED, "ij"), k)
+        if term.op in OVER_FEATURES:
+            return self.over_features(term.args[0], term.op.removeprefix("feature_"))
+        return self.apply(term, [self.value(arg, k) for arg in term.args])
+
+    def apply(self, term: Term, args: list[Any]) -> Any:
+        return (
+            args[0].astype(self.dtype) if term.op is Kind.NUMBER else self.functions[term.op](*args)
+        )
+
+    def operand(self, n: int, axes: str, k: int | None) -> Any:
+        x = self.inputs[n].astype(self.dtype)
+        if "k" in axes:
+            x = x.T if k is None else x[..., k]
+        return x[(..., *(slice(None) if axis in axes else None for axis in "ij"))]
+
+    def over_features(self, summand: Term, reduction: str) -> Any:
+        if count := self.layout.unrolled(summand):
+            total = self.value(summand, 0)
+            for k in range(1, count):
+                total = self.functions[Kind.ADD if reduction == "sum" else Kind.MAXIMUM](
+                    total, self.value(summand, k)
+                )
+            return total
+        values = self.value(summand)
+        return (
+            values.sum(0, dtype=self.wide).astype(self.dtype)
+            if reduction == "sum"
+            else values.max(0)
+        )
+
+    @property
+    def wide(self) -> Any:
+        return np.float64
+
+    def result(self, target: Target) -> Any:
+        if "k" in target.kept and (count := self.layout.unrolled(target.term)):
+            return self.xp.stack(
+                [self._reduced(target, self.value(target.term, k)) for k in range(count)], -1
+            )
+        return (
+            self.keeping_features(target)
+            if "k" in target.kept
+            else self._reduced(target, self.value(target.term))
+        )
+
+    def keeping_features(self, target: Target) -> Any:
+        return self._reduced(target, self.value(target.term)).T
+
+    def _reduced(self, target: Target, values: Any) -> Any:
+        values = self.xp.broadcast_to(values, (*values.shape[:-2], *self.shape))
+        if target.is_stored:
+            return values
+        axes = tuple(place for place, axis in ((-2, "i"), (-1, "j")) if axis not in target.kept)
+        if target.reduction == "sum":
+            return values.sum(axes, dtype=self.wide)
+        return getattr(values, target.reduction)(axes, initial=IDENTITIES[target.reduction])
+
+
+def in_runs(runs: Any, columns: int) -> Any:
+    return (runs[:, :1] <= np.arange(columns)) & (np.arange(columns) < runs[:, 1:])
+
+
+def unpacked(layout: Layout, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The inputs with packed vectors scattered into matrices, and the mask of the runs, if any."""
+    layout.check([x.shape for x in inputs])
+    if RUNS not in layout.axes:
+        return list(inputs), None
+    mask = in_runs(inputs[-1], layout.length([x.shape for x in inputs], "j"))
+    if any(
+        axes == PACKED and len(x) != mask.sum() for x, axes in zip(inputs, layout.axes, strict=True)
+    ):
+        raise ValueError(MISMATCH.format("pairs"))
+    places = np.maximum(mask.cumsum().reshape(mask.shape) - 1, 0)
+    return [
+        x[places] if axes == PACKED else x
+        for x, axes in zip(inputs[:-1], layout.axes, strict=False)
+    ], mask
+
+
+def is_by_row(axes: str) -> bool:
+    return "i" in axes or axes == PACKED
+
+
+def _row_size(layout: Layout, inputs: Sequence[Any]) -> int:
+    """The number of values of the largest term in one row."""
+    shapes = [x.shape for x in inputs]
+    features = [layout.length(shapes, "k", s) for s in layout.summands if not layout.unrolled(s)]
+    return max(1, layout.length(shapes, "j") * max(features, default=1))
+
+
+def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
+    inputs, mask = unpacked(layout, inputs)
+    n, step = (
+        layout.length([x.shape for x in inputs], "i"),
+        -(-_NUMPY_TILE // _row_size(layout, inputs)),
+    )
+    pieces: list[list[Any]] = [[] for _ in layout.targets]
+    for start in range(0, max(n, 1), step):
+        rows = np.arange(start, min(start + step, n))
+        own = [
+            x[rows] if is_by_row(axes) else x for x, axes in zip(inputs, layout.axes, strict=False)
+        ]
+        tile = Tile(layout, own, rows, layout.dtype)
+        for target, found in zip(layout.targets, pieces, strict=True):
+            found.append(tile.result(target))
+            if len(found) > 1 and not is_by_row(target.kept):
+                found[:] = [combined(np, target, *found)]
+    results = [
+        np.concatenate(found) if is_by_row(s.kept) else found[0]
+        for s, found in zip(layout.targets, pieces, strict=True)
+    ]
+    return [
+        np.asarray(x[mask] if s.kept == PACKED else x, s.dtype)
+        for s, x in zip(layout.targets, results, strict=True)
+    ]
+
+
+def combined(xp: Any, target: Target, a: Any, b: Any) -> Any:
+    return {"sum": xp.add, "max": xp.maximum, "min": xp.minimum}[target.reduction](a, b)

@@ -1,0 +1,182 @@
+"""Sums over features that are matrix products: `(x[:, None] * y[None]) ** p`, summed."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    Constants,
+    check_signals,
+    flat,
+    matmul,
+    matmul_into,
+    simd_range,
+)
+from pytensor_fastpath.graphs.walks import Walk, each, walked
+from pytensor_fastpath.link.kernel_op import KernelOp
+from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.rewrites.pairwise import costs, layout
+from pytensor_fastpath.rewrites.pairwise.ops import arranged
+from pytensor_fastpath.rewrites.pairwise.terms import Kind, Term
+
+MISMATCH = layout.MISMATCH.format("features")
+_MAX_FACTORS, _MAX_POWER = 8, 64
+# BLAS takes this many multiplications in well under a second. Ctrl-C is seen between its calls.
+UNINTERRUPTED = 2**31
+
+
+class Given(Constants):
+    dtype: Any
+    power: int
+    least: float  # the magnitudes whose power is a normal number
+    most: float
+
+
+def _safe_magnitudes(dtype: Any, power: int) -> tuple[float, float]:
+    limits = np.finfo(dtype)
+    return 2 * float(limits.tiny) ** (1 / power), float(limits.max) ** (1 / power) / 2
+
+
+def _raised(value: Any) -> Any:
+    result = value
+    for _ in range(Given.power - 1):
+        result *= value
+    return result
+
+
+def _is_safe(entries: Array) -> bool:
+    unsafe = np.int64(0)
+    for n in simd_range(entries.size):
+        size = abs(entries[n])
+        unsafe |= np.int64((size != 0) & (not (size >= Given.least and size <= Given.most)))
+    return unsafe == 0
+
+
+def _powers(x: Array) -> Array:
+    source = flat(x)
+    out = np.empty(source.size, Given.dtype)
+    for n in simd_range(source.size):
+        out[n] = _raised(source[n])
+    return out.reshape(x.shape)
+
+
+def _product(x: Array, y: Array) -> Array:
+    step = max(UNINTERRUPTED // max(y.size, 1), 1)
+    if step >= x.shape[0]:
+        return matmul(x, y.T)
+    out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
+    for first in range(0, x.shape[0], step):
+        check_signals()
+        stop = min(first + step, x.shape[0])
+        matmul_into(x[first:stop], y.T, out[first:stop])
+    return out
+
+
+def power_product(x: Array, y: Array) -> Array:
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(MISMATCH)
+    if _is_safe(flat(x)) and _is_safe(flat(y)):
+        return _product(_powers(x), _powers(y))
+    out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
+    for i in range(x.shape[0]):
+        check_signals()
+        for j in range(y.shape[0]):
+            total = np.float64(0)
+            for k in range(x.shape[1]):
+                total += _raised(x[i, k] * y[j, k])
+            out[i, j] = total
+    return out
+
+
+def by_arrays(
+    xp: Any, choose: Callable[..., Any], by_row: Callable[..., Any], x: Any, y: Any, power: int
+) -> Any:
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(MISMATCH)
+    least, most = _safe_magnitudes(x.dtype, power)
+    safe = [((z == 0) | ((abs(z) >= least) & (abs(z) <= most))).all() for z in (x, y)]
+    return choose(
+        safe[0] & safe[1],
+        lambda: x**power @ (y**power).T,
+        lambda: by_row(lambda row: ((row * y) ** power).sum(1), x).reshape(len(x), len(y)),
+    )
+
+
+class PowerProduct(KernelOp):
+    """`x**power @ (y**power).T`. If a power would leave the range, the products come first."""
+
+    __props__ = ("power",)
+
+    def __init__(self, power: int) -> None:
+        self.power = power
+
+    def make_node(self, x: Variable, y: Variable) -> Apply:
+        shape = x.type.shape[0], y.type.shape[0]
+        return Apply(self, [x, y], [pt.tensor(dtype=x.dtype, shape=shape)])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [(shapes[0][0], shapes[1][0])]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        def by_row(function: Callable[[Any], Any], rows: Any) -> Any:
+            return np.array([function(row) for row in rows], rows.dtype)
+
+        x, y = inputs
+        outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), by_row, x, y, self.power)
+
+    def program(self, node: Apply) -> Program:
+        dtype = np.dtype(node.inputs[0].dtype)
+        least, most = _safe_magnitudes(dtype, self.power)
+        return specialise(power_product, dtype=dtype, power=self.power, least=least, most=most)
+
+
+def _as_power(term: Term) -> Walk[tuple[Term, int]]:
+    if term.op is Kind.SQR:
+        base, power = yield (term.args[0],)
+        return base, 2 * power
+    if term.op is Kind.MUL:
+        (base, power), (other, more) = yield from each(term.args)
+        if base is other:
+            return base, power + more
+    return term, 1
+
+
+def _factors(term: Term) -> Walk[list[Term]]:
+    if term.op is not Kind.MUL:
+        return [term]
+    left, right = yield from each(term.args)
+    return left + right if len(left + right) <= _MAX_FACTORS else [term]
+
+
+def as_matrix_product(term: Term, dtype: str) -> Variable | None:
+    """The matrix that `term` stands for, if BLAS can compute it."""
+    if term.op is not Kind.FEATURE_SUM:
+        return None
+    base, power = walked(_as_power, term.args[0])
+    factors = walked(_factors, base)
+    if power > _MAX_POWER:
+        return None
+    if not all(
+        f.op is Kind.LEAF and f.payload.axes in ("ik", "ki", "jk", "kj", "k") for f in factors
+    ):
+        return None
+    sides = []
+    for axes, own in (
+        ("ik", [f for f in factors if "j" not in f.axes]),
+        ("jk", [f for f in factors if "j" in f.axes]),
+    ):
+        if not any(axes[0] in factor.axes for factor in own):
+            return None
+        sides.append(reduce(pt.mul, (arranged(f.payload, axes).astype(dtype) for f in own)))
+    x, y = sides
+    if any(
+        n is not None and n < costs.MIN_FEATURES_FOR_BLAS
+        for n in (x.type.shape[1], y.type.shape[1])
+    ):
+        return None
+    return pt.dot(x, y.T) if power == 1 else PowerProduct(power)(x, y)

@@ -1,0 +1,49 @@
+"""The loop of a sparse product, in the kernel language (docs/kernels.md)."""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    check_signals,
+    flat,
+    fold,
+    simd_range,
+    sum_range,
+    with_length,
+)
+from pytensor_fastpath.ops.labels.kernels import MISMATCH, Given, narrowed, weighted
+
+# A product with a wide matrix looks for Ctrl-C after this many rows.
+SIGNAL_ROWS = 64
+
+
+def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> Array:
+    if x.shape[Given.axis] != size.item():
+        raise ValueError(MISMATCH)
+    source = fold(x, Given.axis)
+    n = starts.size - 1
+    inner = Given.inner if Given.inner else source.shape[2]
+    bounds = flat(starts)
+    labels = flat(columns)
+    factors = flat(weights) if Given.weighted else None
+    out = np.zeros((source.shape[0], n, inner), Given.accumulator)
+    for o in range(source.shape[0]):
+        check_signals()
+        vector = flat(source[o])
+        for i in range(n):
+            if Given.inner == 1:
+                total = Given.accumulator(0)
+                for entry in sum_range(bounds[i], bounds[i + 1]):
+                    total += weighted(Given.accumulator(vector[labels[entry]]), factors, entry)
+                out[o, i, 0] = total
+            else:
+                if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
+                    check_signals()
+                for entry in range(bounds[i], bounds[i + 1]):
+                    j = labels[entry]
+                    for c in simd_range(inner):
+                        value = Given.accumulator(source[o, j, c])
+                        out[o, i, c] += weighted(value, factors, entry)
+    return narrowed(out).reshape(with_length(x.shape, Given.axis, n))

@@ -1,0 +1,89 @@
+"""Sparse and boolean products: types, gradients and NumPy references."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from scipy import sparse
+
+from pytensor_fastpath.compiler.ir.statements import Kernel
+from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.link.specialise import Program
+from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
+from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap
+from pytensor_fastpath.rewrites.products import kernels, mask_kernels
+
+
+class SparseDot(LinearMap):
+    """A constant CSR matrix times x.
+
+    Inputs: x, the rows' starts, the entries' columns, the width and, unless all are 1, the entries'
+    values. The kernel trusts the indices, so they come from `apply`, which takes them from SciPy.
+    """
+
+    def apply(self, matrix: Any, x: Variable) -> Variable:
+        matrix = sparse.csr_array(matrix)
+        starts = matrix.indptr.astype("uint32" if matrix.nnz < 2**32 else "uint64")
+        columns = matrix.indices.astype(np.min_scalar_type(matrix.shape[1]))
+        weights = [] if (matrix.data == 1).all() else [matrix.data.astype(x.dtype)]
+        return self(x, *map(pt.constant, (starts, columns, np.int64(matrix.shape[1]), *weights)))
+
+    @staticmethod
+    def matrix(starts: Any, columns: Any, size: Any, weights: Any = None) -> Any:
+        values = np.ones(len(columns), "int8") if weights is None else weights
+        return sparse.csr_array((values, columns, starts), (len(starts) - 1, int(size)))
+
+    def make_node(self, x: Variable, *structure: Variable) -> Apply:
+        return self._node([x, *structure], structure[0].type.shape[0] - 1)
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return node.outputs[0].type.shape[self.axis]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return self.apply(self.matrix(*(part.data for part in structure)).T, x)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = sparse_product(self.matrix(*inputs[1:]), inputs[0], self.axis)
+
+    def decompose(self, x: Variable, *structure: Variable) -> list[Variable]:
+        matrix = self.matrix(*(part.data for part in structure)).tocoo()
+        terms = Gather(self.axis)(x, matrix.col, matrix.shape[1], pt.constant(matrix.data))
+        return [ScatterAdd(self.axis)(terms, matrix.row, matrix.shape[0])]
+
+    def program(self, node: Apply) -> Program:
+        return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
+
+
+class MaskDot(AbstractLinearMap, LoopOp):
+    """A boolean matrix times a float x along its last axis, without casting the matrix."""
+
+    def make_node(self, x: Variable, mask: Variable) -> Apply:
+        if self.axis != x.ndim - 1 or mask.ndim != 2 or mask.dtype != "bool":
+            raise TypeError("MaskDot takes a boolean matrix, and works along the last axis")
+        return self._node([x, mask], mask.type.shape[0])
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return shapes[1][0]
+
+    def transposed(self, x: Variable, *structure: Variable) -> Variable:
+        return self(x, structure[0].T)
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = sparse_product(sparse.csr_array(inputs[1]), inputs[0], self.axis)
+
+    def cache_key(self, node: Apply) -> str:
+        return f"MaskDot{_vectors(node.inputs[0])}"
+
+    def kernel(self, node: Apply, machine: Machine) -> Kernel:
+        return mask_kernels.mask_dot(*_vectors(node.inputs[0]), machine)
+
+
+def _vectors(x: Variable) -> tuple[str, int, int]:
+    """Their dtype, their array's number of axes, and how many share a pass over the mask."""
+    others = x.type.shape[:-1]
+    count = 4 if None in others else prod(others)
+    return x.dtype, x.ndim, count if count in (1, 2) else 4

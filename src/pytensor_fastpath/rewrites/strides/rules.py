@@ -1,0 +1,60 @@
+"""Products get a stride check wherever stock is slow or wrong on an operand they may receive."""
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.blas import BatchedDot
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.graphs.walks import Walk, each
+from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewrites.strides.ops import FORMS, StrideGuard, form_of
+
+
+@rule("strides", tracks=list(FORMS), stages=[Stage.AFTER_INPLACE])
+def guard_strides(node: Apply, context: Context) -> Outcome:
+    """a[::-1] @ b -> (a @ b)[::-1], and likewise on any axis, decided by the strides at run time"""
+    if not _stock_is_slow(node, context.backend):
+        return None
+    if node.outputs[0].dtype not in FLOATS or any(
+        x.dtype != node.outputs[0].dtype for x in node.inputs if x.ndim
+    ):
+        return None
+    form = form_of(node.op)
+    operands = [node.inputs[n] for n in form.operands]
+    if not any(context.walked(_may_be_hostile, x, form.takes_reversed) for x in operands):
+        return None
+    kind = "broadcast" if form.takes_reversed else "reversed or strided"
+    outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
+    return Fired(outputs, f"a matrix product takes {kind} arrays without a detour", operands)
+
+
+def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
+    if backend is not Backend.NUMBA:
+        return backend is Backend.C
+    if compat.NUMBA_COPIES_REVERSED:
+        return True
+    # Newer stock loses only a sixth, and only on batches. A transposed operand, as in a gradient,
+    # would have the kernel compiled on every run without ever being reversed.
+    return isinstance(node.op, BatchedDot) and all(x.owner is None for x in node.inputs)
+
+
+def _may_be_hostile(x: Variable, takes_reversed: bool) -> Walk[bool]:
+    """Follow views and in-place results back to whatever decides the strides."""
+    if isinstance(x, Constant):
+        steps = [step for step, n in zip(x.data.strides, x.data.shape, strict=True) if n > 1]
+        return any(step == 0 or (step < 0 and not takes_reversed) for step in steps)
+    if (node := x.owner) is None:
+        return True
+    if isinstance(node.op, Subtensor) and not takes_reversed:
+        steps = [getattr(index, "step", None) for index in compat.indices_of(node)]
+        if any(step is not None and scalar_value(step) != 1 for step in steps):
+            return True
+    aliased = [*node.op.view_map.get(x.index, ()), *node.op.destroy_map.get(x.index, ())]
+    sources = [node.inputs[n] for n in aliased if getattr(node.inputs[n], "ndim", 0)]
+    return any((yield from each(sources, takes_reversed)))
+
+
+RULES = [guard_strides]

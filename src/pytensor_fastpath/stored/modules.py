@@ -1,0 +1,30 @@
+"""Stands in for the modules that older pickles name, and finds each class by its name alone."""
+
+import sys
+from types import ModuleType
+
+_PACKAGE = "pytensor_fastpath"
+_FORMER_MODULES = (
+    *("cumulative.ops", "data.ops", "fusion.ops", "fusion.program", "gaussian.ops", "joins.ops"),
+    *("loops.ops", "pairwise.factored", "pairwise.holding", "pairwise.ops", "passes"),
+    *("primitives.labels.ops", "primitives.relations.ops", "primitives.running_sum"),
+    *("products.ops", "relations.ops", "rewriting.passes", "strides.ops"),
+)
+_RENAMED = {"Recurrence": "LinearRecurrence", "Substitute": "TriangularSolve"}
+
+
+def _current_class(name: str) -> type:
+    for path, module in list(sys.modules.items()):
+        found = vars(module).get(_RENAMED.get(name, name)) if path.startswith(_PACKAGE) else None
+        if isinstance(found, type) and found.__module__ == path:
+            return found
+    raise AttributeError(name)
+
+
+def install() -> None:
+    """`pickle` imports a module's parents too."""
+    for path in _FORMER_MODULES:
+        while path:
+            module = sys.modules[f"{_PACKAGE}.{path}"] = ModuleType(f"{_PACKAGE}.{path}")
+            vars(module)["__getattr__"] = _current_class
+            path = path.rpartition(".")[0]
