@@ -278,38 +278,38 @@ with_gradient = partial(partial, gradient=True)
 
 # By the threshold's name: the backends that it bears on, a graph, and sizes on either side of it.
 CROSSOVERS = {
-    "primitives.relations.LOOKUP": (
+    "ops.relations.LOOKUP": (
         NATIVE,
         unknown(counted, pt.eq),
         [(50_000, 24), (96, 50_000), (96, 96)],
     ),
-    "primitives.relations.SEARCH": (
+    "ops.relations.SEARCH": (
         NATIVE,
         unknown(compared, pt.ge),
         [(20_000, 80), (320, 20_000), (320, 320)],
     ),
-    "primitives.relations.JAX_SEARCH": (
+    "ops.relations.JAX_SEARCH": (
         JAX,
         unknown(counted, pt.eq),
         [(20_000, 24), (96, 20_000), (96, 96)],
     ),
-    "primitives.relations.LOOKUP_FOR_PAIRS": (
+    "ops.relations.LOOKUP_FOR_PAIRS": (
         NATIVE,
         listed,
         [(3, 50_000), (12, 50_000), (50_000, 3)],
     ),
-    "primitives.relations.LONG_SIDE": (
+    "ops.relations.LONG_SIDE": (
         NATIVE,
         with_gradient(compared, pt.eq),
         [(200, 200), (800, 800)],
     ),
-    "primitives.relations.MIN_KEYS": (ALL, partial(counted, pt.eq), [(50_000, 4), (50_000, 16)]),
-    "primitives.relations.MIN_SIDE_TO_SORT": (
+    "ops.relations.MIN_KEYS": (ALL, partial(counted, pt.eq), [(50_000, 4), (50_000, 16)]),
+    "ops.relations.MIN_SIDE_TO_SORT": (
         ALL,
         partial(counted, pt.ge),
         [(20_000, 32), (20_000, 128)],
     ),
-    "primitives.relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
+    "ops.relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
     "pairwise.MIN_WORK": (NATIVE, partial(gaps, pt.exp), [(32, 32), (128, 128), (2000, 3)]),
     "pairwise.MIN_PAIRS": (ALL, with_gradient(clouds, gaussian), [(16, 16, 32), (64, 64, 3)]),
     "pairwise.FEWEST_PAIRS": (ALL, with_gradient(clouds, gaussian), [(2, 2, 20_000), (8, 8, 2000)]),
@@ -367,7 +367,7 @@ CROSSOVERS = {
         [(3,), (8,)],
     ),
     "products.MAX_LAYERS": (NATIVE, factors, [(2000, 8, 30), (2000, 20, 30)]),
-    "linear.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
+    "analysis.TINY_MATRIX": (NATIVE, factors, [(32, 1, 16), (64, 1, 32)]),
     "products.MIN_KRONECKER": (ALL, tensor_basis, [(200, 12, 12), (900, 12, 12), (65, 40, 40)]),
     "products.KRONECKER_SAVING": (ALL, tensor_basis, [(2000, 7, 7), (900, 10, 10), (400, 6, 40)]),
     "products.NEVER_FOLDED": (NATIVE, folded_basis, [(2000,), (20_000,)]),
@@ -380,19 +380,19 @@ CROSSOVERS = {
     "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
     "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
     "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
-    "fusion.MOST_LABELS_IN_A_ROW": (NATIVE, factors, [(2000, 8, 30), (2000, 14, 30)]),
-    "fusion.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
-    "fusion.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
-    "fusion.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
-    "fusion.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
-    "fusion.LARGEST_STATE": (NATIVE, nonlinear_state, [(500,), (4000,)]),
-    "fusion.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
-    "fusion.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
-    "fusion.PER_ARRAY": (NUMBA, stopping_scan, [(2,), (8,)]),
-    "fusion.PER_FUNCTION": (NUMBA, stopping_scan, [(20,), (80,)]),
-    "fusion.WORK_TO_HIDE_A_COPY": (NATIVE, fortran_argument, [(1000,), (8000,)]),
-    "fusion.LEAST_READ_IN_PLACE": (NATIVE, few_lookups, [(250,), (2000,)]),
-    "fusion.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
+    "compiler.frontend.MOST_LABELS_IN_A_ROW": (NATIVE, factors, [(2000, 8, 30), (2000, 14, 30)]),
+    "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
+    "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
+    "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
+    "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
+    "compiler.frontend.LARGEST_STATE": (NATIVE, nonlinear_state, [(500,), (4000,)]),
+    "compiler.frontend.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
+    "compiler.frontend.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
+    "compiler.frontend.PER_ARRAY": (NUMBA, stopping_scan, [(2,), (8,)]),
+    "compiler.frontend.PER_FUNCTION": (NUMBA, stopping_scan, [(20,), (80,)]),
+    "compiler.frontend.WORK_TO_HIDE_A_COPY": (NATIVE, fortran_argument, [(1000,), (8000,)]),
+    "compiler.frontend.LEAST_READ_IN_PLACE": (NATIVE, few_lookups, [(250,), (2000,)]),
+    "compiler.frontend.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),
@@ -403,7 +403,8 @@ CROSSOVERS = {
 
 def speed_ups(name, build, backend):
     family, threshold = name.rsplit(".", 1)
-    costs = import_module(f"pytensor_fastpath.{family}.costs")
+    floor = "" if "." in family else "rewrites."
+    costs = import_module(f"pytensor_fastpath.{floor}{family}.costs")
     calls = [compiled_call(build, backend, plugin=False)]
     for value in (0, HUGE):
         _layout.cache_clear()

@@ -16,7 +16,7 @@ from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.ops.relations.ops import RelationCount, RelationProduct, SortIntoChains
 from pytensor_fastpath.ops.running_sum import RunningSum
 from pytensor_fastpath.rewrites.cumulative.chains import Chains
-from pytensor_fastpath.rewrites.cumulative.ops import Recurrence, RunningMax
+from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence, RunningMax
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
 from pytensor_fastpath.rewrites.joins.ops import EqualPairs, FirstMatches
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
@@ -77,7 +77,7 @@ CASES = {
     "sparse": (lambda x: [SparseDot(1).apply(np.triu(X.T @ X)[:4], x)], X),
     "running sums": (lambda x: [RunningSum(1)(x), fastpath.reverse_cumsum(x, 1)], X),
     "recurrence": (
-        lambda x, d: [Recurrence(1, back)(x, d) for back in (False, True)],
+        lambda x, d: [LinearRecurrence(1, back)(x, d) for back in (False, True)],
         WILD,
         DECAYS,
     ),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pytensor_fastpath.compiler.codegen.render import render, runtime
-from pytensor_fastpath.compiler.codegen.targets import Target
+from pytensor_fastpath.compiler.codegen.targets import Platform
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.schedule import arrays, flat
 from pytensor_fastpath.compiler.schedule.formula import Formula
@@ -34,13 +34,13 @@ def kernels(target):
     """With scratch memory, threads, the C library, SciPy, and a dispatch on strides."""
     formula = Formula()
     shapes = [((50,), "float64"), ((10**6,), "int64"), ((10**6,), "float64")]
-    given = [arrays.given(formula, shape, dtype, strides=(1,)) for shape, dtype in shapes]
+    given = [arrays.add_input(formula, shape, dtype, strides=(1,)) for shape, dtype in shapes]
     results = list(poisson(*given))
     for name in ("atan", "erfinv", "exp"):
         mapped = arrays.elementwise(lambda x, name=name: table.call(name, x), "float64", given[0])
         results.append(total(mapped))
     for result in results:
-        arrays.give_back(formula, result)
+        arrays.add_output(formula, result)
     return render(flat.schedule(formula, target.machine), "kernel").text
 
 
@@ -66,7 +66,7 @@ def test_no_outside_symbol_is_reached_by_a_short_relocation(triple):
     llvm.initialize_all_asmprinters()
     long_bytes, far_reaching = PLATFORMS[triple]
     # On Windows, llvmlite asks for ELF objects, as LLVM's loader has trouble with COFF.
-    target = Target(f"{triple}-elf" if "windows" in triple else triple)
+    target = Platform(f"{triple}-elf" if "windows" in triple else triple)
     found = set()
     for text in (runtime(long_bytes), kernels(target)):
         found |= outside_relocations(target.object_code(text))

@@ -7,7 +7,7 @@ import pytest
 from scipy.linalg import toeplitz
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewrites.cumulative.ops import Convolution, Recurrence
+from pytensor_fastpath.rewrites.cumulative.ops import Convolution, LinearRecurrence
 from tests.helpers import (
     MODES,
     assert_same,
@@ -79,7 +79,7 @@ def checked(matrix, product, rng, backend="python", rate=0.7):
 
 @pytest.mark.parametrize("name", DECAYS)
 def test_decays(name, rng):
-    assert "Recurrence" in checked(lambda r, w: DECAYS[name](r), "vector", rng)
+    assert "LinearRecurrence" in checked(lambda r, w: DECAYS[name](r), "vector", rng)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -97,13 +97,13 @@ def test_operand_cut_from_a_longer_vector(step, rng):
 
 @pytest.mark.parametrize("product", list(PRODUCTS)[1:])
 def test_spellings(product, rng):
-    assert "Recurrence" in checked(lambda r, w: DECAYS["Hawkes"](r), product, rng)
+    assert "LinearRecurrence" in checked(lambda r, w: DECAYS["Hawkes"](r), product, rng)
     assert "Convolution" in checked(KERNELS["weights by lag"], product, rng)
 
 
 @pytest.mark.parametrize("product", ["vector", "columns"])
 def test_backends(product, backend, rng):
-    assert "Recurrence" in checked(lambda r, w: DECAYS["Hawkes"](r), product, rng, backend)
+    assert "LinearRecurrence" in checked(lambda r, w: DECAYS["Hawkes"](r), product, rng, backend)
     assert "Convolution" in checked(KERNELS["weights by lag"], product, rng, backend)
 
 
@@ -127,7 +127,7 @@ def test_times_that_may_change(excitation, static):
     t, r = like(TIMES, static), pt.dscalar()
     out = excitation(t, r).sum(1)
     fn = check({t: SHUFFLED + 1e9, r: 0.7}, with_gradient(out, r, t))
-    assert "Recurrence" in our_ops(fn) and "PairMap" not in our_ops(fn)
+    assert "LinearRecurrence" in our_ops(fn) and "PairMap" not in our_ops(fn)
 
 
 def test_an_infinite_time_has_no_influence():
@@ -153,7 +153,7 @@ def test_an_infinite_slope_at_an_empty_row_is_masked(matrix, any_backend, rng):
 def test_single_precision(rng):
     r, x = pt.fscalar(), pt.fvector(shape=(N,))
     gaps = np.abs(LAG).astype("float32")
-    for matrix, op in [(pt.tril(r**gaps), "Recurrence"), (r ** (gaps**2), "Convolution")]:
+    for matrix, op in [(pt.tril(r**gaps), "LinearRecurrence"), (r ** (gaps**2), "Convolution")]:
         values = {r: np.float32(0.7), x: rng.random(N).astype("float32")}
         assert op in our_ops(check(values, with_gradient(matrix @ x, r, x), rtol=1e-4))
 
@@ -172,7 +172,7 @@ def test_single_precision(rng):
 def test_other_matrices_are_left_alone(matrix, rng):
     r, x = pt.dscalar(), pt.vector(shape=(N,))
     fn = check({r: 0.7, x: rng.random(N)}, [matrix(r) @ x])
-    assert not {"Recurrence", "Convolution"} & our_ops(fn)
+    assert not {"LinearRecurrence", "Convolution"} & our_ops(fn)
 
 
 def test_refusals():
@@ -180,7 +180,7 @@ def test_refusals():
     assert "which times come first" in reasons(pt.tril(pt.exp(-r * (t[:, None] - t))) @ t)
     assert "many vectors" in reasons(r ** (LAG**2) @ pt.matrix(shape=(N, 50)))
     small = compiled([r, t], [pt.tril(r ** np.abs(LAG[:20, :20])) @ t[:20]])
-    assert not {"Recurrence", "Convolution"} & our_ops(small)
+    assert not {"LinearRecurrence", "Convolution"} & our_ops(small)
 
 
 @pytest.mark.parametrize("matrix", [DECAYS["Hawkes"], lambda r: r ** (LAG**2)])
@@ -197,8 +197,8 @@ def _recurrence_matrix(decays):
 @pytest.mark.parametrize(
     ("op", "matrix"),
     [
-        (Recurrence(1), _recurrence_matrix),
-        (Recurrence(1, reverse=True), lambda decays: _recurrence_matrix(decays).T),
+        (LinearRecurrence(1), _recurrence_matrix),
+        (LinearRecurrence(1, reverse=True), lambda decays: _recurrence_matrix(decays).T),
         (Convolution(1, -2, 9), lambda w: sum(w[k] * np.eye(9, 7, 2 - k) for k in range(7))),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_term_that_has_left_the_risk_set_leaves_no_error(backend):
 def test_a_random_mask_is_left_alone(rng):
     x, mask = pt.vector(shape=(N,)), rng.random((N, N)) < 0.5
     outputs = [mask.astype(float) @ x, SPELLINGS["where"](mask, x)]
-    assert "Recurrence" not in our_ops(compiled([x], outputs))
+    assert "LinearRecurrence" not in our_ops(compiled([x], outputs))
 
 
 @pytest.mark.parametrize("name", ["ge", "lt"])
@@ -113,7 +113,7 @@ def test_the_others_in_a_group(others, static, rng):
     mask = others(pt.eq(s[:, None], s), N if static else s.shape[0])
     values = rng.normal(size=N)
     fn = check({s: STRATA, x: values}, with_gradient(mask @ x, x))
-    assert "Recurrence" in our_ops(fn) and largest_array(fn) < 10 * N
+    assert "LinearRecurrence" in our_ops(fn) and largest_array(fn) < 10 * N
     values[0] = 1e30
     assert abs(fn(STRATA, values)[0][0]) < N
 

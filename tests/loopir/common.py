@@ -21,8 +21,8 @@ def loaded(kernel):
 def scheduled(build, *examples, machine=None):
     """The kernel of `build`, which maps arrays like the examples to a list of arrays."""
     formula = Formula()
-    for result in build(*(arrays.given(formula, x.shape, x.dtype.name) for x in examples)):
-        arrays.give_back(formula, result)
+    for result in build(*(arrays.add_input(formula, x.shape, x.dtype.name) for x in examples)):
+        arrays.add_output(formula, result)
     return flat.schedule(formula, MACHINES[machine] if machine else host().machine)
 
 
@@ -33,8 +33,8 @@ def computed(build, *values, machine=None):
 @cache
 def _maths_kernel(name, shape, dtype, operands):
     formula = Formula()
-    given = [arrays.given(formula, shape, dtype) for _ in range(operands)]
-    arrays.give_back(formula, arrays.elementwise(partial(table.call, name), dtype, *given))
+    given = [arrays.add_input(formula, shape, dtype) for _ in range(operands)]
+    arrays.add_output(formula, arrays.elementwise(partial(table.call, name), dtype, *given))
     return loaded(flat.schedule(formula, host().machine))
 
 

@@ -164,7 +164,7 @@ def has_own_rewrites(mode: Any) -> bool:
     return opts_out or bool(query.extra_rewrites) or not set(query.include) <= _USUAL_TAGS
 
 
-def rebound(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
+def substitute(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
     """The graph on other inputs, of which one may well be an ancestor of another."""
     new = dict(given)
     for node in toposort(outputs, blockers=list(given)):

@@ -13,7 +13,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from pytensor_fastpath.graphs.patterns import op_of, rebound, scalar_op_of
+from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, substitute
 
 # Every formula that stock makes stable holds one of these.
 _EXPONENTIALS = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)
@@ -53,9 +53,9 @@ def _rewritten(
     outputs: list[Variable], inputs: Sequence[Variable], include: Sequence[str], *exclude: str
 ) -> list[Variable]:
     copies = {x: x.type() for x in inputs}
-    graph = FunctionGraph(outputs=rebound(outputs, copies), copy_inputs=False)
+    graph = FunctionGraph(outputs=substitute(outputs, copies), copy_inputs=False)
     rewrite_graph(graph, include=include, exclude=("fastpath_model", *exclude))
-    return rebound(graph.outputs, {copy: x for x, copy in copies.items()})
+    return substitute(graph.outputs, {copy: x for x, copy in copies.items()})
 
 
 @cache

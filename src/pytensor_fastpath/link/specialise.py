@@ -83,7 +83,7 @@ class _Specialiser(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         owner = self.namespace.get(node.value.id) if isinstance(node.value, ast.Name) else None
-        if not (isinstance(owner, type) and issubclass(owner, language.Constants)):
+        if not (isinstance(owner, type) and issubclass(owner, language.KernelParams)):
             return self.generic_visit(node)
         value = self.constants[node.attr]
         if isinstance(value, np.dtype):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, Constants, fold, simd_range
+from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, fold, simd_range
 
 # From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
 LONG = 64
@@ -12,7 +12,7 @@ LONG = 64
 SHORT = 16
 
 
-class Given(Constants):
+class SumParams(KernelParams):
     axis: int
     ndim: int
     inner: int  # the product of the later axes; 0 if not known at compile time
@@ -24,38 +24,38 @@ class Given(Constants):
 
 def position(step: int, n: int) -> Any:
     """Unsigned, so that Numba tests no index for a sign."""
-    return np.uint64(n - 1 - step if Given.reverse else step)
+    return np.uint64(n - 1 - step if SumParams.reverse else step)
 
 
 def _along_rows(x: Array, out: Array) -> None:
     n = x.shape[1]
     blocked = n - n % 4 if n >= LONG else 0
     for row in range(x.shape[0]):
-        total = Given.accumulator(0)
+        total = SumParams.accumulator(0)
         # Each addition waits for the one before. Sums within a block do not wait for the total.
         for step in range(0, blocked, 4):
-            a = Given.accumulator(x[row, position(step, n)])
-            b = a + Given.accumulator(x[row, position(step + 1, n)])
-            c = b + Given.accumulator(x[row, position(step + 2, n)])
-            d = c + Given.accumulator(x[row, position(step + 3, n)])
+            a = SumParams.accumulator(x[row, position(step, n)])
+            b = a + SumParams.accumulator(x[row, position(step + 1, n)])
+            c = b + SumParams.accumulator(x[row, position(step + 2, n)])
+            d = c + SumParams.accumulator(x[row, position(step + 3, n)])
             out[row, position(step, n)] = total + a
             out[row, position(step + 1, n)] = total + b
             out[row, position(step + 2, n)] = total + c
             total += d
             out[row, position(step + 3, n)] = total
         for step in range(blocked, n):
-            total += Given.accumulator(x[row, position(step, n)])
+            total += SumParams.accumulator(x[row, position(step, n)])
             out[row, position(step, n)] = total
 
 
 def _add_rows(x: Array, out: Array, totals: Array, step: int, count: int) -> None:
     n = x.shape[0]
-    for c in simd_range(Given.inner if Given.inner else x.shape[1]):
+    for c in simd_range(SumParams.inner if SumParams.inner else x.shape[1]):
         total = totals[c]
         for offset in range(count):
             i = position(step + offset, n)
             # One name for one array: a vectoriser gives up on two that turn out to overlap.
-            total += Given.accumulator(out[i, c] if Given.inplace else x[i, c])
+            total += SumParams.accumulator(out[i, c] if SumParams.inplace else x[i, c])
             out[i, c] = total
         totals[c] = total
 
@@ -73,25 +73,25 @@ def _down_columns(x: Array, out: Array, totals: Array) -> None:
 
 
 def running_sum(x: Array) -> Array:
-    if Given.ndim == 2 and not Given.inplace:  # noqa: SIM102 (pruned at compile time)
+    if SumParams.ndim == 2 and not SumParams.inplace:  # noqa: SIM102 (pruned at compile time)
         if not x.flags.c_contiguous:
             return _strided_running_sum(x)
-    source = fold(x, Given.axis)
-    out = source if Given.inplace else np.empty(source.shape, Given.dtype)
-    if Given.inner == 1:
+    source = fold(x, SumParams.axis)
+    out = source if SumParams.inplace else np.empty(source.shape, SumParams.dtype)
+    if SumParams.inner == 1:
         rows = (source.shape[0], source.shape[1])
         _along_rows(source.reshape(rows), out.reshape(rows))
     else:
-        totals = np.empty(source.shape[2], Given.accumulator)
+        totals = np.empty(source.shape[2], SumParams.accumulator)
         for o in range(source.shape[0]):
             _down_columns(source[o], out[o], totals)
     return out.reshape(x.shape)
 
 
 def _strided_running_sum(x: Array) -> Array:
-    out = np.empty(x.shape, Given.dtype)
-    if Given.axis == 1:
+    out = np.empty(x.shape, SumParams.dtype)
+    if SumParams.axis == 1:
         _along_rows(x, out)
     else:
-        _down_columns(x, out, np.empty(x.shape[1], Given.accumulator))
+        _down_columns(x, out, np.empty(x.shape[1], SumParams.accumulator))
     return out

@@ -151,7 +151,7 @@ def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Rema
     """A kernel may hold all of a model, and no names, so each likelihood is fused once alone."""
     if any(remark.family == "fusion" for remark in found):
         for term in (*model.observed_RVs, *model.potentials):
-            with remarks.unheard():
+            with remarks.suppress_remarks():
                 own = remarks.kept(rewritten_for_sampling(model, mode, term))
             for remark in own:
                 if remark.family == "fusion":

@@ -16,7 +16,7 @@ import numpy as np
 
 from pytensor_fastpath.compiler.codegen.values import RARELY, Module, Values, in_memory, type_of
 from pytensor_fastpath.compiler.codegen.versions import StrideWord
-from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, cast, walk
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, cast
 from pytensor_fastpath.compiler.ir.statements import (
     OUT_OF_BOUNDS,
     Allocate,
@@ -40,6 +40,7 @@ from pytensor_fastpath.compiler.ir.statements import (
     nested,
     written_by,
 )
+from pytensor_fastpath.compiler.ir.traversal import walk
 
 INTERRUPTED = -1  # Python's exception is already set
 _NO_MEMORY = Error(MemoryError, "a kernel could not allocate its scratch memory")

@@ -12,7 +12,7 @@ from pytensor_fastpath.compiler.schedule.machine import Machine
 _WRITABLE = "@writable = global i64 1\n"
 
 
-class Target(NamedTuple):
+class Platform(NamedTuple):
     triple: str
     cpu: str = ""
     features: str = ""
@@ -29,7 +29,7 @@ class Target(NamedTuple):
         # library. Elsewhere such a call aborts the process, so addresses are written in full.
         is_near = self.triple.startswith("x86_64") and "linux" in self.triple
         model = {"reloc": "pic", "codemodel": "small"} if is_near else {"codemodel": "jitdefault"}
-        target = llvm.Target.from_triple(self.triple)
+        target = llvm.Platform.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True, **model)
 
     def object_code(self, text: str) -> bytes:
@@ -47,11 +47,11 @@ class Target(NamedTuple):
 
 
 @cache
-def host() -> Target:
+def host() -> Platform:
     """Numba's settings name another CPU, as they do for Numba's own code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = os.environ.get("NUMBA_CPU_NAME")
     features = "" if name else llvm.get_host_cpu_features().flatten()
     features = os.environ.get("NUMBA_CPU_FEATURES", features)
-    return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)
+    return Platform(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)

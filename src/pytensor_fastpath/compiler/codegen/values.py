@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.ir.expressions import COMPARISONS, Buffer, Expr, Op, variable, walk
+from pytensor_fastpath.compiler.ir.expressions import COMPARISONS, Buffer, Expr, Op, variable
 from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.traversal import walk
 
 RARELY = "!prof !0"
 METADATA = '!0 = !{!"branch_weights", i32 1, i32 1000}'

@@ -10,21 +10,25 @@ from pytensor.tensor.signal.conv import Convolve1d
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import batches_as_declared, translates
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, need
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
 from pytensor_fastpath.dtypes import FLOATS
 
 
 @translates(Convolve1d, is_batched=True)
 def _convolution(node: Apply, op: Any, a: Value, b: Value, is_full: Value) -> Value:
-    need((dtype := node.outputs[0].dtype) in FLOATS, "it multiplies integers")
-    need(is_full.known is not None and is_full.size == 1, "a size or a bound is unknown")
-    need(a.size and b.size, "it holds an empty array")
+    require_supported((dtype := node.outputs[0].dtype) in FLOATS, "it multiplies integers")
+    require_supported(
+        is_full.data is not None and is_full.size == 1, "a size or a bound is unknown"
+    )
+    require_supported(a.size and b.size, "it holds an empty array")
     batches_as_declared(node, a, b, is_full)
     taps, series = sorted((v.cast(a, dtype), v.cast(b, dtype)), key=lambda x: x.shape[-1])
     if taps.shape[-1] <= costs.MOST_TAPS:
-        return _by_tap(series, taps, is_full.known.item())
+        return _by_tap(series, taps, is_full.data.item())
     results = series.shape[-1] - taps.shape[-1] + 1
-    need(not is_full.known and results <= costs.MOST_TAPS, "it holds a long convolution")
+    require_supported(
+        not is_full.data and results <= costs.MOST_TAPS, "it holds a long convolution"
+    )
     return _by_result(series, taps, results)
 
 
@@ -33,7 +37,7 @@ def _by_tap(series: Value, taps: Value, is_full: bool) -> Value:
     if is_full:
         padding = v.zeros((*series.shape[:-1], last), series.dtype)
         series = v.join([padding, series, padding], -1)
-        is_inside = v.known(np.pad(np.ones(n, bool), last))
+        is_inside = v.constant(np.pad(np.ones(n, bool), last))
 
     def term(lag: int) -> Value:
         window = partial(v.take_along, axis=-1, start=last - lag, stop=series.shape[-1] - lag)

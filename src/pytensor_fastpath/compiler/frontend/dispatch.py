@@ -10,7 +10,7 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import subscripts
-from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value, need
+from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value, require_supported
 from pytensor_fastpath.graphs.patterns import op_name
 
 # From the node, its Op and the values of its inputs.
@@ -34,7 +34,9 @@ def translates(*kinds: type, is_batched: bool = False) -> Callable[[T], T]:
 def batches_as_declared(node: Apply, *args: Value) -> None:
     for axis in range(node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0):
         pairs = zip(args, node.inputs, strict=True)
-        need(len({x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1}) <= 1)
+        require_supported(
+            len({x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1}) <= 1
+        )
 
 
 def translate(node: Apply, value_of: subscripts.Lookup) -> list[Value]:

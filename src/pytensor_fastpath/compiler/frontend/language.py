@@ -11,7 +11,7 @@ Array = np.ndarray[Any, Any]
 F = TypeVar("F")
 
 
-class Constants:
+class KernelParams:
     """Subclass this to declare the values that kernels are specialised on, as annotations."""
 
 

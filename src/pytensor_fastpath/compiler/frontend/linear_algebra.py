@@ -14,20 +14,22 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs, small_matrices
 from pytensor_fastpath.compiler.frontend.dispatch import batches_as_declared, translates
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, need
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import core_op_of
 
 
 @translates(Dot, Dot22, BatchedDot, is_batched=True)
 def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
-    need(
+    require_supported(
         (dtype := node.outputs[0].dtype) in FLOATS and min(a.ndim, b.ndim) >= 2,
         "it multiplies integers",
     )
     batches_as_declared(node, a, b)
-    need(not isinstance(op, BatchedDot) or a.shape[0] == b.shape[0])
-    need(costs.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product")
+    require_supported(not isinstance(op, BatchedDot) or a.shape[0] == b.shape[0])
+    require_supported(
+        costs.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product"
+    )
     return v.product(v.cast(a, dtype), v.cast(b, dtype))
 
 
@@ -48,22 +50,22 @@ def _updated(
     column = v.reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
     product = _scaled(_dot(node, op, a, column), alpha)
     product = v.reshape(product, product.shape[: b.ndim])
-    need(y.shape == product.shape or b.ndim == 2)
+    require_supported(y.shape == product.shape or b.ndim == 2)
     kept = _scaled(v.broadcast(y, product.shape), beta)
-    if beta.known is not None:
-        return elementwise("add", kept, product) if beta.known else product
+    if beta.data is not None:
+        return elementwise("add", kept, product) if beta.data else product
     return elementwise("add", elementwise("select", v.compare("eq", beta, 0), 0, kept), product)
 
 
 @translates(*compat.GER)
 def _rank_one_update(node: Apply, op: Any, a: Value, alpha: Value, x: Value, y: Value) -> Value:
-    need(a.shape == (*x.shape, *y.shape))
+    require_supported(a.shape == (*x.shape, *y.shape))
     return elementwise("add", a, elementwise("mul", v.reshape(_scaled(x, alpha), (x.size, 1)), y))
 
 
 def _small_square(a: Value, node: Apply, most: int) -> Value:
-    need(a.shape[-1] == a.shape[-2] <= most, "it holds a large matrix")
-    need(node.outputs[0].dtype in FLOATS, "it factorises integers")
+    require_supported(a.shape[-1] == a.shape[-2] <= most, "it holds a large matrix")
+    require_supported(node.outputs[0].dtype in FLOATS, "it factorises integers")
     return v.cast(a, node.outputs[0].dtype)
 
 
@@ -99,7 +101,7 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
         if op.assume_a == "pos":
             factor = small_matrices.cholesky(a, op.lower)
             return small_matrices.cholesky_solve(factor, columns, op.lower)
-        need(op.assume_a == "gen", f"it solves a system of the kind {op.assume_a!r}")
+        require_supported(op.assume_a == "gen", f"it solves a system of the kind {op.assume_a!r}")
         return small_matrices.solve(_small_square(a, node, costs.LARGEST_LU), columns)[0]
 
     return _solved(node, op, a, b, solve)
@@ -108,7 +110,7 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
 @translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
 def _inverse(node: Apply, op: Any, a: Value) -> Value:
     a = _small_square(a, node, costs.LARGEST_LU)
-    inverse, is_singular = small_matrices.solve(a, v.known(np.eye(a.shape[-1]), a.dtype))
+    inverse, is_singular = small_matrices.solve(a, v.constant(np.eye(a.shape[-1]), a.dtype))
     failed = v.reshape(v.reduce("or", is_singular, range(is_singular.ndim)), ())
     return v.require(inverse, elementwise("not", failed), np.linalg.LinAlgError, "Singular matrix")
 
@@ -138,8 +140,8 @@ def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
 @translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
 def _permutation(node: Apply, op: Any, pivots: Value) -> Value:
     """Where each row ends up, or with `inverse` where it came from: the swaps in either order."""
-    need((size := pivots.shape[-1]) <= costs.LARGEST_LU, "it holds a large matrix")
-    places = v.known(np.arange(size))
+    require_supported((size := pivots.shape[-1]) <= costs.LARGEST_LU, "it holds a large matrix")
+    places = v.constant(np.arange(size))
     for k in range(size)[:: -1 if op.inverse else 1]:
         pivot = v.cast(v.take_along(pivots, -1, k, k + 1), "int64")
         others = elementwise("select", v.compare("eq", places, pivot), k, places)
@@ -151,8 +153,10 @@ def _permutation(node: Apply, op: Any, pivots: Value) -> Value:
 def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
     """Only of pivots, which have no ties."""
     is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
-    need(is_pivots and x.ndim == 1 and x.size <= costs.LARGEST_LU, "it holds ArgSortOp")
-    places = v.known(np.arange(x.size))
+    require_supported(
+        is_pivots and x.ndim == 1 and x.size <= costs.LARGEST_LU, "it holds ArgSortOp"
+    )
+    places = v.constant(np.arange(x.size))
     return v.scatter(
-        v.zeros(x.shape, "int64"), [v.within(x, x.size, "checked_always")], places, None
+        v.zeros(x.shape, "int64"), [v.normalize_indices(x, x.size, "checked_always")], places, None
     )

@@ -19,7 +19,7 @@ from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.frontend.scalars import apply_scalar, associative
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, need
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.ops.running_sum import RunningSum
 
@@ -29,7 +29,7 @@ def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence
     for x, value in zip(node.inputs, args, strict=False):
         declared = getattr(x.type, "broadcastable", ())
         trios = zip(value.shape[::-1], lengths[::-1], declared[::-1], strict=False)
-        need(all(own == length or is_single for own, length, is_single in trios))
+        require_supported(all(own == length or is_single for own, length, is_single in trios))
 
 
 @translates(Elemwise, ScalarOp)
@@ -80,7 +80,7 @@ def _softmax(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(*compat.SOFTMAX_GRADIENT)
 def _softmax_gradient(node: Apply, op: Any, g: Value, p: Value) -> Value:
-    need(g.shape == p.shape and g.dtype == p.dtype)
+    require_supported(g.shape == p.shape and g.dtype == p.dtype)
     weighted = elementwise("mul", g, p)
     return elementwise("sub", weighted, elementwise("mul", _sum(weighted, _axes(op.axis, p)), p))
 
@@ -92,54 +92,58 @@ def _same(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(SpecifyShape)
 def _specify_shape(node: Apply, op: Any, x: Value, *lengths: Value | None) -> Value:
-    need(all(v.whole_number(n) in (None, own) for n, own in zip(lengths, x.shape, strict=True)))
+    require_supported(
+        all(v.static_int(n) in (None, own) for n, own in zip(lengths, x.shape, strict=True))
+    )
     return x
 
 
 @translates(Shape, Shape_i)
 def _shape(node: Apply, op: Any, x: Value) -> Value:
-    return v.known(x.shape[op.i] if hasattr(op, "i") else x.shape, "int64")
+    return v.constant(x.shape[op.i] if hasattr(op, "i") else x.shape, "int64")
 
 
 @translates(Reshape)
 def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
-    need(lengths.known is not None, "a size is unknown")
-    given = lengths.known.ravel().tolist()
-    need(0 not in given and given.count(-1) <= 1 and min(given, default=1) >= -1)
+    require_supported(lengths.data is not None, "a size is unknown")
+    given = lengths.data.ravel().tolist()
+    require_supported(0 not in given and given.count(-1) <= 1 and min(given, default=1) >= -1)
     return v.reshape(x, [x.size // -prod(given) if n == -1 else n for n in given])
 
 
 @translates(basic.Alloc)
 def _alloc(node: Apply, op: Any, x: Value, *lengths: Value) -> Value:
-    need(min(given := list(map(v.whole_number, lengths)), default=0) >= 0)
+    require_supported(min(given := list(map(v.static_int, lengths)), default=0) >= 0)
     _broadcast_as_declared(node, [x], given)
     return v.broadcast(x, given)
 
 
 @translates(basic.AllocEmpty)
 def _alloc_empty(node: Apply, op: Any, *lengths: Value) -> Value:
-    need(min(given := list(map(v.whole_number, lengths)), default=0) >= 0)
+    require_supported(min(given := list(map(v.static_int, lengths)), default=0) >= 0)
     return v.zeros(given, op.dtype)
 
 
 @translates(basic.MakeVector)
 def _make_vector(node: Apply, op: Any, *entries: Value) -> Value:
-    need(entries)
+    require_supported(entries)
     return v.join([v.reshape(v.cast(x, op.dtype), (1,)) for x in entries], 0)
 
 
 @translates(basic.Join)
 def _join(node: Apply, op: Any, *args: Value) -> Value:
     axis, parts = compat.join_parts(node)
-    need(axis is not None, "an axis is unknown")
+    require_supported(axis is not None, "an axis is unknown")
     return v.join([v.cast(x, node.outputs[0].dtype) for x in args[-len(parts) :]], axis or 0)
 
 
 @translates(basic.Split)
 def _split(node: Apply, op: Any, x: Value, *rest: Value) -> list[Value]:
-    axis, sizes = v.whole_number(rest[0]) if len(rest) > 1 else op.axis, rest[-1].known
-    need(sizes is not None, "a size is unknown")
-    need(sizes.shape == (len(node.outputs),) and sizes.min() >= 0 and sizes.sum() == x.shape[axis])
+    axis, sizes = v.static_int(rest[0]) if len(rest) > 1 else op.axis, rest[-1].data
+    require_supported(sizes is not None, "a size is unknown")
+    require_supported(
+        sizes.shape == (len(node.outputs),) and sizes.min() >= 0 and sizes.sum() == x.shape[axis]
+    )
     ends = np.cumsum(sizes).tolist()
     return [v.take_along(x, axis, *pair) for pair in zip([0, *ends], ends, strict=False)]
 
@@ -150,15 +154,15 @@ def _diagonal(node: Apply, op: Any, x: Value) -> Value:
     starts = max(-op.offset, 0), max(op.offset, 0)
     count = min(x.shape[axis] - start for axis, start in zip(pair, starts, strict=True))
     source = v.transpose(x, [*pair, *(n for n in range(x.ndim) if n not in pair)])
-    taken = v.gather(source, [v.known(np.arange(count) + start) for start in starts])
+    taken = v.gather(source, [v.constant(np.arange(count) + start) for start in starts])
     return v.transpose(taken, [*range(1, taken.ndim), 0])
 
 
 @translates(basic.AllocDiag, is_batched=True)
 def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
-    need((op.axis1, op.axis2, op.offset) == (0, 1, 0) and op.inner_inputs[0].ndim == 1)
+    require_supported((op.axis1, op.axis2, op.offset) == (0, 1, 0) and op.inner_inputs[0].ndim == 1)
     places = np.arange(x.shape[-1])
-    is_diagonal = v.compare("eq", v.known(places[:, None]), v.known(places))
+    is_diagonal = v.compare("eq", v.constant(places[:, None]), v.constant(places))
     return elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
 
 
@@ -171,7 +175,9 @@ def _check(node: Apply, op: Any, x: Value, *conditions: Value) -> Value:
 
 @translates(CumOp)
 def _cumulative(node: Apply, op: Any, x: Value) -> Value:
-    need(x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None, "it counts booleans")
+    require_supported(
+        x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None, "it counts booleans"
+    )
     if x.size != x.shape[op.axis]:  # along a vector there is no better order, and no other kernel
         _need_short(x)
     return v.running(op.mode, x, op.axis % x.ndim, False)
@@ -184,4 +190,4 @@ def _running_sum(node: Apply, op: Any, x: Value) -> Value:
 
 
 def _need_short(x: Value) -> None:
-    need(x.size <= costs.LARGEST_RUNNING_SUM, "it holds a large running sum")
+    require_supported(x.size <= costs.LARGEST_RUNNING_SUM, "it holds a large running sum")

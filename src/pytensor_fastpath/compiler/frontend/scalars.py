@@ -11,7 +11,14 @@ from pytensor.graph.basic import Apply
 from pytensor.scalar import math as special
 
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
-from pytensor_fastpath.compiler.ir.tensors import Value, cast, compare, elementwise, known, need
+from pytensor_fastpath.compiler.ir.tensors import (
+    Value,
+    cast,
+    compare,
+    constant,
+    elementwise,
+    require_supported,
+)
 
 # By the name of stock's class, where the maths table or the IR has another.
 _RENAMED = {
@@ -35,7 +42,7 @@ _COMPARISONS = {ps.LT: "lt", ps.LE: "le", ps.EQ: "eq", ps.NEQ: "neq", ps.GT: "lt
 
 
 def associative(op: Any, dtype: str) -> str:
-    need(type(op) in _ASSOCIATIVE, f"it holds {type(op).__name__}")
+    require_supported(type(op) in _ASSOCIATIVE, f"it holds {type(op).__name__}")
     return _ASSOCIATIVE[type(op)][dtype == "bool"]
 
 
@@ -59,29 +66,31 @@ _ON_NUMBERS: dict[type, Callable[..., Value]] = {
 def _division(op: Any, a: Value, b: Value) -> Value:
     """Stock raises on a whole number divided by zero."""
     is_float = a.dtype[0] == "f"
-    is_safe = isinstance(op, ps.Mod) if is_float else b.known is not None and b.known.min() > 0
-    need(is_safe, "it divides whole numbers")
+    is_safe = isinstance(op, ps.Mod) if is_float else b.data is not None and b.data.min() > 0
+    require_supported(is_safe, "it divides whole numbers")
     return elementwise("remainder" if isinstance(op, ps.Mod) else "floor_divide", a, b)
 
 
 def _comparison(op: Any, a: Value, b: Value) -> Value:
     common = np.promote_types(a.dtype, b.dtype).name
-    need(common[0] != "f" or "f" in (a.dtype[0], b.dtype[0]), "it compares int64 with uint64")
+    require_supported(
+        common[0] != "f" or "f" in (a.dtype[0], b.dtype[0]), "it compares int64 with uint64"
+    )
     a, b = (b, a) if isinstance(op, ps.GT | ps.GE) else (a, b)
     return compare(_COMPARISONS[type(op)], cast(a, common), cast(b, common))
 
 
 def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[Value]:
     if not isinstance(op, ps.Composite):
-        need(len(dtypes) == 1, "it holds an iteration")
+        require_supported(len(dtypes) == 1, "it holds an iteration")
         return [_one(op, args, dtypes[0])]
     values = dict(zip(op.fgraph.inputs, args, strict=True))
     node: Apply
     for node in op.fgraph.toposort():
-        operands = [values.get(x) or known(x.data, x.dtype) for x in node.inputs]
+        operands = [values.get(x) or constant(x.data, x.dtype) for x in node.inputs]
         results = apply_scalar(node.op, operands, [x.dtype for x in node.outputs])
         values.update(zip(node.outputs, results, strict=True))
-    return [values.get(x) or known(x.data, x.dtype) for x in op.fgraph.outputs]
+    return [values.get(x) or constant(x.data, x.dtype) for x in op.fgraph.outputs]
 
 
 def _one(op: Any, args: Sequence[Value], dtype: str) -> Value:
@@ -91,7 +100,7 @@ def _one(op: Any, args: Sequence[Value], dtype: str) -> Value:
     if kind in _COMPARISONS:
         return _comparison(op, *args)
     if kind in (ps.IsNan, ps.IsInf) and x.dtype[0] != "f":
-        return known(False)
+        return constant(False)
     if kind is ps.IsNan:
         return compare("neq", x, x)
     if kind is ps.IsInf:
@@ -100,7 +109,7 @@ def _one(op: Any, args: Sequence[Value], dtype: str) -> Value:
         return _select(args[0], cast(args[1], dtype), cast(args[2], dtype))
     args = [cast(arg, dtype) for arg in args]
     is_integer_power = kind is ps.Pow and dtype[0] == "f" and x.dtype[0] != "f"
-    if is_integer_power and (x.known is None or x.size > 1):
+    if is_integer_power and (x.data is None or x.size > 1):
         return elementwise("pow_by_squaring", *args)
     if kind in _ASSOCIATIVE:
         return reduce(partial(elementwise, associative(op, dtype)), args)
@@ -112,5 +121,7 @@ def _one(op: Any, args: Sequence[Value], dtype: str) -> Value:
         return _division(op, *args)
     name = _RENAMED.get(kind.__name__, kind.__name__.lower())
     is_stock = kind.__module__ in (ps.Add.__module__, special.__name__)
-    need(is_stock and name in _FOR_FLOATS and dtype[0] == "f", f"it holds {kind.__name__}")
+    require_supported(
+        is_stock and name in _FOR_FLOATS and dtype[0] == "f", f"it holds {kind.__name__}"
+    )
     return elementwise(name, *args)

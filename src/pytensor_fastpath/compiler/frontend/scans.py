@@ -10,7 +10,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, need
+from pytensor_fastpath.compiler.ir.tensors import Value, require_supported
 from pytensor_fastpath.graphs.patterns import scalar_value
 
 
@@ -21,7 +21,7 @@ class _Loop:
         self.updates: dict[Value, Value] = {}
 
     def row(self, sequence: Value, first: int = 0) -> Value:
-        need(sequence.shape[0] >= first + self.count, "a sequence is too short")
+        require_supported(sequence.shape[0] >= first + self.count, "a sequence is too short")
         rows = v.take(sequence, slice(first, first + self.count))
         return Value("row", (self.start, rows), sequence.shape[1:], sequence.dtype)
 
@@ -29,14 +29,16 @@ class _Loop:
         return Value("carry", (self.start, initial), initial.shape, initial.dtype)
 
     def window(self, buffer: Value, depth: int) -> list[Value]:
-        need(0 < depth <= min(costs.MOST_TAPS, buffer.shape[0]), "it looks many steps back")
+        require_supported(
+            0 < depth <= min(costs.MOST_TAPS, buffer.shape[0]), "it looks many steps back"
+        )
         return [
             self.carry(v.reshape(v.take(buffer, slice(n, n + 1)), buffer.shape[1:]))
             for n in range(depth)
         ]
 
     def update(self, state: Value, value: Value) -> None:
-        need(value.shape == state.shape, "a state changes its shape")
+        require_supported(value.shape == state.shape, "a state changes its shape")
         self.updates[state] = v.cast(value, state.dtype)
 
 
@@ -71,19 +73,19 @@ def translate(
     clients: Mapping[Variable, Sequence[tuple[Apply, int]]],
 ) -> list[Value]:
     info = node.op.info
-    need(not info.as_while, "it ends on a condition")
-    need(None not in args and (count := v.whole_number(args[0])) > 0, "it has no steps")
+    require_supported(not info.as_while, "it ends on a condition")
+    require_supported(None not in args and (count := v.static_int(args[0])) > 0, "it has no steps")
     loop, given = _Loop(count), iter(args[1:])
     rows = [loop.row(x) for x in _taken(given, info.n_seqs)]
     buffers = _taken(given, len(info.tap_array))
     untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
-    kept = [v.whole_number(x) for x in _taken(given, info.n_nit_sot)]
+    kept = [v.static_int(x) for x in _taken(given, info.n_nit_sot)]
 
     # A window holds a buffer's entries from the earliest tap to the one that the step writes.
     windows, tapped = [], []
     for n, (buffer, taps) in enumerate(zip(buffers, info.tap_array, strict=True)):
         if n < info.n_mit_mot:  # a gradient, which adds to the entries that lie ahead
-            need(min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0)
+            require_supported(min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0)
             depth = max(*taps, *info.mit_mot_out_slices[n])
             window = [*loop.window(buffer, depth), loop.row(buffer, depth)]
         else:
@@ -98,7 +100,9 @@ def translate(
         for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
             after[tap] = next(results)
         after += _taken(results, n >= info.n_mit_mot)
-        need(all(x.shape == window[0].shape for x in after), "a state changes its shape")
+        require_supported(
+            all(x.shape == window[0].shape for x in after), "a state changes its shape"
+        )
         afters.append(after := [v.cast(x, window[0].dtype) for x in after])
         for state, value in zip(window, after[1:], strict=False):
             loop.update(state, value)
@@ -126,8 +130,10 @@ def translate(
     ]
     terms = _plain_sums(loop, sums, collected)
     carried = {state: value for state, value in loop.updates.items() if state not in terms}
-    need(sum(state.size for state in carried) <= costs.LARGEST_STATE, "its state is large")
-    need(
+    require_supported(
+        sum(state.size for state in carried) <= costs.LARGEST_STATE, "its state is large"
+    )
+    require_supported(
         not any(_changes_little(state, carried[state]) for state in sums if state in carried),
         "it changes a few entries of a large state",
     )
@@ -148,7 +154,7 @@ def translate(
         lasts = [v.with_axes(last(state), buffer.ndim) for state in window[:depth]]
         if n < info.n_mit_mot:
             parts = [history(after[0], count), *lasts, v.take(buffer, slice(count + depth, None))]
-            need(length == count + depth, "it stops before the end of a gradient")
+            require_supported(length == count + depth, "it stops before the end of a gradient")
         elif length == depth:
             parts = lasts
         elif window[0] in sums:
@@ -159,7 +165,7 @@ def translate(
             parts = [initial, history(after[-1], min(count, length)), unused]
         outputs.append(v.join(parts, 0))
     for value, steps in zip(mapped, kept, strict=True):
-        need(steps > 0, "it has no steps")
+        require_supported(steps > 0, "it has no steps")
         unused = v.zeros((max(steps - count, 0), *value.shape), value.dtype)
         outputs.append(v.join([history(value, min(steps, count)), unused], 0))
     return [*outputs, *map(last, untraced)]
@@ -175,6 +181,6 @@ def _plain_sums(
         terms = [x for x in summands if x is not state]
         others = [x for other, x in loop.updates.items() if other is not state]
         is_linear = len(terms) == len(summands) - 1 > 0 and state.dtype == "float64"
-        if is_linear and state not in v.ancestry([*terms, *others, *collected]):
+        if is_linear and state not in v.postorder([*terms, *others, *collected]):
             found[state] = terms
     return found

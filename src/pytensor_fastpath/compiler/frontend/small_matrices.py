@@ -29,7 +29,7 @@ def _less_product(x: Value, a: Value, b: Value) -> Value:
 
 
 def _any(conditions: list[Value]) -> Value:
-    return reduce(lambda a, b: elementwise("or", a, b), conditions, v.known(False))
+    return reduce(lambda a, b: elementwise("or", a, b), conditions, v.constant(False))
 
 
 def _unless(failures: list[Value], x: Value) -> Value:
@@ -43,7 +43,7 @@ def cholesky(a: Value, is_lower: bool) -> Value:
         for earlier in columns:
             column = _less_product(column, earlier, _row(earlier, n))
         failures.append(v.compare("le", pivot := _row(column, n), 0))
-        is_below = v.known(np.arange(size)[:, None] >= n)
+        is_below = v.constant(np.arange(size)[:, None] >= n)
         columns.append(
             elementwise(
                 "select", is_below, elementwise("div", column, elementwise("sqrt", pivot)), 0
@@ -54,7 +54,7 @@ def cholesky(a: Value, is_lower: bool) -> Value:
 
 
 def solve_triangular(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
-    v.need(a.shape[-1] == a.shape[-2] == b.shape[-2])
+    v.require_supported(a.shape[-1] == a.shape[-2] == b.shape[-2])
     solved: dict[int, Value] = {}
     failures = []
     for n in range(a.shape[-1])[:: 1 if is_lower else -1]:
@@ -87,14 +87,14 @@ class Elimination:
             self.diagonal.append(_column(self.rows[k], k))
             for n, row in list(enumerate(self.rows))[k + 1 :]:
                 ratio = elementwise("div", _column(row, k), self.diagonal[k])
-                kept = elementwise("select", v.known(columns == k), ratio, row)
+                kept = elementwise("select", v.constant(columns == k), ratio, row)
                 reduced = _less_product(row, ratio, self.rows[k])
-                self.rows[n] = elementwise("select", v.known(columns > k), reduced, kept)
+                self.rows[n] = elementwise("select", v.constant(columns > k), reduced, kept)
         self.is_singular = _any([v.compare("eq", x, 0) for x in self.diagonal])
 
     def _swap_into(self, k: int) -> None:
         first = chosen = self.rows[k]
-        pivot, below = v.known(k, "int32"), range(k + 1, len(self.rows))
+        pivot, below = v.constant(k, "int32"), range(k + 1, len(self.rows))
         for n in below:
             sizes = (elementwise("abs", _column(row, k)) for row in (chosen, self.rows[n]))
             is_larger = v.compare("lt", *sizes)
@@ -118,7 +118,7 @@ class Elimination:
 
 def solve(a: Value, b: Value) -> tuple[Value, Value]:
     """The solution, and whether `a` is singular."""
-    a, b = v.alike([a, b])
+    a, b = v.align_ranks([a, b])
     batch, size = tuple(map(max, a.shape[:-2], b.shape[:-2])), a.shape[-1]
     found = Elimination(v.join([v.broadcast(x, batch + x.shape[-2:]) for x in (a, b)], -1))
     rows = v.join(found.rows, -2)

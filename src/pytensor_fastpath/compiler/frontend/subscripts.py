@@ -9,7 +9,7 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, need
+from pytensor_fastpath.compiler.ir.tensors import Value, require_supported
 
 Lookup = Callable[[Variable], Value]
 
@@ -33,12 +33,14 @@ class _Subscript(NamedTuple):
 
 def by_step(x: Value) -> Any:
     """A whole number's value in each step of a scan, if all are known."""
-    if x.known is not None and x.size == 1:
-        return x.known.astype(object).reshape(1)
-    if x.name == "row" and x.size == 1 and (data := x.args[1].known) is not None:
+    if x.data is not None and x.size == 1:
+        return x.data.astype(object).reshape(1)
+    if x.name == "row" and x.size == 1 and (data := x.args[1].data) is not None:
         return data.astype(object).ravel()
-    need(x.name == "reshape" or x.option in ("cast", "add", "sub", "mul"), "a bound is unknown")
-    need(x.dtype == "int64", "a bound is unknown")
+    require_supported(
+        x.name == "reshape" or x.option in ("cast", "add", "sub", "mul"), "a bound is unknown"
+    )
+    require_supported(x.dtype == "int64", "a bound is unknown")
     operands = list(map(by_step, x.args))
     return (
         operands[0]
@@ -50,14 +52,14 @@ def by_step(x: Value) -> Any:
 def _moving_window(bounds: Sequence[Any], length: int) -> Value:
     """The indices of `x[t : t + k]`, if it stays within `x` in every step."""
     start, stop, step = bounds
-    need(start is not None and stop is not None and step is None, "a bound is unknown")
+    require_supported(start is not None and stop is not None and step is None, "a bound is unknown")
     first, last = by_step(start), by_step(stop)
     [width, *others] = set(last - first)
-    need(
+    require_supported(
         not others and width > 0 and min(first) >= 0 and max(last) <= length,
         "a slice varies in length",
     )
-    return v.elementwise("add", v.cast(start, "int64"), v.known(np.arange(width)))
+    return v.elementwise("add", v.cast(start, "int64"), v.constant(np.arange(width)))
 
 
 def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
@@ -67,14 +69,14 @@ def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
         if isinstance(entry, slice):
             found.append(entry)
             continue
-        need(hasattr(getattr(entry, "type", None), "dtype"), "it is indexed by None")
+        require_supported(hasattr(getattr(entry, "type", None), "dtype"), "it is indexed by None")
         if (index := value_of(entry)).dtype != "bool":
             found.append(index)
             continue
-        need(index.known is not None and index.ndim, "it is indexed by a mask")
-        need(index.shape == x.shape[len(found) : len(found) + index.ndim])
-        found += map(v.known, np.nonzero(index.known))
-    need(len(found) <= x.ndim)
+        require_supported(index.data is not None and index.ndim, "it is indexed by a mask")
+        require_supported(index.shape == x.shape[len(found) : len(found) + index.ndim])
+        found += map(v.constant, np.nonzero(index.data))
+    require_supported(len(found) <= x.ndim)
     return found
 
 
@@ -89,16 +91,16 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
                 value_of(b) if isinstance(b, Variable) else b
                 for b in (entry.start, entry.stop, entry.step)
             ]
-            if any(isinstance(b, Value) and b.known is None for b in bounds):
+            if any(isinstance(b, Value) and b.data is None for b in bounds):
                 arrays[axis], windows = _moving_window(bounds, x.shape[axis]), windows + 1
             else:
-                slices[axis] = slice(*map(v.whole_number, bounds))
-        elif (index := v.within(entry, x.shape[axis], check)).known is None or index.ndim:
+                slices[axis] = slice(*map(v.static_int, bounds))
+        elif (index := v.normalize_indices(entry, x.shape[axis], check)).data is None or index.ndim:
             arrays[axis] = index
         else:
-            slices[axis] = slice(int(index.known), int(index.known) + 1)
+            slices[axis] = slice(int(index.data), int(index.data) + 1)
             numbers.append(axis)
-    need(not windows or len(arrays) == 1, "a bound is unknown")
+    require_supported(not windows or len(arrays) == 1, "a bound is unknown")
     others = [axis for axis in range(x.ndim) if axis not in arrays]
     lengths = v.take(x, *slices).shape
     kept = [axis for axis in others if axis not in numbers]
@@ -128,14 +130,14 @@ def _read(x: Value, found: _Subscript) -> Value:
 
 def write(node: Apply, value_of: Lookup) -> list[Value]:
     x, y = map(value_of, node.inputs[:2])
-    need(
+    require_supported(
         not getattr(node.op, "ignore_duplicates", False)
         and np.can_cast(y.dtype, x.dtype, "same_kind"),
         "it casts or skips its values",
     )
     op = None if node.op.set_instead_of_inc else "or" if x.dtype == "bool" else "add"
     target = _read(x, found := _subscript(node, x, value_of)).shape
-    need(
+    require_supported(
         all(
             n == length or declared
             for n, length, declared in zip(

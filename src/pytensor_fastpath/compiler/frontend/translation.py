@@ -22,7 +22,7 @@ from pytensor_fastpath import compat
 # Some of these are imported only for the translations that they register.
 from pytensor_fastpath.compiler.frontend import convolutions, dispatch, linear_algebra, nodes, scans  # noqa: F401
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value, need
+from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value, require_supported
 from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_ours
 from pytensor_fastpath.graphs.stabilising import specialised
 from pytensor_fastpath.ops.labels import translation as labels  # noqa: F401
@@ -48,19 +48,19 @@ class Translator:
         if x not in self.values:
             if isinstance(x.type, NoneTypeT):
                 return None
-            need(_is_array(x), f"it holds a {x.type}")
+            require_supported(_is_array(x), f"it holds a {x.type}")
             shape = getattr(x.type, "shape", ())
-            need(isinstance(x, Constant) or None not in shape, UNKNOWN_LENGTH)
+            require_supported(isinstance(x, Constant) or None not in shape, UNKNOWN_LENGTH)
             self.values[x] = (
-                v.known(x.data, x.type.dtype) if isinstance(x, Constant) else leaf(x, shape)
+                v.constant(x.data, x.type.dtype) if isinstance(x, Constant) else leaf(x, shape)
             )
         return self.values[x]
 
     def translate(self, node: Apply) -> list[Value]:
         op = node.op
-        need(not op.destroy_map, "it works in place")
+        require_supported(not op.destroy_map, "it works in place")
         for x in node.outputs:
-            need(_is_array(x), f"it holds a {x.type}")
+            require_supported(_is_array(x), f"it holds a {x.type}")
         if isinstance(op, SpecifyShape) and (specified := self._specified(node)):
             return [specified]
         if isinstance(op, _FOLDED) and (folded := self._folded(node)):
@@ -77,8 +77,10 @@ class Translator:
             results = dispatch.translate(node, self.value_of)
         for x, value in zip(node.outputs, results, strict=True):
             declared = getattr(x.type, "shape", ())
-            need(value.dtype == x.type.dtype and value.ndim == len(declared))
-            need(all(n in (None, own) for n, own in zip(declared, value.shape, strict=True)))
+            require_supported(value.dtype == x.type.dtype and value.ndim == len(declared))
+            require_supported(
+                all(n in (None, own) for n, own in zip(declared, value.shape, strict=True))
+            )
         return results
 
     def _specified(self, node: Apply) -> Value | None:
@@ -86,27 +88,29 @@ class Translator:
         x, declared = node.inputs[0], node.outputs[0].type.shape
         if x in self.values or isinstance(x, Constant) or None in declared:
             return None
-        given = (v.whole_number(self.value_of(n)) for n in node.inputs[1:])
-        need(all(n in (None, own) for n, own in zip(given, declared, strict=True)))
-        need(self._declared.setdefault(x, declared) == declared)
+        given = (v.static_int(self.value_of(n)) for n in node.inputs[1:])
+        require_supported(all(n in (None, own) for n, own in zip(given, declared, strict=True)))
+        require_supported(self._declared.setdefault(x, declared) == declared)
         return leaf(x, declared)
 
     def _folded(self, node: Apply) -> list[Value] | None:
         args = [self.value_of(x) for x in node.inputs]
-        if any(x.known is None or x.size > _LARGEST_FOLDED or x.dtype[0] == "f" for x in args):
+        if any(x.data is None or x.size > _LARGEST_FOLDED or x.dtype[0] == "f" for x in args):
             return None
         if not isinstance(node.op, ARange | Eye):
             dispatch.translate(node, self.value_of)  # which declines what would raise
         outputs: list[list[Any]] = [[None] for _ in node.outputs]
-        node.op.perform(node, [x.known for x in args], outputs)
-        return [v.known(data, x.dtype) for [data], x in zip(outputs, node.outputs, strict=True)]
+        node.op.perform(node, [x.data for x in args], outputs)
+        return [v.constant(data, x.dtype) for [data], x in zip(outputs, node.outputs, strict=True)]
 
     def infer_shapes(self, node: Apply) -> None:
         """For a node that stays stock's."""
         if all(None not in getattr(x.type, "shape", ()) for x in node.outputs):
             return
         with suppress(Unsupported, ShapeError, NotImplementedError):
-            need(hasattr(node.op, "infer_shape") and not isinstance(node.op, Scan | OpFromGraph))
+            require_supported(
+                hasattr(node.op, "infer_shape") and not isinstance(node.op, Scan | OpFromGraph)
+            )
             given = [
                 tuple(pt.constant(n, dtype="int64") for n in self.value_of(x).shape)
                 if _is_array(x)
@@ -114,9 +118,9 @@ class Translator:
                 for x in node.inputs
             ]
             for x, lengths in zip(node.outputs, compat.inferred_shapes(node, given), strict=True):
-                need(lengths is not None and _is_array(x))
+                require_supported(lengths is not None and _is_array(x))
                 found = self._whole([pt.as_tensor(n) for n in lengths], list(node.inputs))
-                self.values[x] = leaf(x, tuple(map(v.whole_number, found)))
+                self.values[x] = leaf(x, tuple(map(v.static_int, found)))
 
     def _whole(self, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> list[Value]:
         for node in toposort(outputs, blockers=inputs):
@@ -132,18 +136,22 @@ def leaf(x: Variable, shape: tuple[int, ...]) -> Value:
 def _spelled_out(op: Any, args: Sequence[Value]) -> list[Value]:
     """An Op of another family joins a kernel by giving its outputs in terms of plainer Ops."""
     inputs = [pt.tensor(dtype=x.dtype, shape=x.shape) for x in args]
-    need(outputs := op.spelled_out(*inputs))
+    require_supported(outputs := op.spelled_out(*inputs))
     return Translator(dict(zip(inputs, args, strict=True)))._whole(outputs, inputs)
 
 
 def _inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     """The outputs of an Op's inner graph."""
-    need(not has_own_rewrites(getattr(op, "mode", None)), "it has a mode of its own")
+    require_supported(not has_own_rewrites(getattr(op, "mode", None)), "it has a mode of its own")
     inputs, outputs = compat.fresh_body(op)
     for x, value in zip(inputs, args, strict=True):
         declared = getattr(x.type, "shape", ())
-        need(value is not None and len(declared) == value.ndim and value.dtype == x.type.dtype)
-        need(all(n in (None, own) for n, own in zip(declared, value.shape, strict=True)))
+        require_supported(
+            value is not None and len(declared) == value.ndim and value.dtype == x.type.dtype
+        )
+        require_supported(
+            all(n in (None, own) for n, own in zip(declared, value.shape, strict=True))
+        )
     if not isinstance(op, compat.FUSIBLE_GRAPHS):
         outputs = specialised(outputs, inputs)
     return Translator(dict(zip(inputs, args, strict=True)))._whole(outputs, inputs)

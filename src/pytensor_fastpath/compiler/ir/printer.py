@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytensor_fastpath.compiler.ir import statements as st
-from pytensor_fastpath.compiler.ir.expressions import Axis, Buffer, Expr, Op, walk
+from pytensor_fastpath.compiler.ir.expressions import Axis, Buffer, Expr, Op
+from pytensor_fastpath.compiler.ir.traversal import walk
 
 _INFIX = {
     **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.REMAINDER: "%"},

@@ -36,7 +36,7 @@ class Leniency(NamedTuple):
     is_expected: bool = False  # every call has a bad index
 
 
-class Constants:
+class ConstantPool:
     """The constants of a graph's kernels. A matrix and its transpose are held once."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Encoder:
     """Numbers a region's values. `definition` says what a variable stands for, if anything."""
 
     def __init__(
-        self, definition: Callable[[Variable], Value | None], constants: Constants
+        self, definition: Callable[[Variable], Value | None], constants: ConstantPool
     ) -> None:
         self.definition, self.constants = definition, constants
         self.inputs: list[Variable] = []
@@ -127,8 +127,8 @@ class Encoder:
     def _encode(self, x: Value) -> int:
         if x.name == "variable":
             return self._input(x.option, x.shape)
-        if x.known is not None:
-            return self._constant(x.known)
+        if x.data is not None:
+            return self._constant(x.data)
         identity = x if x.name in ("loop", "carry") else None  # equal ones go their own ways
         return self._add(
             x.name, [self._numbers[arg] for arg in x.args], x.shape, x.dtype, x.option, identity

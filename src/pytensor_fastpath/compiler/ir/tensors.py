@@ -26,7 +26,7 @@ class Unsupported(Exception):
     """The node stays stock's. So does one that would raise, in stock's own words."""
 
 
-def need(condition: object, reason: str = "its shapes do not fit") -> None:
+def require_supported(condition: object, reason: str = "its shapes do not fit") -> None:
     if not condition:
         raise Unsupported(reason)
 
@@ -48,12 +48,12 @@ class Value:
         return prod(self.shape)
 
     @property
-    def known(self) -> Any:
+    def data(self) -> Any:
         """Its entries, if it is a constant."""
         return self.option if self.name == "known" else None
 
 
-def ancestry(roots: Sequence[Value]) -> list[Value]:
+def postorder(roots: Sequence[Value]) -> list[Value]:
     """Each value once, operands first."""
     seen: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(roots)]
@@ -66,37 +66,39 @@ def ancestry(roots: Sequence[Value]) -> list[Value]:
     return list(seen)
 
 
-def known(data: Any, dtype: str | None = None) -> Value:
+def constant(data: Any, dtype: str | None = None) -> Value:
     array = np.asarray(data, dtype)
     return Value("known", (), array.shape, array.dtype.name, array)
 
 
-def whole_number(x: Value | int | None) -> Any:
+def static_int(x: Value | int | None) -> Any:
     if not isinstance(x, Value):
         return x
-    need(x.known is not None and x.size == 1 and x.dtype[0] in "iu", "a size or a bound is unknown")
-    return x.known.item()
+    require_supported(
+        x.data is not None and x.size == 1 and x.dtype[0] in "iu", "a size or a bound is unknown"
+    )
+    return x.data.item()
 
 
 def _common_shape(shapes: Sequence[Shape]) -> Shape:
     columns = [set(lengths) - {1} for lengths in zip(*shapes, strict=True)]
-    need(all(len(lengths) <= 1 for lengths in columns))
+    require_supported(all(len(lengths) <= 1 for lengths in columns))
     return tuple(next(iter(lengths), 1) for lengths in columns)
 
 
 def with_axes(x: Value, ndim: int) -> Value:
-    need(x.ndim <= ndim)
+    require_supported(x.ndim <= ndim)
     return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
-def alike(values: Sequence[Value]) -> list[Value]:
+def align_ranks(values: Sequence[Value]) -> list[Value]:
     return [with_axes(x, max(x.ndim for x in values)) for x in values]
 
 
 def elementwise(function: str, *operands: Any, dtype: str | None = None) -> Value:
     """An operation of the IR or a maths function. A plain number takes the last array's dtype."""
     own = [x.dtype for x in operands if isinstance(x, Value)][-1]
-    args = alike([x if isinstance(x, Value) else known(x, own) for x in operands])
+    args = align_ranks([x if isinstance(x, Value) else constant(x, own) for x in operands])
     return Value("map", tuple(args), _common_shape([x.shape for x in args]), dtype or own, function)
 
 
@@ -105,16 +107,16 @@ def compare(function: str, a: Any, b: Any) -> Value:
 
 
 def cast(x: Value, dtype: str) -> Value:
-    need(dtype in DTYPES, f"it computes in {dtype}")
-    if x.dtype != dtype and x.known is not None and x.size == 1 and np.can_cast(x.dtype, dtype):
-        return known(x.known, dtype)
+    require_supported(dtype in DTYPES, f"it computes in {dtype}")
+    if x.dtype != dtype and x.data is not None and x.size == 1 and np.can_cast(x.dtype, dtype):
+        return constant(x.data, dtype)
     return x if x.dtype == dtype else elementwise("cast", x, dtype=dtype)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    need(prod(shape) == x.size)
-    if x.known is not None and (x.size == 1 or x.known.flags.c_contiguous):
-        return x if x.shape == tuple(shape) else known(x.known.reshape(shape))
+    require_supported(prod(shape) == x.size)
+    if x.data is not None and (x.size == 1 or x.data.flags.c_contiguous):
+        return x if x.shape == tuple(shape) else constant(x.data.reshape(shape))
     source = x.args[0] if x.name == "reshape" else x
     return (
         source
@@ -126,8 +128,8 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 def transpose(x: Value, order: Sequence[int]) -> Value:
     if list(order) == sorted(order):
         return x
-    if x.known is not None:
-        return known(x.known.transpose(order))
+    if x.data is not None:
+        return constant(x.data.transpose(order))
     return Value("transpose", (x,), tuple(x.shape[n] for n in order), x.dtype, tuple(order))
 
 
@@ -137,16 +139,16 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
     x = with_axes(x, len(shape))
-    need(_common_shape([x.shape, tuple(shape)]) == tuple(shape))
+    require_supported(_common_shape([x.shape, tuple(shape)]) == tuple(shape))
     return x if x.shape == tuple(shape) else Value("broadcast", (x,), tuple(shape), x.dtype)
 
 
 def zeros(shape: Sequence[int], dtype: str) -> Value:
-    return broadcast(known(0, dtype), shape)
+    return broadcast(constant(0, dtype), shape)
 
 
 def _ranges(shape: Shape, slices: Sequence[slice]) -> tuple[range, ...]:
-    need(all(s.step != 0 for s in slices))
+    require_supported(all(s.step != 0 for s in slices))
     padded = (*slices, *[slice(None)] * (len(shape) - len(slices)))
     found = (range(n)[s] for n, s in zip(shape, padded, strict=True))
     return tuple(range(r.start, r.start + len(r)) if len(r) <= 1 else r for r in found)
@@ -156,8 +158,8 @@ def take(x: Value, *slices: slice) -> Value:
     ranges = _ranges(x.shape, slices)
     if ranges == tuple(map(range, x.shape)):
         return x
-    if x.known is not None:
-        return known(x.known[slices])
+    if x.data is not None:
+        return constant(x.data[slices])
     return Value("slice", (x,), tuple(map(len, ranges)), x.dtype, ranges)
 
 
@@ -173,7 +175,7 @@ def patch(x: Value, slices: Sequence[slice], values: Value, op: str | None) -> V
 
 def join(parts: Sequence[Value], axis: int) -> Value:
     axis %= parts[0].ndim
-    need(len({(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) == 1)
+    require_supported(len({(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) == 1)
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
     parts = [x for x in parts if x.size] or parts
@@ -184,19 +186,19 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     )
 
 
-def within(indices: Value, length: int, check: str = "checked") -> Value:
+def normalize_indices(indices: Value, length: int, check: str = "checked") -> Value:
     """Indices as NumPy reads them. All but valid constants are checked on every call."""
-    need(indices.size, "it holds an empty array")
-    data = indices.known
+    require_supported(indices.size, "it holds an empty array")
+    data = indices.data
     if data is None or int(data.min()) < -length or int(data.max()) >= length:
         return Value(check, (indices,), indices.shape, "int64", length)
     wide = data.astype("int64")
-    return known(np.where(wide < 0, wide + length, wide))
+    return constant(np.where(wide < 0, wide + length, wide))
 
 
 def gather(x: Value, indices: Sequence[Value]) -> Value:
-    """`x[*indices]`, for indices that are `within` its first axes."""
-    indices = alike(indices)
+    """`x[*indices]`, for indices that are `normalize_indices` its first axes."""
+    indices = align_ranks(indices)
     shape = _common_shape([i.shape for i in indices]) + x.shape[len(indices) :]
     return Value("gather", (x, *indices), shape, x.dtype)
 
@@ -218,7 +220,7 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
 
 
 def product(a: Value, b: Value) -> Value:
-    need(a.shape[-1] == b.shape[-2] and a.ndim == b.ndim)
+    require_supported(a.shape[-1] == b.shape[-2] and a.ndim == b.ndim)
     shape = (*_common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
     return Value("product", (a, b), shape, a.dtype)
 

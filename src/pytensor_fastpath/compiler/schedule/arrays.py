@@ -17,13 +17,13 @@ from pytensor_fastpath.compiler.ir.expressions import (
 )
 from pytensor_fastpath.compiler.ir.statements import Argument, Declining, Error, Result, argument
 from pytensor_fastpath.compiler.schedule.formula import (
+    BufferView,
     Definition,
     Formula,
     Index,
     Phases,
     Shape,
     Update,
-    Window,
     nests,
     unrolled_axes,
 )
@@ -46,7 +46,7 @@ class Array:
         shape: Shape,
         dtype: str,
         entry: Callable[[Index], Expr | None] = lambda index: None,
-        write: Callable[[Window], Phases] | None = None,
+        write: Callable[[BufferView], Phases] | None = None,
         *,
         sources: Sequence["Array"] = (),
         is_view: bool = False,  # an entry costs no more than a load
@@ -80,15 +80,15 @@ class Array:
     def stored(self, is_c_order: bool = False) -> "Array":
         buffer = Buffer("t", self.dtype, self.size)
         is_free = not (is_c_order or self.is_indexed_by_rows)
-        window = Window.of(buffer, self.shape, not is_free)
+        window = BufferView.of(buffer, self.shape, not is_free)
         order = self.formula.nesting[0].orders.get(self.shape)
         if is_free and order and not unrolled_axes(self.shape):
-            window = Window.in_order(buffer, self.shape, order)
+            window = BufferView.in_order(buffer, self.shape, order)
         if not self._stored or (is_c_order and window.strides not in self._stored):
             self.store_in(window)
         return self._stored.get(window.strides) or next(iter(self._stored.values()))
 
-    def store_in(self, window: Window) -> None:
+    def store_in(self, window: BufferView) -> None:
         source = next(iter(self._stored.values()), self)
         definition = Definition(lambda: source.write(window), source.is_zeroed)
         self.formula.definitions[window.buffer] = definition
@@ -126,14 +126,14 @@ def in_memory(
     sources: Sequence[Array],
     shape: Shape,
     dtype: str,
-    write: Callable[[Window], Phases],
+    write: Callable[[BufferView], Phases],
     is_zeroed: bool = False,
 ) -> Array:
     """An array that has no formula for a single entry."""
     return Array(innermost(sources), shape, dtype, write=write, is_zeroed=is_zeroed)
 
 
-def view(formula: Formula, window: Window, shape: Shape) -> Array:
+def view(formula: Formula, window: BufferView, shape: Shape) -> Array:
     buffer = window.buffer
     return Array(
         formula, shape, buffer.dtype, lambda i: load(buffer, window.offset(i)), is_view=True
@@ -141,7 +141,7 @@ def view(formula: Formula, window: Window, shape: Shape) -> Array:
 
 
 def stores(
-    window: Window,
+    window: BufferView,
     values: Array,
     place: Callable[[Index], Index] = lambda index: index,
     op: Op | None = None,
@@ -153,19 +153,19 @@ def stores(
     ]
 
 
-def given(formula: Formula, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+def add_input(formula: Formula, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
     """The kernel's next argument. Without `strides`, it is copied unless it is in C order."""
     taken = argument(f"x{len(formula.arguments)}", dtype, len(shape))
     pairs = zip(taken.lengths, shape, strict=True)
     formula.preconditions += [(~differs(length, n), WRONG_SHAPE) for length, n in pairs]
     if strides is None:
         formula.arguments.append(taken)
-        return view(formula, Window.of(taken.buffer, shape), shape)
+        return view(formula, BufferView.of(taken.buffer, shape), shape)
     formula.arguments.append(with_strides(taken, shape, strides))
     order = sorted(range(len(shape)), key=lambda n: -abs(strides[n]))
     if (varying := [n for n in order if strides[n]]) != sorted(varying):
         formula.orders.setdefault(shape, order)
-    return view(formula, Window(taken.buffer, strides), shape)
+    return view(formula, BufferView(taken.buffer, strides), shape)
 
 
 def with_strides(taken: Argument, shape: Shape, strides: Shape) -> Argument:
@@ -176,14 +176,14 @@ def with_strides(taken: Argument, shape: Shape, strides: Shape) -> Argument:
     )
 
 
-def give_back(formula: Formula, x: Array, may_reorder: bool = False) -> None:
+def add_output(formula: Formula, x: Array, may_reorder: bool = False) -> None:
     """Makes it the kernel's next result. With `may_reorder`, it follows a Fortran argument."""
     buffer = Buffer(f"y{len(formula.results)}", x.dtype, x.size)
     order = [n for n in formula.orders.get(x.shape, ()) if x.shape[n] > 1]
     is_fortran = may_reorder and bool(order) and order == sorted(order, reverse=True)
     formula.results.append(Result(buffer, tuple(map(constant, x.shape)), is_fortran))
     axes = sorted(range(len(x.shape)), reverse=is_fortran)
-    x.store_in(Window.in_order(buffer, x.shape, axes))
+    x.store_in(BufferView.in_order(buffer, x.shape, axes))
 
 
 def full(formula: Formula, shape: Shape, value: Expr) -> Array:

@@ -13,8 +13,6 @@ from pytensor_fastpath.compiler.ir.expressions import (
     combined,
     constant,
     load,
-    substituted,
-    walk,
 )
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import (
@@ -26,8 +24,15 @@ from pytensor_fastpath.compiler.ir.statements import (
     Kernel,
     ReleaseGil,
 )
+from pytensor_fastpath.compiler.ir.traversal import substituted, walk
 from pytensor_fastpath.compiler.schedule import nests
-from pytensor_fastpath.compiler.schedule.formula import Formula, Recurrence, Task, Update, Window
+from pytensor_fastpath.compiler.schedule.formula import (
+    BufferView,
+    Formula,
+    Recurrence,
+    Task,
+    Update,
+)
 from pytensor_fastpath.compiler.schedule.formula import nests as nests_over
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.interrupts import make_interruptible
@@ -56,16 +61,18 @@ def schedule(formula: Formula, machine: Machine) -> Kernel:
             code.store(flag, 0, FALSE)
         tasks.emit(code)
 
-    if not tasks.guesses:
+    if not tasks.speculated_checks:
         run()
     else:
         # Each run sets one more guess right, at the least, as none depends on itself.
-        for stand_in, guess, _ in tasks.guesses:
+        for stand_in, guess, _ in tasks.speculated_checks:
             code.assign(stand_in, guess)
         with code.repeat_while(again := code.variable("again", TRUE)):
             run()
-            code.assign(again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.guesses)))
-            for stand_in, _, flag in tasks.guesses:
+            code.assign(
+                again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.speculated_checks))
+            )
+            for stand_in, _, flag in tasks.speculated_checks:
                 code.assign(stand_in, flag)
     # After a bad index, the other checks have seen a stand-in.
     for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Declining)):
@@ -96,7 +103,7 @@ class _Tasks:
         self.phases: dict[Buffer, list[dict[Task, None]]] = {}  # likewise
         self.steps: dict[Recurrence, _Tasks] = {}
         self.unallocated: dict[Buffer, bool] = {}  # with whether it starts as zeros
-        self.guesses: list[tuple[Expr, Expr, Expr]] = []
+        self.speculated_checks: list[tuple[Expr, Expr, Expr]] = []
         self.sources: set[object] = set()
         self.work = 0
         needed = [*results, *(b for u in commits for b in _buffers(u.value.sources))]
@@ -104,9 +111,14 @@ class _Tasks:
         while needed:
             for buffer in needed:
                 needed += self._define(buffer)
-            self.guesses = [g for g in formula.guesses if g[0].payload in self.sources]
+            self.speculated_checks = [
+                g for g in formula.speculated_checks if g[0].payload in self.sources
+            ]
             needed = [
-                b for g in self.guesses for b in _buffers(g[2].sources) if b not in self.phases
+                b
+                for g in self.speculated_checks
+                for b in _buffers(g[2].sources)
+                if b not in self.phases
             ]
 
     def _define(self, buffer: Buffer) -> list[Buffer]:
@@ -224,7 +236,7 @@ class _Tasks:
                 buffer = code.allocate("kept", x.dtype, prod(shape))
                 self.phases[buffer] = []
                 stores[x] = Update(
-                    buffer, Window.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes
+                    buffer, BufferView.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes
                 )
         loads = {x: load(u.buffer, u.offset) for x, u in stores.items()}
         for update, value in zip(later, substituted(values, loads), strict=True):

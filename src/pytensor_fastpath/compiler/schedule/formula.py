@@ -58,7 +58,7 @@ class Formula:
     errors: dict[Error | Declining, Buffer] = field(default_factory=dict)  # each one's flag
     preconditions: list[tuple[Expr, Error]] = field(default_factory=list)
     # A variable that stands in for a flag of the whole data, with its first guess and that flag.
-    guesses: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
+    speculated_checks: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
     # By shape: the axes of an argument that is not in C order, outermost first.
     orders: dict[Shape, list[int]] = field(default_factory=dict)
 
@@ -88,20 +88,20 @@ def nests(shape: Shape, unrolled: Sequence[int] | None = None) -> list[tuple[Ind
     return [(index, tuple(axes.values())) for index in product(*choices)]
 
 
-class Window(NamedTuple):
+class BufferView(NamedTuple):
     """Where an array's entries lie in a buffer."""
 
     buffer: Buffer
     strides: Shape
 
     @classmethod
-    def of(cls, buffer: Buffer, shape: Shape, is_c_order: bool = True) -> "Window":
+    def of(cls, buffer: Buffer, shape: Shape, is_c_order: bool = True) -> "BufferView":
         """If the order is free, the unrolled axes go first, so that vectors run along the rest."""
         first = () if is_c_order else unrolled_axes(shape)
         return cls.in_order(buffer, shape, sorted(range(len(shape)), key=lambda n: n not in first))
 
     @classmethod
-    def in_order(cls, buffer: Buffer, shape: Shape, order: list[int]) -> "Window":
+    def in_order(cls, buffer: Buffer, shape: Shape, order: list[int]) -> "BufferView":
         later = (order[order.index(n) + 1 :] for n in range(len(shape)))
         return cls(buffer, tuple(prod(shape[k] for k in axes) for axes in later))
 

@@ -31,7 +31,13 @@ from pytensor_fastpath.compiler.schedule.arrays import (
     require,
     stores,
 )
-from pytensor_fastpath.compiler.schedule.formula import Index, Phases, Shape, Window, unrolled_axes
+from pytensor_fastpath.compiler.schedule.formula import (
+    BufferView,
+    Index,
+    Phases,
+    Shape,
+    unrolled_axes,
+)
 
 # The entries of each axis that a slice takes.
 Ranges = Sequence[range]
@@ -51,7 +57,7 @@ def reshaped(x: Array, shape: Shape) -> Array:
     source = x.stored(is_c_order=True) if merges and not _is_in_c_order(x) else x
     if old != new and not merges:
         source = x.reused()  # or its formula would run at indices that no other loop shares
-    flat = Window.of(Buffer("flat", x.dtype), shape)
+    flat = BufferView.of(Buffer("flat", x.dtype), shape)
 
     def entry(index: Index) -> Expr:
         if old == new:
@@ -70,7 +76,7 @@ def _is_in_c_order(x: Array) -> bool:
     probe = tuple(axis(n, k) if n > 1 else ZERO for k, n in enumerate(x.shape))
     if not x.is_view or (entry := x.at(probe)).op is not Op.LOAD:
         return False
-    return entry.args[0] is Window.of(entry.payload[0], x.shape).offset(probe)
+    return entry.args[0] is BufferView.of(entry.payload[0], x.shape).offset(probe)
 
 
 def _placed(ranges: Ranges, index: Index) -> Index:
@@ -113,7 +119,7 @@ def joined(parts: Sequence[Array], along: int) -> Array:
         )
         return next((x.at(i) for x, i in found if isinstance(i, tuple)), None)
 
-    def write(window: Window) -> Phases:
+    def write(window: BufferView) -> Phases:
         pairs = zip(parts, places, strict=True)
         return [[s for x, ranges in pairs for s in stores(window, x, partial(_placed, ranges))]]
 
@@ -124,7 +130,7 @@ def is_zeros(x: Array) -> bool:
     return x.is_view and x.at(tuple(axis(n, k) for k, n in enumerate(x.shape))).value == 0
 
 
-def _under(base: Array, window: Window, is_shared: bool) -> Phases:
+def _under(base: Array, window: BufferView, is_shared: bool) -> Phases:
     """What writes an array that later phases then change."""
     if is_zeros(base):
         return []
@@ -151,7 +157,7 @@ def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared
             return values.at(place)
         return apply(op, base.at(index), values.at(place))
 
-    def write(window: Window) -> Phases:
+    def write(window: BufferView) -> Phases:
         earlier = _under(base, window, is_shared)
         own = stores(window, values, partial(_placed, ranges), op)
         commutes = op and earlier and all(getattr(task, "op", None) is op for task in earlier[-1])
@@ -260,7 +266,7 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
         assert rank <= 1
         unrolled = [n for n in unrolled_axes(values.shape) if n >= rank]
 
-        def write(window: Window) -> Phases:
+        def write(window: BufferView) -> Phases:
             return [*_under(base, window, True), stores(window, values, place, None, unrolled)]
 
         return in_memory(sources, base.shape, base.dtype, write, is_zeros(base))

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from pytensor_fastpath.compiler.ir.expressions import Expr, Op, shuffle
+from pytensor_fastpath.compiler.ir.expressions import Expr, Op
+from pytensor_fastpath.compiler.ir.vectors import shuffle
 
 T = TypeVar("T")
 

@@ -8,17 +8,12 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Op,
     Operand,
     as_expr,
-    lane_numbers,
     load,
-    pack,
-    rebuilt,
-    splat,
-    step_of,
-    substituted,
     variable,
-    walk,
 )
 from pytensor_fastpath.compiler.ir.statements import Builder
+from pytensor_fastpath.compiler.ir.traversal import rebuilt, step_of, substituted, walk
+from pytensor_fastpath.compiler.ir.vectors import lane_numbers, pack, splat
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 
 

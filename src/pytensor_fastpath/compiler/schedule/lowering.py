@@ -42,19 +42,19 @@ class Lowering:
         self.uses = Counter(n for instruction in program for n in instruction.args)
         self.made: list[Any] = []
         self.inputs = [self._argument(x) for x in program if x.name == "input"]
-        self.flags = [arrays.given(self.formula, (), "bool") for _ in self.leniency.suspects]
+        self.flags = [arrays.add_input(self.formula, (), "bool") for _ in self.leniency.suspects]
 
     def _argument(self, x: Instruction) -> Array:
         given = {axis: stride for n, axis, stride in self.version.strides if n == x.option}
         strides = tuple(given.get(axis, 0) for axis in range(len(x.shape))) if given else None
-        return arrays.given(self.formula, x.shape, x.dtype, strides)
+        return arrays.add_input(self.formula, x.shape, x.dtype, strides)
 
     def formula_of(self, results: Sequence[int]) -> Formula:
         self.uses.update(results)
         for instruction in self.program:
             self.made.append(self.lower(instruction, *(self.made[n] for n in instruction.args)))
         for n, x in enumerate([*(self.made[n] for n in results), *self.finish(results)]):
-            arrays.give_back(self.formula, x, self.version.may_reorder_results and n < _ORDER_BITS)
+            arrays.add_output(self.formula, x, self.version.may_reorder_results and n < _ORDER_BITS)
         return self.formula
 
     def finish(self, results: Sequence[int]) -> list[Array]:

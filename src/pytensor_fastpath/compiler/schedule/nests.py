@@ -15,27 +15,26 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Op,
     Operand,
     accumulated,
-    across_lanes,
     as_expr,
     axis,
     cast,
     constant,
     identity,
-    lane,
-    lane_numbers,
     load,
     minimum,
-    pack,
-    rebuilt,
     select,
-    shuffle,
-    splat,
-    step_of,
-    substituted,
-    walk,
 )
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals
+from pytensor_fastpath.compiler.ir.traversal import rebuilt, step_of, substituted, walk
+from pytensor_fastpath.compiler.ir.vectors import (
+    across_lanes,
+    lane,
+    lane_numbers,
+    pack,
+    shuffle,
+    splat,
+)
 from pytensor_fastpath.compiler.schedule import interleaving
 from pytensor_fastpath.compiler.schedule.formula import Index, Update
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
@@ -75,7 +74,7 @@ def access_cost(offset: Expr, index: Expr, lanes: int) -> int:
     return lanes * (1 if step and abs(step) < _FAR else 2)
 
 
-class Plan(NamedTuple):
+class NestPlan(NamedTuple):
     work: int
     axes: Index  # from the outermost to the one in the lanes
     lanes: int
@@ -97,12 +96,12 @@ def _in_memory_order(axes: Sequence[Expr], offsets: Sequence[Expr]) -> Sequence[
     return axes
 
 
-def plan(updates: Sequence[Update], machine: Machine) -> Plan:
+def plan(updates: Sequence[Update], machine: Machine) -> NestPlan:
     axes, values = updates[0].axes, [u.value for u in updates]
     if not axes:
-        return Plan(sum(map(table.cost, walk(values))), (), 1)
+        return NestPlan(sum(map(table.cost, walk(values))), (), 1)
 
-    def with_lanes_along(inner: Expr) -> Plan:
+    def with_lanes_along(inner: Expr) -> NestPlan:
         operations = _operations(values, inner)
         offsets = [x.args[0] for x in operations if x.op is Op.LOAD] + [u.offset for u in updates]
         is_streamed = all(step_of(x, inner) in (0, 1) for x in offsets)
@@ -112,7 +111,7 @@ def plan(updates: Sequence[Update], machine: Machine) -> Plan:
         outer = _in_memory_order([index for index in axes if index is not inner], offsets)
         sums = [u for u in updates if not u.offset.varies_with(inner) and u.offset.sources]
         row = each * -(-length(inner) // lanes) + _ACROSS_LANES * len(sums) + 2
-        return Plan(row * prod(map(length, outer)), (*outer, inner), lanes)
+        return NestPlan(row * prod(map(length, outer)), (*outer, inner), lanes)
 
     return min(map(with_lanes_along, reversed(axes)), key=lambda option: option.work)
 
@@ -135,7 +134,7 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
         for u in updates:
             code.store(u.buffer, u.offset, u.value, u.op)
         return
-    chunks = _chunk_count(updates, Plan(work, axes, lanes)) if repeats == 1 else 1
+    chunks = _chunk_count(updates, NestPlan(work, axes, lanes)) if repeats == 1 else 1
     shared = _shared_between_chunks(updates, axes[0]) if chunks > 1 else {}
     replicated = {
         u.buffer: u
@@ -149,7 +148,7 @@ def emit(code: Builder, updates: Sequence[Update], machine: Machine, repeats: in
     }
 
     def run(chunk: Expr, start: Operand, stop: Operand) -> None:
-        nest = _Nest(code, Plan(work, axes, lanes), as_expr(start), as_expr(stop))
+        nest = _Nest(code, NestPlan(work, axes, lanes), as_expr(start), as_expr(stop))
         for u in updates:
             if u.buffer in private:
                 first = chunk * (copies[u.buffer] // chunks * _size(u))
@@ -209,7 +208,7 @@ def _shared_between_chunks(updates: Sequence[Update], outer: Expr) -> dict[Buffe
     return {u.buffer: u for u in sums if not step_of(u.offset, outer) or len(offsets[u.buffer]) > 1}
 
 
-def _chunk_count(updates: Sequence[Update], chosen: Plan) -> int:
+def _chunk_count(updates: Sequence[Update], chosen: NestPlan) -> int:
     work, axes, lanes = chosen
     if any(u.op is None and _is_scatter(u) for u in updates):
         return 1  # the last store must win
@@ -223,7 +222,7 @@ def _chunk_count(updates: Sequence[Update], chosen: Plan) -> int:
 class _Nest:
     """Loops over the axes, of which the first runs from `start` to `stop`."""
 
-    def __init__(self, code: Builder, chosen: Plan, start: Expr, stop: Expr) -> None:
+    def __init__(self, code: Builder, chosen: NestPlan, start: Expr, stop: Expr) -> None:
         self.code, (self.work, axes, self.lanes) = code, chosen
         self.axes, self.inner = axes, axes[-1]
         self.bounds = [(start, stop), *((constant(0), constant(length(x))) for x in axes[1:])]

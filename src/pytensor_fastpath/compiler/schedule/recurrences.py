@@ -6,12 +6,12 @@ from math import prod
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, maximum
 from pytensor_fastpath.compiler.schedule.arrays import Array, stores, view
 from pytensor_fastpath.compiler.schedule.formula import (
+    BufferView,
     Definition,
     Formula,
     Index,
     Recurrence,
     Shape,
-    Window,
 )
 
 
@@ -22,7 +22,7 @@ class Loop:
         self.outer, self.count = outer, count
         self.inner = Formula(outer)
         self._recurrence = Recurrence(count, self.inner)
-        self._carried: dict[Array, Window] = {}
+        self._carried: dict[Array, BufferView] = {}
 
     def row(self, sequence: Array, first: int = 0) -> Array:
         """In step t, the entry `first + t`."""
@@ -37,7 +37,7 @@ class Loop:
 
     def carry(self, initial: Array) -> Array:
         """What the step before gave to `update`."""
-        window = Window.of(Buffer("state", initial.dtype, initial.size), initial.shape, False)
+        window = BufferView.of(Buffer("state", initial.dtype, initial.size), initial.shape, False)
         self.outer.definitions[window.buffer] = Definition(
             lambda: [stores(window, initial), [self._recurrence]]
         )
@@ -54,7 +54,7 @@ class Loop:
     def collect(self, value: Array, kept: int) -> Array:
         """The value in each of the last `kept` steps."""
         shape, step = (kept, *value.shape), self._recurrence.step
-        window = Window.of(Buffer("history", value.dtype, kept * value.size), shape, False)
+        window = BufferView.of(Buffer("history", value.dtype, kept * value.size), shape, False)
         row = step if kept == self.count else maximum(step - (self.count - kept), 0)
 
         def place(index: Index) -> Index:
@@ -66,7 +66,7 @@ class Loop:
 
     def total(self, shape: Shape, terms: Sequence[tuple[Array, Callable[[Index], Index]]]) -> Array:
         """The sum over all steps of some arrays, each with the places that its entries go to."""
-        window = Window.of(Buffer("total", terms[0][0].dtype, prod(shape)), shape, False)
+        window = BufferView.of(Buffer("total", terms[0][0].dtype, prod(shape)), shape, False)
         self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]], True)
         for values, place in terms:
             self.inner.effects += stores(window, values, place, Op.ADD)

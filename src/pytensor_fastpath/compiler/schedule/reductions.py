@@ -27,9 +27,9 @@ from pytensor_fastpath.compiler.schedule.formula import (
     COPIES,
     LONG,
     SHORT,
+    BufferView,
     Index,
     Phases,
-    Window,
     nests,
     unrolled_axes,
 )
@@ -63,7 +63,7 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
     start = full(x.formula, shape, identity(op, x.dtype))
     is_zeroed = start.first.value == 0
 
-    def write(window: Window) -> Phases:
+    def write(window: BufferView) -> Phases:
         def place(index: Index) -> Index:
             return tuple(ZERO if n in axes else i for n, i in enumerate(index))
 
@@ -80,7 +80,7 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
 def _guessed(flag: Array, guess: Expr) -> Array:
     """A model's checks nearly always pass, so its gradient need not wait for a loop of checks."""
     stand_in = variable("guess", "bool")
-    flag.formula.guesses.append((stand_in, guess, flag.first))
+    flag.formula.speculated_checks.append((stand_in, guess, flag.first))
     return full(flag.formula, flag.shape, stand_in)
 
 
@@ -121,7 +121,7 @@ def running(x: Array, op: Op, along: int) -> Array:
         before = (*index[:along], constant(k - 1), *index[along + 1 :])
         return apply(op, result.at(before), source.at(index)) if k else source.at(index)
 
-    def write(window: Window) -> Phases:
+    def write(window: BufferView) -> Phases:
         return [stores(window, result, unrolled=[along, *unrolled_axes(x.shape)])]
 
     result = Array(x.formula, x.shape, x.dtype, entry, write, sources=[source])

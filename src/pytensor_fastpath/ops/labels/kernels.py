@@ -10,7 +10,7 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    Constants,
+    KernelParams,
     flat,
     fold,
     simd_range,
@@ -25,7 +25,7 @@ NEGATIVE_SIZE = "The number of categories is negative"
 LANES = 4
 
 
-class Given(Constants):
+class LabelParams(KernelParams):
     axis: int
     inner: int  # 0 if not known at compile time
     layers: int  # labels a row
@@ -55,16 +55,16 @@ def _slot(label: Any, k: int) -> Any:
 
 
 def weighted(value: Any, weights: Any, entry: int) -> Any:
-    return value * weights[entry] if Given.weighted else value
+    return value * weights[entry] if LabelParams.weighted else value
 
 
 def narrowed(totals: Array) -> Array:
     """Accumulated sums in the result's dtype."""
-    if Given.accumulator == Given.dtype:
+    if LabelParams.accumulator == LabelParams.dtype:
         return totals
     else:
         source = flat(totals)
-        out = np.empty(source.size, Given.dtype)
+        out = np.empty(source.size, LabelParams.dtype)
         for i in simd_range(source.size):
             out[i] = source[i]
         return out.reshape(totals.shape)
@@ -72,26 +72,26 @@ def narrowed(totals: Array) -> Array:
 
 def _gather_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
     k = x.shape[1]
-    padded = np.zeros(k + 1, Given.dtype)  # the zero at the end spares a branch a label
+    padded = np.zeros(k + 1, LabelParams.dtype)  # the zero at the end spares a branch a label
     for o in range(x.shape[0]):
         for j in simd_range(k):
             padded[j] = x[o, j, 0]
         row = flat(out[o])
         for i in range(row.size):
-            first = i * Given.layers
-            total = Given.dtype(weighted(padded[_slot(labels[first], k)], weights, first))
-            for layer in range(1, Given.layers):
+            first = i * LabelParams.layers
+            total = LabelParams.dtype(weighted(padded[_slot(labels[first], k)], weights, first))
+            for layer in range(1, LabelParams.layers):
                 value = padded[_slot(labels[first + layer], k)]
-                total = Given.dtype(total + weighted(value, weights, first + layer))
+                total = LabelParams.dtype(total + weighted(value, weights, first + layer))
             row[i] = total
 
 
 def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
     k = x.shape[1]
-    inner = Given.inner if Given.inner else x.shape[2]
+    inner = LabelParams.inner if LabelParams.inner else x.shape[2]
     for o in range(x.shape[0]):
         for i in range(out.shape[1]):
-            first = i * Given.layers
+            first = i * LabelParams.layers
             j = _slot(labels[first], k)
             if j < np.uint64(k):
                 for c in simd_range(inner):
@@ -99,7 +99,7 @@ def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
             else:
                 for c in simd_range(inner):
                     out[o, i, c] = 0
-            for layer in range(1, Given.layers):
+            for layer in range(1, LabelParams.layers):
                 j = _slot(labels[first + layer], k)
                 if j < np.uint64(k):
                     for c in simd_range(inner):
@@ -107,30 +107,30 @@ def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
 
 
 def gather(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
-    if x.shape[Given.axis] != size.item():
+    if x.shape[LabelParams.axis] != size.item():
         raise ValueError(MISMATCH)
-    source = fold(x, Given.axis)
+    source = fold(x, LabelParams.axis)
     n = labels.shape[0]
-    factors = flat(weights) if Given.weighted else None
-    out = np.empty((source.shape[0], n, source.shape[2]), Given.dtype)
-    if Given.inner == 1 and source.shape[1] <= n:
+    factors = flat(weights) if LabelParams.weighted else None
+    out = np.empty((source.shape[0], n, source.shape[2]), LabelParams.dtype)
+    if LabelParams.inner == 1 and source.shape[1] <= n:
         _gather_vectors(source, flat(labels), factors, out)
     else:
         _gather_rows(source, flat(labels), factors, out)
-    return out.reshape(with_length(x.shape, Given.axis, n))
+    return out.reshape(with_length(x.shape, LabelParams.axis, n))
 
 
 def _scatter_one(x: Array, labels: Array, weights: Any, i: int, totals: Array) -> None:
-    value = Given.accumulator(x[i])
-    for layer in range(Given.layers):
-        entry = i * Given.layers + layer
+    value = LabelParams.accumulator(x[i])
+    for layer in range(LabelParams.layers):
+        entry = i * LabelParams.layers + layer
         totals[_slot(labels[entry], totals.size - 1)] += weighted(value, weights, entry)
 
 
 def _scatter_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
     n = x.shape[1]
     k = out.shape[1]
-    lanes = np.empty((LANES, k + 1), Given.accumulator)  # the last slot takes invalid labels
+    lanes = np.empty((LANES, k + 1), LabelParams.accumulator)  # the last slot takes invalid labels
     for o in range(x.shape[0]):
         for lane in range(LANES):
             for j in simd_range(k + 1):
@@ -148,28 +148,30 @@ def _scatter_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
 
 def _scatter_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
     k = out.shape[1]
-    inner = Given.inner if Given.inner else x.shape[2]
+    inner = LabelParams.inner if LabelParams.inner else x.shape[2]
     for o in range(x.shape[0]):
         for i in range(x.shape[1]):
-            for layer in range(Given.layers):
-                entry = i * Given.layers + layer
+            for layer in range(LabelParams.layers):
+                entry = i * LabelParams.layers + layer
                 j = _slot(labels[entry], k)
                 if j < np.uint64(k):
                     for c in simd_range(inner):
-                        out[o, j, c] += weighted(Given.accumulator(x[o, i, c]), weights, entry)
+                        out[o, j, c] += weighted(
+                            LabelParams.accumulator(x[o, i, c]), weights, entry
+                        )
 
 
 def scatter_add(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
     k = np.int64(size.item())
-    if x.shape[Given.axis] != labels.shape[0]:
+    if x.shape[LabelParams.axis] != labels.shape[0]:
         raise ValueError(MISMATCH)
     if k < 0:
         raise ValueError(NEGATIVE_SIZE)
-    source = fold(x, Given.axis)
-    factors = flat(weights) if Given.weighted else None
-    out = np.zeros((source.shape[0], k, source.shape[2]), Given.accumulator)
-    if Given.inner == 1 and LANES * k <= source.shape[1]:
+    source = fold(x, LabelParams.axis)
+    factors = flat(weights) if LabelParams.weighted else None
+    out = np.zeros((source.shape[0], k, source.shape[2]), LabelParams.accumulator)
+    if LabelParams.inner == 1 and LANES * k <= source.shape[1]:
         _scatter_vectors(source, flat(labels), factors, out)
     else:
         _scatter_rows(source, flat(labels), factors, out)
-    return narrowed(out).reshape(with_length(x.shape, Given.axis, k))
+    return narrowed(out).reshape(with_length(x.shape, LabelParams.axis, k))

@@ -10,21 +10,21 @@ from pytensor.graph.basic import Apply
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, need
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
 @translates(WrapLabels)
 def _wrap_labels(node: Apply, op: Any, labels: Value, size: Value) -> Value:
-    return v.cast(v.within(labels, v.whole_number(size)), "int64")
+    return v.cast(v.normalize_indices(labels, v.static_int(size)), "int64")
 
 
 def _layers(
     labels: Value, size: int, weights: Sequence[Value], ndim: int
 ) -> list[tuple[Value, Callable[[Value], Value]]]:
     """For each column of labels: valid indices, and what weighs a row or leaves it out."""
-    need(
+    require_supported(
         labels.dtype != "uint64"
         and size > 0
         and prod(labels.shape[1:]) <= costs.MOST_LABELS_IN_A_ROW,
@@ -37,13 +37,13 @@ def _layers(
             v.reshape(v.take_along(x, 1, n, n + 1) if x.ndim > 1 else x, (rows,))
             for x in (labels, *weights)
         )
-        if own.known is None:
+        if own.data is None:
             own = v.cast(own, "int64")
             is_valid = elementwise("and", v.compare("le", 0, own), v.compare("lt", own, size))
             index = elementwise("select", is_valid, own, 0)
         else:
-            is_valid = v.known((own.known >= 0) & (own.known < size))
-            index = v.known(np.where(is_valid.known, own.known, 0), "int64")
+            is_valid = v.constant((own.data >= 0) & (own.data < size))
+            index = v.constant(np.where(is_valid.data, own.data, 0), "int64")
 
         def weighed(x: Value, is_valid: Value = is_valid, weight: list[Value] = weight) -> Value:
             column = (rows, *[1] * (ndim - 1))
@@ -62,8 +62,8 @@ def _layers(
 def _label_product(
     node: Apply, op: Any, x: Value, labels: Value, size: Value, *weights: Value
 ) -> Value:
-    count, order = v.whole_number(size), [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
-    need(
+    count, order = v.static_int(size), [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
+    require_supported(
         x.dtype in FLOATS
         and x.shape[op.axis] == (count if isinstance(op, Gather) else labels.shape[0])
     )

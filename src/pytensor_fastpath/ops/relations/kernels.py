@@ -9,7 +9,7 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    Constants,
+    KernelParams,
     flat,
     fold,
     inlined,
@@ -26,7 +26,7 @@ MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths
 BLOCK = 512
 
 
-class Given(Constants):
+class RelationParams(KernelParams):
     comparison: str
     two_keys: bool
     counts: bool  # every value is 1, and there is no x
@@ -38,23 +38,27 @@ class Given(Constants):
 
 
 def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
-    if Given.two_keys:
+    if RelationParams.two_keys:
         return (a == b) & (c == d)
-    elif Given.comparison == "eq":
+    elif RelationParams.comparison == "eq":
         return a == b
-    elif Given.comparison in ("ge", "le"):
-        return a >= b if Given.comparison == "ge" else a <= b
+    elif RelationParams.comparison in ("ge", "le"):
+        return a >= b if RelationParams.comparison == "ge" else a <= b
     else:
-        return a > b if Given.comparison == "gt" else a < b
+        return a > b if RelationParams.comparison == "gt" else a < b
 
 
 def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
-    return np.float64(n) * m * vectors <= np.float64(Given.price) * (n + m)
+    return np.float64(n) * m * vectors <= np.float64(RelationParams.price) * (n + m)
 
 
 @inlined
 def _value(x: Any, place: Any) -> Any:
-    return Given.accumulator(1) if Given.counts else Given.accumulator(x[place])
+    return (
+        RelationParams.accumulator(1)
+        if RelationParams.counts
+        else RelationParams.accumulator(x[place])
+    )
 
 
 @inlined
@@ -68,12 +72,16 @@ def _add_columns(
         for step in range(width):
             column = np.uint64(j + step)
             value = _value(x, column)
-            total += value if holds(a[row], b[column], c[row], d[column]) else Given.accumulator(0)
+            total += (
+                value
+                if holds(a[row], b[column], c[row], d[column])
+                else RelationParams.accumulator(0)
+            )
         totals[i] = total
 
 
 def _compare_along_rows(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
-    totals = np.empty(min(BLOCK, a.size), Given.accumulator)
+    totals = np.empty(min(BLOCK, a.size), RelationParams.accumulator)
     blocked = b.size - b.size % 4
     for first in range(0, a.size, BLOCK):
         count = min(BLOCK, a.size - first)
@@ -88,17 +96,17 @@ def _compare_along_rows(x: Any, a: Array, b: Array, c: Array, d: Array, out: Arr
 
 
 def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
-    totals = np.zeros(a.size, Given.accumulator)
+    totals = np.zeros(a.size, RelationParams.accumulator)
     for first in range(0, b.size, 2 * BLOCK):
         count = min(2 * BLOCK, b.size - first)
         for i in range(a.size):
             key = a[i]
             second = c[i]
-            total = Given.accumulator(0)
+            total = RelationParams.accumulator(0)
             for step in sum_range(count):
                 j = np.uint64(first + step)
                 value = _value(x, j)
-                total += value if holds(key, b[j], second, d[j]) else Given.accumulator(0)
+                total += value if holds(key, b[j], second, d[j]) else RelationParams.accumulator(0)
             totals[i] += total
     for i in range(a.size):
         out[i] = totals[i]
@@ -124,7 +132,7 @@ def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: A
 
 def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
     """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
-    strict = True if Given.comparison in ("gt", "lt") else False  # noqa: SIM210 (a constant)
+    strict = True if RelationParams.comparison in ("gt", "lt") else False  # noqa: SIM210 (a constant)
     sorts_lesser = lesser.size <= greater.size
     shorter = lesser if sorts_lesser else greater
     numbers = np.empty(shorter.size, shorter.dtype)
@@ -139,19 +147,19 @@ def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -
 
 
 def _label_in_order(a: Array, b: Array, rows: Array, columns: Array) -> None:
-    if Given.comparison in ("ge", "gt"):
+    if RelationParams.comparison in ("ge", "gt"):
         _label_by_order(a, b, rows, columns)
     else:
         _label_by_order(b, a, columns, rows)
 
 
 def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) -> None:
-    if Given.two_keys:
+    if RelationParams.two_keys:
         left = np.empty(a.size, np.int64)
         right = np.empty(b.size, np.int64)
         number_combinations(a, b, c, d, left, right)
         label_matches(left, right, rows, columns)
-    elif Given.comparison == "eq":
+    elif RelationParams.comparison == "eq":
         label_matches(a, b, rows, columns)
     else:
         _label_in_order(a, b, rows, columns)
@@ -159,18 +167,18 @@ def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) 
 
 def _sum_by_level(x: Any, rows: Array, columns: Array, width: int, out: Array) -> None:
     """For flat arrays whose rows have `width` entries. The first total is that of the level -1."""
-    inner = Given.inner if Given.inner else width
+    inner = RelationParams.inner if RelationParams.inner else width
     size = (min(rows.size, columns.size) + 2) * inner
-    totals = np.zeros(size, Given.accumulator)
+    totals = np.zeros(size, RelationParams.accumulator)
     for j in range(columns.size):
         for c in simd_range(inner):
             totals[np.uint64((columns[j] + 1) * inner + c)] += _value(x, np.uint64(j * inner + c))
     for c in range(inner):
         totals[c] = 0
-    if Given.comparison in ("ge", "gt"):
+    if RelationParams.comparison in ("ge", "gt"):
         for n in range(inner, size):
             totals[n] += totals[np.uint64(n - inner)]
-    elif Given.comparison != "eq":
+    elif RelationParams.comparison != "eq":
         for n in range(size - inner - 1, inner - 1, -1):
             totals[n] += totals[np.uint64(n + inner)]
     for i in range(rows.size):
@@ -187,7 +195,7 @@ def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> Non
     if not by_pairs:
         _label(a, b, c, d, rows, columns)
     for o in range(out.shape[0]):
-        values = None if Given.counts else flat(x[o])
+        values = None if RelationParams.counts else flat(x[o])
         if not by_pairs:
             _sum_by_level(values, rows, columns, out.shape[2], flat(out[o]))
         elif a.size >= b.size:
@@ -197,24 +205,24 @@ def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> Non
 
 
 def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
-    if x.shape[Given.axis] != b.size:
+    if x.shape[RelationParams.axis] != b.size:
         raise ValueError(MISMATCH)
-    source = fold(x, Given.axis)
-    out = np.empty((source.shape[0], a.size, source.shape[2]), Given.dtype)
+    source = fold(x, RelationParams.axis)
+    out = np.empty((source.shape[0], a.size, source.shape[2]), RelationParams.dtype)
     rows = flat(a)
     columns = flat(b)
-    if Given.two_keys:
+    if RelationParams.two_keys:
         _multiply(source, rows, columns, flat(c), flat(d), out)
     else:
         _multiply(source, rows, columns, rows, columns, out)
-    return out.reshape(with_length(x.shape, Given.axis, a.size))
+    return out.reshape(with_length(x.shape, RelationParams.axis, a.size))
 
 
 def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
-    out = np.empty((1, a.size, 1), Given.dtype)
+    out = np.empty((1, a.size, 1), RelationParams.dtype)
     rows = flat(a)
     columns = flat(b)
-    if Given.two_keys:
+    if RelationParams.two_keys:
         _multiply(None, rows, columns, flat(c), flat(d), out)
     else:
         _multiply(None, rows, columns, rows, columns, out)
@@ -238,7 +246,7 @@ def _ascending(levels: Array, strata: Array, size: int) -> None:
     """Levels such that a row takes the columns up to its own. A key without one has no stratum."""
     for n in range(levels.size):
         strata[n] = -1 if levels[n] < 0 else strata[n]
-        if Given.comparison in ("le", "lt"):
+        if RelationParams.comparison in ("le", "lt"):
             levels[n] = size - levels[n]
         levels[n] = 0 if strata[n] < 0 else levels[n]
 
@@ -249,10 +257,10 @@ def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: A
     columns = np.zeros(b.size, np.int64)
     row_strata = np.zeros(a.size, np.int64)
     strata = np.zeros(b.size, np.int64)
-    if Given.comparison == "eq":
+    if RelationParams.comparison == "eq":
         _label(a, b, c, d, row_strata, strata)
     else:
-        if Given.two_keys:
+        if RelationParams.two_keys:
             label_matches(c, d, row_strata, strata)
         _label_in_order(a, b, rows, columns)
     _ascending(rows, row_strata, size)
@@ -278,7 +286,7 @@ def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
     columns = flat(b)
     sources = np.empty(b.size, np.int64)
     continues = np.empty(b.size, np.bool_)
-    if Given.two_keys:
+    if RelationParams.two_keys:
         if c.size != a.size or d.size != b.size:
             raise ValueError(MISMATCH)
         targets = _chains(rows, columns, flat(c), flat(d), sources, continues)

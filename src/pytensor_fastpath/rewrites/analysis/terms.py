@@ -28,29 +28,29 @@ _MAX_TERMS, _MAX_DEPTH = 12, 16
 
 
 @dataclass(frozen=True)
-class Term:
+class Summand:
     """The product of `factors`, but zero unless all of `where` hold and none of `unless` does."""
 
     factors: Factors = field(default_factory=Factors)
     where: tuple[Variable, ...] = ()
     unless: tuple[Variable, ...] = ()
 
-    def __mul__(self, other: "Term") -> "Term":
+    def __mul__(self, other: "Summand") -> "Summand":
         masks = self.where + other.where, self.unless + other.unless
-        return Term(self.factors * other.factors, *masks)
+        return Summand(self.factors * other.factors, *masks)
 
-    def map(self, change: Callable[[Variable], Variable]) -> "Term":
+    def map(self, change: Callable[[Variable], Variable]) -> "Summand":
         masks = (tuple(map(change, masks)) for masks in (self.where, self.unless))
-        return Term(self.factors.map(change), *masks)
+        return Summand(self.factors.map(change), *masks)
 
-    def along(self, *axes: int) -> "Term":
+    def along(self, *axes: int) -> "Summand":
         """The part that varies along just these axes, without any other."""
 
         def keep(x: Variable) -> bool:
             return varying_axes(x) == axes
 
         masks = (tuple(filter(keep, masks)) for masks in (self.where, self.unless))
-        return Term(self.factors.where(keep), *masks).map(squeezed)
+        return Summand(self.factors.where(keep), *masks).map(squeezed)
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -71,25 +71,25 @@ def is_matrix(x: Variable) -> bool:
 
 def terms_of(
     matrix: Variable, stays_whole: Callable[[Variable], bool] = lambda x: False
-) -> list[Term]:
+) -> list[Summand]:
     """Terms that add up to a variable of two axes. A zero factor hides even an infinite one."""
 
     @cache
-    def expand(x: Variable, depth: int) -> list[Term]:
+    def expand(x: Variable, depth: int) -> list[Summand]:
         if is_zeros(x):
             return []
         found = None
         if depth and x.owner and x.dtype in FLOATS and not (is_matrix(x) and stays_whole(x)):
             found = _expanded(x, lambda y: expand(y, depth - 1))
         is_expanded = found is not None and len(found) <= (_MAX_TERMS if is_matrix(x) else 0)
-        return found or [] if is_expanded else [Term(Factors((x,)))]
+        return found or [] if is_expanded else [Summand(Factors((x,)))]
 
     return expand(matrix, _MAX_DEPTH)
 
 
-def _expanded(x: Variable, expand: Callable[[Variable], list[Term]]) -> list[Term] | None:
+def _expanded(x: Variable, expand: Callable[[Variable], list[Summand]]) -> list[Summand] | None:
     op, inputs = op_of(x), x.owner.inputs
-    minus = Term(Factors((pt.constant(-1, dtype="int8"),)))
+    minus = Summand(Factors((pt.constant(-1, dtype="int8"),)))
     if isinstance(op, Alloc):
         return expand(pt.atleast_2d(inputs[0]))
     if isinstance(op, DimShuffle) and tuple(op.new_order) == (1, 0):
@@ -98,7 +98,7 @@ def _expanded(x: Variable, expand: Callable[[Variable], list[Term]]) -> list[Ter
         case ps.Mul():
             parts = list(map(expand, inputs))
             if prod(map(len, parts)) <= _MAX_TERMS:
-                return [reduce(Term.__mul__, terms) for terms in product(*parts)]
+                return [reduce(Summand.__mul__, terms) for terms in product(*parts)]
         case ps.TrueDiv():
             return [term * _reciprocal(inputs[1], expand) for term in expand(inputs[0])]
         case ps.Neg():
@@ -106,22 +106,22 @@ def _expanded(x: Variable, expand: Callable[[Variable], list[Term]]) -> list[Ter
         case ps.Second():
             return expand(inputs[1])
         case ps.Switch():
-            inside, outside = Term(where=(inputs[0],)), Term(unless=(inputs[0],))
+            inside, outside = Summand(where=(inputs[0],)), Summand(unless=(inputs[0],))
             terms = [term * inside for term in expand(inputs[1])]
             return terms + [term * outside for term in expand(inputs[2])]
         case ps.Add() | ps.Sub() as scalar_op:
             operands = [y for y in inputs if expand(y)]
             if len(operands) < 2 or all(map(_is_rounded_matrix, operands)):
-                sign = minus if isinstance(scalar_op, ps.Sub) else Term()
+                sign = minus if isinstance(scalar_op, ps.Sub) else Summand()
                 return expand(inputs[0]) + [t * sign for y in inputs[1:] for t in expand(y)]
     return None
 
 
-def _reciprocal(x: Variable, expand: Callable[[Variable], list[Term]]) -> Term:
+def _reciprocal(x: Variable, expand: Callable[[Variable], list[Summand]]) -> Summand:
     match expand(x):
-        case [Term(factors, (), ())]:
-            return Term(Factors(factors.below, factors.above))
-    return Term(Factors(below=(x,)))
+        case [Summand(factors, (), ())]:
+            return Summand(Factors(factors.below, factors.above))
+    return Summand(Factors(below=(x,)))
 
 
 def _is_rounded_matrix(x: Variable) -> bool:

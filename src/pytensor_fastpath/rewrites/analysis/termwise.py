@@ -13,12 +13,12 @@ from pytensor_fastpath.graphs.patterns import along, shape_of, static_bytes, uns
 from pytensor_fastpath.rewrites.analysis.headroom import may_shrink, with_headroom
 from pytensor_fastpath.rewrites.analysis.operand import Operand, Use, summed
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot, rewrite_product
-from pytensor_fastpath.rewrites.analysis.terms import Term, is_matrix, terms_of
+from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Context
 
 # Given the part of a term that varies along both axes, and the whole matrix, describes that part.
-TermRecogniser = Callable[[Term, Variable, Use], Operand | Declined | None]
+TermRecogniser = Callable[[Summand, Variable, Use], Operand | Declined | None]
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Weighted(Operand):
     """A matrix whose rows and columns are multiplied by terms, and the whole by a third."""
 
     base: Operand
-    rows: Term
-    columns: Term
-    scale: Term
+    rows: Summand
+    columns: Summand
+    scale: Summand
 
     @property
     def summary(self) -> str:
@@ -64,12 +64,12 @@ def without_empty_rows(operand: Operand, x: Variable, axis: int) -> Variable:
     return pt.switch(along(occupied, axis, x.ndim), x, pt.zeros((), x.dtype))
 
 
-def weighted(base: Operand, term: Term) -> Weighted:
+def weighted(base: Operand, term: Summand) -> Weighted:
     """`base` times all of the term that is not a matrix."""
     return Weighted(base, term.along(0), term.along(1), term.along())
 
 
-def without_thin_product(term: Term) -> tuple[Term, tuple[Variable, Variable] | None]:
+def without_thin_product(term: Summand) -> tuple[Summand, tuple[Variable, Variable] | None]:
     """Takes out a factor `u @ v.T` of few columns, which the gradient of a product has."""
     for factor in term.factors.above:
         source, axes = unshuffled(factor)

@@ -11,7 +11,7 @@ _SAMPLE = 32
 
 
 @dataclass(frozen=True)
-class Staircase:
+class StaircaseLevels:
     """Entry (i, j) is nonzero just where rows[i] >= columns[j]. Levels run from 0 to `size` - 1."""
 
     rows: Array
@@ -21,7 +21,7 @@ class Staircase:
     column_scales: Array | None
 
 
-def find_staircase(matrix: Array) -> Staircase | None:
+def find_staircase(matrix: Array) -> StaircaseLevels | None:
     """Succeeds if, of any two rows, one's nonzeros include the other's; in any order, with ties."""
     if not (has_few_values(matrix) and _is_nested(_sample(matrix))):
         return None
@@ -36,7 +36,7 @@ def find_staircase(matrix: Array) -> Staircase | None:
     if not mask.any() or not np.array_equal(mask, rows[:, None] >= columns):
         return None
     scales = find_scales(matrix, mask)
-    return None if scales is None else Staircase(rows, columns, len(heights), *scales)
+    return None if scales is None else StaircaseLevels(rows, columns, len(heights), *scales)
 
 
 def find_scales(matrix: Array, mask: Array) -> tuple[Array | None, Array | None] | None:

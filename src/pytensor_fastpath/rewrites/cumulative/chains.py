@@ -21,7 +21,7 @@ from pytensor_fastpath.rewrites.analysis.operand import Operand, Scaled, Use
 from pytensor_fastpath.rewrites.cumulative import costs
 from pytensor_fastpath.rewrites.cumulative.analysis import Array, find_scales, has_few_values
 from pytensor_fastpath.rewrites.cumulative.chain_analysis import ChainPlan, find_chains
-from pytensor_fastpath.rewrites.cumulative.ops import Recurrence
+from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence
 from pytensor_fastpath.rewrites.framework.factors import Factors
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 
@@ -63,10 +63,10 @@ class Chains(Operand):
         return ScatterAdd(axis)(sums, self.sources, self.width)
 
     def times(self, x: Variable, axis: int) -> Variable:
-        return self.at_rows(Recurrence(axis)(self.at_places(x, axis), self.decays), axis)
+        return self.at_rows(LinearRecurrence(axis)(self.at_places(x, axis), self.decays), axis)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
-        sums = Recurrence(axis, reverse=True)(self.from_rows(x, axis), self.decays)
+        sums = LinearRecurrence(axis, reverse=True)(self.from_rows(x, axis), self.decays)
         return self.from_places(sums, axis)
 
 

@@ -21,7 +21,7 @@ from pytensor_fastpath.graphs.patterns import (
 from pytensor_fastpath.rewrites.analysis.comparisons import Comparison, comparisons_of, opposite
 from pytensor_fastpath.rewrites.analysis.headroom import with_headroom
 from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
-from pytensor_fastpath.rewrites.analysis.terms import Term, is_matrix
+from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix
 from pytensor_fastpath.rewrites.cumulative.chains import (
     Chains,
     compared_chains,
@@ -30,7 +30,7 @@ from pytensor_fastpath.rewrites.cumulative.chains import (
     previous,
 )
 from pytensor_fastpath.rewrites.cumulative.gap_analysis import find_gaps, find_histories
-from pytensor_fastpath.rewrites.cumulative.ops import Recurrence
+from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence
 from pytensor_fastpath.rewrites.framework.factors import factorise
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 
@@ -66,7 +66,7 @@ class Decay(Operand):
         return with_headroom(lambda y: self._times(y, axis), x)
 
     def _times(self, x: Variable, axis: int) -> Variable:
-        chains, run = replace(self.chains, decays=self.decays), Recurrence(axis)
+        chains, run = replace(self.chains, decays=self.decays), LinearRecurrence(axis)
 
         def spread(vector: Variable) -> Variable:
             return along(vector.astype(x.dtype), axis, x.ndim)
@@ -122,7 +122,9 @@ def _transposed_inside(x: Variable) -> Variable:
     return source.owner.op(*(_transposed_inside(y.T) for y in source.owner.inputs))
 
 
-def _constant_times(times: Constant, rest: Term) -> tuple[Chains, Elapsed, Elapsed | None] | None:
+def _constant_times(
+    times: Constant, rest: Summand
+) -> tuple[Chains, Elapsed, Elapsed | None] | None:
     if rest.factors.below or not all(isinstance(x, Constant) for x in rest.variables):
         return None
     masks = [x.data != 0 for x in (*rest.factors, *rest.where)] + [x.data == 0 for x in rest.unless]
@@ -143,7 +145,7 @@ def _is_order_of(comparison: Comparison, rows: Variable, columns: Variable) -> b
 
 
 def _compared_times(
-    times: Variable, rest: Term
+    times: Variable, rest: Summand
 ) -> tuple[Chains, Elapsed, Elapsed | None] | Declined | None:
     """`a[:, None] - b`, where a mask compares those two."""
     if not isinstance(scalar_op_of(times), ps.Sub) or rest.factors.below:
@@ -189,7 +191,7 @@ def _distinct(comparisons: list[Comparison]) -> list[Comparison]:
     return kept
 
 
-def as_decay(term: Term, matrix: Variable, use: Use) -> Operand | Declined | None:
+def as_decay(term: Summand, matrix: Variable, use: Use) -> Operand | Declined | None:
     if is_small(matrix):
         return None
     term = term.map(_transposed_inside)

@@ -14,7 +14,7 @@ from pytensor_fastpath.rewrites.cumulative.kernels import UNEQUAL_STEPS
 from pytensor_fastpath.rewrites.cumulative.ops import (
     Convolution,
     CumprodGradient,
-    Recurrence,
+    LinearRecurrence,
     RunningMax,
     cumprod_gradient_at_zeros,
 )
@@ -34,8 +34,8 @@ def _cumprod_gradient(op: CumprodGradient, **kwargs: Any) -> Callable[..., Any]:
     return cumprod_gradient
 
 
-@jax_funcify.register(Recurrence)
-def _recurrence(op: Recurrence, **kwargs: Any) -> Callable[..., Any]:
+@jax_funcify.register(LinearRecurrence)
+def _recurrence(op: LinearRecurrence, **kwargs: Any) -> Callable[..., Any]:
     def step(total: Any, given: Any) -> Any:
         term, decay = given
         total = jnp.where(decay != 0, total, 0) * decay + term

@@ -6,7 +6,7 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    Constants,
+    KernelParams,
     check_signals,
     flat,
     fold,
@@ -21,7 +21,7 @@ MISMATCH = "Shape mismatch in the gradient of a cumulative product"
 UNEQUAL_STEPS = "Shape mismatch in a recurrence: there must be one decay for each step"
 
 
-class Given(Constants):
+class AxisParams(KernelParams):
     axis: int
     ndim: int
     inner: int  # the product of the later axes; 0 if not known at compile time
@@ -51,15 +51,15 @@ def _mend_first_zero(x: Array, products: Array, g: Array, out: Array, c: int) ->
 
 
 def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
-    for d in range(Given.ndim):
+    for d in range(AxisParams.ndim):
         if g.shape[d] != x.shape[d] or products.shape[d] != x.shape[d]:
             raise ValueError(MISMATCH)
-    factors = fold(x, Given.axis)
-    values = fold(products, Given.axis)
-    weights = fold(g, Given.axis)
+    factors = fold(x, AxisParams.axis)
+    values = fold(products, AxisParams.axis)
+    weights = fold(g, AxisParams.axis)
     n = factors.shape[1]
-    inner = Given.inner if Given.inner else factors.shape[2]
-    out = np.empty(factors.shape, Given.dtype)
+    inner = AxisParams.inner if AxisParams.inner else factors.shape[2]
+    out = np.empty(factors.shape, AxisParams.dtype)
     totals = np.empty(inner, np.float64)
     for o in range(factors.shape[0]):
         zeros = np.int64(0)
@@ -78,24 +78,24 @@ def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
 
 def _decayed(total: Any, decay: Any) -> Any:
     """A decay of zero forgets even an infinity."""
-    return total * Given.accumulator(decay) if decay != 0 else Given.accumulator(0)
+    return total * AxisParams.accumulator(decay) if decay != 0 else AxisParams.accumulator(0)
 
 
 def recurrence(x: Array, decays: Array) -> Array:
-    n = x.shape[Given.axis]
+    n = x.shape[AxisParams.axis]
     if decays.size != n:
         raise ValueError(UNEQUAL_STEPS)
-    source = fold(x, Given.axis)
-    inner = Given.inner if Given.inner else source.shape[2]
-    out = np.empty(source.shape, Given.dtype)
-    totals = np.empty(inner, Given.accumulator)
+    source = fold(x, AxisParams.axis)
+    inner = AxisParams.inner if AxisParams.inner else source.shape[2]
+    out = np.empty(source.shape, AxisParams.dtype)
+    totals = np.empty(inner, AxisParams.accumulator)
     for o in range(source.shape[0] if n else 0):
-        total = Given.accumulator(0)
+        total = AxisParams.accumulator(0)
         for step in range(n):
             i = position(step, n)
-            link = position(max(step - 1, 0), n) if Given.reverse else i
-            decay = Given.accumulator(decays[link]) if step else Given.accumulator(0)
-            if Given.inner == 1:
+            link = position(max(step - 1, 0), n) if AxisParams.reverse else i
+            decay = AxisParams.accumulator(decays[link]) if step else AxisParams.accumulator(0)
+            if AxisParams.inner == 1:
                 total = _decayed(total, decay) + source[o, i, 0]
                 out[o, i, 0] = total
             else:
@@ -147,9 +147,9 @@ def _by_row(x: Array, flipped: Array, first: Any, totals: Array) -> None:
 
 
 def convolution(x: Array, weights: Array) -> Array:
-    source = fold(x, Given.axis)
-    n = np.int64(Given.length)
-    lag = np.int64(Given.first)
+    source = fold(x, AxisParams.axis)
+    n = np.int64(AxisParams.length)
+    lag = np.int64(AxisParams.first)
     taps = flat(weights)
     flipped = flat(taps[::-1])
     out = np.zeros((source.shape[0], n, source.shape[2]), np.float64)
@@ -159,4 +159,4 @@ def convolution(x: Array, weights: Array) -> Array:
             _by_row(flat(source[o]), flipped, lag, flat(out[o]))
         else:
             _by_weight(flat(source[o]), taps, lag, source.shape[2], flat(out[o]))
-    return narrowed(out).reshape(with_length(x.shape, Given.axis, n))
+    return narrowed(out).reshape(with_length(x.shape, AxisParams.axis, n))

@@ -16,7 +16,7 @@ from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.graphs.patterns import scalar_value, squeezed, static_bytes, varying_axes
 from pytensor_fastpath.graphs.walks import Walk
 from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
-from pytensor_fastpath.rewrites.analysis.terms import Term, is_matrix, terms_of
+from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.analysis.termwise import without_empty_rows, without_thin_product
 from pytensor_fastpath.rewrites.cumulative import costs
 from pytensor_fastpath.rewrites.cumulative.analysis import Array
@@ -144,7 +144,7 @@ def _takes_by_matrix(node: Apply) -> bool:
     return is_single and getattr(index, "dtype", None) in INTEGERS and index.ndim == 2
 
 
-def _support(term: Term, size: int) -> Array:
+def _support(term: Summand, size: int) -> Array:
     """Whether the term may be other than zero at each lag."""
 
     def nonzero(x: Variable) -> Any:
@@ -173,7 +173,7 @@ class Lags:
     def is_function_of_lag(self, x: Variable) -> bool:
         return self.context.walked(_by_lag, x, self.context) is not None
 
-    def _weights(self, term: Term, shape: tuple[int, int]) -> tuple[Term, slice] | None:
+    def _weights(self, term: Summand, shape: tuple[int, int]) -> tuple[Summand, slice] | None:
         """The term at each lag, and the stretch of lags outside which it is zero."""
         if not all(map(self.is_function_of_lag, term.variables)):
             return None
@@ -181,7 +181,7 @@ class Lags:
         places = np.flatnonzero(_support(term, sum(shape) - 1))
         return (term, slice(int(places[0]), int(places[-1]) + 1)) if places.size else None
 
-    def as_toeplitz(self, term: Term, matrix: Variable, use: Use) -> Operand | Declined | None:
+    def as_toeplitz(self, term: Summand, matrix: Variable, use: Use) -> Operand | Declined | None:
         n, m = shape = matrix.type.shape
         if None in shape or is_small(matrix) or not term.variables:
             return None
@@ -219,7 +219,7 @@ class Lags:
             vector = vector[labels[kept]].inc(sums)
         return None if vector is node.inputs[0] else vector
 
-    def _diagonal_sums(self, term: Term, matrix: Variable) -> tuple[Variable, slice] | None:
+    def _diagonal_sums(self, term: Summand, matrix: Variable) -> tuple[Variable, slice] | None:
         (term, thin), shape = without_thin_product(term), matrix.type.shape
         if (found := self._weights(term.along(0, 1), shape)) is None:
             return None

@@ -29,7 +29,7 @@ from pytensor_fastpath.rewrites.cumulative.chains import (
     planned_chains,
     previous,
 )
-from pytensor_fastpath.rewrites.cumulative.ops import Recurrence, RunningMax
+from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence, RunningMax
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.framework.rule import Context
 
@@ -110,7 +110,7 @@ def log_sums(chains: Chains, values: Variable) -> Variable:
     x, largest = chains.at_places(values), np.finfo(values.dtype).max
     shifts = pt.clip(RunningMax()(x, chains.decays), -largest, largest)
     decays = pt.switch(chains.decays, pt.exp(previous(shifts) - shifts), 0)
-    sums = Recurrence(0)(pt.exp(x - shifts), decays)
+    sums = LinearRecurrence(0)(pt.exp(x - shifts), decays)
     if chains.targets.ndim == 1:
         totals, shift = chains.at_rows(sums), chains.at_rows(shifts)
     else:

@@ -22,7 +22,7 @@ from pytensor_fastpath.ops.running_sum import RunningSum, reverse_sums
 from pytensor_fastpath.rewrites.cumulative import kernels
 
 
-class Recurrence(LinearMap):
+class LinearRecurrence(LinearMap):
     """y[k] = decays[k] * y[k - 1] + x[k] along an axis, or if `reverse`, its transpose.
 
     A decay of zero starts afresh, even after an infinity. Boolean ones give sums within segments.
@@ -44,7 +44,7 @@ class Recurrence(LinearMap):
         return shapes[0][self.axis]
 
     def transposed(self, x: Variable, *structure: Variable) -> Variable:
-        return Recurrence(self.axis, not self.reverse)(x, *structure)
+        return LinearRecurrence(self.axis, not self.reverse)(x, *structure)
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
         x, decays = inputs

@@ -18,7 +18,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath.graphs.patterns import op_of, rebound, scalar_value, varying_axes
+from pytensor_fastpath.graphs.patterns import op_of, scalar_value, substitute, varying_axes
 from pytensor_fastpath.graphs.stabilising import late_stabilisations
 from pytensor_fastpath.rewrites.data import costs, packing
 from pytensor_fastpath.rewrites.data.ops import FixedData
@@ -119,8 +119,12 @@ def _evaluated(variables: list[Variable]) -> list[Any]:
     values = {x: x.owner.op.value for x in data}
     if todo:
         inputs = [x.type() for x in data]
-        outputs = rebound(todo, dict(zip(data, inputs, strict=True)))
-        with pytensor.config.change_flags(cxx=""), remarks.unheard(), np.errstate(all="ignore"):
+        outputs = substitute(todo, dict(zip(data, inputs, strict=True)))
+        with (
+            pytensor.config.change_flags(cxx=""),
+            remarks.suppress_remarks(),
+            np.errstate(all="ignore"),
+        ):
             function = pytensor.function(
                 [pytensor.In(x, borrow=True, mutable=False) for x in inputs],
                 [pytensor.Out(x, borrow=True) for x in outputs],

@@ -93,7 +93,7 @@ def collecting() -> Iterator[list[Remark]]:
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
+def suppress_remarks() -> Iterator[None]:
     """For the rewrites of a graph that is none of the listeners' concern."""
     token = _listeners.set(())
     try:

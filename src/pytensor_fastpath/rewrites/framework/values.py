@@ -11,7 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pytensor_fastpath.graphs.patterns import is_ours, op_of, rebound
+from pytensor_fastpath.graphs.patterns import is_ours, op_of, substitute
 from pytensor_fastpath.graphs.walks import Walk
 from pytensor_fastpath.rewrites.framework import remarks
 
@@ -47,5 +47,9 @@ def value_of(x: Variable) -> Any:
     if isinstance(x, Constant):
         return x.data
     data = {y: pt.constant(y.owner.op.value) for y in ancestors([x]) if _is_fixed_data(y)}
-    with pytensor.config.change_flags(cxx=""), remarks.unheard(), np.errstate(all="ignore"):
-        return pytensor.function([], rebound([x], data), mode=Mode("py", None))()[0]
+    with (
+        pytensor.config.change_flags(cxx=""),
+        remarks.suppress_remarks(),
+        np.errstate(all="ignore"),
+    ):
+        return pytensor.function([], substitute([x], data), mode=Mode("py", None))()[0]

@@ -15,7 +15,7 @@ from pytensor_fastpath.compiler.ir.program import Leniency, Program
 from pytensor_fastpath.compiler.ir.statements import Kernel, Version
 from pytensor_fastpath.compiler.schedule import flat
 from pytensor_fastpath.compiler.schedule.arrays import with_strides
-from pytensor_fastpath.compiler.schedule.formula import Window
+from pytensor_fastpath.compiler.schedule.formula import BufferView
 from pytensor_fastpath.compiler.schedule.lowering import Lowering
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tainting import Tainting
@@ -85,6 +85,6 @@ class FusedLoops(LoopOp):
         for n, shape in enumerate(x.shape for x in self.program if x.name == "input"):
             size = prod(shape)
             if size >= costs.LEAST_READ_IN_PLACE and kernel.work < size * costs.WORK_TO_HIDE_A_COPY:
-                in_c_order = Window.of(arguments[n].buffer, shape).strides
+                in_c_order = BufferView.of(arguments[n].buffer, shape).strides
                 arguments[n] = with_strides(arguments[n], shape, in_c_order)
         return replace(kernel, arguments=arguments)

@@ -37,16 +37,18 @@ class Partition:
         lazy = {x.owner for x in ancestors(branches)} - self._eager() if branches else set()
         for node in self.order:
             try:
-                v.need(node not in lazy, "it is a branch of an ifelse")
+                v.require_supported(node not in lazy, "it is a branch of an ifelse")
                 results = self.translator.translate(node)
-                v.need(all(x.size for x in v.ancestry(results)), "it holds an empty array")
+                v.require_supported(
+                    all(x.size for x in v.postorder(results)), "it holds an empty array"
+                )
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
                 self.translator.infer_shapes(node)
                 continue
             for x, value in zip(node.outputs, results, strict=True):
                 self.values[x] = value
-                operand = value if value.known is not None else leaf(x, value.shape)
+                operand = value if value.data is not None else leaf(x, value.shape)
                 self.translator.values[x] = operand
 
     def _eager(self) -> set[Apply]:
@@ -70,7 +72,7 @@ class Partition:
         names = (*_LEAVES, *_VIEWS, "broadcast")
         if x not in self.values:
             return False
-        return all(part.name in names for part in v.ancestry([self.values[x]]))
+        return all(part.name in names for part in v.postorder([self.values[x]]))
 
     def _leave_to_stock(self) -> None:
         for node in self.order:
@@ -91,7 +93,9 @@ class Partition:
         if not is_write or value.size < costs.LARGE:
             return False
         base, change = node.inputs[:2]
-        given = (x.size for x in v.ancestry([value]) if x.name == "variable" and x.option is change)
+        given = (
+            x.size for x in v.postorder([value]) if x.name == "variable" and x.option is change
+        )
         return base.owner not in self.members and 8 * max(given, default=1) < value.size
 
     def regions(self) -> Iterator[list[Apply]]:
@@ -124,14 +128,14 @@ class Partition:
             yield by_level[level]
 
     def _is_known(self, x: Variable) -> bool:
-        return x in self.values and self.values[x].known is not None
+        return x in self.values and self.values[x].data is not None
 
     def _is_best_late(self, node: Apply) -> bool:
         """Whether its operands are no larger than its results, and so no dearer to keep."""
         results = [self.values[x] for x in node.outputs]
         operands = {
             x.option: x.size
-            for x in v.ancestry(results)
+            for x in v.postorder(results)
             if x.name == "variable" and x.option.owner in self.members
         }
         return max(operands.values(), default=0) <= sum(x.size for x in results)

@@ -12,8 +12,8 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.translation import UNKNOWN_LENGTH
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
-from pytensor_fastpath.compiler.ir.program import Constants, Encoder
-from pytensor_fastpath.compiler.ir.tensors import Value, ancestry
+from pytensor_fastpath.compiler.ir.program import ConstantPool, Encoder
+from pytensor_fastpath.compiler.ir.tensors import Value, postorder
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
@@ -28,7 +28,7 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """Gathers, formulas, sums, scatters and scans of known shapes -> a few loops in one kernel"""
     if context.backend not in (Backend.C, Backend.NUMBA):
         return
-    partition, constants = Partition(context.fgraph), Constants()
+    partition, constants = Partition(context.fgraph), ConstantPool()
     yield from _near_misses(partition)
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     for nodes in partition.regions():
@@ -49,7 +49,7 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
 
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
     arrays = [partition.values[x] for node in nodes for x in node.outputs]
-    calls = sum(x.size for x in ancestry(arrays) if x.name == "map" and x.option in FUNCTIONS)
+    calls = sum(x.size for x in postorder(arrays) if x.name == "map" and x.option in FUNCTIONS)
     saved = costs.PER_ARRAY * sum(x.ndim > 0 for x in arrays) + costs.PER_FUNCTION * calls
     return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
@@ -83,12 +83,12 @@ def _read_outside(partition: Partition, nodes: Sequence[Apply]) -> list[Variable
 
 
 def _constants(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable, Variable]:
-    known = {x: partition.values[x].known for x in _read_outside(partition, nodes)}
+    known = {x: partition.values[x].data for x in _read_outside(partition, nodes)}
     return {x: _like(x, pt.constant(data)) for x, data in known.items() if data is not None}
 
 
 def _replacements(
-    partition: Partition, nodes: Sequence[Apply], constants: Constants
+    partition: Partition, nodes: Sequence[Apply], constants: ConstantPool
 ) -> dict[Variable, Variable]:
     values, own, read = partition.values, set(nodes), _read_outside(partition, nodes)
     outputs = [x for node in nodes for x in node.outputs]

@@ -13,9 +13,9 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     Factorise,
     FactoriseToeplitz,
     FactorPullback,
-    Substitute,
     SumByLabel,
     ToeplitzPullback,
+    TriangularSolve,
 )
 
 Form = Callable[..., Any]
@@ -32,8 +32,8 @@ def _factorise(op: Factorise, node: Apply, **kwargs: Any) -> Form:
     return factorise
 
 
-@jax_funcify.register(Substitute)
-def _substitute(op: Substitute, node: Apply, **kwargs: Any) -> Form:
+@jax_funcify.register(TriangularSolve)
+def _substitute(op: TriangularSolve, node: Apply, **kwargs: Any) -> Form:
     side = "N" if op.is_transposed else "T"
     return lambda upper, rows: solve_triangular(upper, rows.T, side).T
 

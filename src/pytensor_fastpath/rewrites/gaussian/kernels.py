@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, Constants, simd_range, sum_range
+from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, simd_range, sum_range
 from pytensor_fastpath.compiler.frontend.lapack import (
     LEFT,
     LOWER,
@@ -30,7 +30,7 @@ FAINT, FLOOR = 2.0**-100, 2.0**-300
 NAN, INFINITY = float("nan"), float("inf")
 
 
-class Form(Constants):
+class FactorParams(KernelParams):
     is_labelled: bool
     is_transposed: bool
     has_dense: bool
@@ -38,19 +38,21 @@ class Form(Constants):
 
 
 def factorise(source: Array, labels: Any = None) -> Array:
-    n = labels.shape[0] if Form.is_labelled else source.shape[0]
-    if (labels.shape[1] if Form.is_labelled else source.shape[1]) != n:
+    n = labels.shape[0] if FactorParams.is_labelled else source.shape[0]
+    if (labels.shape[1] if FactorParams.is_labelled else source.shape[1]) != n:
         raise ValueError(NOT_SQUARE)
     upper = np.empty((n, n), np.float64)
     least = INFINITY
     for j in range(n):
-        least = min(least, source[np.uint64(labels[j, j])] if Form.is_labelled else source[j, j])
+        least = min(
+            least, source[np.uint64(labels[j, j])] if FactorParams.is_labelled else source[j, j]
+        )
     faint = 0
     for j in range(n):
         for i in range(j):
             upper[j, i] = 0.0
         for i in simd_range(np.uint64(j), np.uint64(n)):
-            entry = source[np.uint64(labels[j, i])] if Form.is_labelled else source[i, j]
+            entry = source[np.uint64(labels[j, i])] if FactorParams.is_labelled else source[i, j]
             upper[j, i] = entry
             faint += (entry != 0.0) & (abs(entry) < FAINT * least)
     if faint > 0 and least < INFINITY:
@@ -74,7 +76,7 @@ def substitute(upper: Array, rows: Array) -> Array:
         for i in range(n):
             out[r, i] = rows[r, i]
     factor = np.ascontiguousarray(upper)
-    side = TRANSPOSED if Form.is_transposed else PLAIN
+    side = TRANSPOSED if FactorParams.is_transposed else PLAIN
     if n > 0 and count == 1:
         dtrsv(LOWER, side, PLAIN, n, factor, 0, n, out, 0, 1)
     elif n > 0:
@@ -86,7 +88,7 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
     """The blocked algorithm of Murray, "Differentiation of the Cholesky decomposition" (2016)."""
     n = upper.shape[0]
     fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
-    if Form.has_dense:
+    if FactorParams.has_dense:
         fits = fits and dense.shape[0] == n and dense.shape[1] == n
     if not fits:
         raise ValueError(MISMATCH)
@@ -95,7 +97,7 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
         for i in range(n):
             out[j, i] = 0.0
         out[j, j] = diagonal[j]
-        if Form.has_dense:
+        if FactorParams.has_dense:
             for i in simd_range(np.uint64(j), np.uint64(n)):
                 out[j, i] += dense[j, i]
         for r in range(left.shape[0]):
@@ -103,7 +105,7 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
             for i in simd_range(np.uint64(j), np.uint64(n)):
                 out[j, i] += weight * left[r, i]
     factor = np.ascontiguousarray(upper)
-    width = 16 if n < Form.wide_blocks else 32
+    width = 16 if n < FactorParams.wide_blocks else 32
     for block in range((n + width - 1) // width - 1, -1, -1):
         j = block * width
         b = min(width, n - j)
@@ -188,7 +190,7 @@ def toeplitz_pullback(
     """The steps above in reverse. The generator is rotated back, so no history of it is kept."""
     n = upper.shape[0]
     fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
-    if Form.has_dense:
+    if FactorParams.has_dense:
         fits = fits and dense.shape[0] == n and dense.shape[1] == n
     if not fits:
         raise ValueError(MISMATCH)
@@ -202,7 +204,7 @@ def toeplitz_pullback(
         of_generator[i] = 0.0
     for j in range(n - 1, -1, -1):
         by_lag[0] += diagonal[j]
-        if Form.has_dense:
+        if FactorParams.has_dense:
             for i in simd_range(n - j):
                 by_lag[i] += dense[j, np.uint64(j + i)]
         for r in range(left.shape[0]):

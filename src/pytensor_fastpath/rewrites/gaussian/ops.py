@@ -92,7 +92,7 @@ class FactoriseToeplitz(KernelOp):
         return specialise(kernels.factorise_toeplitz)
 
 
-class Substitute(_LapackOp):
+class TriangularSolve(_LapackOp):
     """Inputs: upper and rows. Solves the factor's system, or its transpose's, for each row."""
 
     __props__ = ("is_transposed",)

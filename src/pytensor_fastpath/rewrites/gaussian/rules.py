@@ -11,8 +11,8 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import (
     core_op_of,
     op_of,
-    rebound,
     static_bytes,
+    substitute,
     unshuffled,
     varying_axes,
 )
@@ -27,9 +27,9 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     Factorise,
     FactoriseToeplitz,
     FactorPullback,
-    Substitute,
     SumByLabel,
     ToeplitzPullback,
+    TriangularSolve,
 )
 
 
@@ -100,7 +100,7 @@ def native_solve(node: Apply, context: Context) -> Outcome:
     others = [axis for axis in varying_axes(b) if axis != along]
     if len(others) > 1 or b.type.shape[along] == 1 or b.dtype != "float64":
         return None
-    solved = Substitute(is_transposed)(upper, b.dimshuffle(*others or "x", along))
+    solved = TriangularSolve(is_transposed)(upper, b.dimshuffle(*others or "x", along))
     places = {along: 1, **dict.fromkeys(others, 0)}
     result = solved.dimshuffle([places.get(axis, "x") for axis in range(b.ndim)])
     return Fired([pt.specify_shape(result, out.type.shape)])
@@ -143,14 +143,14 @@ def _by_label(node: Apply, context: Context) -> Fired:
     if labelling is None or values.ndim != 1:
         raise Irregular("few of its distances repeat")
     given = {x: pt.constant(all_[..., labelling.first]) for x, all_ in entries.constants.items()}
-    [values] = rebound([values], given)
+    [values] = substitute([values], given)
     values = pt.specify_shape(values, len(labelling.first))
     is_looped = context.backend is not Backend.JAX or n >= costs.MIN_JAX_TOEPLITZ
     is_toeplitz = labelling.is_toeplitz and is_looped
     factorise = _toeplitz if is_toeplitz else _labelled
     new_upper, totals = factorise(values, labelling, [x.owner for x in gradients])
     given |= zip(gradients.values(), totals, strict=True)
-    results = rebound(list(sums.results.values()), given)
+    results = substitute(list(sums.results.values()), given)
     message = f"the covariance is evaluated at {len(labelling.first)} distinct entries"
     if is_toeplitz:
         message += ", and factorised as a Toeplitz matrix in quadratic time"

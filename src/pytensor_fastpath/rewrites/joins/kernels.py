@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, Constants, flat, sum_range
+from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, flat, sum_range
 from pytensor_fastpath.ops.relations.hashing import (
     chained_table,
     look_up,
@@ -16,7 +16,7 @@ from pytensor_fastpath.ops.relations.kernels import MISMATCH, holds, is_cheaper_
 TOO_MANY_PAIRS = "The equal pairs would not fit in memory; pass `size` for the first ones only"
 
 
-class Given(Constants):
+class JoinParams(KernelParams):
     two_keys: bool
     size: int  # of a padded result, or -1
     max_pairs: int
@@ -34,17 +34,17 @@ def first_matches(a: Array, b: Array) -> Any:
 
 
 def _room_for(total: Any) -> Array:
-    if total > Given.max_pairs:
+    if total > JoinParams.max_pairs:
         raise MemoryError(TOO_MANY_PAIRS)
-    if Given.size < 0:
+    if JoinParams.size < 0:
         return np.empty((2, total), np.int64)
     else:
         return np.zeros((2, total), np.int64)
 
 
 def _pairs_by_comparing(a: Array, b: Array, c: Array, d: Array) -> Array:
-    total = np.int64(max(Given.size, 0))
-    for i in range(a.size if Given.size < 0 else 0):
+    total = np.int64(max(JoinParams.size, 0))
+    for i in range(a.size if JoinParams.size < 0 else 0):
         for j in sum_range(b.size):
             total += np.int64(holds(a[i], b[j], c[i], d[j]))
     out = _room_for(total)
@@ -65,8 +65,8 @@ def _pairs_by_table(a: Array, b: Array) -> Array:
     following = np.zeros(b.size, np.uint32)
     firsts = np.empty(a.size, np.int64)
     look_up(a, chained_table(b, design, following), b, design, firsts)
-    total = np.int64(max(Given.size, 0))
-    if Given.size < 0:
+    total = np.int64(max(JoinParams.size, 0))
+    if JoinParams.size < 0:
         remaining = np.zeros(b.size + 1, np.uint32)  # by position plus one: equal keys from there
         for j in range(b.size, 0, -1):
             remaining[j] = remaining[following[j - 1]] + np.uint32(1)
@@ -89,7 +89,7 @@ def _pairs(a: Array, b: Array, c: Array, d: Array) -> Array:
         raise ValueError(MISMATCH)
     if is_cheaper_by_pairs(a.size, b.size, 1):
         return _pairs_by_comparing(a, b, c, d)
-    if Given.two_keys:
+    if JoinParams.two_keys:
         left = np.empty(a.size, np.int64)
         right = np.empty(b.size, np.int64)
         number_combinations(a, b, c, d, left, right)
@@ -103,7 +103,7 @@ def equal_pairs(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
     right = flat(b)
     out = (
         _pairs(left, right, flat(c), flat(d))
-        if Given.two_keys
+        if JoinParams.two_keys
         else _pairs(left, right, left, right)
     )
     return out[0], out[1]

@@ -21,7 +21,7 @@ Keys = tuple[Variable, ...]  # of the rows, then of the columns
 
 
 @dataclass(frozen=True)
-class Groups(Operand):
+class GroupMask(Operand):
     """Entry (i, j) is 1 where rows[i] == columns[j], and both are in range(size)."""
 
     rows: Variable
@@ -36,17 +36,17 @@ class Groups(Operand):
         return Gather(axis)(ScatterAdd(axis)(x, self.columns, self.size), self.rows, self.size)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
-        return Groups(self.columns, self.rows, self.size).times(x, axis)
+        return GroupMask(self.columns, self.rows, self.size).times(x, axis)
 
 
-def _groups(a: Variable, b: Variable) -> Groups:
+def _groups(a: Variable, b: Variable) -> GroupMask:
     """By the first equal key on the shorter side. A transposed product gets the same labels."""
     n, m = (x.type.shape[0] or 0 for x in (a, b))
     if n < m:
         columns, rows = FirstMatches()(b, a)
-        return Groups(rows, columns, shape_of(a)[0])
+        return GroupMask(rows, columns, shape_of(a)[0])
     rows, columns = FirstMatches()(a, b)
-    return Groups(rows, columns, shape_of(b)[0])
+    return GroupMask(rows, columns, shape_of(b)[0])
 
 
 def _on_both_keys(first: Keys, second: Keys) -> Keys:
@@ -54,7 +54,7 @@ def _on_both_keys(first: Keys, second: Keys) -> Keys:
     return combined(p.rows, q.rows, q.size, -1), combined(p.columns, q.columns, q.size, -2)
 
 
-def as_groups(relation: Relation) -> Groups | None:
+def as_groups(relation: Relation) -> GroupMask | None:
     if relation.comparison != "eq":
         return None
     keys = relation.keys

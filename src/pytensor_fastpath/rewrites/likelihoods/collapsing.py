@@ -11,9 +11,9 @@ from pytensor_fastpath.rewrites.framework.remarks import Fired
 from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.likelihoods import costs
 from pytensor_fastpath.rewrites.likelihoods.degrees import Polynomials
-from pytensor_fastpath.rewrites.likelihoods.groups import Groups, padded_length
+from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups, padded_length
 from pytensor_fastpath.rewrites.likelihoods.moments import Columns, Simplices
-from pytensor_fastpath.rewrites.likelihoods.regions import Region, regions
+from pytensor_fastpath.rewrites.likelihoods.regions import RowRegion, regions
 from pytensor_fastpath.rewrites.likelihoods.rows import Data, DataSet, union
 
 
@@ -26,7 +26,7 @@ def collapse_rows(context: Context) -> Iterator[tuple[Variable, Fired]]:
             yield _collapsed(region, groups)
 
 
-def _collapsed(region: Region, groups: Groups) -> tuple[Variable, Fired]:
+def _collapsed(region: RowRegion, groups: RowGroups) -> tuple[Variable, Fired]:
     message = (
         f"{len(groups.first):,} of the {region.rows.length:,} rows are distinct, "
         "and each is computed once and counted"
@@ -54,7 +54,7 @@ def sufficient_statistics(context: Context) -> Iterator[tuple[Variable, Fired]]:
                 yield _summarised(region, simplices, places)
 
 
-def _pays(length: int, region: Region, context: Context) -> bool:
+def _pays(length: int, region: RowRegion, context: Context) -> bool:
     if not region.gains_from(length):
         return False
     # Identical rows are the data's own, so they win a tie.
@@ -62,7 +62,9 @@ def _pays(length: int, region: Region, context: Context) -> bool:
     return not identical or padded_length(length) < padded_length(len(identical.first))
 
 
-def _grouped_polynomial(region: Region, polynomials: Polynomials) -> tuple[Groups, DataSet] | None:
+def _grouped_polynomial(
+    region: RowRegion, polynomials: Polynomials
+) -> tuple[RowGroups, DataSet] | None:
     """Groups within which the region is at most quadratic, and the data that varies in them."""
     rows, keys = region.rows, polynomials.nonlinear
     while (free := rows.members(region.data & ~keys)) and (groups := rows.groups(keys)):
@@ -83,7 +85,7 @@ def _is_finite(table: Array) -> bool:
 
 
 def _distinct_columns(
-    region: Region, polynomials: Polynomials, groups: Groups, varying: DataSet
+    region: RowRegion, polynomials: Polynomials, groups: RowGroups, varying: DataSet
 ) -> tuple[Columns, dict[Data, list[int]]]:
     """And where each datum's columns are among them. A gradient holds its matrix once more."""
     found: dict[Any, tuple[int, Array]] = {}
@@ -105,7 +107,7 @@ def _distinct_columns(
 
 
 def _summarised(
-    region: Region, simplices: Simplices, places: dict[Data, list[int]]
+    region: RowRegion, simplices: Simplices, places: dict[Data, list[int]]
 ) -> tuple[Variable, Fired]:
     rows, table, weights = simplices.weighted_rows()
     within = f" within each of {count:,} groups" if (count := len(simplices.sizes)) > 1 else ""

@@ -13,7 +13,7 @@ _LEAST_PADDED = 32
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     """Rows by their values, in the order in which those first appear."""
 
     labels: Array  # of each row
@@ -40,10 +40,10 @@ class Groups(NamedTuple):
         return order
 
 
-def identical_rows(tables: Sequence[Array], length: int) -> Groups | None:
+def identical_rows(tables: Sequence[Array], length: int) -> RowGroups | None:
     """Equal bit for bit, so that -0.0 is not 0.0 and NaN is NaN. None if too few are to gain by."""
     if not tables:
-        return Groups(np.broadcast_to(np.uint8(0), length), np.array([0]), np.array([length]))
+        return RowGroups(np.broadcast_to(np.uint8(0), length), np.array([0]), np.array([length]))
     # Were a third of the rows repeats, this sample would hold about twenty.
     sample = np.random.default_rng(0).choice(length, min(8 * isqrt(length), length), replace=False)
     if len(_distinct(_hashes(tables, sample))) == len(sample):
@@ -54,7 +54,7 @@ def identical_rows(tables: Sequence[Array], length: int) -> Groups | None:
         return None
     unseen = len(hashes)
     numbers = np.full(len(hashes), unseen, np.min_scalar_type(unseen))  # the label for each hash
-    groups = Groups(np.empty(length, numbers.dtype), *np.zeros((2, len(hashes)), "int64"))
+    groups = RowGroups(np.empty(length, numbers.dtype), *np.zeros((2, len(hashes)), "int64"))
     seen = 0
     for rows in blocks:
         own, first, inverse, counts = np.unique(

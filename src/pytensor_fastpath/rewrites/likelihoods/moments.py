@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import helmert
 
 from pytensor_fastpath.blocks import Array, row_blocks
-from pytensor_fastpath.rewrites.likelihoods.groups import Groups
+from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups
 
 # A corner is rounded relative to its columns' size, and a residual that is this much smaller
 # magnifies that to about 1e-10. In the data's own rows such errors average out, or never arise.
@@ -28,7 +28,7 @@ class Columns(NamedTuple):
 class Simplices:
     """The rows that stand for each group: its own, if it is small or would lose digits."""
 
-    def __init__(self, groups: Groups, columns: Columns) -> None:
+    def __init__(self, groups: RowGroups, columns: Columns) -> None:
         self._counts, self._columns = groups.counts, columns
         self._order, self._starts = groups.sorted_rows(), groups.counts.cumsum() - groups.counts
         size = columns.dimension + 1

@@ -25,7 +25,7 @@ from pytensor_fastpath.rewrites.likelihoods.rows import (
 
 
 @dataclass
-class Region:
+class RowRegion:
     fgraph: FunctionGraph
     rows: Rows
     steps: list[Step]  # operands first
@@ -70,10 +70,10 @@ def replacing(
 
 class _Found:
     version: int | None = None
-    regions: list[Region]
+    regions: list[RowRegion]
 
 
-def regions(context: Context) -> Iterator[Region]:
+def regions(context: Context) -> Iterator[RowRegion]:
     """Those that are still in the graph when their turn comes."""
     found = context.state(_Found)
     if found.version != context.version:
@@ -83,7 +83,7 @@ def regions(context: Context) -> Iterator[Region]:
             yield region
 
 
-def _regions(fgraph: FunctionGraph) -> Iterator[Region]:
+def _regions(fgraph: FunctionGraph) -> Iterator[RowRegion]:
     by_length: dict[int, Rows] = {}
     for node in fgraph.toposort() if has_long_constants(fgraph) else ():
         if reduction := countable_reduction(node):
@@ -97,4 +97,4 @@ def _regions(fgraph: FunctionGraph) -> Iterator[Region]:
                 joined = own.union(*(other for other in components if other & shared))
                 components = [*(other for other in components if not other & shared), joined]
         for component in components:
-            yield Region(fgraph, rows, [step for step in rows.steps if step in component])
+            yield RowRegion(fgraph, rows, [step for step in rows.steps if step in component])

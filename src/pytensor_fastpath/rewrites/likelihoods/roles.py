@@ -33,7 +33,7 @@ Role = int | Special | None
 IDEMPOTENT = (All, AnyTrue, Max, Min)
 
 
-class Reduction(NamedTuple):
+class RowReduction(NamedTuple):
     """A node that reduces rows away."""
 
     roles: list[Role]
@@ -82,21 +82,21 @@ def row_roles(node: Apply, axis: int, length: int) -> list[Role] | None:
     return None
 
 
-def reduction_of(node: Apply) -> Reduction | None:
+def reduction_of(node: Apply) -> RowReduction | None:
     """Along the longest axis that the node reduces, if its length is known."""
     op = node.op
     if isinstance(op, (Sum, *IDEMPOTENT)):
         [x] = node.inputs
         length, axis = _longest(x.type.shape, _axes(node))
-        return Reduction([axis], length, (0, x.ndim, axis) if isinstance(op, Sum) else None)
+        return RowReduction([axis], length, (0, x.ndim, axis) if isinstance(op, Sum) else None)
     if isinstance(op, Dot) and node.outputs[0].ndim == 2:
         left, right = node.inputs
         summand = (0, 2, 1) if isinstance(left, Constant) else (1, 2, 0)
-        return Reduction([1, 0], left.type.shape[1] or right.type.shape[0] or 0, summand)
+        return RowReduction([1, 0], left.type.shape[1] or right.type.shape[0] or 0, summand)
     if isinstance(op, ScatterAdd):
         roles: list[Role] = [op.axis, 0, None, 0]
         summand = (0, node.inputs[0].ndim, op.axis)
-        return Reduction(roles[: len(node.inputs)], node.inputs[1].type.shape[0] or 0, summand)
+        return RowReduction(roles[: len(node.inputs)], node.inputs[1].type.shape[0] or 0, summand)
     adds = isinstance(op, AdvancedIncSubtensor) and not (
         op.set_instead_of_inc or op.ignore_duplicates
     )
@@ -106,7 +106,7 @@ def reduction_of(node: Apply) -> Reduction | None:
         if index.numbered_axis(axis, length) is None:
             ndim = len(index.sources)
             roles = [None, _aligned(node.inputs[1], axis, ndim), *index.roles(axis, length)]
-            return Reduction(roles, length, (1, ndim, axis))
+            return RowReduction(roles, length, (1, ndim, axis))
     return None
 
 

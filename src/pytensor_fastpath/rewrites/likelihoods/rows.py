@@ -22,10 +22,10 @@ from pytensor_fastpath.graphs.patterns import along, scalar_op_of
 from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.ops.labels.ops import Gather
 from pytensor_fastpath.rewrites.likelihoods import costs
-from pytensor_fastpath.rewrites.likelihoods.groups import Groups, identical_rows
+from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups, identical_rows
 from pytensor_fastpath.rewrites.likelihoods.roles import (
-    Reduction,
     Role,
+    RowReduction,
     Special,
     reduction_of,
     row_roles,
@@ -65,7 +65,7 @@ class Step:
     axis: int | None  # of the rows in its outputs
     roles: dict[int, Role]  # by input; a factor that was merged into another has none
     operands: dict[int, "Step | Data"]  # the inputs that have rows
-    reduction: Reduction | None = None
+    reduction: RowReduction | None = None
     data: DataSet = field(init=False)  # all that it depends on
 
     def __post_init__(self) -> None:
@@ -100,12 +100,12 @@ class Rows:
         self.steps: list[Step] = []  # operands first
         self._data: dict[tuple[tuple[Variable, ...], int], Data] = {}
         self._known: dict[tuple[Apply, int], Step | None] = {}
-        self._groups: dict[DataSet, Groups | None] = {}
+        self._groups: dict[DataSet, RowGroups | None] = {}
 
     def members(self, data: DataSet) -> list[Data]:
         return [item for item in self._data.values() if item.data & data]
 
-    def groups(self, data: DataSet) -> Groups | None:
+    def groups(self, data: DataSet) -> RowGroups | None:
         """The rows on which this data is identical; None if they are too few to gain by."""
         if data not in self._groups:
             tables = [item.table for item in self.members(data)]
@@ -115,7 +115,7 @@ class Rows:
     def mapping(self, node: Apply, axis: int) -> Step | None:
         return walked(self._mapping, node, axis, known=self._known)
 
-    def reducing(self, node: Apply, reduction: Reduction) -> Step | None:
+    def reducing(self, node: Apply, reduction: RowReduction) -> Step | None:
         for x, role in zip(node.inputs, reduction.roles, strict=True):
             if isinstance(role, int) and x.owner is not None:
                 self.mapping(x.owner, role)
@@ -132,7 +132,11 @@ class Rows:
         return self._step(node, axis, roles)
 
     def _step(
-        self, node: Apply, axis: int | None, roles: list[Role], reduction: Reduction | None = None
+        self,
+        node: Apply,
+        axis: int | None,
+        roles: list[Role],
+        reduction: RowReduction | None = None,
     ) -> Step | None:
         operands: dict[int, Step | Data] = {}
         for place, (x, role) in enumerate(zip(node.inputs, roles, strict=True)):
@@ -185,7 +189,7 @@ class Rows:
         return [step for step in self.steps if step in needed]
 
 
-def countable_reduction(node: Apply) -> Reduction | None:
+def countable_reduction(node: Apply) -> RowReduction | None:
     """Over enough rows, and in a dtype that can hold their counts and weights."""
     reduction = reduction_of(node)
     if reduction is None or reduction.length < max(costs.MIN_ROWS, 2):

@@ -12,7 +12,7 @@ from pytensor_fastpath.graphs.patterns import scalar_op_of, varying_axes
 from pytensor_fastpath.rewrites.framework.remarks import Fired
 from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.likelihoods import costs
-from pytensor_fastpath.rewrites.likelihoods.groups import Groups, padded, padded_length
+from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups, padded, padded_length
 from pytensor_fastpath.rewrites.likelihoods.regions import replacing
 from pytensor_fastpath.rewrites.likelihoods.rows import (
     Rows,
@@ -70,7 +70,9 @@ def _elementwise_steps(fgraph: FunctionGraph) -> list[Rows]:
     return list(by_length.values())
 
 
-def _tabulated(rows: Rows, groups: Groups, fgraph: FunctionGraph) -> tuple[Variable, Fired] | None:
+def _tabulated(
+    rows: Rows, groups: RowGroups, fgraph: FunctionGraph
+) -> tuple[Variable, Fired] | None:
     data = union(x for x in rows.members(union(rows.steps)) if groups.agree_on(x.table))
     within = [step for step in rows.steps if step.data and not step.data & ~data]
     costly = [step for step in within if _is_costly(step)]

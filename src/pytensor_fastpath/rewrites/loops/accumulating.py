@@ -9,7 +9,7 @@ from pytensor.scan.utils import expand_empty
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.graphs.patterns import rebound, shape_of
+from pytensor_fastpath.graphs.patterns import shape_of, substitute
 from pytensor_fastpath.rewrites.loops.mapping import finished_sum, with_type_of
 from pytensor_fastpath.rewrites.loops.sequences import Counter
 from pytensor_fastpath.rewrites.loops.uses import Clients, readers, uses_of_map
@@ -44,7 +44,7 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
         *op.outer_untraced_sit_sot(node.inputs),
         *op.outer_non_seqs(node.inputs),
     ]
-    steps = rebound(list(summed.values()), dict(zip(inputs, first, strict=True)))
+    steps = substitute(list(summed.values()), dict(zip(inputs, first, strict=True)))
     zeros = [
         with_type_of(x.astype(wide_dtype(x.dtype)), wide_zeros(step))
         for x, step in zip(summed.values(), steps, strict=True)

@@ -10,7 +10,7 @@ from pytensor.tensor.shape import SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_zeros, rebound, scalar_op_of
+from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_zeros, scalar_op_of, substitute
 from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.rewrites.loops import sequences
 from pytensor_fastpath.rewrites.loops.sequences import Count, Counter
@@ -72,7 +72,7 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
             if source in counter.recipes:
                 value, sources = counter.recipes[source]
                 own = {old: old.type() for old in sources}
-                [outside[row]] = rebound([value], own)
+                [outside[row]] = substitute([value], own)
                 rows |= {own[old]: (x, flipped) for old, x in sources.items()}
             else:
                 rows[row] = source, flipped
@@ -80,7 +80,7 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
     for row, (source, flipped) in rows.items():
         steps.sequences[row] = source[::-1] if flipped != steps.backwards else source
     known = {old: old.type.filter_variable(new) for old, new in outside.items() if old in used}
-    bound = rebound([*shares, *values], known)
+    bound = substitute([*shares, *values], known)
     starts = map(sequences.first_row, op.outer_sitsot(node.inputs))
     steps.totals = dict(
         zip(op.outer_sitsot_outs(node.outputs), zip(bound, starts, strict=False), strict=True)

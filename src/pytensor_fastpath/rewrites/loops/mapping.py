@@ -14,7 +14,7 @@ from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.graphs.patterns import rebound, scalar_op_of, scalar_value
+from pytensor_fastpath.graphs.patterns import scalar_op_of, scalar_value, substitute
 from pytensor_fastpath.graphs.stabilising import stabilised, with_constants_merged
 from pytensor_fastpath.rewrites.loops import costs
 from pytensor_fastpath.rewrites.loops.body import NotVectorisable, ScanBody, read_body
@@ -23,7 +23,7 @@ from pytensor_fastpath.rewrites.loops.sequences import Counter
 from pytensor_fastpath.rewrites.loops.totals import Totals
 from pytensor_fastpath.rewrites.loops.unit_vectors import without_unit_vectors
 from pytensor_fastpath.rewrites.loops.uses import Clients, Uses, absorb, feeds_a_log, uses_of_trace
-from pytensor_fastpath.rewrites.loops.vectorise import Batch
+from pytensor_fastpath.rewrites.loops.vectorise import StepBatch
 
 
 class Mapping:
@@ -48,7 +48,7 @@ class Mapping:
         for out in self.exponents:
             self.values[out] = self.values[out].owner.inputs[0]
             self.uses[out] = Uses([], self.uses[out].reduced + self.uses[out].others)
-        self.whole = Batch(steps.sequences, steps.count.variable())
+        self.whole = StepBatch(steps.sequences, steps.count.variable())
         self.whole.add(list(self.values.values()))
         self.summed = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.reduced})
         self.stacked = list({self.values[x]: 0 for x, uses in self.uses.items() if uses.others})
@@ -87,7 +87,7 @@ class Mapping:
         sequences, n_sums = list(self.steps.sequences.values()), len(self.summed)
         step = pt.maximum(costs.CHUNK_ENTRIES // _largest_row(self._temporaries()), 1)
         rows = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape[1:])) for x in sequences]
-        batch = Batch(dict(zip(self.steps.sequences, rows, strict=True)), rows[0].shape[0])
+        batch = StepBatch(dict(zip(self.steps.sequences, rows, strict=True)), rows[0].shape[0])
         batch.add([*self.summed, *self.stacked])
         vectorised = self._results(Totals(batch))
         if max_copied is None:
@@ -104,7 +104,7 @@ class Mapping:
 
     def _first_step(self, rows: list[Variable]) -> list[Variable]:
         given = {row: x[0] for row, x in zip(self.steps.sequences, rows, strict=True)}
-        values = rebound([*self.summed, *self.stacked], given)
+        values = substitute([*self.summed, *self.stacked], given)
         return [
             x.astype(wide_dtype(x.dtype))
             if n < len(self.summed)
@@ -174,7 +174,7 @@ def _looped(
     literals = _literals(read)
     outside = {x: x.type() for x in read if x not in literals}
     inputs = [step.type(), *rows, *outside.values(), *(x.type() for x in others)]
-    body = rebound(outputs, outside | literals)
+    body = substitute(outputs, outside | literals)
     op = kind(inputs, body, len(rows), n_sums, on_unused_input="ignore")
     return op(step, *sequences, *outside, *others, return_list=True)
 
@@ -201,7 +201,7 @@ def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[
     read = _from_outside(outputs, rows)
     literals = _literals(read)
     inputs = [*rows, *(x for x in read if x not in literals)]
-    outputs = with_constants_merged(rebound(outputs, literals), inputs)
+    outputs = with_constants_merged(substitute(outputs, literals), inputs)
     outputs = without_unit_vectors(stabilised(outputs, inputs), rows)
     return dict(zip(values, outputs, strict=True))
 
@@ -214,12 +214,12 @@ def _without_inner_scans(steps: ScanBody) -> dict[Variable, Variable]:
     if not rows or not any(isinstance(n.op, Scan) for n in toposort(outputs, blockers=outside)):
         return values
     given = {x: x.type() for x in (*rows, *outside)}
-    body = FunctionGraph(list(given.values()), rebound(outputs, given), clone=False)
+    body = FunctionGraph(list(given.values()), substitute(outputs, given), clone=False)
     counter = Counter()
     for node in body.toposort():
         if isinstance(node.op, Scan) and node in body.apply_nodes:
             if not (inner := Mapping(node, body.clients, counter)).fits:
                 raise NotVectorisable("a step holds a scan whose own steps may be large")
             body.replace_all(inner.replacements().items(), import_missing=True)
-    new = rebound(body.outputs, {copy: x for x, copy in given.items()})
+    new = substitute(body.outputs, {copy: x for x, copy in given.items()})
     return dict(zip(values, new, strict=True))

@@ -16,7 +16,7 @@ from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, varying_axes
 from pytensor_fastpath.graphs.walks import Walk, each, walked
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.loops.indexing import Selection, has_only_labels
-from pytensor_fastpath.rewrites.loops.vectorise import Batch
+from pytensor_fastpath.rewrites.loops.vectorise import StepBatch
 
 _LINEAR_IN_FIRST = (DimShuffle, Sum, Reshape, SpecifyShape, Subtensor, *compat.INDEX_READS)
 
@@ -25,7 +25,7 @@ class Totals:
     """The gradient of `u[g]` writes a little into zeros as large as `u`. Such writes, and all that
     is linear in them, are done once for all steps."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: StepBatch) -> None:
         self.batch = batch
         self.built: list[Variable] = []  # what the totals need for every step
         self._known: dict[Any, Variable] = {}
@@ -113,7 +113,7 @@ class Totals:
         return x.sum(0).astype(wide)
 
 
-def _writes_by_step(node: Apply, batch: Batch) -> bool:
+def _writes_by_step(node: Apply, batch: StepBatch) -> bool:
     is_write = isinstance(node.op, compat.INDEX_WRITES)
     return is_write and any(x in batch.varying for x in node.inputs[2:])
 

@@ -13,7 +13,7 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import IncSubtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import is_zeros, op_of, rebound, shape_of
+from pytensor_fastpath.graphs.patterns import is_zeros, op_of, shape_of, substitute
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 
 
@@ -46,7 +46,7 @@ def without_unit_vectors(outputs: list[Variable], rows: Sequence[Variable]) -> l
             known[out] = found
         elif found is not None:
             new[out] = pt.specify_shape(found.astype(out.dtype), out.type.shape)
-    return rebound(outputs, new)
+    return substitute(outputs, new)
 
 
 def _written(node: Apply, varying: set[Variable]) -> OneRow | None:

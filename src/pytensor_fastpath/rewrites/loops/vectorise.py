@@ -28,7 +28,7 @@ _INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
 
 
-class Batch:
+class StepBatch:
     """The values of a step's variables in all steps. Those that vary gain a first axis."""
 
     def __init__(self, sequences: dict[Variable, Variable], count: Variable) -> None:

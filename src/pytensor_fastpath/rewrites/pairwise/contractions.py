@@ -18,11 +18,11 @@ from pytensor_fastpath.graphs.patterns import op_of, squeezed, unshuffled, varyi
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context
 from pytensor_fastpath.rewrites.pairwise import costs
-from pytensor_fastpath.rewrites.pairwise.operands import Formula, size_of
+from pytensor_fastpath.rewrites.pairwise.operands import PairFormula, size_of
 
 # A variable, with a letter for each of its axes.
 Operand = tuple[Variable, str]
-FormulaOf = Callable[[Variable], Formula | None]
+FormulaOf = Callable[[Variable], PairFormula | None]
 
 
 def contracted(operands: Sequence[Operand], kept: str, dtype: str) -> Variable:

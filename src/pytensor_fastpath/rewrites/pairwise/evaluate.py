@@ -39,7 +39,7 @@ def operations(xp: Any) -> dict[Kind, Callable[..., Any]]:
     }
 
 
-class Tile:
+class RowBlock:
     """The values of terms for some rows. Axes are i and j, after k if the term has one.
 
     A feature given by number is taken alone, so that few features make no array of three axes.
@@ -170,7 +170,7 @@ def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
         own = [
             x[rows] if is_by_row(axes) else x for x, axes in zip(inputs, layout.axes, strict=False)
         ]
-        tile = Tile(layout, own, rows, layout.dtype)
+        tile = RowBlock(layout, own, rows, layout.dtype)
         for target, found in zip(layout.targets, pieces, strict=True):
             found.append(tile.result(target))
             if len(found) > 1 and not is_by_row(target.kept):

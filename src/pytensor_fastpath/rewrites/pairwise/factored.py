@@ -10,7 +10,7 @@ from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    Constants,
+    KernelParams,
     check_signals,
     flat,
     matmul,
@@ -30,7 +30,7 @@ _MAX_FACTORS, _MAX_POWER = 8, 64
 UNINTERRUPTED = 2**31
 
 
-class Given(Constants):
+class PowerParams(KernelParams):
     dtype: Any
     power: int
     least: float  # the magnitudes whose power is a normal number
@@ -44,7 +44,7 @@ def _safe_magnitudes(dtype: Any, power: int) -> tuple[float, float]:
 
 def _raised(value: Any) -> Any:
     result = value
-    for _ in range(Given.power - 1):
+    for _ in range(PowerParams.power - 1):
         result *= value
     return result
 
@@ -53,13 +53,15 @@ def _is_safe(entries: Array) -> bool:
     unsafe = np.int64(0)
     for n in simd_range(entries.size):
         size = abs(entries[n])
-        unsafe |= np.int64((size != 0) & (not (size >= Given.least and size <= Given.most)))
+        unsafe |= np.int64(
+            (size != 0) & (not (size >= PowerParams.least and size <= PowerParams.most))
+        )
     return unsafe == 0
 
 
 def _powers(x: Array) -> Array:
     source = flat(x)
-    out = np.empty(source.size, Given.dtype)
+    out = np.empty(source.size, PowerParams.dtype)
     for n in simd_range(source.size):
         out[n] = _raised(source[n])
     return out.reshape(x.shape)
@@ -69,7 +71,7 @@ def _product(x: Array, y: Array) -> Array:
     step = max(UNINTERRUPTED // max(y.size, 1), 1)
     if step >= x.shape[0]:
         return matmul(x, y.T)
-    out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
+    out = np.empty((x.shape[0], y.shape[0]), PowerParams.dtype)
     for first in range(0, x.shape[0], step):
         check_signals()
         stop = min(first + step, x.shape[0])
@@ -82,7 +84,7 @@ def power_product(x: Array, y: Array) -> Array:
         raise ValueError(MISMATCH)
     if _is_safe(flat(x)) and _is_safe(flat(y)):
         return _product(_powers(x), _powers(y))
-    out = np.empty((x.shape[0], y.shape[0]), Given.dtype)
+    out = np.empty((x.shape[0], y.shape[0]), PowerParams.dtype)
     for i in range(x.shape[0]):
         check_signals()
         for j in range(y.shape[0]):

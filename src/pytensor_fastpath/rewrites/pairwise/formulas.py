@@ -24,8 +24,8 @@ from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.pairwise import analysis, costs, scalars
 from pytensor_fastpath.rewrites.pairwise.algebra import feature_sum
 from pytensor_fastpath.rewrites.pairwise.operands import (
-    Formula,
     Operands,
+    PairFormula,
     Roles,
     merged,
     size_of,
@@ -54,10 +54,10 @@ _REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
 
 
 @dataclass(frozen=True)
-class Reduction:
+class PairReduction:
     """A variable as a formula reduced over the roles that it lacks."""
 
-    formula: Formula  # with the roles of the result
+    formula: PairFormula  # with the roles of the result
     kind: str
     needs_pairs: bool = False
 
@@ -88,17 +88,17 @@ class PairAnalysis:
 
     def _read(self) -> bool:
         """Returns whether to read again, as an array of three axes turned out to be needed."""
-        self.formulas: dict[Variable, Formula] = {}
-        self.reductions: dict[Variable, Reduction] = {}
+        self.formulas: dict[Variable, PairFormula] = {}
+        self.reductions: dict[Variable, PairReduction] = {}
         self.absorbed: dict[Apply, list[Variable]] = {}  # the inputs that a node reads as formulas
         for node in self.order:
             if len(node.outputs) != 1 or getattr(node.outputs[0], "dtype", None) not in _DTYPES:
                 continue
             [out], self._used = node.outputs, []
             found = None if out in self._literal else self._lift(node)
-            if isinstance(found, Formula) and found.term.depth > _MAX_DEPTH:
+            if isinstance(found, PairFormula) and found.term.depth > _MAX_DEPTH:
                 continue
-            if isinstance(found, Formula):
+            if isinstance(found, PairFormula):
                 self.formulas[out] = self._rounded(found, out)
             elif found:
                 self.reductions[out] = found
@@ -119,7 +119,7 @@ class PairAnalysis:
             ]
         return bool(needed)
 
-    def _lift(self, node: Apply) -> Formula | Reduction | None:
+    def _lift(self, node: Apply) -> PairFormula | PairReduction | None:
         op = node.op
         if isinstance(op, Elemwise):
             return self._elemwise(node)
@@ -144,7 +144,7 @@ class PairAnalysis:
             return self._indexed(node, formula)
         return self._reduced(node, formula) if type(op) in _REDUCTIONS else None
 
-    def _rounded(self, formula: Formula, x: Variable) -> Formula:
+    def _rounded(self, formula: PairFormula, x: Variable) -> PairFormula:
         """Among float64 values, a float32 one must be rounded before it is compared."""
         if x.dtype != "float32" or formula.term.op is Kind.SINGLE:
             return formula
@@ -152,7 +152,7 @@ class PairAnalysis:
             return replace(formula, term=Term(Kind.SINGLE, formula.term))
         return formula
 
-    def _elemwise(self, node: Apply) -> Formula | None:
+    def _elemwise(self, node: Apply) -> PairFormula | None:
         op, [out] = node.op.scalar_op, node.outputs
         if not all(x.dtype in _DTYPES for x in node.inputs):
             return None
@@ -207,8 +207,8 @@ class PairAnalysis:
             for d in range(node.outputs[0].ndim)
         )
 
-    def _operands(self, inputs: Iterable[Variable], roles: Roles) -> list[Formula] | None:
-        args: list[Formula] = []
+    def _operands(self, inputs: Iterable[Variable], roles: Roles) -> list[PairFormula] | None:
+        args: list[PairFormula] = []
         inputs = list(inputs)
         runs = _first_runs(self.formulas[x] for x in inputs if x in self.formulas)
         for x in inputs:
@@ -223,7 +223,7 @@ class PairAnalysis:
             args.append(formula)
         return args
 
-    def _wide_integers(self, op: Any, args: list[Formula], roles: Roles) -> Formula | None:
+    def _wide_integers(self, op: Any, args: list[PairFormula], roles: Roles) -> PairFormula | None:
         """Compare 64-bit integers by their halves, which floats hold exactly."""
         if not isinstance(op, ps.LogicalComparison) or any(
             a.term.op is not Kind.LEAF for a in args
@@ -237,7 +237,7 @@ class PairAnalysis:
         term = scalars.as_term(op, [Term(Kind.ADD, high, low), constant(0)], "bool")
         return None if term is None else _combined(term, roles, args, (0, 1))
 
-    def _is_better_folded(self, formula: Formula) -> bool:
+    def _is_better_folded(self, formula: PairFormula) -> bool:
         """Whether it is an expensive constant of a size that can be stored."""
         if formula.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
             return False
@@ -245,7 +245,7 @@ class PairAnalysis:
         known = walked(_is_constant, formula.term, known=self._constant_terms)
         return known and size is not None and size < costs.HUGE
 
-    def _reduced(self, node: Apply, formula: Formula) -> Formula | Reduction | None:
+    def _reduced(self, node: Apply, formula: PairFormula) -> PairFormula | PairReduction | None:
         [x], [out], kind = node.inputs, node.outputs, _REDUCTIONS[type(node.op)]
         axes = range(x.ndim) if node.op.axis is None else node.op.axis
         roles = tuple(role for axis, role in enumerate(formula.roles) if axis not in axes)
@@ -279,9 +279,9 @@ class PairAnalysis:
             term = where(
                 self.mask(formula), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[kind])
             )
-        return Reduction(replace(result, term=term), kind, needs_pairs)
+        return PairReduction(replace(result, term=term), kind, needs_pairs)
 
-    def _dot(self, node: Apply) -> Formula | Reduction | None:
+    def _dot(self, node: Apply) -> PairFormula | PairReduction | None:
         a, b = node.inputs
         if not {a.dtype, b.dtype} <= set(_DTYPES) or node.outputs[0].dtype not in FLOATS:
             return None
@@ -294,7 +294,7 @@ class PairAnalysis:
                 self._used.append(matrix)
                 term = times(as_number(formula.term), as_number(other.term))
                 roles = (kept, None) if inner else (None, kept)
-                return Reduction(_combined(term, roles, [formula, other], None), "sum")
+                return PairReduction(_combined(term, roles, [formula, other], None), "sum")
         is_outer = a.type.shape[1] == b.type.shape[0] == 1 and varying_axes(node.outputs[0]) == (
             0,
             1,
@@ -303,7 +303,7 @@ class PairAnalysis:
             return None
         return _combined(times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None)
 
-    def _eye(self, node: Apply) -> Formula | None:
+    def _eye(self, node: Apply) -> PairFormula | None:
         offset = scalar_value(node.inputs[2])
         if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
             return None
@@ -313,9 +313,9 @@ class PairAnalysis:
             r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
         }
         term = mask if out.dtype == "bool" else as_number(mask)
-        return Formula(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
+        return PairFormula(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
 
-    def _shaped(self, node: Apply, formula: Formula) -> Formula | None:
+    def _shaped(self, node: Apply, formula: PairFormula) -> PairFormula | None:
         [out] = node.outputs
         roles = (None,) * (out.ndim - len(formula.roles)) + formula.roles
         extra = [axis for axis in varying_axes(out) if roles[axis] is None]
@@ -328,7 +328,7 @@ class PairAnalysis:
         added = {"k": node.inputs[1 + extra[0]]} if extra else {}
         return replace(formula, roles=roles, lengths=merged(formula.lengths, static, added))
 
-    def _one_feature(self, node: Apply, formula: Formula) -> Formula | None:
+    def _one_feature(self, node: Apply, formula: PairFormula) -> PairFormula | None:
         """differences[:, :, 0]"""
         picks = [(a, x) for a, x in enumerate(compat.indices_of(node)) if not is_whole(x)]
         count = size_of(formula, "k")
@@ -355,11 +355,11 @@ class PairAnalysis:
         runs = analysis.runs_of_index([x.data for x in index], shape)
         return None if runs is None else self.operands.interned(runs)
 
-    def mask(self, formula: Formula) -> Term:
+    def mask(self, formula: PairFormula) -> Term:
         assert formula.runs is not None
         return self.operands.runs_mask(np.asarray(formula.runs.data))
 
-    def _indexed(self, node: Apply, formula: Formula) -> Formula | None:
+    def _indexed(self, node: Apply, formula: PairFormula) -> PairFormula | None:
         """matrix[triu_indices(n, 1)]"""
         if formula.roles == ("j", "i") and formula.runs is None:
             formula = formula.T
@@ -370,7 +370,7 @@ class PairAnalysis:
             return None
         return replace(formula, roles=(PACKED,), runs=runs)
 
-    def _scattered(self, node: Apply) -> Formula | None:
+    def _scattered(self, node: Apply) -> PairFormula | None:
         """matrix[triu_indices(n, 1)].inc(values), the gradient of the above"""
         base, values = node.inputs[:2]
         if values.ndim != 1 or values.dtype != base.dtype or base.dtype not in FLOATS:
@@ -392,7 +392,7 @@ class PairAnalysis:
             term = where(mask, formula.term, old)
         else:
             term = Term(Kind.ADD, old, where(mask, formula.term))
-        return Formula(term, ("i", "j"), bases[0].lengths, None, runs)
+        return PairFormula(term, ("i", "j"), bases[0].lengths, None, runs)
 
 
 def _is_constant(term: Term) -> Walk[bool]:
@@ -408,16 +408,16 @@ def _is_large_tanh(node: Apply) -> bool:
     return is_tanh and None not in out.type.shape and prod(out.type.shape) >= costs.MIN_TANH
 
 
-def _precedence(formula: Formula) -> tuple[bool, int, bool]:
+def _precedence(formula: PairFormula) -> tuple[bool, int, bool]:
     """Whose roles an elementwise result takes."""
     return formula.runs is not None, len(formula.axes), has_features(formula.term)
 
 
 def _combined(
-    term: Term, roles: Roles, args: list[Formula], known: scalars.Range | None
-) -> Formula:
+    term: Term, roles: Roles, args: list[PairFormula], known: scalars.Range | None
+) -> PairFormula:
     runs = _first_runs(args)
-    return Formula(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
+    return PairFormula(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
 
 
 def _compares(client: Apply, fgraph: FunctionGraph) -> bool:
@@ -428,5 +428,5 @@ def _compares(client: Apply, fgraph: FunctionGraph) -> bool:
     return isinstance(getattr(client.op, "scalar_op", None), ps.LogicalComparison | ps.Cast)
 
 
-def _first_runs(formulas: Iterable[Formula]) -> Variable | None:
+def _first_runs(formulas: Iterable[PairFormula]) -> Variable | None:
     return next((formula.runs for formula in formulas if formula.runs is not None), None)

@@ -27,7 +27,7 @@ from pytensor_fastpath.rewrites.pairwise.contractions import (
     matrix_product,
     unrolled,
 )
-from pytensor_fastpath.rewrites.pairwise.operands import Formula, size_of
+from pytensor_fastpath.rewrites.pairwise.operands import PairFormula, size_of
 from pytensor_fastpath.rewrites.pairwise.terms import PACKED, PAIR, has_features, leaves
 
 OPAQUE = (
@@ -64,7 +64,7 @@ def inlined(node: Apply, formula_of: FormulaOf, context: Context) -> dict[Variab
     return {}
 
 
-def _shape(node: Apply, formula: Formula | None) -> dict[Variable, Variable]:
+def _shape(node: Apply, formula: PairFormula | None) -> dict[Variable, Variable]:
     if formula is None or PACKED in formula.roles:
         return {}
     lengths = [
@@ -75,7 +75,7 @@ def _shape(node: Apply, formula: Formula | None) -> dict[Variable, Variable]:
     }
 
 
-def _argmax(node: Apply, formula: Formula | None, context: Context) -> dict[Variable, Variable]:
+def _argmax(node: Apply, formula: PairFormula | None, context: Context) -> dict[Variable, Variable]:
     """The least of the places that hold the maximum, or a NaN."""
     [x], [out] = node.inputs, node.outputs
     if formula is None or set(formula.axes) != PAIR or x.dtype not in FLOATS:

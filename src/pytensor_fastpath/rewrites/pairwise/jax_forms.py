@@ -71,7 +71,7 @@ def _is_given(term: Term) -> bool:
     return "k" not in term.axes or not term.args
 
 
-class _Tile(evaluate.Tile):
+class _Tile(evaluate.RowBlock):
     """`where` hides a NaN from the value, but not from JAX's derivative. So the operands of a
     masked branch pass no gradient outside the mask."""
 
@@ -157,7 +157,7 @@ class _Tile(evaluate.Tile):
         if self.is_narrow and features:
             # The shorter side goes first, so that every pass has the same code and the same bits.
             order = "ijk" if lengths["i"] <= lengths["j"] else "jik"
-            whole = summand_at(operands(order), partial(evaluate.Tile.apply, self))
+            whole = summand_at(operands(order), partial(evaluate.RowBlock.apply, self))
             whole = jnp.broadcast_to(whole, [lengths[a] for a in order])
             reduced = getattr(whole, reduction)(order.index(axis))
             return reduced if order.replace(axis, "") == rest else reduced.T

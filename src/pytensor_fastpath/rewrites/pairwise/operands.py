@@ -45,7 +45,7 @@ Lengths = dict[str, Any]  # by role: a number, or a scalar variable
 
 
 @dataclass(frozen=True)
-class Formula:
+class PairFormula:
     """A variable as a formula. Each axis has a role: i, j, k, PACKED, or None if it broadcasts."""
 
     term: Term
@@ -59,13 +59,13 @@ class Formula:
         return "".join(filter(None, self.roles))
 
     @property
-    def T(self) -> "Formula":
+    def T(self) -> "PairFormula":
         roles = tuple(role and swapped(role) for role in self.roles)
         lengths = {swapped(role): n for role, n in self.lengths.items()}
         return replace(self, term=transposed(self.term), roles=roles, lengths=lengths)
 
 
-def spanning(term: Term, formula: Formula, roles: Iterable[str]) -> Term:
+def spanning(term: Term, formula: PairFormula, roles: Iterable[str]) -> Term:
     """`term`, plus zeros along any of the roles that no leaf gives the length of."""
     spanned = {
         axis
@@ -80,7 +80,7 @@ def spanning(term: Term, formula: Formula, roles: Iterable[str]) -> Term:
     return term
 
 
-def size_of(formula: Formula, roles: str) -> int | None:
+def size_of(formula: PairFormula, roles: str) -> int | None:
     lengths = [formula.lengths.get(role) for role in roles]
     return prod(lengths) if all(isinstance(n, int) for n in lengths) else None  # type: ignore[arg-type]
 
@@ -137,7 +137,7 @@ class Operands:
         self._squeezed: dict[Variable, Variable] = {}
         self._features: dict[Any, Term] = {}
 
-    def formula(self, x: Variable, roles: Roles) -> Formula | None:
+    def formula(self, x: Variable, roles: Roles) -> PairFormula | None:
         source, source_roles, lengths = core(x, roles)
         axes = "".join(filter(None, source_roles))
         if isinstance(source, Constant):
@@ -148,7 +148,7 @@ class Operands:
             term = leaf(self._squeeze(source), axes) if len(axes) < 3 else None
         if term is None:
             return None
-        return Formula(
+        return PairFormula(
             as_condition(term) if x.dtype == "bool" else term, roles, lengths, _range(source)
         )
 

@@ -13,7 +13,7 @@ from pytensor_fastpath.graphs.patterns import op_of
 from pytensor_fastpath.rewrites.pairwise import algebra, costs
 from pytensor_fastpath.rewrites.pairwise.factored import as_matrix_product
 from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
-from pytensor_fastpath.rewrites.pairwise.operands import Formula, merged, size_of, spanning
+from pytensor_fastpath.rewrites.pairwise.operands import PairFormula, merged, size_of, spanning
 from pytensor_fastpath.rewrites.pairwise.ops import arranged, fuse
 from pytensor_fastpath.rewrites.pairwise.terms import (
     CONDITIONS,
@@ -40,7 +40,7 @@ class LiveOut:
     """A variable that the rest of the graph needs, and how a pass gives it."""
 
     variable: Variable
-    formula: Formula  # its term is that of the target, and its roles are those of the variable
+    formula: PairFormula  # its term is that of the target, and its roles are those of the variable
     kept: str  # by the target. The graph sums over any that the variable lacks.
     reduction: str = "sum"
     needs_pairs: bool = False
@@ -71,7 +71,7 @@ class Pass:
         return next((e.formula.runs for e in self.live_outs if e.formula.runs is not None), None)
 
 
-class Region:
+class PairRegion:
     """The formulas that are connected to `start`, and all that the graph needs of them."""
 
     def __init__(self, pairs: PairAnalysis, start: Variable) -> None:

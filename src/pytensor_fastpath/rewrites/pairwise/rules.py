@@ -22,9 +22,9 @@ from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.rewrites.pairwise.functions import sqdist
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye, should_hold
 from pytensor_fastpath.rewrites.pairwise.inlining import OPAQUE, inlined
-from pytensor_fastpath.rewrites.pairwise.operands import Formula, Operands, size_of
+from pytensor_fastpath.rewrites.pairwise.operands import Operands, PairFormula, size_of
 from pytensor_fastpath.rewrites.pairwise.ops import PairPolynomial
-from pytensor_fastpath.rewrites.pairwise.plan import Region
+from pytensor_fastpath.rewrites.pairwise.plan import PairRegion
 from pytensor_fastpath.rewrites.pairwise.terms import Kind, has_features
 
 _UNFOLDED = (Stage.MODEL, Stage.BEFORE_FOLDING)
@@ -83,7 +83,7 @@ def open_distances(node: Apply, context: Context) -> Outcome:
     return Fired(node.op.decompose(*node.inputs))
 
 
-def _is_large(formula: Formula) -> bool:
+def _is_large(formula: PairFormula) -> bool:
     size = size_of(formula, "".join(formula.lengths))
     return size is None or size >= costs.MIN_WORK
 
@@ -167,7 +167,7 @@ def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
         )
     if out not in pairs.formulas or out in pairs.judged:
         return None
-    region = Region(pairs, out)
+    region = PairRegion(pairs, out)
     pairs.judged.update(region.members)
     if not region.live_outs or not (verdict := _gains(region, context)):
         return None
@@ -197,13 +197,13 @@ def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
     return Fired(list(new.values()), message, [largest], static_bytes(largest), after, list(new))
 
 
-def _known_size(region: Region, axes: str) -> int:
+def _known_size(region: PairRegion, axes: str) -> int:
     """From whichever variable's type gives it. An unknown one is taken to be huge."""
     sizes = (size_of(formula, axes) for formula in region.formulas)
     return max((size for size in sizes if size is not None), default=costs.HUGE)
 
 
-def _suits_flat_loops(region: Region) -> bool:
+def _suits_flat_loops(region: PairRegion) -> bool:
     """Whether tiles would gain less than one kernel with the rest of the graph does."""
     rows, columns = (_known_size(region, axis) for axis in "ij")
     if max(rows, columns) >= costs.HUGE or any(f.runs is not None for f in region.formulas):
@@ -212,7 +212,7 @@ def _suits_flat_loops(region: Region) -> bool:
     return (is_few and not region.skips_pairs) or min(rows, columns) <= SHORT
 
 
-def _gains(region: Region, context: Context) -> bool | Declined:
+def _gains(region: PairRegion, context: Context) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
     if region.hides_pairs and any(t.op in (Kind.DIV, Kind.LOG, Kind.POW) for t in region.terms):

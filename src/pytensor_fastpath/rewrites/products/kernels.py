@@ -13,30 +13,32 @@ from pytensor_fastpath.compiler.frontend.language import (
     sum_range,
     with_length,
 )
-from pytensor_fastpath.ops.labels.kernels import MISMATCH, Given, narrowed, weighted
+from pytensor_fastpath.ops.labels.kernels import MISMATCH, LabelParams, narrowed, weighted
 
 # A product with a wide matrix looks for Ctrl-C after this many rows.
 SIGNAL_ROWS = 64
 
 
 def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> Array:
-    if x.shape[Given.axis] != size.item():
+    if x.shape[LabelParams.axis] != size.item():
         raise ValueError(MISMATCH)
-    source = fold(x, Given.axis)
+    source = fold(x, LabelParams.axis)
     n = starts.size - 1
-    inner = Given.inner if Given.inner else source.shape[2]
+    inner = LabelParams.inner if LabelParams.inner else source.shape[2]
     bounds = flat(starts)
     labels = flat(columns)
-    factors = flat(weights) if Given.weighted else None
-    out = np.zeros((source.shape[0], n, inner), Given.accumulator)
+    factors = flat(weights) if LabelParams.weighted else None
+    out = np.zeros((source.shape[0], n, inner), LabelParams.accumulator)
     for o in range(source.shape[0]):
         check_signals()
         vector = flat(source[o])
         for i in range(n):
-            if Given.inner == 1:
-                total = Given.accumulator(0)
+            if LabelParams.inner == 1:
+                total = LabelParams.accumulator(0)
                 for entry in sum_range(bounds[i], bounds[i + 1]):
-                    total += weighted(Given.accumulator(vector[labels[entry]]), factors, entry)
+                    total += weighted(
+                        LabelParams.accumulator(vector[labels[entry]]), factors, entry
+                    )
                 out[o, i, 0] = total
             else:
                 if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
@@ -44,6 +46,6 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
                 for entry in range(bounds[i], bounds[i + 1]):
                     j = labels[entry]
                     for c in simd_range(inner):
-                        value = Given.accumulator(source[o, j, c])
+                        value = LabelParams.accumulator(source[o, j, c])
                         out[o, i, c] += weighted(value, factors, entry)
-    return narrowed(out).reshape(with_length(x.shape, Given.axis, n))
+    return narrowed(out).reshape(with_length(x.shape, LabelParams.axis, n))

@@ -11,7 +11,6 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Buffer,
     Expr,
     Op,
-    across_lanes,
     any_lane,
     as_expr,
     cast,
@@ -21,11 +20,11 @@ from pytensor_fastpath.compiler.ir.expressions import (
     equal,
     load,
     minimum,
-    pack,
     select,
     variable,
 )
 from pytensor_fastpath.compiler.ir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.vectors import across_lanes, pack
 from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.ops.labels.kernels import MISMATCH

@@ -18,17 +18,17 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import (
     op_of,
     operands_of,
-    rebound,
     scalar_op_of,
     scalar_value,
     squeezed,
+    substitute,
     uncast,
     varying_axes,
 )
 from pytensor_fastpath.ops.labels.ops import ScatterAdd
 from pytensor_fastpath.rewrites.analysis.entries import entries
 from pytensor_fastpath.rewrites.analysis.operand import Dense
-from pytensor_fastpath.rewrites.analysis.terms import Term, is_matrix, terms_of
+from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.analysis.termwise import weighted
 from pytensor_fastpath.rewrites.framework.factors import Factors
 from pytensor_fastpath.rewrites.framework.rule import Context
@@ -63,7 +63,7 @@ def _exceptions(values: Array) -> tuple[Array, Array] | None:
     return None
 
 
-def _split_exponential(x: Variable) -> Term | None:
+def _split_exponential(x: Variable) -> Summand | None:
     """exp(a[:, None] + b + constant) as three factors. Shifted, they overflow only if it does."""
     if not isinstance(scalar_op_of(x), ps.Exp):
         return None
@@ -80,7 +80,7 @@ def _split_exponential(x: Variable) -> Term | None:
     largest = columns.max(keepdims=True)
     shift = pt.switch(pt.isinf(largest), 0, largest)
     constants = [pt.constant(np.exp(y.data.astype(x.dtype))) for y in offsets]
-    return Term(Factors((pt.exp(rows + shift), pt.exp(columns - shift), *constants)))
+    return Summand(Factors((pt.exp(rows + shift), pt.exp(columns - shift), *constants)))
 
 
 @dataclass(frozen=True)
@@ -88,17 +88,17 @@ class Separable:
     """A constant matrix times a term that holds only vectors and scalars."""
 
     matrix: Array
-    term: Term
+    term: Summand
 
     def vector(self, axis: int, dtype: str) -> Variable:
         """All that varies along an axis. The scalars go with the columns."""
-        term = self.term.along(axis) * (self.term.along() if axis else Term())
+        term = self.term.along(axis) * (self.term.along() if axis else Summand())
         return term.times(pt.ones((self.matrix.shape[axis],), dtype))
 
 
-def _as_separable(term: Term, shape: tuple[int, ...], dtype: str) -> Separable | None:
+def _as_separable(term: Summand, shape: tuple[int, ...], dtype: str) -> Separable | None:
     """A condition that such a product is not zero is one on each of its factors."""
-    queue, matrix, rest = [term], np.ones(shape, dtype), Term()
+    queue, matrix, rest = [term], np.ones(shape, dtype), Summand()
     for part in queue:
         pairs = part.along(0, 1)
         rest *= _without_matrices(part)
@@ -115,21 +115,21 @@ def _as_separable(term: Term, shape: tuple[int, ...], dtype: str) -> Separable |
             if (zeros := _zeros_of(mask, dtype)) is None:
                 return None
             matrix = np.where(zeros.matrix == 0, 0, matrix)
-            rest *= Term(where=tuple(zeros.term.factors.above))
+            rest *= Summand(where=tuple(zeros.term.factors.above))
     return Separable(matrix.astype(dtype), rest) if np.isfinite(matrix).all() else None
 
 
-def _without_matrices(term: Term) -> Term:
+def _without_matrices(term: Summand) -> Summand:
     def keep(x: Variable) -> bool:
         return not is_matrix(x)
 
     masks = (tuple(filter(keep, masks)) for masks in (term.where, term.unless))
-    return Term(term.factors.where(keep), *masks)
+    return Summand(term.factors.where(keep), *masks)
 
 
 def _as_product(x: Variable, dtype: str) -> Separable | None:
     match terms_of(x):
-        case [Term(_, (), ()) as term] if _is_table(x):
+        case [Summand(_, (), ()) as term] if _is_table(x):
             return _as_separable(term, x.type.shape, dtype)
     return None
 
@@ -190,7 +190,9 @@ def _split_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> V
     if not 0 < is_listed.mean() <= costs.TABLE_SHARE:
         return None
     # A vector may come from the same counts, as in a gradient, and must stay as it is.
-    [elsewhere] = rebound([x], {y: pt.constant(sparse[y][0]) if y in sparse else y for y in leaves})
+    [elsewhere] = substitute(
+        [x], {y: pt.constant(sparse[y][0]) if y in sparse else y for y in leaves}
+    )
     terms = [_as_separable(t, x.type.shape, dtype) for t in terms_of(elsewhere)]
     if not all(terms):
         return None

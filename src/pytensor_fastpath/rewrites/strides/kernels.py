@@ -6,7 +6,7 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    Constants,
+    KernelParams,
     flat,
     fold,
     matmul,
@@ -16,7 +16,7 @@ from pytensor_fastpath.compiler.frontend.language import (
 MISMATCH = "Shape mismatch in a matrix product: the operands' lengths differ"
 
 
-class Given(Constants):
+class ProductParams(KernelParams):
     rows: int  # the axis of an operand's rows: 1 in a batch, else 0
     vector: bool  # whether the right operand is one
 
@@ -27,15 +27,17 @@ def _direction(stride: int, worthwhile: bool) -> int:
 
 def product(a: Array, b: Array) -> Array:
     """Run BLAS on forward views, so that a flip costs a pass over the smaller array it touches."""
-    m = a.shape[Given.rows]
-    k = a.shape[Given.rows + 1]
-    n = b.shape[Given.rows + 1]
-    if b.shape[Given.rows] != k or (Given.rows and a.shape[0] != b.shape[0]):
+    m = a.shape[ProductParams.rows]
+    k = a.shape[ProductParams.rows + 1]
+    n = b.shape[ProductParams.rows + 1]
+    if b.shape[ProductParams.rows] != k or (ProductParams.rows and a.shape[0] != b.shape[0]):
         raise ValueError(MISMATCH)
-    rows = _direction(a.strides[Given.rows], k >= n)
-    columns = _direction(b.strides[Given.rows + 1], k >= m)
-    inner = _direction(a.strides[Given.rows + 1] if m >= n else b.strides[Given.rows], True)
-    if Given.rows:
+    rows = _direction(a.strides[ProductParams.rows], k >= n)
+    columns = _direction(b.strides[ProductParams.rows + 1], k >= m)
+    inner = _direction(
+        a.strides[ProductParams.rows + 1] if m >= n else b.strides[ProductParams.rows], True
+    )
+    if ProductParams.rows:
         batch = matmul(a[:, ::rows, ::inner], b[:, ::inner, ::columns])
         return _flipped(batch, rows, columns)
     else:
@@ -45,9 +47,9 @@ def product(a: Array, b: Array) -> Array:
 def _flipped(x: Array, rows: int, columns: int) -> Array:
     """Flip in place, so that the result is contiguous."""
     if rows < 0:
-        _reverse(fold(x, Given.rows))
+        _reverse(fold(x, ProductParams.rows))
     if columns < 0:
-        _reverse(fold(x, Given.rows + 1))
+        _reverse(fold(x, ProductParams.rows + 1))
     return x
 
 
@@ -90,7 +92,7 @@ def scaled_product(a: Array, b: Array, alpha: Array) -> Array:
 
 def updated_product(z: Array, alpha: Array, a: Array, b: Array, beta: Array) -> Array:
     """beta * z + alpha * (a @ b). As in BLAS, a beta of zero means that z is not read."""
-    out = product(a, flat(b).reshape((b.size, 1)) if Given.vector else b)
+    out = product(a, flat(b).reshape((b.size, 1)) if ProductParams.vector else b)
     if z.shape[0] != out.shape[0] or z.size != out.size:
         raise ValueError(MISMATCH)
     if alpha.item() != 1:

@@ -19,7 +19,7 @@ from pytensor_fastpath.rewrites.strides import kernels
 
 
 @dataclass(frozen=True)
-class Form:
+class ProductForm:
     """How to stand in for one stock Op."""
 
     kernel: Callable[..., Any]  # takes the same inputs
@@ -28,16 +28,18 @@ class Form:
 
 
 # A subclass comes before its base.
-FORMS: dict[type, Form] = {
-    compat.CGemv: Form(kernels.updated_product, (2, 3), takes_reversed=True),
-    **dict.fromkeys(compat.C_GER, Form(kernels.rank_one_update, (2, 3), takes_reversed=True)),
-    **dict.fromkeys((Gemv, Gemm), Form(kernels.updated_product, (2, 3))),
-    **dict.fromkeys((Dot, Dot22, BatchedDot), Form(kernels.product, (0, 1))),
-    Dot22Scalar: Form(kernels.scaled_product, (0, 1)),
+FORMS: dict[type, ProductForm] = {
+    compat.CGemv: ProductForm(kernels.updated_product, (2, 3), takes_reversed=True),
+    **dict.fromkeys(
+        compat.C_GER, ProductForm(kernels.rank_one_update, (2, 3), takes_reversed=True)
+    ),
+    **dict.fromkeys((Gemv, Gemm), ProductForm(kernels.updated_product, (2, 3))),
+    **dict.fromkeys((Dot, Dot22, BatchedDot), ProductForm(kernels.product, (0, 1))),
+    Dot22Scalar: ProductForm(kernels.scaled_product, (0, 1)),
 }
 
 
-def form_of(op: Op) -> Form:
+def form_of(op: Op) -> ProductForm:
     return next(form for op_type, form in FORMS.items() if isinstance(op, op_type))
 
 

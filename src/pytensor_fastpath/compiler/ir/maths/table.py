@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
-from pytensor_fastpath.compiler.ir.expressions import Expr, Op, cast, rebuilt, walk
+from pytensor_fastpath.compiler.ir.expressions import Expr, Op, cast
 from pytensor_fastpath.compiler.ir.maths import arithmetic, exponentials, special, trigonometry
 from pytensor_fastpath.compiler.ir.maths.floats import foreign, named
+from pytensor_fastpath.compiler.ir.traversal import rebuilt, walk
 
 # What a call lane by lane costs, in vector instructions.
 LANEWISE = 400

@@ -11,16 +11,15 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Expr,
     Op,
     accumulated,
-    across_lanes,
     apply,
     cast,
     identity,
-    lane_numbers,
     minimum,
     select,
-    substituted,
 )
 from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.traversal import substituted
+from pytensor_fastpath.compiler.ir.vectors import across_lanes, lane_numbers
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.lanes import Write, vectorised
 from pytensor_fastpath.compiler.schedule.tiled.nest import INNER

@@ -16,7 +16,6 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Expr,
     Op,
     accumulated,
-    across_lanes,
     any_lane,
     apply,
     cast,
@@ -24,17 +23,15 @@ from pytensor_fastpath.compiler.ir.expressions import (
     constant,
     equal,
     identity,
-    lane_numbers,
     load,
     maximum,
     minimum,
     select,
-    splat,
-    substituted,
-    walk,
 )
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import Builder, For, Let
+from pytensor_fastpath.compiler.ir.traversal import substituted, walk
+from pytensor_fastpath.compiler.ir.vectors import across_lanes, lane_numbers, splat
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop, invariants
 from pytensor_fastpath.compiler.schedule.lanes import Write
 from pytensor_fastpath.compiler.schedule.tiled import long_rows

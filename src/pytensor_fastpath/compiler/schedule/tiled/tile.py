@@ -19,14 +19,11 @@ from pytensor_fastpath.compiler.ir.expressions import (
     load,
     maximum,
     minimum,
-    rebuilt,
     select,
-    stride,
-    substituted,
     variable,
-    walk,
 )
 from pytensor_fastpath.compiler.ir.statements import Builder
+from pytensor_fastpath.compiler.ir.traversal import rebuilt, stride, substituted, walk
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep, vectorised
 from pytensor_fastpath.compiler.schedule.machine import Machine
