@@ -18,7 +18,6 @@ from timing import compiled_call, heading, labels, microseconds, normal, row
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.data.fixing import Fixed, with_fixed_data
-from pytensor_fastpath.rewrites.data.packing import new_pool
 from pytensor_fastpath.rewrites.pairwise.ops import _layout
 
 NATIVE, NUMBA, C, JAX = ("numba", "c"), ("numba",), ("c",), ("jax",)
@@ -91,7 +90,7 @@ def kept_in_a_run(formula, n):
     t, scale = pytensor.shared(normal(n)), pt.dscalar()
     data = {t: Fixed(t.get_value(), is_length=False)}
     outputs = [(formula(t[:, None] - t) * scale).max(1)]
-    fixed = fastpath.is_enabled() and with_fixed_data(outputs, data, new_pool())
+    fixed = fastpath.is_enabled() and with_fixed_data(outputs, data)
     return [scale], fixed or outputs, [np.array(0.5)]
 
 

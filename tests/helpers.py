@@ -19,8 +19,7 @@ from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.link.op import NativeOp
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),
@@ -54,7 +53,7 @@ def _function(inputs, outputs, mode, function=pytensor.function):
 def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
     # Stock fuses a formula into a sum only for C. Interpreted, that Op skips it for the first term.
     is_c_only = isinstance(op, CAReduce) and isinstance(op.scalar_op, Composite)
-    if not (is_c_only or isinstance(op, KernelOp | LoopOp)):
+    if not (is_c_only or isinstance(op, NativeOp)):
         raise NotImplementedError
     return original(op, *arguments, **options)
 

@@ -10,15 +10,15 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath.integrations import hooks
-from pytensor_fastpath.rewrites.data.hoisting import Hoist
-from pytensor_fastpath.rewrites.data.packing import Pack
+from pytensor_fastpath.ops.labels import translation  # noqa: F401 (which registers itself)
+from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
 from pytensor_fastpath.rewrites.framework.passes import FORCED, RulePass, StageDatabase
 from pytensor_fastpath.rewrites.framework.rule import Stage
 from pytensor_fastpath.rewrites.framework.survey import Survey
 
-# A family is a package with `rules.RULES`, `jax_forms` and, if its kernels do not suffice,
-# `numba_forms`. The first rule that fires wins.
+# A family is a package with `rules.RULES` and, if it has Ops, `jax_forms`.
+# The first rule that fires wins.
 FAMILIES = (
     "loops",
     "cumulative",
@@ -48,8 +48,8 @@ POSITIONS = {
     Stage.FUSION: 9.6,
     Stage.AFTER_INPLACE: 80,
 }
-# The passes over whole graphs. Stock fuses from 48, and reads constant indices at 100.
-PASSES = {"hoist_data": (Hoist, 1.63), "survey": (Survey, 9.7), "pack_data": (Pack, 99)}
+# The passes over whole graphs. Stock folds its last constants at 3, and fuses from 48.
+PASSES = {"hoist_data": (Hoist, 1.63), "release_data": (Release, 9.55), "survey": (Survey, 9.7)}
 
 
 def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
@@ -98,16 +98,15 @@ def _hook_pymc(module: ModuleType) -> None:
 
 
 def _hook_numba(_: ModuleType) -> None:
-    import_module(f"{__package__}.link.numba_dispatch")
     import_module(f"{__package__}.link.numba_call")
-    for family in (*FAMILIES, "data"):
-        if find_spec(name := f"{__package__}.rewrites.{family}.numba_forms"):
-            import_module(name)
+    for package in ("rewrites.loops", "stored"):
+        import_module(f"{__package__}.{package}.numba_forms")
 
 
 def _hook_jax(_: ModuleType) -> None:
     for package in (
         *(f"rewrites.{name}" for name in FAMILIES),
+        "stored",
         "ops",
         "ops.labels",
         "ops.relations",

@@ -10,7 +10,8 @@ import pytest
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.compiler.ir import expressions as ex
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, constant, load
-from pytensor_fastpath.compiler.ir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule import arrays, interrupts, reductions
 from tests.helpers import check, run_python
 from tests.loopir.common import computed, loaded

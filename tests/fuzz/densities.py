@@ -20,7 +20,7 @@ from pytensor.graph.utils import MethodNotDefined
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.integrations.runs import fixable_data, running
-from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.framework import remarks
 from tests.fuzz import models
 from tests.helpers import MODES, compiled
@@ -131,7 +131,7 @@ def difference(got, expected, noise=None, fired=()):
 def _left_to_stock(fn):
     """The Ops outside the plugin's kernels."""
     ops = [node.op for node in fn.maker.fgraph.apply_nodes]
-    return {f"unfused {op!s:.40}" for op in ops if not isinstance(op, LoopOp)}
+    return {f"unfused {op!s:.40}" for op in ops if not isinstance(op, NativeOp)}
 
 
 def fault(seed, backend, kinds=models.KINDS, counts=None):

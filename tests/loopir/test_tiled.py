@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-
 from pytensor_fastpath.compiler.codegen.native import compiled
+
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, cast, constant, load, select
+from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.printer import show
-from pytensor_fastpath.compiler.ir.statements import Builder, Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.statements import Builder
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tiled import schedule
 from pytensor_fastpath.compiler.schedule.tiled.nest import (

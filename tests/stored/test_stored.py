@@ -36,8 +36,8 @@ def test_every_op_is_in_a_stored_pickle():
         own = {op.__name__} if op.__module__.startswith("pytensor_fastpath") else set()
         return own.union(*map(concrete, op.__subclasses__()))
 
-    bases = {"CompatibleOp", "KernelOp", "LinearMap", "_LabelMap", "_LapackOp", "_Join"}
-    bases |= {"AbstractLinearMap", "LoopOp", "_Launch"}
+    bases = {"CompatibleOp", "NativeOp", "LinearMap", "_LabelMap", "_PlainOp", "_Join"}
+    bases |= {"AbstractLinearMap", "NativeOp", "_Launch"}
     stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
     assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
 

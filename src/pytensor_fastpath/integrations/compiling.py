@@ -13,7 +13,6 @@ from pytensor.graph.basic import Variable
 from pytensor_fastpath import compat
 from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
 from pytensor_fastpath.integrations.shapes import with_shapes
-from pytensor_fastpath.rewrites.data import packing
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
 from pytensor_fastpath.rewrites.framework.passes import rewrites_data
 
@@ -34,7 +33,7 @@ def _fixed_graph(
         return None
     data = {x: fixed for x, fixed in run.data.items() if x not in updates}
     shaped = with_shapes(graph, inputs, run.shapes)
-    if (new := with_fixed_data(graph, data, packing.new_pool(len(run.compiled)), shaped)) is None:
+    if (new := with_fixed_data(graph, data, shaped)) is None:
         return None
     count = len(graph) - len(updates)
     return (

@@ -59,9 +59,7 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _jaxified_graph(original: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Any:
     """PyMC makes all data constant here, but without its shapes, and whatever is folded from it."""
     run = current()
-    fixed = (
-        run and outputs and with_fixed_data(outputs, run.data, pt.constant(np.zeros(0, "int64")))
-    )
+    fixed = run and outputs and with_fixed_data(outputs, run.data)
     return original(inputs, fixed or outputs)
 
 

@@ -9,7 +9,6 @@ from itertools import takewhile
 from traceback import walk_stack
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
@@ -20,11 +19,8 @@ from pytensor_fastpath.integrations.shapes import Shapes, open_shapes
 from pytensor_fastpath.integrations.wrapping import TRAMPOLINE
 from pytensor_fastpath.rewrites.data.fixing import Fixed
 
-# Each new shape is a new native compile. After this many, small data is left as it is.
-_MOST_SHAPES, _SMALL_DATA = 3, 100_000
 _SAMPLERS = {"pymc", "nutpie", "pytensor", "pytensor_fastpath", "cachetools"}
 _SAMPLERS |= sys.stdlib_module_names
-_shapes_seen: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -76,28 +72,17 @@ def fixable_data(model: Any) -> dict[Variable, Fixed]:
     }
 
 
-def shapes_of(data: dict[Variable, Fixed]) -> tuple[Any, ...]:
-    return tuple(int(value) if is_length else value.shape for value, is_length in data.values())
-
-
 def _keeps_functions(model: Any) -> bool:
     """PyMC's frozen model keeps its compiled functions for later runs, and for later data."""
     return type(model).__name__ == "FrozenModel"
 
 
-def data_for_a_run(model: Any, is_trial: bool = False) -> dict[Variable, Fixed]:
-    if not switch.is_enabled() or _keeps_functions(model):
-        return {}
-    data, seen = fixable_data(model), _shapes_seen.setdefault(model, set())
-    shapes = shapes_of(data)
-    is_welcome = shapes in seen or len(seen) < _MOST_SHAPES
-    if is_welcome and not is_trial:
-        seen.add(shapes)
-    return data if is_welcome or sum(x.value.size for x in data.values()) > _SMALL_DATA else {}
+def data_for_a_run(model: Any) -> dict[Variable, Fixed]:
+    return fixable_data(model) if switch.is_enabled() and not _keeps_functions(model) else {}
 
 
 def shapes_for_a_run(model: Any, data: dict[Variable, Fixed]) -> Shapes:
-    """None where a model's data is left open, which spares a compile for each new shape."""
+    """None where a model's data is left open, as the shapes may depend on it."""
     is_fixed = data or not (fixable_data(model) or _keeps_functions(model))
     return open_shapes(model) if is_fixed and switch.is_enabled() else {}
 

@@ -1,7 +1,10 @@
-"""The Numba form of every `LoopOp`: one intrinsic, which leaves Numba nothing to infer."""
+"""The Numba form of every `NativeOp`: one intrinsic, which leaves Numba nothing to infer."""
 
+import ctypes
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numba
 import numpy as np
@@ -13,10 +16,46 @@ from pytensor.graph.basic import Apply
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pytensor_fastpath.compiler.codegen.native import NativeKernel
-from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.compiler.codegen import loading
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.programs import NativeProgram
+from pytensor_fastpath.link.op import NativeOp
 
-_WORD, _STATUS = ir.IntType(64), ir.IntType(32)
+_WORD = ir.IntType(64)
+
+# Numba's cached code finds a program by a name, which stands for a word that holds its address.
+# The word outlasts the program, as an equal one may take its place.
+_programs: WeakValueDictionary[str, NativeProgram] = WeakValueDictionary()
+_addresses: dict[str, ctypes.c_int64] = {}
+
+
+def _call(builder: Any, name: str, *words: Any) -> Any:
+    kind = ir.FunctionType(_WORD, [_WORD] * len(words))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), words)
+
+
+def _in_memory(builder: Any, words: list[Any]) -> Any:
+    memory = cgutils.alloca_once(builder, _WORD, size=max(len(words), 1))
+    for n, word in enumerate(words):
+        builder.store(word, builder.gep(memory, [_WORD(n)]))
+    return builder.ptrtoint(memory, _WORD)
+
+
+def _word(builder: Any, address: Any, number: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [number])
+
+
+@intrinsic
+def check_signals(typing_context: Any) -> Any:
+    """Raises `KeyboardInterrupt` after Ctrl-C."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        status = _call(builder, "fastpath_check_signals")
+        with builder.if_then(cgutils.is_not_null(builder, status), likely=False):
+            context.call_conv.return_exc(builder)
+        return context.get_dummy_value()
+
+    return numba.none(), generate
 
 
 def _described(context: Any, builder: Any, kind: Any, value: Any, dtype: str) -> list[Any]:
@@ -32,71 +71,82 @@ def _described(context: Any, builder: Any, kind: Any, value: Any, dtype: str) ->
     return [builder.ptrtoint(array.data, _WORD), *lengths, *strides]
 
 
-def _empty(context: Any, builder: Any, kind: Any, shape: list[Any]) -> Any:
+def _allocator(context: Any, module: Any) -> Any:
+    """Its context holds, for each result, the address of: its owner, `ndim` and its lengths."""
+    kind = ir.FunctionType(_WORD, [_WORD] * 5)
+    function = cgutils.get_or_insert_function(module, kind, "fastpath_numba_result")
+    if function.is_declaration:
+        function.linkage, builder = "internal", ir.IRBuilder(function.append_basic_block())
+        table, number, lengths, size, _ = function.args
+        record = builder.load(_word(builder, table, number))
+        owner = context.nrt.meminfo_alloc_aligned_unchecked(builder, size, 64)
+        with builder.if_then(cgutils.is_null(builder, owner), likely=False):
+            builder.ret(_WORD(0))
+        builder.store(builder.ptrtoint(owner, _WORD), _word(builder, record, _WORD(0)))
+        ndim = builder.load(_word(builder, record, _WORD(1)))
+        cgutils.memcpy(
+            builder, _word(builder, record, _WORD(2)), _word(builder, lengths, _WORD(0)), ndim
+        )
+        builder.ret(builder.ptrtoint(context.nrt.meminfo_data(builder, owner), _WORD))
+    return function
+
+
+def _array(context: Any, builder: Any, kind: Any, record: Any, data: Any) -> Any:
+    owner, _, *shape = (
+        builder.load(_word(builder, record, _WORD(n))) for n in range(2 + kind.ndim)
+    )
     steps = [_WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
     for length in reversed(shape):
         steps.insert(0, builder.mul(steps[0], length))
-    owner = context.nrt.meminfo_alloc_aligned(builder, steps[0], 64)
     array = context.make_array(kind)(context, builder)
-    data = builder.bitcast(context.nrt.meminfo_data(builder, owner), array.data.type)
-    return populate_array(array, data, shape, steps[1:], steps[-1], owner)
+    pointers = builder.inttoptr(data, array.data.type), builder.inttoptr(owner, cgutils.voidptr_t)
+    return populate_array(array, pointers[0], shape, steps[1:], steps[-1], pointers[1])._getvalue()
 
 
-def _launcher(kernel: NativeKernel, node: Apply) -> Any:
-    kinds = [
-        numba.types.Array(numba.from_dtype(np.dtype(x.dtype)), x.ndim, "C") for x in node.outputs
-    ]
+def _launcher(name: str, signature: Signature) -> Any:
+    kinds = [numba.types.Array(numba.from_dtype(np.dtype(d)), n, "C") for d, n in signature.results]
     returned = numba.types.Tuple(kinds) if len(kinds) > 1 else kinds[0]
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = zip(
-            signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), node.inputs, strict=True
-        )
-        inputs = [_described(context, builder, kind, value, x.dtype) for kind, value, x in given]
-        shapes = [
-            [_WORD(n) if isinstance(n, int) else inputs[n[0]][1 + n[1]] for n in lengths]
-            for _, lengths in kernel.results
-        ]
-        arrays = [_empty(context, builder, *pair) for pair in zip(kinds, shapes, strict=True)]
-        words = [word for own in inputs for word in own]
-        words += [builder.ptrtoint(array.data, _WORD) for array in arrays]
-        words.append(_WORD(0))  # the results' types promise C order
-        memory = cgutils.alloca_once(builder, _WORD, size=len(words))
-        for n, word in enumerate(words):
-            builder.store(word, builder.gep(memory, [_WORD(n)]))
-        entry = ir.FunctionType(_STATUS, [memory.type])
-        status = builder.call(
-            cgutils.get_or_insert_function(builder.module, entry, kernel.name), [memory]
-        )
-        values = [array._getvalue() for array in arrays]
-        result = context.make_tuple(builder, returned, values) if len(values) > 1 else values[0]
+    def generate(context: Any, builder: Any, typed: Any, arguments: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, arguments[0])
+        given = zip(typed.args[0], values, signature.arguments, strict=True)
+        words = [w for kind, x, (d, _) in given for w in _described(context, builder, kind, x, d)]
+        records = [_in_memory(builder, [*map(_WORD, [0, x.ndim, *[0] * x.ndim])]) for x in kinds]
+        allocate = builder.ptrtoint(_allocator(context, builder.module), _WORD)
+        # The results' types promise C order.
+        header = [allocate, _in_memory(builder, records), _WORD(0)]
+        results = _in_memory(builder, header + [_WORD(0)] * 2 * len(kinds))
+        cell = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _WORD, name)
+        call = builder.load(cell), _in_memory(builder, words), results
+        status = _call(builder, "fastpath_run_or_raise", *call)
+        places = (_word(builder, results, _WORD(len(header) + 2 * n)) for n in range(len(kinds)))
+        parts = zip(kinds, records, map(builder.load, places), strict=True)
+        arrays = [_array(context, builder, *part) for part in parts]
+        result = context.make_tuple(builder, returned, arrays) if len(arrays) > 1 else arrays[0]
         with builder.if_then(cgutils.is_not_null(builder, status), likely=False):
             context.nrt.decref(builder, returned, result)
-            for number, (kind, message) in enumerate(kernel.errors, 1):
-                with builder.if_then(builder.icmp_signed("==", status, _STATUS(number))):
-                    context.call_conv.return_user_exc(builder, kind, (message,))
-            context.call_conv.return_exc(builder)  # after an interrupt
+            context.call_conv.return_exc(builder)
         return result
 
     def typed(typing_context: Any, *inputs: Any) -> Any:
-        for n, (kind, x) in enumerate(zip(inputs, node.inputs, strict=True)):
-            expected = numba.from_dtype(np.dtype(x.dtype)), x.ndim
-            if (kind.dtype, kind.ndim) != expected if hasattr(kind, "ndim") else x.ndim:
-                raise numba.TypingError(f"input {n} of {node.op} must be a {x.type}, not {kind}")
+        for n, (kind, (dtype, ndim)) in enumerate(zip(inputs, signature.arguments, strict=True)):
+            expected = numba.from_dtype(np.dtype(dtype)), ndim
+            if (kind.dtype, kind.ndim) != expected if hasattr(kind, "ndim") else ndim:
+                raise numba.TypingError(
+                    f"input {n} must have {ndim} axes of {dtype}, not be {kind}"
+                )
         return returned(numba.types.StarArgTuple.from_types(inputs)), generate
 
     return intrinsic(typed)
 
 
-@register_funcify_and_cache_key(LoopOp)
-def _funcify(op: LoopOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
-    kernel = op.get_params(node)
-    names = ", ".join(f"x{n}" for n in range(len(node.inputs)))
-    source = f"def run_kernel({names}):\n    return launch({names})"
-    function = compile_numba_function_src(source, "run_kernel", {"launch": _launcher(kernel, node)})
-    # Numba's cache would hand back a copy of such a class, which no `except` catches.
-    is_local = any(
-        "<locals>" in kind.__qualname__ or kind.__module__ == "__main__"
-        for kind, _ in kernel.errors
-    )
-    return numba_njit(function), None if is_local else kernel.name
+@register_funcify_and_cache_key(NativeOp)
+def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
+    digest = sha256((op.program_key(node) + loading.environment()).encode()).hexdigest()
+    program = _programs.setdefault(name := f"fastpath_{digest[:32]}", op.program(node))
+    (cell := _addresses.setdefault(name, ctypes.c_int64())).value = program.address
+    loading.export({name: ctypes.addressof(cell)})
+    inputs = ", ".join(f"x{n}" for n in range(len(node.inputs)))
+    source = f"def run_program({inputs}):\n    return launch({inputs})"
+    names = {"launch": _launcher(name, program.signature), "program": program}  # to keep it alive
+    return numba_njit(compile_numba_function_src(source, "run_program", names)), name

@@ -14,9 +14,9 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from pytensor_fastpath.compat import CompatibleOp
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 
 # Rows up to this length are unrolled. Longer ones share a kernel, which spares compiles.
 _UNROLLED_ROW = 8
@@ -24,7 +24,7 @@ _UNROLLED_ROW = 8
 
 def specialise_along(
     kernel: Callable[..., Any], x: Variable, axis: int, **constants: Any
-) -> Program:
+) -> KernelSource:
     """Specialise a kernel that works along one axis of `x`."""
     trailing = x.type.shape[axis + 1 :]
     inner = 0 if None in trailing else prod(trailing)
@@ -82,10 +82,12 @@ class AbstractLinearMap(CompatibleOp):
         return [self(tangents[0], *inputs[1:])]
 
 
-class LinearMap(AbstractLinearMap, KernelOp):
+class LinearMap(AbstractLinearMap, NativeOp):
     """One whose kernel is written by hand."""
 
-    def _specialise(self, kernel: Callable[..., Any], node: Apply, **constants: Any) -> Program:
+    def _specialise(
+        self, kernel: Callable[..., Any], node: Apply, **constants: Any
+    ) -> KernelSource:
         return specialise_along(kernel, node.inputs[0], self.axis, **constants)
 
 

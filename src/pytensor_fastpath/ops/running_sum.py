@@ -7,8 +7,12 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
+from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import require_supported
+from pytensor_fastpath.compiler.programs import KernelSource
 from pytensor_fastpath.dtypes import require_numbers, wide_dtype
-from pytensor_fastpath.link.specialise import Program
 from pytensor_fastpath.ops import running_sum_kernels as kernels
 from pytensor_fastpath.ops.linear_map import LinearMap
 from pytensor_fastpath.ops.portable import backwards
@@ -21,13 +25,11 @@ def reverse_sums(x: Any, axis: int) -> Any:
 class RunningSum(LinearMap):
     """`cumsum` from the start or from the end of an axis. The result is C-contiguous."""
 
-    __props__ = ("axis", "reverse", "inplace")
+    __props__ = ("axis", "reverse")
 
-    def __init__(self, axis: int, reverse: bool = False, inplace: bool = False) -> None:
+    def __init__(self, axis: int, reverse: bool = False) -> None:
         super().__init__(axis)
-        self.reverse, self.inplace = reverse, inplace
-        if inplace:
-            self.destroy_map = {0: [0]}
+        self.reverse = reverse
 
     def make_node(self, x: Variable) -> Apply:
         require_numbers(x)
@@ -53,6 +55,11 @@ class RunningSum(LinearMap):
         sums = backwards(backwards(pt.moveaxis(x, self.axis, 0)).cumsum(0))
         return [pt.moveaxis(sums, 0, self.axis)]
 
-    def program(self, node: Apply) -> Program:
-        options = {"reverse": self.reverse, "inplace": self.inplace, "ndim": node.inputs[0].ndim}
-        return self._specialise(kernels.running_sum, node, **options)
+    def source(self, node: Apply) -> KernelSource:
+        return self._specialise(kernels.running_sum, node, reverse=self.reverse)
+
+
+@translates(RunningSum)
+def _among_other_loops(node: Apply, op: RunningSum, x: v.Value) -> v.Value:
+    require_supported(x.size <= costs.LARGEST_RUNNING_SUM, "its own kernel is faster")
+    return v.cast(v.running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)

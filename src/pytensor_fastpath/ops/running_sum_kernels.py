@@ -4,7 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, fold, simd_range
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    KernelParams,
+    fold,
+    result,
+    simd_range,
+)
 
 # From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
 LONG = 64
@@ -14,17 +20,14 @@ SHORT = 16
 
 class SumParams(KernelParams):
     axis: int
-    ndim: int
     inner: int  # the product of the later axes; 0 if not known at compile time
     reverse: bool
-    inplace: bool
     dtype: Any
     accumulator: Any
 
 
 def position(step: int, n: int) -> Any:
-    """Unsigned, so that Numba tests no index for a sign."""
-    return np.uint64(n - 1 - step if SumParams.reverse else step)
+    return n - 1 - step if SumParams.reverse else step
 
 
 def _along_rows(x: Array, out: Array) -> None:
@@ -50,12 +53,11 @@ def _along_rows(x: Array, out: Array) -> None:
 
 def _add_rows(x: Array, out: Array, totals: Array, step: int, count: int) -> None:
     n = x.shape[0]
-    for c in simd_range(SumParams.inner if SumParams.inner else x.shape[1]):
+    for c in simd_range(out.shape[1]):
         total = totals[c]
         for offset in range(count):
             i = position(step + offset, n)
-            # One name for one array: a vectoriser gives up on two that turn out to overlap.
-            total += SumParams.accumulator(out[i, c] if SumParams.inplace else x[i, c])
+            total += SumParams.accumulator(x[i, c])
             out[i, c] = total
         totals[c] = total
 
@@ -72,26 +74,22 @@ def _down_columns(x: Array, out: Array, totals: Array) -> None:
         _add_rows(x, out, totals, step, 1)
 
 
-def running_sum(x: Array) -> Array:
-    if SumParams.ndim == 2 and not SumParams.inplace:  # noqa: SIM102 (pruned at compile time)
-        if not x.flags.c_contiguous:
-            return _strided_running_sum(x)
-    source = fold(x, SumParams.axis)
-    out = source if SumParams.inplace else np.empty(source.shape, SumParams.dtype)
+def _sum_along_middle(x: Array, out: Array) -> None:
     if SumParams.inner == 1:
-        rows = (source.shape[0], source.shape[1])
-        _along_rows(source.reshape(rows), out.reshape(rows))
+        _along_rows(x[:, :, 0], out[:, :, 0])
     else:
-        totals = np.empty(source.shape[2], SumParams.accumulator)
-        for o in range(source.shape[0]):
-            _down_columns(source[o], out[o], totals)
-    return out.reshape(x.shape)
+        totals = np.empty(out.shape[2], SumParams.accumulator)
+        for o in range(x.shape[0]):
+            _down_columns(x[o], out[o], totals)
 
 
-def _strided_running_sum(x: Array) -> Array:
-    out = np.empty(x.shape, SumParams.dtype)
-    if SumParams.axis == 1:
-        _along_rows(x, out)
+def running_sum(x: Array) -> None:
+    out = result(0, x.shape)
+    if x.ndim == 2 and not x.is_contiguous:
+        if SumParams.axis == 1:
+            _along_rows(x, out)
+        else:
+            _down_columns(x, out, np.empty(x.shape[1], SumParams.accumulator))
     else:
-        _down_columns(x, out, np.empty(x.shape[1], SumParams.accumulator))
-    return out
+        axis, inner = SumParams.axis, SumParams.inner
+        _sum_along_middle(fold(x, axis, inner), fold(out, axis, inner))

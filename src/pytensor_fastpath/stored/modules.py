@@ -3,6 +3,8 @@
 import sys
 from types import ModuleType
 
+from pytensor_fastpath.stored import pools, programs  # noqa: F401 (for `_current_class` to find)
+
 _PACKAGE = "pytensor_fastpath"
 _FORMER_MODULES = (
     *("cumulative.ops", "data.ops", "fusion.ops", "fusion.program", "gaussian.ops", "joins.ops"),
@@ -10,7 +12,11 @@ _FORMER_MODULES = (
     *("primitives.labels.ops", "primitives.relations.ops", "primitives.running_sum"),
     *("products.ops", "relations.ops", "rewriting.passes", "strides.ops"),
 )
-_RENAMED = {"Recurrence": "LinearRecurrence", "Substitute": "TriangularSolve"}
+_RENAMED = {
+    "Recurrence": "LinearRecurrence",
+    "Substitute": "TriangularSolve",
+    "FusedLoops": "FusedInstructions",
+}
 
 
 def _current_class(name: str) -> type:

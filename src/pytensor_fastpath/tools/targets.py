@@ -105,7 +105,7 @@ def rewritten_for_sampling(model: Any, mode: Mode, term: Variable | None = None)
         with joined_from({x.name: point[x.name].size for x in continuous}):
             ValueGradFunction([logp], continuous, others, compute_grads=bool(continuous), **options)
 
-    data = data_for_a_run(model, is_trial=True)
+    data = data_for_a_run(model)
     with model, running(data, shapes_for_a_run(model, data)):
         with suppress(NotImplementedError, NullTypeGradError):
             return rewritten(

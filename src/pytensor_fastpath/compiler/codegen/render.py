@@ -1,125 +1,73 @@
-"""Spells a kernel as an LLVM module with one entry point, `i32 (ptr words)`.
+"""Spells routines as an LLVM module."""
 
-The words are, for each argument, its address, lengths and strides in bytes, and then the address of
-each result. The last word says whether the caller takes results in Fortran order, and the kernel
-replaces it by a bit for each result that is. It returns 0, `INTERRUPTED`, or one more than the
-place of an error in its list.
-"""
-
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from pathlib import Path
-from string import Template
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_fastpath.compiler.codegen.values import RARELY, Module, Values, in_memory, type_of
-from pytensor_fastpath.compiler.codegen.versions import StrideWord
-from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, cast
-from pytensor_fastpath.compiler.ir.statements import (
-    OUT_OF_BOUNDS,
-    Allocate,
-    Argument,
-    Assign,
-    CheckSignals,
-    Declining,
-    Error,
-    Fail,
-    For,
-    Free,
-    If,
-    Kernel,
-    Let,
-    Parallel,
-    ReleaseGil,
-    Statement,
-    Store,
-    While,
-    expressions_of,
-    nested,
-    written_by,
+from pytensor_fastpath.compiler.codegen.values import (
+    RARELY,
+    Module,
+    ValueRenderer,
+    in_memory,
+    type_of,
 )
+from pytensor_fastpath.compiler.ir import statements as st
+from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, cast
+from pytensor_fastpath.compiler.ir.lengths import most
+from pytensor_fastpath.compiler.ir.statements import Error, Statement, Status
 from pytensor_fastpath.compiler.ir.traversal import walk
 
-INTERRUPTED = -1  # Python's exception is already set
-_NO_MEMORY = Error(MemoryError, "a kernel could not allocate its scratch memory")
+_STRAY_ACCESS = Error(SystemError, "a kernel read or wrote outside one of its buffers")
 # The most bytes of one buffer on the stack, and of all those of a function.
-_STACK_BUFFER, _STACK_FRAME = 2**12, 2**16
-
-# Those of runtime.ll and of the C library.
-_RUNTIME = {
-    "fastpath_allocate": ("ptr", "ptr", "i64", "i1"),
-    "fastpath_contiguous": ("ptr", "ptr", "i64", "i64", "ptr"),
-    "fastpath_in_parallel": ("i32", "ptr", "ptr", "i64"),
-    "fastpath_dispatch": ("i32", "ptr", "i32", "ptr"),
-    "fastpath_release_gil": ("void", "ptr"),
-    "fastpath_regain_gil": ("void", "ptr"),
-    "fastpath_check_signals": ("i32",),
-    "llvm.memset.p0.i64": ("void", "ptr", "i8", "i64", "i1"),
-    "free": ("void", "ptr"),
-}
+_STACK_BUFFER, _STACK_FRAME = 2**12, 2**17
 
 
 class Rendered(NamedTuple):
     text: str
-    errors: tuple[Error, ...]
+    errors: tuple[Error, ...]  # a routine returns one more than the place of its error
     routines: dict[str, int]  # the foreign ones, with their number of operands
-    # If it declines some calls: the strides that it compares, and the place of the last word.
-    checks: tuple[list[StrideWord], int] | None
 
 
-def runtime(long_bytes: int) -> str:
-    """What every kernel may call, where a C `long` has this size."""
-    text = Path(__file__).with_name("runtime.ll").read_text()
-    return Template(text).substitute(ulong=f"i{8 * long_bytes}")
+def render(routines: Mapping[str, st.Routine], checks_bounds: bool = False) -> Rendered:
+    module, errors = Module(checks_bounds), list[Error]()
+    for name, routine in routines.items():
+        function = _FunctionRenderer(module, errors, routine.is_handwritten)
+        for n, parameter in enumerate(routine.parameters):
+            function.assign(parameter, f"%p{n}")
+        function.block(routine.body)
+        parameters = ", ".join(f"i64 %p{n}" for n in range(len(routine.parameters)))
+        function.finish(f"i64 @{name}({parameters})", name)
+    return Rendered(module.text(), tuple(errors), module.routines)
 
 
-def render(kernel: Kernel, name: str) -> Rendered:
-    # Another version may raise for an index, and all must number their errors alike.
-    module, errors = Module(), [_NO_MEMORY, OUT_OF_BOUNDS]
-    function = _Function(module, errors)
-    *firsts, words = accumulate((1 + 2 * len(x.lengths) for x in kernel.arguments), initial=0)
-    strides = [
-        word
-        for n, argument in enumerate(kernel.arguments)
-        for word in function.check_strides(argument, n, firsts[n])
-    ]
-    for argument, first in zip(kernel.arguments, firsts, strict=True):
-        function.take(argument, first)
-    for n, result in enumerate(kernel.results):
-        function.point(result.buffer, function.emit(f"load ptr, ptr {function.word(words + n)}"))
-    function.block(kernel.body)
-    last = words + len(kernel.results)
-    orders = sum(result.is_fortran << n for n, result in enumerate(kernel.results))
-    function.lines.append(f"store i64 {orders}, ptr {function.word(last)}")
-    function.finish(f"i32 @{name}(ptr %words)", name)
-    checks = (strides, last) if function.declines else None
-    return Rendered(module.text(), tuple(errors), module.routines, checks)
+def _most_entries(size: Expr) -> float:
+    with suppress(AttributeError, KeyError):  # it is no `Length`
+        return most(size)
+    return float("inf")
 
 
-class _Function(Values):
-    def __init__(self, module: Module, errors: list[Error], is_step: bool = False) -> None:
-        super().__init__(module)
+class _FunctionRenderer(ValueRenderer):
+    def __init__(
+        self, module: Module, errors: list[Error], may_alias: bool, is_step: bool = False
+    ) -> None:
+        super().__init__(module, may_alias)
         self.errors, self.is_step = errors, is_step
-        self.status = self.slot("status", "i32")
+        self.status = self.slot("status", "i64")
         self.owners: dict[Any, str] = {}  # the slots of what must be given back at the end
-        self.stack, self.declines = 0, False
+        self.ends: dict[st.Block, str] = {}
+        self.stack = 0
 
-    def runtime(self, name: str, *arguments: object) -> str:
-        result, *kinds = _RUNTIME[name]
-        self.module.declare(name, result, kinds)
-        typed = ", ".join(f"{kind} {a}" for kind, a in zip(kinds, arguments, strict=True))
-        if result != "void":
-            return self.emit(f"call {result} @{name}({typed})")
-        self.lines.append(f"call void @{name}({typed})")
-        return ""
-
-    def word(self, number: int) -> str:
-        return self.emit(f"getelementptr i64, ptr %words, i64 {number}")
-
-    def point(self, buffer: Buffer, address: str) -> None:
-        self.lines.append(f"store ptr {address}, ptr {self.slot(buffer, 'ptr')}")
+    def point(self, buffer: Buffer, pointer: str, within: Any = None) -> None:
+        """`within` is another buffer, or two addresses."""
+        self.lines.append(f"store ptr {pointer}, ptr {self.slot(buffer, 'ptr')}")
+        if self.module.checks_bounds:
+            if isinstance(within, Buffer):
+                within = [self.emit(f"load i64, ptr {slot}") for slot in self.bounds(within)]
+            for bound, slot in zip(within or (0, 2**63 - 1), self.bounds(buffer), strict=True):
+                self.lines.append(f"store i64 {bound}, ptr {slot}")
+        self.forget(buffer)
 
     def assign(self, target: Expr, value: str) -> None:
         kind = type_of(target.dtype, target.lanes)
@@ -132,59 +80,30 @@ class _Function(Values):
             self.entry.append(f"store ptr null, ptr {self.owners[key]}")
         return self.owners[key]
 
+    def _spelled(self, status: Error | Status | Expr) -> object:
+        if not isinstance(status, Error):
+            return self.value(status) if isinstance(status, Expr) else status.value
+        if status not in self.errors:
+            self.errors.append(status)
+        return 1 + self.errors.index(status)
+
     def leave_if(self, flag: str, status: object) -> None:
-        self.lines.append(f"store i32 {status}, ptr {self.status}")
+        self.lines.append(f"store i64 {status}, ptr {self.status}")
         self.lines.append(f"br i1 {flag}, label %exit, label %{(on := self.fresh('on'))}, {RARELY}")
         self.start(on)
 
-    def decline_if(self, flag: str, reason: Declining) -> None:
-        self.declines = True
-        self.leave_if(flag, reason.value)
-
-    def check_strides(self, argument: Argument, number: int, first: int) -> list[StrideWord]:
-        size, found = np.dtype(argument.buffer.dtype).itemsize, []
-        for axis, stride in enumerate(argument.strides or ()):
-            if stride.value is not None:
-                place = first + 1 + len(argument.lengths) + axis
-                given = self.emit(f"load i64, ptr {self.word(place)}")
-                differs = self.emit(f"icmp ne i64 {given}, {stride.value * size}")
-                self.decline_if(differs, Declining.LAYOUT)
-                found.append(StrideWord(place, number, axis, size))
-        return found
-
-    def take(self, argument: Argument, first: int) -> None:
-        buffer, lengths, strides = argument
-        size = np.dtype(buffer.dtype).itemsize
-        for n, x in enumerate((*lengths, *(strides or ()))):
-            if x.value is None:
-                word = self.emit(f"load i64, ptr {self.word(first + 1 + n)}")
-                self.assign(x, word if n < len(lengths) else self.emit(f"sdiv i64 {word}, {size}"))
-        if strides is not None or not lengths:
-            return self.point(buffer, self.emit(f"load ptr, ptr {self.word(first)}"))
-        described = self.word(first), len(lengths), size, self.owner(buffer)
-        self._point_or_fail(buffer, self.runtime("fastpath_contiguous", *described))
-
-    def _point_or_fail(self, buffer: Buffer, address: str) -> None:
-        self.leave_if(self.emit(f"icmp eq ptr {address}, null"), 1 + self.errors.index(_NO_MEMORY))
-        self.point(buffer, address)
-
     def finish(self, header: str, name: str) -> None:
-        self.lines += [f"store i32 0, ptr {self.status}", "br label %exit"]
+        self.lines += [f"store i64 0, ptr {self.status}", "br label %exit"]
         self.start("exit")
         for key, owner in self.owners.items():
-            release = "fastpath_regain_gil" if key is ReleaseGil else "free"
-            self.runtime(release, self.emit(f"load ptr, ptr {owner}"))
-        status = self.emit(f"load i32, ptr {self.status}")
-        if self.declines:
-            versions = f"@{name}.versions"
-            self.module.definitions[versions] = f"{versions} = global [2 x i64] zeroinitializer"
-            declined = self.emit(f"icmp slt i32 {status}, {INTERRUPTED}")
-            self.lines.append(f"br i1 {declined}, label %dispatch, label %return, {RARELY}")
-            self.start("dispatch")
-            answer = self.runtime("fastpath_dispatch", versions, status, "%words")
-            self.lines.append(f"ret i32 {answer}")
-            self.start("return")
-        self.lines.append(f"ret i32 {status}")
+            release = "fastpath_regain_gil" if key is st.ReleaseGil else "free"
+            self.call(release, "void", ("ptr", self.emit(f"load ptr, ptr {owner}")))
+        status = self.emit(f"load i64, ptr {self.status}")
+        if self.module.checks_bounds:
+            strayed = self.emit(f"icmp ne i64 {self.call('fastpath_has_strayed', 'i64')}, 0")
+            error = self._spelled(_STRAY_ACCESS)
+            status = self.emit(f"select i1 {strayed}, i64 {error}, i64 {status}")
+        self.lines.append(f"ret i64 {status}")
         self.define(header, name)
 
     def block(self, body: Iterable[Statement]) -> None:
@@ -193,51 +112,88 @@ class _Function(Values):
 
     def _statement(self, statement: Statement) -> None:
         match statement:
-            case Let(value):
+            case st.Let(value):
                 self.value(value)
-            case Assign(target, value):
+            case st.Assign(target, value):
                 self.assign(target, self.value(value, target.lanes))
-            case Store(buffer, offset, value):
+            case st.Store(buffer, offset, value):
                 stored = cast(value, in_memory(buffer.dtype))
-                name, place = self.value(stored), self.address(buffer, self.value(offset))
+                name, place = self.value(stored), self.accessed(buffer, offset, stored.lanes)
                 kind = type_of(stored.dtype, stored.lanes)
                 self.lines.append(f"store {kind} {name}, ptr {place}, align 1")
                 self.forget(buffer)
-            case For(index, start, stop, step, body):
+            case st.For(index, start, stop, step, body):
                 self.assign(index, self.value(start))
                 self.value(stop)
-                self._loop(index < stop, [*body, Assign(index, index + step)])
-            case While(condition, body):
+                self._loop(index < stop, [*body, st.Assign(index, index + step)])
+            case st.While(condition, body):
                 self._loop(condition, body)
-            case If(condition, body, otherwise):
+            case st.If(condition, [st.Exit(status)], []):
+                self.leave_if(self.value(condition), self._spelled(status))
+            case st.If(condition, body, otherwise):
                 self._choice(condition, body, otherwise)
-            case Parallel():
+            case st.Block(body):
+                end = self.ends[statement] = self.fresh("end")
+                self._branch_to(end, body)
+                self.start(end)
+            case st.Leave(block):
+                self.lines.append(f"br label %{self.ends[block]}")
+                self.start(self.fresh("unreached"))
+            case st.Exit(status):
+                self.leave_if("true", self._spelled(status))
+            case st.Parallel():
                 self._parallel(statement)
-            case Allocate(buffer, size, is_zeroed):
+            case _:
+                self._effect(statement)
+
+    def _effect(self, statement: Statement) -> None:
+        match statement:
+            case st.Allocate(buffer, size, is_zeroed):
                 self._allocate(buffer, size, is_zeroed)
-            case Free(buffer) if owner := self.owners.get(buffer):
-                self.runtime("free", self.emit(f"load ptr, ptr {owner}"))
+            case st.Free(buffer) if owner := self.owners.get(buffer):
+                self.call("free", "void", ("ptr", self.emit(f"load ptr, ptr {owner}")))
                 self.lines.append(f"store ptr null, ptr {owner}")
-            case Fail(Declining() as reason):
-                self.decline_if("true", reason)
-            case Fail(Error() as error):
-                self.errors += [error] * (error not in self.errors)
-                self.leave_if("true", 1 + self.errors.index(error))
-            case ReleaseGil():
-                self.runtime("fastpath_release_gil", self.owner(ReleaseGil))
-            case CheckSignals():
-                self._pass_on(self.runtime("fastpath_check_signals"))
+            case st.Point(buffer, address, within):
+                if isinstance(within, tuple) and self.module.checks_bounds:
+                    within = tuple(map(self.value, within))  # type: ignore[assignment]
+                self.point(buffer, self._pointer(address), within)
+            case st.Call():
+                self._call(statement)
+            case st.ReleaseGil():
+                self.call("fastpath_release_gil", "void", ("ptr", self.owner(st.ReleaseGil)))
+            case st.CheckSignals():
+                self._pass_on(self.call("fastpath_check_signals", "i64"))
                 if self.is_step:  # only the main thread hears of Ctrl-C
-                    outcome = self.emit("load atomic i32, ptr %outcome monotonic, align 4")
-                    self.leave_if(self.emit(f"icmp eq i32 {outcome}, {INTERRUPTED}"), INTERRUPTED)
+                    outcome = self.emit("load atomic i64, ptr %outcome monotonic, align 8")
+                    raised = Status.RAISED.value
+                    self.leave_if(self.emit(f"icmp eq i64 {outcome}, {raised}"), raised)
+
+    def _pointer(self, address: Expr) -> str:
+        if address.op is Op.ADDRESS:
+            return self.address(address.payload[0], address.args[0])
+        return self.emit(f"inttoptr i64 {self.value(address)} to ptr")
+
+    def _call(self, call: st.Call) -> None:
+        routine, result = call.routine, call.result
+        if isinstance(routine, str):
+            self.module.routines[routine] = len(call.arguments)
+        name = routine if isinstance(routine, str) else self._pointer(routine)
+        arguments = [(type_of(x.dtype), self.value(x)) for x in call.arguments]
+        returned = self.call(name, "void" if result is None else type_of(result.dtype), *arguments)
+        if result is not None:
+            self.assign(result, returned)
+        for buffer in (*call.writes, Buffer):  # the class stands for all buffers that may overlap
+            self.forget(buffer)
 
     def _pass_on(self, status: str) -> None:
-        self.leave_if(self.emit(f"icmp ne i32 {status}, 0"), status)
+        self.leave_if(self.emit(f"icmp ne i64 {status}, 0"), status)
 
     def _forget_writes(self, body: Sequence[Statement]) -> None:
-        for statement in nested(body):
-            for source in written_by(statement):
+        for statement in st.nested(body):
+            for source in st.written_by(statement):
                 self.forget(source)
+            if isinstance(statement, st.Call):
+                self.forget(Buffer)
 
     def _loop(self, condition: Expr, body: Sequence[Statement]) -> None:
         inside, after = self.fresh("loop"), self.fresh("after")
@@ -249,42 +205,53 @@ class _Function(Values):
             self.lines.append(f"br i1 {self.value(condition)}, label %{inside}, label %{after}")
         self.start(after)
 
+    def _branch_to(self, label: str, body: Sequence[Statement]) -> None:
+        with self.scope():
+            self.block(body)
+        self.lines.append(f"br label %{label}")
+
     def _choice(self, condition: Expr, *sides: Sequence[Statement]) -> None:
         *labels, after = self.fresh("then"), self.fresh("else"), self.fresh("after")
         self.lines.append(f"br i1 {self.value(condition)}, label %{labels[0]}, label %{labels[1]}")
         for label, side in zip(labels, sides, strict=True):
             self.start(label)
-            with self.scope():
-                self.block(side)
-            self.lines.append(f"br label %{after}")
+            self._branch_to(after, side)
         self.start(after)
 
     def _allocate(self, buffer: Buffer, size: Expr, is_zeroed: bool) -> None:
-        total = size * np.dtype(buffer.dtype).itemsize
-        room = min(_STACK_BUFFER, _STACK_FRAME - self.stack)
-        if total.value is not None and total.value <= room:
-            self.stack += total.value
+        itemsize = np.dtype(buffer.dtype).itemsize
+        total, entries = self.value(size * itemsize), _most_entries(size)
+        if entries * itemsize <= min(_STACK_BUFFER, _STACK_FRAME - self.stack):
+            self.stack += int(entries) * itemsize
             memory, element = self.fresh(), type_of(in_memory(buffer.dtype))
-            alignment = 64 if total.value >= 64 else 8
-            self.entry.append(f"{memory} = alloca [{size.value} x {element}], align {alignment}")
-            self.point(buffer, memory)
+            alignment = 64 if entries * itemsize >= 64 else 8
+            self.entry.append(f"{memory} = alloca [{entries} x {element}], align {alignment}")
             if is_zeroed:
-                self.runtime("llvm.memset.p0.i64", memory, 0, total.value, "false")
+                zeros = ("i8", 0), ("i64", total), ("i1", "false")
+                self.call("llvm.memset.p0.i64", "void", ("ptr", memory), *zeros)
         else:
-            arguments = self.owner(buffer), self.value(total), int(is_zeroed)
-            self._point_or_fail(buffer, self.runtime("fastpath_allocate", *arguments))
-        self.forget(buffer)
+            request = ("ptr", self.owner(buffer)), ("i64", total), ("i1", int(is_zeroed))
+            memory = self.call("fastpath_allocate", "ptr", *request)
+            self.leave_if(self.emit(f"icmp eq ptr {memory}, null"), self._spelled(st.NO_MEMORY))
+        within = None
+        if self.module.checks_bounds:
+            low = self.emit(f"ptrtoint ptr {memory} to i64")
+            within = low, self.emit(f"add i64 {low}, {total}")
+        self.point(buffer, memory, within)
 
-    def _parallel(self, loop: Parallel) -> None:
+    def _parallel(self, loop: st.Parallel) -> None:
         """The body becomes a function, which is handed all that it reads from outside."""
-        statements = list(nested(loop.body))
-        used = walk(x for statement in statements for x in expressions_of(statement))
+        statements = list(st.nested(loop.body))
+        used = walk(x for statement in statements for x in st.expressions_of(statement))
+        buffers = [x.payload[0] for x in used if x.op in (Op.LOAD, Op.ADDRESS)]
+        buffers += [s.buffer for s in statements if isinstance(s, st.Store)]
         kinds = {x.payload: type_of(x.dtype, x.lanes) for x in used if x.op is Op.VARIABLE}
-        kinds |= {x.payload[0]: "ptr" for x in used if x.op is Op.LOAD}
-        kinds |= {s.buffer: "ptr" for s in statements if isinstance(s, Store)}
+        kinds |= dict.fromkeys(buffers, "ptr")
+        kinds |= {(buffer, side): "i64" for buffer in buffers for side in ("low", "high")}
         shared = {key: kind for key, kind in kinds.items() if key in self.slots}
         layout = f"{{{', '.join(shared.values())}}}"
-        frame, step = self.slot(object(), layout), _Function(self.module, self.errors, True)
+        frame = self.slot(object(), layout)
+        step = _FunctionRenderer(self.module, self.errors, self.may_alias, is_step=True)
         for n, (key, kind) in enumerate(shared.items()):
             value = self.emit(f"load {kind}, ptr {self.slots[key]}")
             place = self.emit(f"getelementptr {layout}, ptr {frame}, i32 0, i32 {n}")
@@ -295,8 +262,7 @@ class _Function(Values):
         step.assign(loop.index, "%index")
         step.block(loop.body)
         name = f"step.{len(self.module.definitions)}"
-        step.finish(f"internal i32 @{name}(ptr %frame, i64 %index, ptr %outcome)", name)
-        self._pass_on(
-            self.runtime("fastpath_in_parallel", f"@{name}", frame, self.value(loop.stop))
-        )
+        step.finish(f"internal i64 @{name}(ptr %frame, i64 %index, ptr %outcome)", name)
+        job = ("ptr", f"@{name}"), ("ptr", frame), ("i64", self.value(loop.stop))
+        self._pass_on(self.call("fastpath_in_parallel", "i64", *job))
         self._forget_writes(loop.body)

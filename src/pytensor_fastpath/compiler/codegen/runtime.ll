@@ -16,9 +16,6 @@ declare void @PyGILState_Release(i32)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
-declare ptr @PyLong_FromVoidPtr(ptr)
-declare ptr @PyObject_CallOneArg(ptr, ptr)
-declare void @Py_DecRef(ptr)
 declare $ulong @PyThread_get_thread_ident()
 declare $ulong @PyThread_start_new_thread(ptr, ptr)
 declare ptr @PyThread_allocate_lock()
@@ -84,45 +81,13 @@ done:
   ret ptr %end
 }
 
-; The entries of an argument in C order: where they lie, or in a copy that the owner holds.
-define ptr @fastpath_contiguous(ptr %words, i64 %axes, i64 %size, ptr %owner) {
-entry:
+; Copies an array that is not empty. The words are its address, lengths and strides in bytes.
+define i64 @fastpath_copy(ptr %to, ptr %words, i64 %axes, i64 %size) {
   %data = load ptr, ptr %words
   %lengths = getelementptr i64, ptr %words, i64 1
   %strides = getelementptr i64, ptr %lengths, i64 %axes
-  br label %loop
-loop:
-  %left = phi i64 [%axes, %entry], [%axis, %loop]
-  %expected = phi i64 [%size, %entry], [%bytes, %loop]
-  %so_far = phi i1 [true, %entry], [%is_contiguous, %loop]
-  %axis = sub i64 %left, 1
-  %length_place = getelementptr i64, ptr %lengths, i64 %axis
-  %stride_place = getelementptr i64, ptr %strides, i64 %axis
-  %length = load i64, ptr %length_place
-  %stride = load i64, ptr %stride_place
-  %is_single = icmp eq i64 %length, 1
-  %is_expected = icmp eq i64 %stride, %expected
-  %fits = or i1 %is_single, %is_expected
-  %is_contiguous = and i1 %so_far, %fits
-  %bytes = mul i64 %expected, %length
-  %more = icmp sgt i64 %axis, 0
-  br i1 %more, label %loop, label %judge
-judge:
-  %is_empty = icmp eq i64 %bytes, 0
-  %place = select i1 %is_empty, ptr %words, ptr %data  ; never null
-  %serves = or i1 %is_contiguous, %is_empty
-  br i1 %serves, label %as_it_is, label %allocate
-as_it_is:
-  ret ptr %place
-allocate:
-  %memory = call ptr @fastpath_allocate(ptr %owner, i64 %bytes, i1 false)
-  %failed = icmp eq ptr %memory, null
-  br i1 %failed, label %done, label %fill
-fill:
-  %end = call ptr @copy(ptr %memory, ptr %data, i64 %axes, ptr %lengths, ptr %strides, i64 %size)
-  br label %done
-done:
-  ret ptr %memory
+  %end = call ptr @copy(ptr %to, ptr %data, i64 %axes, ptr %lengths, ptr %strides, i64 %size)
+  ret i64 0
 }
 
 ; nutpie's threads are not Python's, and hold no GIL.
@@ -159,21 +124,22 @@ define internal i1 @is_main_thread() {
   ret i1 %is_main
 }
 
-define i32 @fastpath_check_signals() {
+define i64 @fastpath_check_signals() {
   %is_main = call i1 @is_main_thread()
   br i1 %is_main, label %check, label %skip
 check:
   %before = call i32 @PyGILState_Ensure()
   %status = call i32 @PyErr_CheckSignals()
   call void @PyGILState_Release(i32 %before)
-  ret i32 %status
+  %wide = sext i32 %status to i64
+  ret i64 %wide
 skip:
-  ret i32 0
+  ret i64 0
 }
 
 ; A parallel loop: its body, the body's frame, the number of steps, the next step, the threads
 ; at work, the lock that the last of them releases, and the status.
-%Job = type {ptr, ptr, i64, i64, i64, ptr, i32}
+%Job = type {ptr, ptr, i64, i64, i64, ptr, i64}
 
 define internal void @work(ptr %job) {
 entry:
@@ -193,12 +159,12 @@ take:
   %is_left = icmp slt i64 %step, %steps
   br i1 %is_left, label %run, label %leave
 run:
-  %status = call i32 %body(ptr %frame, i64 %step, ptr %status_place)
-  %failed = icmp ne i32 %status, 0
+  %status = call i64 %body(ptr %frame, i64 %step, ptr %status_place)
+  %failed = icmp ne i64 %status, 0
   br i1 %failed, label %stop, label %take
 stop:
   ; The least wins, which is an interrupt if there is one.
-  %other = atomicrmw min ptr %status_place, i32 %status seq_cst
+  %other = atomicrmw min ptr %status_place, i64 %status seq_cst
   store atomic i64 %steps, ptr %next seq_cst, align 8
   br label %leave
 leave:
@@ -216,13 +182,13 @@ done:
 
 ; Threads last for one loop, so a fork finds none. Only the main thread starts any: the others
 ; are a sampler's chains, which have the cores already.
-define i32 @fastpath_in_parallel(ptr %body, ptr %frame, i64 %steps) {
+define i64 @fastpath_in_parallel(ptr %body, ptr %frame, i64 %steps) {
 entry:
   %job = alloca %Job
   %working = getelementptr %Job, ptr %job, i32 0, i32 4
   %lock_place = getelementptr %Job, ptr %job, i32 0, i32 5
   %status_place = getelementptr %Job, ptr %job, i32 0, i32 6
-  %with_body = insertvalue %Job {ptr null, ptr null, i64 0, i64 0, i64 1, ptr null, i32 2147483647}, ptr %body, 0
+  %with_body = insertvalue %Job {ptr null, ptr null, i64 0, i64 0, i64 1, ptr null, i64 2147483647}, ptr %body, 0
   %with_frame = insertvalue %Job %with_body, ptr %frame, 1
   %whole = insertvalue %Job %with_frame, i64 %steps, 2
   store %Job %whole, ptr %job
@@ -259,72 +225,31 @@ alone:
   call void @work(ptr %job)
   br label %done
 done:
-  %status = load i32, ptr %status_place
-  %is_unset = icmp eq i32 %status, 2147483647
-  %result = select i1 %is_unset, i32 0, i32 %status
-  ret i32 %result
+  %status = load i64, ptr %status_place
+  %is_unset = icmp eq i64 %status, 2147483647
+  %result = select i1 %is_unset, i64 0, i64 %status
+  ret i64 %result
 }
 
-; Hands a call that a kernel has declined to another version of it. See `versions.py`.
-define i32 @fastpath_dispatch(ptr %head, i32 %status, ptr %words) {
-entry:
-  %call = alloca {i64, ptr}
-  %reason = sext i32 %status to i64
-  br label %advance
-advance:
-  %link = phi ptr [%head, %entry], [%head, %compiled], [%node, %candidate], [%node, %compare]
-  %node = load atomic ptr, ptr %link acquire, align 8
-  %is_end = icmp eq ptr %node, null
-  br i1 %is_end, label %miss, label %candidate
-candidate:
-  %reason_place = getelementptr i64, ptr %node, i64 1
-  %entry_place = getelementptr i64, ptr %node, i64 2
-  %count_place = getelementptr i64, ptr %node, i64 3
-  %pairs = getelementptr i64, ptr %node, i64 4
-  %own_reason = load i64, ptr %reason_place
-  %count = load i64, ptr %count_place
-  %answers = icmp eq i64 %own_reason, %reason
-  br i1 %answers, label %next_pair, label %advance
-next_pair:
-  %n = phi i64 [0, %candidate], [%after, %compare]
-  %is_done = icmp eq i64 %n, %count
-  br i1 %is_done, label %run, label %compare
-compare:
-  %pair = getelementptr [2 x i64], ptr %pairs, i64 %n
-  %required_place = getelementptr i64, ptr %pair, i64 1
-  %place = load i64, ptr %pair
-  %required = load i64, ptr %required_place
-  %word_place = getelementptr i64, ptr %words, i64 %place
-  %word = load i64, ptr %word_place
-  %after = add i64 %n, 1
-  %matches = icmp eq i64 %word, %required
-  br i1 %matches, label %next_pair, label %advance
-run:
-  %version = load ptr, ptr %entry_place
-  %result = call i32 %version(ptr %words)
-  ret i32 %result
-miss:
-  %object_place = getelementptr i64, ptr %head, i64 1
-  %object = load ptr, ptr %object_place
-  %with_reason = insertvalue {i64, ptr} poison, i64 %reason, 0
-  %described = insertvalue {i64, ptr} %with_reason, ptr %words, 1
-  store {i64, ptr} %described, ptr %call
-  %before = call i32 @PyGILState_Ensure()
-  %address = call ptr @PyLong_FromVoidPtr(ptr %call)
-  %no_memory = icmp eq ptr %address, null
-  br i1 %no_memory, label %answered, label %ask
-ask:
-  %answer = call ptr @PyObject_CallOneArg(ptr %object, ptr %address)
-  br label %answered
-answered:
-  %none = phi ptr [null, %miss], [%answer, %ask]
-  call void @Py_DecRef(ptr %address)
-  call void @Py_DecRef(ptr %none)
-  call void @PyGILState_Release(i32 %before)
-  %raised = icmp eq ptr %none, null
-  br i1 %raised, label %interrupted, label %compiled
-compiled:
-  br label %advance
-interrupted:
-  ret i32 -1
+; The place of an access, if that lies between the two addresses. Else harmless memory, and a note.
+@spare = internal global [512 x i8] zeroinitializer
+@has_strayed = internal global i64 0
+
+define ptr @fastpath_checked(ptr %place, i64 %bytes, i64 %low, i64 %high) {
+  %first = ptrtoint ptr %place to i64
+  %end = add i64 %first, %bytes
+  %is_below = icmp slt i64 %first, %low
+  %is_above = icmp sgt i64 %end, %high
+  %strays = or i1 %is_below, %is_above
+  br i1 %strays, label %outside, label %inside
+inside:
+  ret ptr %place
+outside:
+  store atomic i64 1, ptr @has_strayed seq_cst, align 8
+  ret ptr @spare
+}
+
+define i64 @fastpath_has_strayed() {
+  %answer = atomicrmw xchg ptr @has_strayed, i64 0 seq_cst
+  ret i64 %answer
 }

@@ -29,20 +29,26 @@ class Platform(NamedTuple):
         # library. Elsewhere such a call aborts the process, so addresses are written in full.
         is_near = self.triple.startswith("x86_64") and "linux" in self.triple
         model = {"reloc": "pic", "codemodel": "small"} if is_near else {"codemodel": "jitdefault"}
-        target = llvm.Platform.from_triple(self.triple)
+        target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True, **model)
 
-    def object_code(self, text: str) -> bytes:
-        """The schedule has done the optimising, so LLVM only puts variables in registers."""
+    def object_code(self, text: str, is_optimised: bool = False) -> bytes:
+        """Where a schedule has done the optimising, LLVM only puts variables in registers."""
         machine = self.llvm_machine()
         module = llvm.parse_assembly(_WRITABLE + text, llvm.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_sroa_pass()  # the first finds that a small buffer's address goes nowhere
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_vectorization = options.loop_unrolling = options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        if is_optimised:
+            passes = builder.getModulePassManager()
+        else:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_sroa_pass()  # the first finds that a small buffer's address goes nowhere
+            passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
         return machine.emit_object(module)
 
 

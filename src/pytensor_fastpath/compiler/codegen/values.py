@@ -1,6 +1,7 @@
 """Spells expressions as LLVM instructions, each once for as long as its value holds."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -66,7 +67,8 @@ def _literal(x: Expr) -> str:
 class Module:
     """What the functions of one kernel share."""
 
-    def __init__(self) -> None:
+    def __init__(self, checks_bounds: bool = False) -> None:
+        self.checks_bounds = checks_bounds
         self.definitions: dict[str, str] = {}
         self.routines: dict[str, int] = {}  # the foreign ones, with their number of operands
 
@@ -74,13 +76,13 @@ class Module:
         return "\n".join([*self.definitions.values(), METADATA])
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
-        self.definitions[name] = f"declare {result} @{name}({', '.join(parameters)})"
+        self.definitions.setdefault(name, f"declare {result} @{name}({', '.join(parameters)})")
 
     def outlined(self, x: Expr) -> str:
         """The function that a call of the maths table or of a foreign routine goes to."""
         name = f"{x.op}.{x.payload}.{_suffix(x.dtype, x.lanes)}"
         if name not in self.definitions:
-            body, kind = Values(self), type_of(x.dtype, x.lanes)
+            body, kind = ValueRenderer(self), type_of(x.dtype, x.lanes)
             args = [variable("x", x.dtype, x.lanes) for _ in x.args]
             given = [body.remember(arg, body.fresh()) for arg in args]
             if x.op is Op.CALL:
@@ -93,18 +95,19 @@ class Module:
         return name
 
 
-class Values:
+class ValueRenderer:
     """The instructions of one function."""
 
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    def __init__(self, module: Module, may_alias: bool = False) -> None:
+        self.module, self.may_alias = module, may_alias
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.label = "entry"
         self.slots: dict[Any, str] = {}  # of variables, and of buffers' addresses
         self._numbers = count()
-        self._known: dict[Expr, tuple[str, int]] = {}
-        self._writes: dict[Any, int] = {}
+        self._known: dict[Expr, str] = {}
+        self._readers: dict[Any, list[Expr]] = defaultdict(list)  # of each source and expression
+        self._remembered: list[Expr] = []
 
     def define(self, header: str, name: str) -> None:
         body = "\n".join([*self.entry, *self.lines])
@@ -129,55 +132,91 @@ class Values:
             self.entry.append(f"{self.slots[key]} = alloca {kind}")
         return self.slots[key]
 
-    def address(self, buffer: Buffer, offset: str) -> str:
-        first = self.emit(f"load ptr, ptr {self.slot(buffer, 'ptr')}")
+    def call(self, name: str, result: str, *arguments: tuple[str, object]) -> str:
+        """Each argument is a type and a value. A name that starts with % holds an address."""
+        if not name.startswith("%"):
+            self.module.declare(name, result, [kind for kind, _ in arguments])
+        callee = name if name.startswith("%") else f"@{name}"
+        call = f"call {result} {callee}({', '.join(f'{kind} {a}' for kind, a in arguments)})"
+        if result != "void":
+            return self.emit(call)
+        self.lines.append(call)
+        return ""
+
+    def address(self, buffer: Buffer, offset: Expr) -> str:
+        number, first = self.value(offset), self.emit(f"load ptr, ptr {self.slot(buffer, 'ptr')}")
         element = type_of(in_memory(buffer.dtype))
-        return self.emit(f"getelementptr {element}, ptr {first}, i64 {offset}")
+        return self.emit(f"getelementptr {element}, ptr {first}, i64 {number}")
+
+    def bounds(self, buffer: Buffer) -> list[str]:
+        """The slots of the addresses between which it lies."""
+        return [self.slot((buffer, side), "i64") for side in ("low", "high")]
+
+    def accessed(self, buffer: Buffer, offset: Expr, lanes: int) -> str:
+        place = self.address(buffer, offset)
+        if not self.module.checks_bounds:
+            return place
+        bounds = (("i64", self.emit(f"load i64, ptr {slot}")) for slot in self.bounds(buffer))
+        size = lanes * np.dtype(buffer.dtype).itemsize
+        return self.call("fastpath_checked", "ptr", ("ptr", place), ("i64", size), *bounds)
+
+    def _region(self, source: Any) -> Any:
+        return Buffer if self.may_alias and isinstance(source, Buffer) else source
 
     def remember(self, x: Expr, name: str) -> str:
-        self._known[x] = name, next(self._numbers)
+        self._known[x] = name
+        self._remembered.append(x)
+        if x.op is Op.VARIABLE:
+            self._readers[x.payload].append(x)
+        elif x.op is Op.LOAD or x.op is Op.ADDRESS:
+            self._readers[self._region(x.payload[0])].append(x)
+        elif x.op is Op.BRANCH:  # whose rare side is not remembered
+            for source in x.sources:
+                self._readers[self._region(source)].append(x)
+        for arg in x.args:
+            if arg.sources:
+                self._readers[arg].append(x)
         return name
 
     def forget(self, source: Any) -> None:
         """After a write, or before a loop that writes."""
-        self._writes[source] = next(self._numbers)
-
-    def _is_known(self, x: Expr) -> bool:
-        if (found := self._known.get(x)) is None:
-            return False
-        return all(self._writes.get(source, -1) < found[1] for source in x.sources)
+        stale = self._readers.pop(self._region(source), [])
+        for x in stale:
+            self._known.pop(x, None)
+            stale += self._readers.pop(x, ())
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """A block that may not run, so that nothing after it can use its values."""
-        outer = dict(self._known)
+        start = len(self._remembered)
         yield
-        self._known = outer
+        for x in self._remembered[start:]:
+            self._known.pop(x, None)
+        del self._remembered[start:]
 
     def value(self, root: Expr, lanes: int | None = None) -> str:
         # The operands of these are spelled on demand.
-        for x in walk([root], lambda x: x.op is Op.BRANCH or self._is_known(x)):
-            if not self._is_known(x):
+        for x in walk([root], lambda x: x.op is Op.BRANCH or x in self._known):
+            if x not in self._known:
                 self.remember(x, self._spell(x))
         return self._widened(root, lanes or root.lanes)
 
     def _widened(self, x: Expr, lanes: int) -> str:
-        name, element = self._known[x][0], type_of(x.dtype)
+        name, element = self._known[x], type_of(x.dtype)
         if x.lanes == lanes:
             return name
         if x.op is Op.CONSTANT:
             return f"splat ({element} {name})"
-        if not self._is_known(wide := Expr(Op.PACK, (x,) * lanes, x.dtype, lanes)):
+        if (wide := Expr(Op.PACK, (x,) * lanes, x.dtype, lanes)) not in self._known:
             kind = type_of(x.dtype, lanes)
             one = self.emit(f"insertelement {kind} poison, {element} {name}, i32 0")
             lowest = f"<{lanes} x i32> zeroinitializer"
             self.remember(wide, self.emit(f"shufflevector {kind} {one}, {kind} poison, {lowest}"))
-        return self._known[wide][0]
+        return self._known[wide]
 
     def _intrinsic(self, name: str, dtype: str, lanes: int, operands: Sequence[str]) -> str:
         name, kind = f"llvm.{name}.{_suffix(dtype, lanes)}", type_of(dtype, lanes)
-        self.module.declare(name, kind, [kind] * len(operands))
-        return self.emit(f"call {kind} @{name}({', '.join(f'{kind} {a}' for a in operands)})")
+        return self.call(name, kind, *((kind, a) for a in operands))
 
     def _spell(self, x: Expr) -> str:
         kind = type_of(x.dtype, x.lanes)
@@ -188,12 +227,14 @@ class Values:
                 return self.emit(f"load {kind}, ptr {self.slot(x.payload, kind)}")
             case Op.LOAD:
                 stored = type_of(in_memory(x.dtype), x.lanes)
-                place = self.address(x.payload[0], self.value(x.args[0]))
+                place = self.accessed(x.payload[0], x.args[0], x.lanes)
                 loaded = self.emit(f"load {stored}, ptr {place}, align 1")
                 is_flag = x.dtype == "bool"
                 return (
                     self.emit(f"icmp ne {stored} {loaded}, zeroinitializer") if is_flag else loaded
                 )
+            case Op.ADDRESS:
+                return self.emit(f"ptrtoint ptr {self.address(x.payload[0], x.args[0])} to i64")
             case Op.BRANCH:
                 return self._branch(x)
             case Op.PACK:
@@ -202,12 +243,12 @@ class Values:
                 return self._shuffle(x)
             case Op.ANY:
                 [mask] = x.args
-                flags = f"{type_of('bool', mask.lanes)} {self._known[mask][0]}"
+                flags = f"{type_of('bool', mask.lanes)} {self._known[mask]}"
                 word = self.emit(f"bitcast {flags} to i{mask.lanes}")
                 return self.emit(f"icmp ne i{mask.lanes} {word}, 0")
             case Op.SELECT:
                 flag, a, b = x.args[0], *(self._widened(arg, x.lanes) for arg in x.args[1:])
-                test = f"{type_of('bool', flag.lanes)} {self._known[flag][0]}"
+                test = f"{type_of('bool', flag.lanes)} {self._known[flag]}"
                 return self.emit(f"select {test}, {kind} {a}, {kind} {b}")
         return self._operation(x, [self._widened(arg, x.lanes) for arg in x.args])
 
@@ -280,7 +321,7 @@ class Values:
         if len(set(x.args)) == 1:
             return self._widened(x.args[0], x.lanes)
         element, kind = type_of(x.dtype), type_of(x.dtype, x.lanes)
-        entries = [f"{element} {self._known[arg][0]}" for arg in x.args]
+        entries = [f"{element} {self._known[arg]}" for arg in x.args]
         if all(arg.op is Op.CONSTANT for arg in x.args):
             return f"<{', '.join(entries)}>"
         vector = "poison"
@@ -290,7 +331,7 @@ class Values:
 
     def _shuffle(self, x: Expr) -> str:
         kind = type_of(x.dtype, x.args[0].lanes)
-        first, second = (*(self._known[arg][0] for arg in x.args), "poison")[:2]
+        first, second = (*(self._known[arg] for arg in x.args), "poison")[:2]
         if x.lanes == 1:
             return self.emit(f"extractelement {kind} {first}, i32 {x.payload[0]}")
         numbers = f"<{x.lanes} x i32> <{', '.join(f'i32 {n}' for n in x.payload)}>"

@@ -3,14 +3,21 @@
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.dispatch import batches_as_declared, translates
+from pytensor_fastpath.compiler.frontend.dispatch import (
+    batches_as_declared,
+    translates,
+)
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
+from pytensor_fastpath.compiler.ir.guards import (
+    fixed,
+    require_at_most,
+    require_supported,
+)
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.dtypes import FLOATS
 
 
@@ -20,30 +27,31 @@ def _convolution(node: Apply, op: Any, a: Value, b: Value, is_full: Value) -> Va
     require_supported(
         is_full.data is not None and is_full.size == 1, "a size or a bound is unknown"
     )
-    require_supported(a.size and b.size, "it holds an empty array")
+    require_at_most(1, a.shape[-1] * b.shape[-1])
     batches_as_declared(node, a, b, is_full)
     taps, series = sorted((v.cast(a, dtype), v.cast(b, dtype)), key=lambda x: x.shape[-1])
     if taps.shape[-1] <= costs.MOST_TAPS:
         return _by_tap(series, taps, is_full.data.item())
     results = series.shape[-1] - taps.shape[-1] + 1
-    require_supported(
-        not is_full.data and results <= costs.MOST_TAPS, "it holds a long convolution"
-    )
-    return _by_result(series, taps, results)
+    is_short = not is_full.data and results <= costs.MOST_TAPS
+    require_supported(is_short, "it holds a long convolution")
+    return _by_result(series, taps, fixed(results))
 
 
 def _by_tap(series: Value, taps: Value, is_full: bool) -> Value:
-    n, last = series.shape[-1], taps.shape[-1] - 1
+    n, last = series.shape[-1], fixed(taps.shape[-1]) - 1
     if is_full:
         padding = v.zeros((*series.shape[:-1], last), series.dtype)
         series = v.join([padding, series, padding], -1)
-        is_inside = v.constant(np.pad(np.ones(n, bool), last))
 
     def term(lag: int) -> Value:
-        window = partial(v.take_along, axis=-1, start=last - lag, stop=series.shape[-1] - lag)
-        product = elementwise("mul", window(series), v.take_along(taps, -1, lag, lag + 1))
-        # An infinite tap times the padding would be NaN.
-        return elementwise("select", window(is_inside), product, 0) if is_full else product
+        window = v.take_along(series, -1, last - lag, series.shape[-1] - lag)
+        product = elementwise("mul", window, v.take_along(taps, -1, lag, lag + 1))
+        if not is_full:
+            return product
+        # An infinite tap times the padding would be NaN. As unsigned, a negative place is large.
+        places = v.cast(v.arange(n + last, -lag), "uint64")
+        return elementwise("select", v.compare("lt", places, n), product, 0)
 
     return reduce(partial(elementwise, "add"), map(term, range(last + 1)))
 

@@ -1,22 +1,22 @@
 """Finds the translation of a node's Op."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.subtensor import Subtensor
 
-from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.frontend import subscripts
-from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value, require_supported
-from pytensor_fastpath.graphs.patterns import op_name
+from pytensor_fastpath.compiler.ir.guards import require_supported, same
+from pytensor_fastpath.compiler.ir.tensors import Value
 
 # From the node, its Op and the values of its inputs.
 Translation = Callable[..., Value | list[Value]]
 _TRANSLATIONS: dict[type, Translation] = {}
 _BATCHED: set[type] = set()
+_is_trial: ContextVar[bool] = ContextVar("fastpath_trial", default=False)
 T = TypeVar("T", bound=Translation)
 
 
@@ -31,25 +31,33 @@ def translates(*kinds: type, is_batched: bool = False) -> Callable[[T], T]:
     return register
 
 
-def batches_as_declared(node: Apply, *args: Value) -> None:
-    for axis in range(node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0):
-        pairs = zip(args, node.inputs, strict=True)
-        require_supported(
-            len({x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1}) <= 1
-        )
-
-
-def translate(node: Apply, value_of: subscripts.Lookup) -> list[Value]:
+def translation_of(op: Any, is_batched: bool = False) -> Translation | None:
     """A subclass of a stock Op may mean something else, so only a few are taken for their base."""
-    if type(node.op) in (Subtensor, *compat.INDEX_READS):
-        return subscripts.read(node, value_of)
-    if type(node.op) in (*compat.INDEX_WRITES, *compat.LABEL_WRITES):
-        return subscripts.write(node, value_of)
-    op = node.op.core_op if type(node.op) is Blockwise else node.op
     is_stock = type(op).__module__.startswith("pytensor.")
     kinds = type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op)]
     kind = next((kind for kind in kinds if kind in _TRANSLATIONS), None)
-    if kind is None or (op is not node.op and kind not in _BATCHED):
-        raise Unsupported(f"it holds {op_name(node.op)}")
-    found = _TRANSLATIONS[kind](node, op, *map(value_of, node.inputs))
-    return found if isinstance(found, list) else [found]
+    return _TRANSLATIONS[kind] if kind and (kind in _BATCHED or not is_batched) else None
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """While a rule asks which nodes to fuse. Lengths that their types leave open are `UNKNOWN`."""
+    token = _is_trial.set(True)
+    try:
+        yield
+    finally:
+        _is_trial.reset(token)
+
+
+def leave_to_stock_if(is_slower: Callable[[], bool], reason: str) -> None:
+    """Once a node is in a kernel, it stays there whatever its lengths turn out to be."""
+    require_supported(not (_is_trial.get() and is_slower()), reason)
+
+
+def batches_as_declared(node: Apply, *args: Value) -> None:
+    """Stock raises where a length of 1 would have to broadcast, though its type left it open."""
+    for axis in range(node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0):
+        pairs = zip(args, node.inputs, strict=True)
+        lengths = [x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1]
+        for length in lengths:
+            same(length, lengths[0])

@@ -1,89 +1,45 @@
 """The BLAS and LAPACK routines that kernels may call, from the library that SciPy links.
 
-They take Fortran's arguments, on float64 matrices stored by columns. A matrix is two arguments: a
-contiguous array, and the offset of its first entry. LAPACK's `info` is returned. This module
-declares the routines and spells them in C++, and `numba_lapack.py` defines them for Numba.
+They take Fortran's arguments, on matrices that are stored by columns. An array stands for the
+address of its first entry, and the first one decides the precision. LAPACK's `info` is returned.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+from pytensor_fastpath.compiler.frontend.language import primitive
+from pytensor_fastpath.compiler.frontend.operands import converted
+from pytensor_fastpath.compiler.ir.expressions import address, cast, load
+
 # Fortran's one-letter options.
 LEFT = LOWER = ord("L")
-RIGHT, PLAIN, TRANSPOSED = map(ord, "RNT")
-
-# Each routine's module in `scipy.linalg`, and its arguments: a character, an integer, a double, a
-# matrix, or the status.
-ROUTINES = {
-    "dgemm": ("cython_blas", "cciiidmimidmi"),
-    "dtrmm": ("cython_blas", "cccciidmimi"),
-    "dtrsm": ("cython_blas", "cccciidmimi"),
-    "dtrsv": ("cython_blas", "cccimimi"),
-    "dpotrf": ("cython_lapack", "cimis"),
-}
+RIGHT, PLAIN, TRANSPOSED, UPPER = map(ord, "RNTU")
 
 
-def _declared(*arguments: Any) -> Any:
-    raise NotImplementedError("these routines exist only in compiled kernels")
+def _routine(library: str, name: str, kinds: str) -> Callable[..., Any]:
+    """A letter for each argument: a character, an integer, a float or an array."""
+
+    def call(tracer: Any, *arguments: Any) -> Any:
+        code, dtype = tracer.code, arguments[kinds.index("a")].dtype.name
+        dtypes = {"c": "uint8", "i": "int32", "f": dtype}
+        addresses = [
+            x.address
+            if kind == "a"
+            else address(code.words([converted(x, dtypes[kind])], dtypes[kind]))
+            for x, kind in zip(arguments, kinds, strict=True)
+        ]
+        info = code.words([0], "int32")
+        addresses += [address(info)] if library == "lapack" else []
+        symbol = f"scipy.{library}.{'s' if dtype == 'float32' else 'd'}{name}"
+        code.call(symbol, *addresses, returns=None)
+        return cast(load(info), "int64")
+
+    return primitive(call)
 
 
-dgemm: Callable[..., int] = _declared
-dtrmm: Callable[..., int] = _declared
-dtrsm: Callable[..., int] = _declared
-dtrsv: Callable[..., int] = _declared
-dpotrf: Callable[..., int] = _declared
-
-_LOOKUP = """
-inline void* scipy_routine(Arena& arena, const char* module, const char* name) {
-  auto owned = [&](PyObject* object) { return reinterpret_cast<PyObject*>(arena.keep(object)); };
-  PyObject* table = PyObject_GetAttrString(owned(PyImport_ImportModule(module)), "__pyx_capi__");
-  PyObject* capsule = owned(PyMapping_GetItemString(owned(table), name));
-  void* routine = PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule));
-  if (!routine) throw Failure{nullptr, nullptr};
-  return routine;
-}
-"""
-
-_WRAPPER = """
-inline npy_intp {name}(Arena& arena, {parameters}) {{
-  static void* routine = nullptr;  // no guarded initialiser: an import may release the GIL
-  if (!routine) routine = scipy_routine(arena, "scipy.linalg.{module}", "{name}");
-  int info = 0;
-  reinterpret_cast<void (*)({pointers})>(routine)({arguments});
-  return info;
-}}
-"""
-
-# For each kind of argument: the wrapper's parameters, and what it passes on.
-_SPELLINGS = {
-    "c": ("char a{0}", "&a{0}"),
-    "i": ("int a{0}", "&a{0}"),
-    "d": ("double a{0}", "&a{0}"),
-    "m": ("const Matrix& a{0}, npy_intp at{0}", "a{0}.data + at{0}"),
-    "s": ("", "&info"),
-}
-
-_MATRIX = """
-struct Matrix {
-  double* data;
-  template <int N>
-  Matrix(const Array<double, N, true>& array) : data(array.data) {}
-};
-"""
-
-
-def _wrapper(name: str, module: str, kinds: str) -> str:
-    parameters, arguments = (
-        ", ".join(filter(None, (_SPELLINGS[kind][side].format(n) for n, kind in enumerate(kinds))))
-        for side in (0, 1)
-    )
-    pointers = ", ".join(["void*"] * len(kinds))
-    return _WRAPPER.format(
-        name=name, module=module, parameters=parameters, pointers=pointers, arguments=arguments
-    )
-
-
-def cpp_header() -> str:
-    """To follow `runtime.hpp`."""
-    wrappers = "".join(_wrapper(name, *routine) for name, routine in ROUTINES.items())
-    return f"namespace fastpath {{{_LOOKUP}{_MATRIX}{wrappers}}}\n"
+gemm = _routine("blas", "gemm", "cciiifaiaifai")
+gemv = _routine("blas", "gemv", "ciifaiaifai")
+trmm = _routine("blas", "trmm", "cccciifaiai")
+trsm = _routine("blas", "trsm", "cccciifaiai")
+trsv = _routine("blas", "trsv", "ccciaiai")
+potrf = _routine("lapack", "potrf", "ciai")

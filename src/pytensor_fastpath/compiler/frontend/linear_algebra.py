@@ -1,7 +1,8 @@
-"""Thin matrix products, and factors of small matrices, as array operations."""
+"""Matrix products, and factors of small matrices, in the tensor IR."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,20 @@ from pytensor.tensor.sort import ArgSortOp
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs, small_matrices
-from pytensor_fastpath.compiler.frontend.dispatch import batches_as_declared, translates
+from pytensor_fastpath.compiler.frontend.dispatch import (
+    batches_as_declared,
+    translates,
+)
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
+from pytensor_fastpath.compiler.ir.guards import (
+    UNKNOWN,
+    require_supported,
+    same,
+    same_shape,
+)
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.library.products import stacked_product
+from pytensor_fastpath.compiler.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import core_op_of
 
@@ -26,11 +38,25 @@ def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
         "it multiplies integers",
     )
     batches_as_declared(node, a, b)
-    require_supported(not isinstance(op, BatchedDot) or a.shape[0] == b.shape[0])
-    require_supported(
-        costs.beats_blas(a.shape[-2], a.shape[-1], b.shape[-1]), "it holds a large matrix product"
+    if isinstance(op, BatchedDot):
+        same(a.shape[0], b.shape[0])
+    return matrix_product(v.cast(a, dtype), v.cast(b, dtype))
+
+
+def matrix_product(a: Value, b: Value) -> Value:
+    *batch, rows, columns = shape = v.product_shape(a, b)
+    if v.is_empty(a) or v.is_empty(b) or costs.beats_blas(rows, a.shape[-1], columns):
+        return v.product(a, b)
+    if prod(b.shape[:-2]) == 1:  # one product of many rows
+        a, batch = v.reshape(a, (*b.shape[:-2], prod(a.shape[:-1]), a.shape[-1])), [1] * len(batch)
+    count = prod(batch)
+    stacks = [
+        v.reshape(v.broadcast(x, (*batch, *x.shape[-2:])), (count, *x.shape[-2:])) for x in (a, b)
+    ]
+    [product] = v.call(
+        specialise(stacked_product), stacks, [((count, a.shape[-2], columns), a.dtype)]
     )
-    return v.product(v.cast(a, dtype), v.cast(b, dtype))
+    return v.reshape(product, shape)
 
 
 def _scaled(x: Value, factor: Value) -> Value:
@@ -50,7 +76,10 @@ def _updated(
     column = v.reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
     product = _scaled(_dot(node, op, a, column), alpha)
     product = v.reshape(product, product.shape[: b.ndim])
-    require_supported(y.shape == product.shape or b.ndim == 2)
+    if b.ndim == 1:
+        same_shape(y.shape, product.shape)
+    else:  # only `Gemm` broadcasts, and both ways
+        product = v.broadcast(product, v.common_shape(y.shape, product.shape))
     kept = _scaled(v.broadcast(y, product.shape), beta)
     if beta.data is not None:
         return elementwise("add", kept, product) if beta.data else product
@@ -59,12 +88,14 @@ def _updated(
 
 @translates(*compat.GER)
 def _rank_one_update(node: Apply, op: Any, a: Value, alpha: Value, x: Value, y: Value) -> Value:
-    require_supported(a.shape == (*x.shape, *y.shape))
+    same_shape(a.shape, (*x.shape, *y.shape))
     return elementwise("add", a, elementwise("mul", v.reshape(_scaled(x, alpha), (x.size, 1)), y))
 
 
 def _small_square(a: Value, node: Apply, most: int) -> Value:
-    require_supported(a.shape[-1] == a.shape[-2] <= most, "it holds a large matrix")
+    require_supported(
+        0 < same(*a.shape[-2:]) <= most and UNKNOWN is not a.shape[-1], "it holds a large matrix"
+    )
     require_supported(node.outputs[0].dtype in FLOATS, "it factorises integers")
     return v.cast(a, node.outputs[0].dtype)
 

@@ -1,6 +1,7 @@
 """Formulas, reductions and changes of shape as array operations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -16,25 +17,35 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.dispatch import translates
-from pytensor_fastpath.compiler.frontend.scalars import apply_scalar, associative
+from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if, translates
+from pytensor_fastpath.compiler.frontend.scalars import apply_scalar, name_of
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
-from pytensor_fastpath.dtypes import wide_dtype
-from pytensor_fastpath.ops.running_sum import RunningSum
+from pytensor_fastpath.compiler.ir.elementwise import ASSOCIATIVE, associative
+from pytensor_fastpath.compiler.ir.guards import (
+    require_at_most,
+    require_supported,
+    same,
+    same_shape,
+)
+from pytensor_fastpath.compiler.ir.integers import static_int, static_ints
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 
 
-def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence[int]) -> None:
+def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence[Length]) -> None:
     """Stock raises where a length of 1 would have to broadcast, though its type left it open."""
     for x, value in zip(node.inputs, args, strict=False):
         declared = getattr(x.type, "broadcastable", ())
-        trios = zip(value.shape[::-1], lengths[::-1], declared[::-1], strict=False)
-        require_supported(all(own == length or is_single for own, length, is_single in trios))
+        for own, length, is_single in zip(
+            value.shape[::-1], lengths[::-1], declared[::-1], strict=False
+        ):
+            if not is_single:
+                same(own, length)
 
 
 @translates(Elemwise, ScalarOp)
 def _elemwise(node: Apply, op: Any, *args: Value) -> list[Value]:
-    lengths = elementwise("add", *args).shape
+    lengths = v.common_shape(*(x.shape for x in v.align_ranks(args)))
     _broadcast_as_declared(node, args, lengths)
     results = apply_scalar(getattr(op, "scalar_op", op), args, [x.type.dtype for x in node.outputs])
     return [v.broadcast(x, lengths) for x in results]
@@ -44,6 +55,8 @@ def _elemwise(node: Apply, op: Any, *args: Value) -> list[Value]:
 def _dimshuffle(node: Apply, op: Any, x: Value) -> Value:
     kept = [n for n in op.new_order if n != "x"]
     order = [*kept, *(n for n in range(x.ndim) if n not in kept)]
+    for dropped in order[len(kept) :]:
+        same(x.shape[dropped], 1)
     long = [n for n in order if x.shape[n] != 1]
     lengths = [1 if n == "x" else x.shape[n] for n in op.new_order]
     return v.reshape(x if long == sorted(long) else v.transpose(x, order), lengths)
@@ -59,8 +72,8 @@ def _axes(axis: Any, x: Value) -> list[int]:
 def _reduction(node: Apply, op: Any, x: Value) -> Value:
     axes, dtype = _axes(op.axis, x), node.outputs[0].dtype
     wide = getattr(op, "acc_dtype", None) or dtype
-    name = associative(op.scalar_op, wide)
-    total = v.reduce(name, v.cast(x, wide), axes)
+    require_supported((name := name_of(op.scalar_op)) in ASSOCIATIVE, f"it reduces by {name}")
+    total = v.reduce(associative(name, wide).value, v.cast(x, wide), axes)
     return v.reshape(v.cast(total, dtype), [n for k, n in enumerate(x.shape) if k not in axes])
 
 
@@ -80,7 +93,8 @@ def _softmax(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(*compat.SOFTMAX_GRADIENT)
 def _softmax_gradient(node: Apply, op: Any, g: Value, p: Value) -> Value:
-    require_supported(g.shape == p.shape and g.dtype == p.dtype)
+    require_supported(g.dtype == p.dtype, "its dtypes do not fit")
+    same_shape(g.shape, p.shape)
     weighted = elementwise("mul", g, p)
     return elementwise("sub", weighted, elementwise("mul", _sum(weighted, _axes(op.axis, p)), p))
 
@@ -92,42 +106,69 @@ def _same(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(SpecifyShape)
 def _specify_shape(node: Apply, op: Any, x: Value, *lengths: Value | None) -> Value:
-    require_supported(
-        all(v.static_int(n) in (None, own) for n, own in zip(lengths, x.shape, strict=True))
-    )
-    return x
+    return v.reshape(x, same_shape(x.shape, list(map(static_int, lengths))))
 
 
 @translates(Shape, Shape_i)
 def _shape(node: Apply, op: Any, x: Value) -> Value:
-    return v.constant(x.shape[op.i] if hasattr(op, "i") else x.shape, "int64")
+    if hasattr(op, "i"):
+        return v.constant(x.shape[op.i], "int64")
+    return _vector([v.constant(n, "int64") for n in x.shape], "int64")
+
+
+def _lengths(given: Iterable[Length]) -> list[Length]:
+    for n in (lengths := list(given)):
+        require_at_most(0, n)
+    return lengths
 
 
 @translates(Reshape)
 def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
-    require_supported(lengths.data is not None, "a size is unknown")
-    given = lengths.data.ravel().tolist()
-    require_supported(0 not in given and given.count(-1) <= 1 and min(given, default=1) >= -1)
-    return v.reshape(x, [x.size // -prod(given) if n == -1 else n for n in given])
+    same(lengths.size, op.ndim)
+    given = static_ints(v.reshape(lengths, [op.ndim])).tolist()
+    others = _lengths(n for n in given if n != -1)
+    if len(others) < len(given):
+        same(len(others), len(given) - 1)
+        require_at_most(1, prod(others))
+    return v.reshape(x, [x.size // prod(others) if n == -1 else n for n in given])
 
 
 @translates(basic.Alloc)
 def _alloc(node: Apply, op: Any, x: Value, *lengths: Value) -> Value:
-    require_supported(min(given := list(map(v.static_int, lengths)), default=0) >= 0)
-    _broadcast_as_declared(node, [x], given)
+    _broadcast_as_declared(node, [x], given := _lengths(map(static_int, lengths)))
     return v.broadcast(x, given)
 
 
 @translates(basic.AllocEmpty)
 def _alloc_empty(node: Apply, op: Any, *lengths: Value) -> Value:
-    require_supported(min(given := list(map(v.static_int, lengths)), default=0) >= 0)
-    return v.zeros(given, op.dtype)
+    return v.zeros(_lengths(map(static_int, lengths)), op.dtype)
+
+
+@translates(basic.ARange)
+def _arange(node: Apply, op: Any, *bounds: Value) -> Value:
+    start, stop, step = map(static_int, bounds)
+    require_at_most(1, abs(step))
+    return v.cast(v.arange(max(-((start - stop) // step), 0), start, step), op.dtype)
+
+
+def _is_on_diagonal(rows: Length, columns: Length, offset: Length = 0) -> Value:
+    return v.compare("eq", v.reshape(v.arange(rows, offset), (rows, 1)), v.arange(columns))
+
+
+@translates(basic.Eye)
+def _eye(node: Apply, op: Any, rows: Value, columns: Value, offset: Value) -> Value:
+    shape = _lengths(map(static_int, (rows, columns)))
+    return v.cast(_is_on_diagonal(shape[0], shape[1], static_int(offset)), op.dtype)
+
+
+def _vector(entries: Sequence[Value], dtype: str) -> Value:
+    parts = [v.reshape(v.cast(x, dtype), (1,)) for x in entries]
+    return v.join(parts, 0) if parts else v.zeros([0], dtype)
 
 
 @translates(basic.MakeVector)
 def _make_vector(node: Apply, op: Any, *entries: Value) -> Value:
-    require_supported(entries)
-    return v.join([v.reshape(v.cast(x, op.dtype), (1,)) for x in entries], 0)
+    return _vector(entries, op.dtype)
 
 
 @translates(basic.Join)
@@ -139,12 +180,11 @@ def _join(node: Apply, op: Any, *args: Value) -> Value:
 
 @translates(basic.Split)
 def _split(node: Apply, op: Any, x: Value, *rest: Value) -> list[Value]:
-    axis, sizes = v.static_int(rest[0]) if len(rest) > 1 else op.axis, rest[-1].data
-    require_supported(sizes is not None, "a size is unknown")
-    require_supported(
-        sizes.shape == (len(node.outputs),) and sizes.min() >= 0 and sizes.sum() == x.shape[axis]
-    )
-    ends = np.cumsum(sizes).tolist()
+    axis = static_int(rest[0]) if len(rest) > 1 else op.axis
+    require_supported(isinstance(axis, int), "an axis is unknown")
+    same(rest[-1].size, len(node.outputs))
+    ends = list(accumulate(_lengths(static_ints(v.reshape(rest[-1], [len(node.outputs)])))))
+    same(ends[-1], x.shape[axis])
     return [v.take_along(x, axis, *pair) for pair in zip([0, *ends], ends, strict=False)]
 
 
@@ -152,17 +192,17 @@ def _split(node: Apply, op: Any, x: Value, *rest: Value) -> list[Value]:
 def _diagonal(node: Apply, op: Any, x: Value) -> Value:
     pair = [op.axis1, op.axis2]
     starts = max(-op.offset, 0), max(op.offset, 0)
-    count = min(x.shape[axis] - start for axis, start in zip(pair, starts, strict=True))
+    count = max(min(x.shape[axis] - start for axis, start in zip(pair, starts, strict=True)), 0)
     source = v.transpose(x, [*pair, *(n for n in range(x.ndim) if n not in pair)])
-    taken = v.gather(source, [v.constant(np.arange(count) + start) for start in starts])
+    taken = v.gather(source, [v.arange(count, start) for start in starts])
     return v.transpose(taken, [*range(1, taken.ndim), 0])
 
 
 @translates(basic.AllocDiag, is_batched=True)
 def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
-    require_supported((op.axis1, op.axis2, op.offset) == (0, 1, 0) and op.inner_inputs[0].ndim == 1)
-    places = np.arange(x.shape[-1])
-    is_diagonal = v.compare("eq", v.constant(places[:, None]), v.constant(places))
+    is_plain = (op.axis1, op.axis2, op.offset) == (0, 1, 0) and op.inner_inputs[0].ndim == 1
+    require_supported(is_plain, "it holds AllocDiag")
+    is_diagonal = _is_on_diagonal(x.shape[-1], x.shape[-1])
     return elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
 
 
@@ -175,19 +215,11 @@ def _check(node: Apply, op: Any, x: Value, *conditions: Value) -> Value:
 
 @translates(CumOp)
 def _cumulative(node: Apply, op: Any, x: Value) -> Value:
-    require_supported(
-        x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None, "it counts booleans"
+    is_plain = x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None
+    require_supported(is_plain, "it counts booleans")
+    # The lanes would cross the rows. Along a vector there is no better order.
+    is_across = op.axis % x.ndim == x.ndim - 1 and sum(n != 1 for n in x.shape) > 1
+    leave_to_stock_if(
+        lambda: is_across and x.size > costs.LARGEST_RUNNING_SUM, "it holds a large running sum"
     )
-    if x.size != x.shape[op.axis]:  # along a vector there is no better order, and no other kernel
-        _need_short(x)
     return v.running(op.mode, x, op.axis % x.ndim, False)
-
-
-@translates(RunningSum)
-def _running_sum(node: Apply, op: Any, x: Value) -> Value:
-    _need_short(x)
-    return v.cast(v.running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)
-
-
-def _need_short(x: Value) -> None:
-    require_supported(x.size <= costs.LARGEST_RUNNING_SUM, "it holds a large running sum")

@@ -9,41 +9,65 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, require_supported
+from pytensor_fastpath.compiler.ir.guards import (
+    require_at_most,
+    require_supported,
+    same,
+    same_shape,
+)
+from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Span, Value
 from pytensor_fastpath.graphs.patterns import scalar_value
 
 
-class _Loop:
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.start = Value("loop", (), (), "", count)
+class Steps:
+    """A loop. It stands in any other loop that one of its operands comes from."""
+
+    def __init__(self, count: Length, operands: Sequence[Value]) -> None:
+        self.start = Value("loop", operands, (count,), "")
+        [self.count] = self.start.shape
         self.updates: dict[Value, Value] = {}
 
     def row(self, sequence: Value, first: int = 0) -> Value:
-        require_supported(sequence.shape[0] >= first + self.count, "a sequence is too short")
-        rows = v.take(sequence, slice(first, first + self.count))
+        require_at_most(first + self.count, sequence.shape[0])
+        rows = v.take(sequence, Span(first, 1, self.count))
         return Value("row", (self.start, rows), sequence.shape[1:], sequence.dtype)
 
     def carry(self, initial: Value) -> Value:
         return Value("carry", (self.start, initial), initial.shape, initial.dtype)
 
     def window(self, buffer: Value, depth: int) -> list[Value]:
-        require_supported(
-            0 < depth <= min(costs.MOST_TAPS, buffer.shape[0]), "it looks many steps back"
-        )
-        return [
-            self.carry(v.reshape(v.take(buffer, slice(n, n + 1)), buffer.shape[1:]))
-            for n in range(depth)
-        ]
+        require_supported(0 < depth <= costs.MOST_TAPS, "it looks many steps back")
+        require_at_most(depth, buffer.shape[0])
+        rows = (v.take(buffer, Span(n, 1, 1)) for n in range(depth))
+        return [self.carry(v.reshape(row, buffer.shape[1:])) for row in rows]
 
     def update(self, state: Value, value: Value) -> None:
-        require_supported(value.shape == state.shape, "a state changes its shape")
-        self.updates[state] = v.cast(value, state.dtype)
+        self.updates[state] = _like(state, value)
+
+    def end(self, carried: Mapping[Value, Value]) -> Value:
+        return Value("end", (self.start, *(x for pair in carried.items() for x in pair)), (), "")
+
+
+def history(end: Value, value: Value, steps: Length) -> Value:
+    """The value in each of the last steps."""
+    return Value("history", (end, value), (steps, *value.shape), value.dtype)
+
+
+def _like(state: Value, value: Value) -> Value:
+    same_shape(value.shape, state.shape)
+    return v.cast(value, state.dtype)
 
 
 def _summands(x: Value) -> list[Value]:
-    is_sum = x.name == "map" and x.option == "add" and all(arg.shape == x.shape for arg in x.args)
+    is_sum = (
+        x.name == "map"
+        and x.option == "add"
+        and all((arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in x.args)
+    )
     return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
 
 
@@ -74,18 +98,21 @@ def translate(
 ) -> list[Value]:
     info = node.op.info
     require_supported(not info.as_while, "it ends on a condition")
-    require_supported(None not in args and (count := v.static_int(args[0])) > 0, "it has no steps")
-    loop, given = _Loop(count), iter(args[1:])
+    require_supported(None not in args and (count := static_int(args[0])) > 0, "it has no steps")
+    is_truncated = info.n_mit_mot and node.op.truncate_gradient != -1
+    require_supported(not is_truncated, "it stops before the end of a gradient")
+    loop, given = Steps(count, args), iter(args[1:])
     rows = [loop.row(x) for x in _taken(given, info.n_seqs)]
     buffers = _taken(given, len(info.tap_array))
     untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
-    kept = [v.static_int(x) for x in _taken(given, info.n_nit_sot)]
+    kept = [static_int(x) for x in _taken(given, info.n_nit_sot)]
 
     # A window holds a buffer's entries from the earliest tap to the one that the step writes.
     windows, tapped = [], []
     for n, (buffer, taps) in enumerate(zip(buffers, info.tap_array, strict=True)):
         if n < info.n_mit_mot:  # a gradient, which adds to the entries that lie ahead
-            require_supported(min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0)
+            looks_ahead = min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0
+            require_supported(looks_ahead, "a gradient looks back")
             depth = max(*taps, *info.mit_mot_out_slices[n])
             window = [*loop.window(buffer, depth), loop.row(buffer, depth)]
         else:
@@ -100,10 +127,7 @@ def translate(
         for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
             after[tap] = next(results)
         after += _taken(results, n >= info.n_mit_mot)
-        require_supported(
-            all(x.shape == window[0].shape for x in after), "a state changes its shape"
-        )
-        afters.append(after := [v.cast(x, window[0].dtype) for x in after])
+        afters.append(after := [_like(window[0], x) for x in after])
         for state, value in zip(window, after[1:], strict=False):
             loop.update(state, value)
     mapped = _taken(results, len(kept))
@@ -130,14 +154,11 @@ def translate(
     ]
     terms = _plain_sums(loop, sums, collected)
     carried = {state: value for state, value in loop.updates.items() if state not in terms}
-    require_supported(
-        sum(state.size for state in carried) <= costs.LARGEST_STATE, "its state is large"
-    )
-    require_supported(
-        not any(_changes_little(state, carried[state]) for state in sums if state in carried),
+    leave_to_stock_if(
+        lambda: any(_changes_little(state, carried[state]) for state in sums if state in carried),
         "it changes a few entries of a large state",
     )
-    end = Value("end", (loop.start, *(x for pair in carried.items() for x in pair)), (), "")
+    end = loop.end(carried)
 
     def last(state: Value) -> Value:
         if state not in terms:
@@ -145,16 +166,13 @@ def translate(
         total = Value("total", (end, *terms[state]), state.shape, state.dtype)
         return v.elementwise("add", state.args[1], total)
 
-    def history(value: Value, steps: int) -> Value:
-        return Value("history", (end, value), (steps, *value.shape), value.dtype)
-
     outputs = []
     for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):
         length, depth = buffer.shape[0], len(after) - 1
         lasts = [v.with_axes(last(state), buffer.ndim) for state in window[:depth]]
         if n < info.n_mit_mot:
-            parts = [history(after[0], count), *lasts, v.take(buffer, slice(count + depth, None))]
-            require_supported(length == count + depth, "it stops before the end of a gradient")
+            parts = [history(end, after[0], count), *lasts]
+            same(length, count + depth)
         elif length == depth:
             parts = lasts
         elif window[0] in sums:
@@ -162,17 +180,17 @@ def translate(
         else:  # a shorter buffer keeps the latest entries, and a longer one ends in zeros
             initial = v.take(buffer, slice(min(max(count + depth - length, 0), depth), depth))
             unused = v.zeros((max(length - count - depth, 0), *buffer.shape[1:]), buffer.dtype)
-            parts = [initial, history(after[-1], min(count, length)), unused]
+            parts = [initial, history(end, after[-1], min(count, length)), unused]
         outputs.append(v.join(parts, 0))
     for value, steps in zip(mapped, kept, strict=True):
         require_supported(steps > 0, "it has no steps")
         unused = v.zeros((max(steps - count, 0), *value.shape), value.dtype)
-        outputs.append(v.join([history(value, min(steps, count)), unused], 0))
+        outputs.append(v.join([history(end, value, min(steps, count)), unused], 0))
     return [*outputs, *map(last, untraced)]
 
 
 def _plain_sums(
-    loop: _Loop, candidates: dict[Value, Value], collected: Sequence[Value]
+    loop: Steps, candidates: dict[Value, Value], collected: Sequence[Value]
 ) -> dict[Value, list[Value]]:
     """The states whose next value is themselves plus terms, and that nothing else reads."""
     found = {}

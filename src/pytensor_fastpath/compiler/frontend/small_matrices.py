@@ -9,6 +9,9 @@ from math import nan
 import numpy as np
 
 from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import (
+    same,
+)
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 
 
@@ -54,7 +57,7 @@ def cholesky(a: Value, is_lower: bool) -> Value:
 
 
 def solve_triangular(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
-    v.require_supported(a.shape[-1] == a.shape[-2] == b.shape[-2])
+    b = v.reshape(b, (*b.shape[:-2], same(a.shape[-1], b.shape[-2]), b.shape[-1]))
     solved: dict[int, Value] = {}
     failures = []
     for n in range(a.shape[-1])[:: 1 if is_lower else -1]:
@@ -65,7 +68,7 @@ def solve_triangular(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool
             failures.append(v.compare("eq", pivot := _column(coefficients, n), 0))
             row = elementwise("div", row, pivot)
         solved[n] = row
-    shape = (*map(max, a.shape[:-2], b.shape[:-2]), 1, b.shape[-1])
+    shape = (*v.common_shape(a.shape[:-2], b.shape[:-2]), 1, b.shape[-1])
     return _unless(failures, v.join([v.broadcast(solved[n], shape) for n in sorted(solved)], -2))
 
 
@@ -119,7 +122,7 @@ class Elimination:
 def solve(a: Value, b: Value) -> tuple[Value, Value]:
     """The solution, and whether `a` is singular."""
     a, b = v.align_ranks([a, b])
-    batch, size = tuple(map(max, a.shape[:-2], b.shape[:-2])), a.shape[-1]
+    batch, size = v.common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-1]
     found = Elimination(v.join([v.broadcast(x, batch + x.shape[-2:]) for x in (a, b)], -1))
     rows = v.join(found.rows, -2)
     upper, sides = v.take_along(rows, -1, 0, size), v.take_along(rows, -1, size, None)

@@ -1,6 +1,8 @@
 """Stock's indexing Ops as slices, gathers and scatters."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,17 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, require_supported
+from pytensor_fastpath.compiler.ir.guards import (
+    UNKNOWN,
+    Unsupported,
+    require_at_most,
+    require_supported,
+    same,
+    same_shape,
+)
+from pytensor_fastpath.compiler.ir.integers import is_from_shapes, static_int
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Span, Value
 
 Lookup = Callable[[Variable], Value]
 
@@ -17,10 +29,10 @@ Lookup = Callable[[Variable], Value]
 class _Subscript(NamedTuple):
     """An index in three steps: slices, then arrays of indices, then the place of their axes."""
 
-    slices: list[slice]
+    slices: list[Span]
     order: list[int]  # the indexed axes first
     indices: list[Value]
-    kept: list[int]  # the lengths of the other axes, without those that a number indexes
+    kept: list[Length]  # the lengths of the other axes, without those that a number indexes
     place: int  # how many of those precede the axes of the indices
 
     def to_front(self, rank: int) -> list[int]:
@@ -37,29 +49,29 @@ def by_step(x: Value) -> Any:
         return x.data.astype(object).reshape(1)
     if x.name == "row" and x.size == 1 and (data := x.args[1].data) is not None:
         return data.astype(object).ravel()
-    require_supported(
-        x.name == "reshape" or x.option in ("cast", "add", "sub", "mul"), "a bound is unknown"
+    is_plain = x.name == "reshape" or (
+        x.name == "map" and x.option in ("cast", "add", "sub", "mul")
     )
-    require_supported(x.dtype == "int64", "a bound is unknown")
-    operands = list(map(by_step, x.args))
-    return (
-        operands[0]
-        if len(operands) == 1
-        else {"add": np.add, "sub": np.subtract, "mul": np.multiply}[x.option](*operands)
-    )
+    require_supported(is_plain and x.dtype == "int64", "a bound is unknown")
+    first, *others = map(by_step, x.args)
+    return reduce(getattr(operator, x.option), others, first) if others else first
 
 
-def _moving_window(bounds: Sequence[Any], length: int) -> Value:
+def _moving_window(bounds: Sequence[Any], length: Length) -> Value:
     """The indices of `x[t : t + k]`, if it stays within `x` in every step."""
     start, stop, step = bounds
     require_supported(start is not None and stop is not None and step is None, "a bound is unknown")
     first, last = by_step(start), by_step(stop)
     [width, *others] = set(last - first)
     require_supported(
-        not others and width > 0 and min(first) >= 0 and max(last) <= length,
+        not others
+        and width > 0
+        and min(first) >= 0
+        and isinstance(length, int)
+        and max(last) <= length,
         "a slice varies in length",
     )
-    return v.elementwise("add", v.cast(start, "int64"), v.constant(np.arange(width)))
+    return v.elementwise("add", v.cast(start, "int64"), v.arange(width))
 
 
 def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
@@ -74,15 +86,23 @@ def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
             found.append(index)
             continue
         require_supported(index.data is not None and index.ndim, "it is indexed by a mask")
-        require_supported(index.shape == x.shape[len(found) : len(found) + index.ndim])
+        same_shape(index.shape, x.shape[len(found) : len(found) + index.ndim])
         found += map(v.constant, np.nonzero(index.data))
-    require_supported(len(found) <= x.ndim)
+    require_at_most(len(found), x.ndim)
     return found
+
+
+def _single(index: Value, length: Length) -> Span | None:
+    """None if it is out of range."""
+    n = static_int(index)
+    place = n + length if n < 0 else n
+    return Span(place, 1, 1) if place is UNKNOWN or 0 <= place < length else None
 
 
 def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
     entries = _entries(node, x, value_of)
-    slices, arrays, numbers, windows = [slice(None)] * x.ndim, {}, [], 0
+    slices: list[Any] = [slice(None)] * x.ndim
+    arrays, numbers, windows = {}, [], 0
     # Stock checks a basic index on every backend, even one that cannot change a result.
     check = "checked_always" if isinstance(node.op, Subtensor | IncSubtensor) else "checked"
     for axis, entry in enumerate(entries):
@@ -91,25 +111,25 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
                 value_of(b) if isinstance(b, Variable) else b
                 for b in (entry.start, entry.stop, entry.step)
             ]
-            if any(isinstance(b, Value) and b.data is None for b in bounds):
+            try:
+                slices[axis] = slice(*map(static_int, bounds))
+            except Unsupported:
                 arrays[axis], windows = _moving_window(bounds, x.shape[axis]), windows + 1
-            else:
-                slices[axis] = slice(*map(v.static_int, bounds))
-        elif (index := v.normalize_indices(entry, x.shape[axis], check)).data is None or index.ndim:
-            arrays[axis] = index
-        else:
-            slices[axis] = slice(int(index.data), int(index.data) + 1)
+        elif not entry.ndim and is_from_shapes(entry) and (span := _single(entry, x.shape[axis])):
+            slices[axis] = span
             numbers.append(axis)
+        else:
+            arrays[axis] = v.normalize_indices(entry, x.shape[axis], check)
     require_supported(not windows or len(arrays) == 1, "a bound is unknown")
     others = [axis for axis in range(x.ndim) if axis not in arrays]
-    lengths = v.take(x, *slices).shape
+    spans = v.spans_of(x.shape, slices)
     kept = [axis for axis in others if axis not in numbers]
     # NumPy puts the axes of the indices first, unless those stand side by side.
     indexed = sorted([*arrays, *(() if windows else numbers)])
     are_adjacent = bool(arrays) and indexed[-1] - indexed[0] < len(indexed)
     place = sum(axis < indexed[0] for axis in kept) if are_adjacent else 0
     return _Subscript(
-        slices, [*arrays, *others], list(arrays.values()), [lengths[n] for n in kept], place
+        spans, [*arrays, *others], list(arrays.values()), [spans[n].length for n in kept], place
     )
 
 
@@ -137,14 +157,10 @@ def write(node: Apply, value_of: Lookup) -> list[Value]:
     )
     op = None if node.op.set_instead_of_inc else "or" if x.dtype == "bool" else "add"
     target = _read(x, found := _subscript(node, x, value_of)).shape
-    require_supported(
-        all(
-            n == length or declared
-            for n, length, declared in zip(
-                y.shape[::-1], target[::-1], node.inputs[1].type.broadcastable[::-1], strict=False
-            )
-        )
-    )
+    declared = node.inputs[1].type.broadcastable
+    for n, length, is_single in zip(y.shape[::-1], target[::-1], declared[::-1], strict=False):
+        if not is_single:
+            same(n, length)
     y = v.broadcast(v.cast(y, x.dtype), target)
     part = v.transpose(v.take(x, *found.slices), found.order)
     if not found.indices:

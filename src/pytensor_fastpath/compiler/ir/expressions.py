@@ -22,6 +22,7 @@ class Op(StrEnum):
     CONSTANT = auto()
     VARIABLE = auto()
     LOAD = auto()  # the payload is a buffer, and how many neighbouring entries are read
+    ADDRESS = auto()  # of an entry of a buffer, as a number
     ADD = auto()
     SUB = auto()
     MUL = auto()
@@ -66,11 +67,11 @@ COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NEQ)
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory. Its size is None if only the running kernel knows it."""
+    """Flat memory. Its size is a number, an expression, or None if nothing depends on it."""
 
     name: str
     dtype: str
-    size: int | None = None
+    size: Any = None
     number: int = field(default_factory=count().__next__)  # so that a schedule repeats itself
 
 
@@ -82,7 +83,7 @@ class Name:
 class Axis(NamedTuple):
     """A loop index. Axes of one length share it, so that their loops share expressions."""
 
-    length: int
+    length: Any  # a number or an expression
     number: int = 0  # tells the equally long axes of one nest apart
 
 
@@ -112,8 +113,13 @@ class Expr:
         if (x := cls._known.get(key)) is None:
             x = cls._known[key] = super().__new__(cls)
             x.op, x.args, x.dtype, x.lanes, x.payload = op, args, dtype, lanes, payload
-            own = [payload[0]] if op is Op.LOAD else [payload] * (op is Op.VARIABLE)
-            x.sources = frozenset(own).union(*(arg.sources for arg in args))
+            if op is Op.VARIABLE or op is Op.LOAD or op is Op.ADDRESS:
+                x.sources = frozenset([payload if op is Op.VARIABLE else payload[0]])
+            else:
+                x.sources = frozenset()
+            for arg in args:  # long formulas share their sets where they can
+                if not arg.sources <= x.sources:
+                    x.sources = arg.sources if x.sources <= arg.sources else x.sources | arg.sources
             if op is Op.REDUCE:
                 x.sources -= payload.axis.sources
         return x
@@ -175,12 +181,16 @@ def variable(name: str, dtype: str = INDEX, lanes: int = 1) -> Expr:
     return Expr(Op.VARIABLE, (), dtype, lanes, Name(name))
 
 
-def axis(length: int, number: int = 0) -> Expr:
+def axis(length: Operand, number: int = 0) -> Expr:
     return Expr(Op.VARIABLE, (), INDEX, 1, Axis(length, number))
 
 
 def load(buffer: Buffer, offset: Operand = 0, lanes: int = 1) -> Expr:
     return Expr(Op.LOAD, (as_expr(offset),), buffer.dtype, lanes, (buffer, lanes))
+
+
+def address(buffer: Buffer, offset: Operand = 0) -> Expr:
+    return Expr(Op.ADDRESS, (as_expr(offset),), INDEX, 1, (buffer, 1))
 
 
 def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
@@ -241,6 +251,8 @@ def _logical_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
 
 def _whole_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
     """Constants move outwards, so that an index has one spelling."""
+    if op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT) and b.value == 0:
+        return a
     if op in (Op.DIV, Op.REMAINDER) and b.value is not None and b.value > 0:
         if a.value is not None and a.value >= 0:
             return constant(divmod(a.value, b.value)[op is Op.REMAINDER], a.dtype)
@@ -292,6 +304,8 @@ def cast(x: Expr, dtype: str) -> Expr:
         return x.args[0] if is_flag else differs(x, 0)
     if x.op is Op.CONSTANT:
         return constant(x.value, dtype)
+    if x.op is Op.CAST and {x.dtype, dtype} == {INDEX, "uint64"} and x.args[0].dtype == dtype:
+        return x.args[0]
     if x.op is Op.CAST and x.dtype == INDEX and x.args[0].dtype == "int32":
         return cast(x.args[0], dtype)  # AVX2 converts int32 to floats, but not int64
     return Expr(Op.CAST, (x,), dtype, x.lanes, dtype)

@@ -6,6 +6,8 @@ from typing import Any
 
 from pytensor_fastpath.compiler.ir import statements as st
 from pytensor_fastpath.compiler.ir.expressions import Axis, Buffer, Expr, Op
+from pytensor_fastpath.compiler.ir.kernels import Kernel
+from pytensor_fastpath.compiler.ir.lengths import Symbol
 from pytensor_fastpath.compiler.ir.traversal import walk
 
 _INFIX = {
@@ -16,7 +18,7 @@ _INFIX = {
 _LONGEST = 60  # characters of an expression that has no name
 
 
-def show(kernel: st.Kernel) -> str:
+def show(kernel: Kernel) -> str:
     printer = _Printer(kernel)
     arguments, results = (
         ", ".join(
@@ -24,11 +26,13 @@ def show(kernel: st.Kernel) -> str:
         )
         for arrays in (kernel.arguments, kernel.results)
     )
-    return "\n".join([f"kernel({arguments}) -> ({results})", *printer.block(kernel.body)])
+    return "\n".join(
+        [f"kernel({arguments}) -> ({results})", *printer.block([*kernel.prologue, *kernel.body])]
+    )
 
 
 class _Printer:
-    def __init__(self, kernel: st.Kernel) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         roots = [x for statement in st.nested(kernel.body) for x in st.expressions_of(statement)]
         self.uses = Counter([*roots, *(arg for x in walk(roots) for arg in x.args)])
         self.names: dict[Any, str] = {}
@@ -39,13 +43,8 @@ class _Printer:
     def name(self, key: Any, stem: str | None = None) -> str:
         if key not in self.names:
             if stem is None:
-                stem = (
-                    "i"
-                    if isinstance(key, Axis)
-                    else key.name
-                    if isinstance(key, Buffer)
-                    else key.text
-                )
+                stems = {Axis: "i", Symbol: "n"}
+                stem = stems.get(type(key)) or (key.name if isinstance(key, Buffer) else key.text)
             self.names[key] = f"{stem}_{self.taken[stem]}" if self.taken[stem] else stem
             self.taken[stem] += 1
         return self.names[key]
@@ -72,6 +71,8 @@ class _Printer:
             return repr(x.value) if x.op is Op.CONSTANT else self.name(x.payload)
         if x.op is Op.LOAD:
             return self.entry(x.payload[0], x.args[0], x.lanes)
+        if x.op is Op.ADDRESS:
+            return f"&{self.entry(x.payload[0], x.args[0], 1)}"
         if x.op in _INFIX:
             texts = map(self.text, x.args)
             return f" {_INFIX[x.op]} ".join(
@@ -114,8 +115,20 @@ class _Printer:
                 return f"{self.name(buffer)} = {how}({self.text(size)}, {buffer.dtype})"
             case st.Free(buffer):
                 return f"del {self.name(buffer)}"
-            case st.Fail(st.Declining() as reason):
-                return f"decline({reason.name})"
-            case st.Fail(st.Error() as error):
+            case st.Point(buffer, place):
+                return f"{self.name(buffer)} = memory_at({self.text(place)})"
+            case st.Call(routine, arguments, result):
+                name = routine if isinstance(routine, str) else self.text(routine)
+                left = "" if result is None else f"{self.text(result)} = "
+                return f"{left}{name}({self.list(arguments)})"
+            case st.Block():
+                return f"{self.name(statement, 'block')}:"
+            case st.Leave(block):
+                return f"leave {self.name(block)}"
+            case st.Exit(st.Error() as error):
                 return f"raise {error.kind.__name__}({error.message!r})"
+            case st.Exit(st.Status() as status):
+                return f"return {status.name}"
+            case st.Exit(Expr() as value):
+                return f"return {self.text(value)}"
         return "release_gil()" if isinstance(statement, st.ReleaseGil) else "check_signals()"

@@ -1,148 +1,200 @@
-"""A region as plain data, which compares, hashes and pickles without recursion."""
+"""Takes the particulars out of a translation, so that its machine code serves other data too.
+
+Long lengths, offsets, most scalars and the addresses of constant arrays move to the kernel's block.
+"""
 
 from collections.abc import Callable, Sequence
-from hashlib import sha256
-from typing import Any, NamedTuple
+from itertools import pairwise
+from math import inf, isfinite
+from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 
-from pytensor_fastpath.compiler.ir.tensors import Value, inverse
-from pytensor_fastpath.compiler.schedule.formula import COPIES, Shape, unrolled_axes
+from pytensor_fastpath import blocks
+from pytensor_fastpath.compiler.ir.expressions import Expr, Op, load
+from pytensor_fastpath.compiler.ir.guards import Guards, Traced, hint
+from pytensor_fastpath.compiler.ir.kernels import BLOCK
+from pytensor_fastpath.compiler.ir.lengths import (
+    COPIES,
+    LONG,
+    Length,
+    Symbol,
+    symbol,
+    unrolled_axes,
+)
+from pytensor_fastpath.compiler.ir.tensors import Value, inverse, postorder
+from pytensor_fastpath.compiler.ir.traversal import rebuilt, serialised, walk
 
+# One kernel serves each range of lengths. In the second, arrays fit the stack and maths functions
+# are not worth inlining. Only the last needs code for threads.
+_RANGES = list(pairwise((2, LONG, 2**9, 2**14, inf)))
+_TYPICAL = (8, 2**7, 2**11, 2**15)
 
-class Instruction(NamedTuple):
-    """A `Value` whose operands are the numbers of earlier instructions."""
-
-    name: str
-    args: tuple[int, ...]
-    shape: Shape
-    dtype: str
-    option: Any = None
-
-
-Program = tuple[Instruction, ...]
-
-
-class Leniency(NamedTuple):
-    """A program with this raises for a "checked" index only if that can change a result.
-
-    A flag says that an array may depend on a bad index. Flags follow the inputs and the results.
-    """
-
-    suspects: tuple[int, ...] = ()  # for each flag that comes in, the input that it speaks of
-    deferred: tuple[int, ...] = ()  # the results that get a flag, for a later kernel to judge
-    is_expected: bool = False  # every call has a bad index
+# Contiguous copies of constants by their fingerprints, which the kernels of a graph share.
+Held = dict[Any, np.ndarray[Any, Any]]
 
 
-class ConstantPool:
-    """The constants of a graph's kernels. A matrix and its transpose are held once."""
-
-    def __init__(self) -> None:
-        self._held: dict[Any, Variable] = {}
-
-    def hold(self, data: Any) -> tuple[Variable, list[int]]:
-        """A contiguous constant, and which of the data's axes each of its own is."""
-        # Vectors run along the longest axis of a thin matrix, and else along the memory.
-        first = unrolled_axes(data.shape, COPIES)
-        order = sorted(range(data.ndim), key=lambda n: (n not in first, -abs(data.strides[n])))
-        if data.ndim == 2 and not first and self._key(data.transpose(order[::-1])) in self._held:
-            order.reverse()
-        key = self._key(arranged := np.ascontiguousarray(data.transpose(order)))
-        if key not in self._held:
-            self._held[key] = pt.TensorConstant(
-                pt.TensorType(data.dtype.name, arranged.shape), arranged
-            )
-        return self._held[key], order
-
-    @staticmethod
-    def _key(data: Any) -> Any:
-        return data.shape, data.dtype, sha256(np.ascontiguousarray(data)).digest()
-
-
-def _steps(data: Any) -> tuple[int, ...] | None:
-    """By how much whole numbers grow along each axis, if always by the same."""
-    if data.dtype != "int64" or abs(data).max() >= 2**31:
-        return None
-    first = data.flat[0]
-    steps = [
-        int(data.take(1, n).flat[0] - first) if length > 1 else 0
-        for n, length in enumerate(data.shape)
-    ]
-    grids = np.indices(data.shape, sparse=True)
-    return (
-        tuple(steps)
-        if (data == first + sum(g * s for g, s in zip(grids, steps, strict=True))).all()
-        else None
-    )
-
-
-class Encoder:
-    """Numbers a region's values. `definition` says what a variable stands for, if anything."""
+class Program:
+    """`values` are numbered operands first, and their lengths are ints or symbols."""
 
     def __init__(
-        self, definition: Callable[[Variable], Value | None], constants: ConstantPool
+        self, roots: Sequence[Value], guards: Guards, held: Held, address_of: Callable[[Value], int]
     ) -> None:
-        self.definition, self.constants = definition, constants
-        self.inputs: list[Variable] = []
-        self._instructions: dict[Any, tuple[int, Instruction]] = {}
-        self._numbers: dict[Value, int] = {}
+        """`address_of` gives the program that a "call" runs."""
+        self.block: list[int] = []
+        self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
+        self._held, self._address_of = held, address_of
+        self._slots: dict[Any, int] = {}
+        self._integers: dict[Any, Expr] = {}
+        self._values: dict[Any, Value] = {}
+        order = postorder(roots)
+        self._lengths = self._symbols([n for x in order for n in x.shape])
+        new: dict[Value, Value] = {}
+        for x in order:
+            new[x] = self._general(x, [new[arg] for arg in x.args])
+        self.results = [new[x] for x in roots]
+        self.values = list(self._values.values())
+        self.guards = self._opened(list(guards.conditions))
+        self.bindings = dict(
+            zip(self.bindings, self._opened([*self.bindings.values()]), strict=True)
+        )
+
+    def _opened(self, roots: Sequence[Expr]) -> list[Expr]:
+        """With their large numbers in the block, as those may be lengths."""
+        new: dict[Expr, Expr] = {}
+        for x in walk(roots, lambda x: x.op is Op.LOAD):
+            if x.op is Op.CONSTANT and abs(x.value) >= LONG:
+                new[x] = load(BLOCK, self._slot("guard", x.value))
+            else:
+                new[x] = x if x.op is Op.LOAD else rebuilt(x, [new[arg] for arg in x.args])
+        return [new[x] for x in roots]
 
     @property
-    def program(self) -> Program:
-        return tuple(instruction for _, instruction in self._instructions.values())
+    def key(self) -> str:
+        numbers = {x: n for n, x in enumerate(self.values)}
 
-    def numbers(self, roots: Sequence[Value]) -> tuple[int, ...]:
-        stack = list(reversed(roots))
-        while stack:
-            x = stack[-1]
-            meant = self.definition(x.option) if x.name == "variable" else None
-            if missing := [
-                arg for arg in ((meant,) if meant else x.args) if arg not in self._numbers
-            ]:
-                stack += reversed(missing)
-            elif stack.pop() not in self._numbers:
-                self._numbers[x] = self._numbers[meant] if meant else self._encode(x)
-        return tuple(map(self._numbers.__getitem__, roots))
+        def named(lengths: Sequence[Length]) -> list[Any]:
+            return [(n.payload.number,) if isinstance(n, Expr) else n for n in lengths]
+
+        steps = [
+            (
+                x.name,
+                [numbers[a] for a in x.args],
+                named(x.shape),
+                x.dtype,
+                x.option,
+                named(x.integers),
+            )
+            for x in self.values
+        ]
+        bindings = serialised([*self.bindings, *self.bindings.values(), *self.guards])
+        return repr((steps, [numbers[x] for x in self.results], len(self.bindings), bindings))
+
+    def _slot(self, kind: str, word: int) -> int:
+        if (kind, word) not in self._slots:
+            self._slots[kind, word] = len(self.block)
+            self.block.append(word)
+        return self._slots[kind, word]
+
+    def _bound(self, kind: str, n: Length, *described: Any) -> Expr:
+        meaning = n.expr if isinstance(n, Traced) else load(BLOCK, self._slot(kind, n))
+        self.bindings[new := symbol(Symbol(len(self.bindings), *described))] = meaning
+        return new
+
+    def _symbols(self, lengths: Sequence[Length]) -> dict[Length, Length]:
+        """Lengths that are equal in this call share a symbol, as looking them up guards them."""
+        distinct = dict.fromkeys(sorted(lengths, key=lambda n: isinstance(n, Traced)))
+        found: dict[Length, Length] = {n: n for n in distinct if isinstance(n, int) and n < LONG}
+        ranks = sorted(hint(n) for n in distinct if n not in found)
+        for n in (n for n in distinct if n not in found):
+            which = next(k for k, (_, end) in enumerate(_RANGES) if end == inf or n < end)
+            least, end = _RANGES[which]
+            assert n >= least  # which guards it too
+            typical = _TYPICAL[which] + ranks.index(hint(n))
+            found[n] = self._bound("length", n, least, end - 1, typical)
+        return found
+
+    def _integer(self, n: Length) -> Length:
+        if not isinstance(n, Traced) and abs(n) < LONG:
+            return n
+        if (key := n.expr if isinstance(n, Traced) else n) not in self._integers:
+            self._integers[key] = self._bound("integer", n)
+        return self._integers[key]
 
     def _add(
         self,
         name: str,
-        args: Sequence[int],
-        shape: Shape,
+        args: Sequence[Value],
+        shape: Sequence[Length],
         dtype: str,
         option: Any = None,
-        identity: Any = None,
-    ) -> int:
-        instruction = Instruction(name, tuple(args), shape, dtype, option)
-        return self._instructions.setdefault(
-            (instruction, identity), (len(self._instructions), instruction)
-        )[0]
-
-    def _input(self, x: Variable, shape: Shape) -> int:
-        self.inputs += [x] * (x not in self.inputs)
-        return self._add("input", (), shape, x.type.dtype, self.inputs.index(x))
-
-    def _encode(self, x: Value) -> int:
-        if x.name == "variable":
-            return self._input(x.option, x.shape)
-        if x.data is not None:
-            return self._constant(x.data)
-        identity = x if x.name in ("loop", "carry") else None  # equal ones go their own ways
-        return self._add(
-            x.name, [self._numbers[arg] for arg in x.args], x.shape, x.dtype, x.option, identity
+        integers: Sequence[Length] = (),
+    ) -> Value:
+        shape, integers = (*map(self._lengths.get, shape),), (*map(self._integer, integers),)
+        value = Value(name, args, shape, dtype, option, integers)
+        # Two of these that look alike are still two, with memory of their own.
+        key = (
+            value
+            if name in ("loop", "carry", "place")
+            else (name, *args, shape, dtype, option, integers)
         )
+        return self._values.setdefault(key, value)
 
-    def _constant(self, data: Any) -> int:
+    def _general(self, x: Value, args: Sequence[Value]) -> Value:
+        if x.name == "constant":
+            return self._constant(x.data)
+        if x.name == "stored":
+            return self._in_memory(x.option, x.dtype, [])
+        option = self._slot("address", self._address_of(x)) if x.name == "call" else x.option
+        return self._add(x.name, args, x.shape, x.dtype, option, x.integers)
+
+    def _constant(self, data: Any) -> Value:
         dtype, bits = data.dtype.name, data.view(f"u{data.itemsize}")
-        if (bits == bits.flat[0]).all():  # as text, NaN equals itself, and -0.0 differs from 0.0
-            return self._add("constant", (), data.shape, dtype, repr(data.flat[0].item()))
+        if not data.size or bits.min() == bits.max():
+            return self._scalar(data.flat[0] if data.size else data.dtype.type(0), data.shape)
+        if dtype != "int64" or data.min() < -(2**31) or data.max() >= 2**31:
+            return self._in_memory(data, dtype, unrolled_axes(data.shape, COPIES))
         if steps := _steps(data):
-            return self._add("ramp", (), data.shape, dtype, (int(data.flat[0]), steps))
-        is_narrow = dtype == "int64" and data.min() >= -(2**31) and data.max() < 2**31
-        held, order = self.constants.hold(data.astype("int32") if is_narrow else data)
-        number = self._input(held, held.type.shape)
-        if order != sorted(order):
-            number = self._add("transpose", [number], data.shape, held.dtype, tuple(inverse(order)))
-        return self._add("widen", [number], data.shape, dtype) if is_narrow else number
+            return self._add("ramp", (), data.shape, dtype, None, (int(data.flat[0]), *steps))
+        narrow = self._in_memory(data, "int32", unrolled_axes(data.shape, COPIES))
+        return self._add("widen", [narrow], data.shape, dtype)
+
+    def _scalar(self, scalar: Any, shape: Sequence[int]) -> Value:
+        """Only the numbers that simplify a formula go into the code."""
+        number, dtype = scalar.item(), scalar.dtype.name
+        if isinstance(number, float) and isfinite(number) and abs(number) not in (0, 1):
+            word = int(np.float64(number).view("int64"))
+        elif isinstance(number, int) and abs(number) >= LONG:
+            word = int(scalar.astype("int64"))
+        else:  # as text, NaN equals itself, and -0.0 differs from 0.0
+            return self._add("literal", (), shape, dtype, repr(number))
+        return self._add("scalar", (), shape, dtype, self._slot("scalar", word))
+
+    def _in_memory(self, data: Any, dtype: str, outermost: Sequence[int]) -> Value:
+        """Vectors run along the longest axis of a thin matrix, and else along the memory."""
+        order = sorted(range(data.ndim), key=lambda n: (n not in outermost, -abs(data.strides[n])))
+        key = blocks.fingerprint(data.transpose(order), dtype)
+        flipped = data.transpose(order[::-1])  # a matrix and its transpose are held once
+        may_be_held = key not in self._held and any(k[0] == flipped.shape for k in self._held)
+        if data.ndim == 2 and not outermost and may_be_held:
+            other = blocks.fingerprint(flipped, dtype)
+            order, key = (order[::-1], other) if other in self._held else (order, key)
+        if key not in self._held:
+            self._held[key] = np.ascontiguousarray(data.transpose(order), dtype)
+        array = self._held[key]
+        held = self._add("held", (), array.shape, dtype, self._slot("address", array.ctypes.data))
+        if order == sorted(order):
+            return held
+        return self._add("transpose", [held], data.shape, dtype, tuple(inverse(order)))
+
+
+def _steps(data: Any) -> tuple[int, ...] | None:
+    """By how much whole numbers grow along each axis, if always by the same."""
+    steps = []
+    for axis in range(data.ndim):
+        lines = np.moveaxis(data, axis, 0)
+        steps.append(step := int(lines[1].flat[0] - lines[0].flat[0]) if len(lines) > 1 else 0)
+        parts = blocks.row_blocks(len(lines) - 1, lines[0].size)
+        if not all((lines[1:][rows] - lines[rows] == step).all() for rows in parts):
+            return None
+    return tuple(steps)

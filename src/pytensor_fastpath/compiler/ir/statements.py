@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from pytensor_fastpath.compiler.ir.expressions import (
+    INDEX,
     Buffer,
     Expr,
     Op,
@@ -14,6 +15,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     apply,
     as_expr,
     cast,
+    equal,
     load,
     variable,
 )
@@ -25,21 +27,15 @@ class Error(NamedTuple):
 
 
 OUT_OF_BOUNDS = Error(IndexError, "index out of bounds")
+NO_MEMORY = Error(MemoryError, "a kernel could not allocate its memory")
 
 
-class Declining(IntEnum):
-    """Why a kernel hands a call to another version of itself. The value is its status."""
+class Status(IntEnum):
+    """How a kernel may end, other than with its results or with one of its errors."""
 
-    LAYOUT = -2
-    BAD_INDEX = -3
-
-
-class Version(NamedTuple):
-    """How a kernel differs from its first version. It copies what it has no strides for."""
-
-    strides: tuple[tuple[int, int, int], ...] = ()  # an argument, an axis, and the stride
-    may_reorder_results: bool = False
-    tracks_bad_indices: bool = False
+    RAISED = -1  # Python's exception is set, as after Ctrl-C
+    DECLINED = -2  # the call needs another version
+    BAD_INDEX = -3  # it needs the version that finds out whether the index changes a result
 
 
 @dataclass(frozen=True)
@@ -110,8 +106,44 @@ class Free:
 
 
 @dataclass(frozen=True)
-class Fail:
-    error: Error | Declining
+class Point:
+    """From here on, the buffer starts at this address.
+
+    For checks of bounds, it lies within another buffer, or between two addresses.
+    """
+
+    buffer: Buffer
+    address: Expr
+    within: Buffer | tuple[Expr, Expr] | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of a C function, by its name or its address. It may read any buffer."""
+
+    routine: str | Expr
+    arguments: tuple[Expr, ...]
+    result: Expr | None  # a variable
+    writes: Sequence[Buffer] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Goes on after a block that this stands in, as `break`, `continue` and `return` do."""
+
+    block: Block
+
+
+@dataclass(frozen=True)
+class Exit:
+    """Ends the routine, with this as its result."""
+
+    status: Error | Status | Expr
 
 
 @dataclass(frozen=True)
@@ -124,45 +156,17 @@ class CheckSignals:
     """Ends the kernel after Ctrl-C."""
 
 
-Statement = (
-    (Let | Assign | Store | For | Parallel | If | While | Allocate | Free | Fail)
-    | ReleaseGil
-    | CheckSignals
+Statement = (Let | Assign | Store | For | Parallel | If | While | Block | Leave | Exit) | (
+    Allocate | Free | Point | Call | ReleaseGil | CheckSignals
 )
 
 
-class Argument(NamedTuple):
-    """An array that the caller hands in. Its lengths and strides are variables of the kernel.
+class Routine(NamedTuple):
+    """A C function of 64-bit words. It returns 0, unless it ends by an `Exit`."""
 
-    A stride may also be a constant. The kernel then declines a call with any other.
-    """
-
-    buffer: Buffer
-    lengths: tuple[Expr, ...]
-    strides: tuple[Expr, ...] | None  # in entries. With None, the kernel sees a C-contiguous array.
-
-
-def argument(name: str, dtype: str, ndim: int, is_strided: bool = False) -> Argument:
-    lengths, strides = (
-        tuple(variable(f"{name}.{what}{n}") for n in range(ndim)) for what in ("length", "stride")
-    )
-    return Argument(Buffer(name, dtype), lengths, strides if is_strided else None)
-
-
-class Result(NamedTuple):
-    """A contiguous array that the caller allocates. A length is a constant or an argument's."""
-
-    buffer: Buffer
-    lengths: tuple[Expr, ...]
-    is_fortran: bool = False
-
-
-@dataclass(frozen=True)
-class Kernel:
-    arguments: Sequence[Argument]
-    results: Sequence[Result]
+    parameters: Sequence[Expr]
     body: Sequence[Statement]
-    work: int = 0  # in vector instructions, if known
+    is_handwritten: bool = False  # no schedule has optimised it, and its buffers may overlap
 
 
 def nested(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -173,7 +177,8 @@ def nested(body: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def expressions_of(statement: Statement) -> list[Expr]:
-    return [x for x in vars(statement).values() if isinstance(x, Expr)]
+    fields = (*vars(statement).values(), *getattr(statement, "arguments", ()))
+    return [x for x in fields if isinstance(x, Expr)]
 
 
 def written_by(statement: Statement) -> Sequence[Any]:
@@ -181,8 +186,10 @@ def written_by(statement: Statement) -> Sequence[Any]:
     match statement:
         case Assign(target) | For(target) | Parallel(target):
             return [target.payload]
-        case Store(buffer) | Allocate(buffer):
+        case Store(buffer) | Allocate(buffer) | Point(buffer):
             return [buffer]
+        case Call(_, _, result, writes):
+            return writes if result is None else [result.payload, *writes]
     return ()
 
 
@@ -214,44 +221,73 @@ class Builder:
         self.add(Store(buffer, as_expr(offset), value))
 
     def allocate(self, name: str, dtype: str, size: Operand, is_zeroed: bool = False) -> Buffer:
-        size = as_expr(size)
-        self.add(Allocate(buffer := Buffer(name, dtype, size.value), size, is_zeroed))
+        self.add(Allocate(buffer := Buffer(name, dtype, size), as_expr(size), is_zeroed))
         return buffer
 
-    def require(self, condition: Expr, error: Error | Declining) -> None:
+    def words(self, values: Sequence[Operand], dtype: str = INDEX) -> Buffer:
+        """The values side by side in memory, as for a call."""
+        buffer = self.allocate("words", dtype, len(values))
+        for n, value in enumerate(values):
+            self.store(buffer, n, value)
+        return buffer
+
+    def call(
+        self,
+        routine: str | Expr,
+        *arguments: Operand,
+        returns: str | None = INDEX,
+        writes: Sequence[Buffer] = (),
+    ) -> Any:
+        result = variable("returned", returns) if returns else None
+        self.add(Call(routine, tuple(map(as_expr, arguments)), result, writes))
+        return result
+
+    def require(self, condition: Expr, status: Error | Status | Expr) -> None:
         with self.when(~condition):
-            self.add(Fail(error))
+            self.add(Exit(status))
+
+    def pass_on(self, status: Expr) -> None:
+        """Ends the routine if one that it has called has failed."""
+        self.require(equal(status, 0), status)
 
     @contextmanager
-    def _into(self, body: list[Statement]) -> Iterator[list[Statement]]:
+    def into(self, body: list[Statement]) -> Iterator[list[Statement]]:
         outer, self.body = self.body, body
         yield body
         self.body = outer
+
+    @contextmanager
+    def block(self) -> Iterator[Block]:
+        block = Block()
+        with self.into(block.body):
+            yield block
+        is_left = any(isinstance(s, Leave) and s.block is block for s in nested(block.body))
+        self.add(*([block] if is_left else block.body))
 
     @contextmanager
     def loop(
         self, index: Expr | str, start: Operand, stop: Operand, step: Operand = 1
     ) -> Iterator[Expr]:
         counter = variable(index) if isinstance(index, str) else index
-        with self._into([]) as body:
+        with self.into([]) as body:
             yield counter
         self.add(For(counter, as_expr(start), as_expr(stop), as_expr(step), body))
 
     @contextmanager
     def parallel(self, name: str, stop: Operand) -> Iterator[Expr]:
-        with self._into([]) as body:
+        with self.into([]) as body:
             yield (index := variable(name))
         self.add(Parallel(index, as_expr(stop), body))
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._into([]) as body:
+        with self.into([]) as body:
             yield
         self.add(While(condition, body))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._into([]) as body:
+        with self.into([]) as body:
             yield
         if condition.value is None:
             self.add(If(condition, body))
@@ -263,5 +299,5 @@ class Builder:
         """Follows a `when` whose condition is no constant."""
         last = self.body[-1]
         assert isinstance(last, If)
-        with self._into(last.otherwise):
+        with self.into(last.otherwise):
             yield

@@ -1,16 +1,27 @@
-"""Array operations with known shapes: the few to which stock's many Ops are translated.
+"""The tensor IR: the few array operations to which PyTensor's many Ops are translated.
 
-`lowering` gives each its meaning. Pickles hold their names and options, so those must stay.
+A length is an int or `Traced`. `schedule/lowering.py` gives each operation its meaning.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import reduce as fold
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_fastpath.compiler.schedule.formula import Shape
+from pytensor_fastpath.compiler.ir.expressions import Op, identity
+from pytensor_fastpath.compiler.ir.guards import (
+    UNKNOWN,
+    ShapeMismatch,
+    Traced,
+    as_length,
+    require_at_most,
+    require_supported,
+    same,
+    same_shape,
+)
+from pytensor_fastpath.compiler.ir.lengths import Length, Shape
 
 DTYPES = frozenset(
     (
@@ -22,35 +33,37 @@ DTYPES = frozenset(
 )
 
 
-class Unsupported(Exception):
-    """The node stays stock's. So does one that would raise, in stock's own words."""
-
-
-def require_supported(condition: object, reason: str = "its shapes do not fit") -> None:
-    if not condition:
-        raise Unsupported(reason)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    name: str
-    args: tuple["Value", ...]
-    shape: Shape
-    dtype: str
-    option: Any = None
+    """`integers` are the operation's own, such as the starts of a slice."""
+
+    __slots__ = ("args", "dtype", "entries", "integers", "name", "option", "shape")
+
+    def __init__(
+        self,
+        name: str,
+        args: Sequence["Value"],
+        shape: Sequence[Length],
+        dtype: str,
+        option: Any = None,
+        integers: Sequence[Length] = (),
+    ) -> None:
+        self.name, self.args, self.dtype, self.option = name, tuple(args), dtype, option
+        self.shape: Shape = tuple(map(as_length, shape))
+        self.integers = tuple(integers)
+        self.entries: Callable[[], Any] | None = None  # see `integers.py`
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Length:
         return prod(self.shape)
 
     @property
     def data(self) -> Any:
         """Its entries, if it is a constant."""
-        return self.option if self.name == "known" else None
+        return self.option if self.name == "constant" else None
 
 
 def postorder(roots: Sequence[Value]) -> list[Value]:
@@ -67,39 +80,54 @@ def postorder(roots: Sequence[Value]) -> list[Value]:
 
 
 def constant(data: Any, dtype: str | None = None) -> Value:
+    """Of an array, a number or a length."""
+    if isinstance(data, Traced):
+        return cast(Value("integer", (), (), "int64", integers=[data]), dtype or "int64")
     array = np.asarray(data, dtype)
-    return Value("known", (), array.shape, array.dtype.name, array)
+    return Value("constant", (), array.shape, array.dtype.name, array)
 
 
-def static_int(x: Value | int | None) -> Any:
-    if not isinstance(x, Value):
-        return x
-    require_supported(
-        x.data is not None and x.size == 1 and x.dtype[0] in "iu", "a size or a bound is unknown"
-    )
-    return x.data.item()
+def literal(x: Value) -> Value:
+    """A constant of one entry goes into the code, where others are left for a later call to give."""
+    is_single = x.data is not None and x.size == 1
+    return Value("literal", (), x.shape, x.dtype, repr(x.data.item())) if is_single else x
 
 
-def _common_shape(shapes: Sequence[Shape]) -> Shape:
-    columns = [set(lengths) - {1} for lengths in zip(*shapes, strict=True)]
-    require_supported(all(len(lengths) <= 1 for lengths in columns))
-    return tuple(next(iter(lengths), 1) for lengths in columns)
+def _filled(number: Any, shape: Shape, dtype: str, *operands: Value) -> Value:
+    """The operands are there for the checks in them."""
+    scalar = constant(np.full((1,) * len(shape), number, dtype))
+    return Value("broadcast", (scalar, *operands), shape, dtype)
+
+
+def _unless_empty(x: Value) -> Value:
+    return _filled(0, x.shape, x.dtype, *x.args) if is_empty(x) else x
+
+
+def is_empty(x: Value) -> bool:
+    return any(type(n) is int and n == 0 for n in x.shape)
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    columns = ([n for n in lengths if n != 1] for lengths in zip(*shapes, strict=True))
+    return tuple(fold(same, lengths) if lengths else 1 for lengths in columns)
 
 
 def with_axes(x: Value, ndim: int) -> Value:
-    require_supported(x.ndim <= ndim)
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+    require_at_most(x.ndim, ndim)
+    return x if x.ndim == ndim else reshape(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
 def align_ranks(values: Sequence[Value]) -> list[Value]:
-    return [with_axes(x, max(x.ndim for x in values)) for x in values]
+    ndim = max(x.ndim for x in values)
+    return [with_axes(x, ndim) for x in values]
 
 
 def elementwise(function: str, *operands: Any, dtype: str | None = None) -> Value:
-    """An operation of the IR or a maths function. A plain number takes the last array's dtype."""
+    """A row of `elementwise.py`. A plain number takes the last array's dtype."""
     own = [x.dtype for x in operands if isinstance(x, Value)][-1]
     args = align_ranks([x if isinstance(x, Value) else constant(x, own) for x in operands])
-    return Value("map", tuple(args), _common_shape([x.shape for x in args]), dtype or own, function)
+    shape = common_shape(*(x.shape for x in args))
+    return _unless_empty(Value("map", args, shape, dtype or own, function))
 
 
 def compare(function: str, a: Any, b: Any) -> Value:
@@ -113,16 +141,22 @@ def cast(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else elementwise("cast", x, dtype=dtype)
 
 
-def reshape(x: Value, shape: Sequence[int]) -> Value:
-    require_supported(prod(shape) == x.size)
-    if x.data is not None and (x.size == 1 or x.data.flags.c_contiguous):
+def arange(count: Length, first: Length = 0, step: Length = 1) -> Value:
+    return _unless_empty(Value("ramp", (), (count,), "int64", integers=(first, step)))
+
+
+def reshape(x: Value, shape: Sequence[Length]) -> Value:
+    if [n for n in shape if n != 1] != [n for n in x.shape if n != 1]:
+        same(prod(shape), x.size)
+    is_known = x.data is not None and not any(isinstance(n, Traced) for n in shape)
+    if is_known and (
+        x.data.flags.c_contiguous or x.data.squeeze().shape == tuple(n for n in shape if n != 1)
+    ):
         return x if x.shape == tuple(shape) else constant(x.data.reshape(shape))
     source = x.args[0] if x.name == "reshape" else x
-    return (
-        source
-        if source.shape == tuple(shape)
-        else Value("reshape", (source,), tuple(shape), x.dtype)
-    )
+    if source.shape == tuple(shape):
+        return source
+    return _unless_empty(Value("reshape", [source], shape, x.dtype))
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -130,84 +164,125 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
         return x
     if x.data is not None:
         return constant(x.data.transpose(order))
-    return Value("transpose", (x,), tuple(x.shape[n] for n in order), x.dtype, tuple(order))
+    return _unless_empty(
+        Value("transpose", [x], [x.shape[n] for n in order], x.dtype, tuple(order))
+    )
 
 
 def inverse(order: Sequence[int]) -> list[int]:
     return [order.index(n) for n in range(len(order))]
 
 
-def broadcast(x: Value, shape: Sequence[int]) -> Value:
+def broadcast(x: Value, shape: Sequence[Length]) -> Value:
     x = with_axes(x, len(shape))
-    require_supported(_common_shape([x.shape, tuple(shape)]) == tuple(shape))
-    return x if x.shape == tuple(shape) else Value("broadcast", (x,), tuple(shape), x.dtype)
+    shape = same_shape(shape, [None if n == 1 else n for n in x.shape])
+    is_grown = any(own == 1 and n != 1 for own, n in zip(x.shape, shape, strict=True))
+    return _unless_empty(Value("broadcast", [x], shape, x.dtype)) if is_grown else x
 
 
-def zeros(shape: Sequence[int], dtype: str) -> Value:
+def zeros(shape: Sequence[Length], dtype: str) -> Value:
     return broadcast(constant(0, dtype), shape)
 
 
-def _ranges(shape: Shape, slices: Sequence[slice]) -> tuple[range, ...]:
-    require_supported(all(s.step != 0 for s in slices))
-    padded = (*slices, *[slice(None)] * (len(shape) - len(slices)))
-    found = (range(n)[s] for n, s in zip(shape, padded, strict=True))
-    return tuple(range(r.start, r.start + len(r)) if len(r) <= 1 else r for r in found)
+class Span(NamedTuple):
+    """The entries of an axis that a slice takes."""
+
+    start: Length
+    step: int
+    length: Length
 
 
-def take(x: Value, *slices: slice) -> Value:
-    ranges = _ranges(x.shape, slices)
-    if ranges == tuple(map(range, x.shape)):
+def _span(n: Length, part: slice) -> Span:
+    step = 1 if part.step is None else part.step
+    require_supported(isinstance(step, int), "a step is unknown")
+    require_at_most(1, abs(step))
+    if part.start is part.stop is None and step == 1:
+        return Span(0, 1, n)
+    if any(x is UNKNOWN for x in (n, part.start, part.stop)):
+        return Span(0, step, UNKNOWN)
+    low, high = (0, n) if step > 0 else (-1, n - 1)
+    start, stop = (
+        default if bound is None else max(bound + n, low) if bound < 0 else min(bound, high)
+        for bound, default in zip(
+            (part.start, part.stop), (low, high)[:: 1 if step > 0 else -1], strict=True
+        )
+    )
+    count = as_length(
+        max((stop - start if step > 0 else start - stop) + abs(step) - 1, 0) // abs(step)
+    )
+    return Span(start, step if count > 1 else 1, count)
+
+
+def spans_of(shape: Shape, parts: Sequence[slice | Span]) -> list[Span]:
+    padded = (*parts, *[slice(None)] * (len(shape) - len(parts)))
+    return [s if isinstance(s, Span) else _span(n, s) for n, s in zip(shape, padded, strict=True)]
+
+
+def take(x: Value, *parts: slice | Span) -> Value:
+    starts, steps, shape = zip(*spans_of(x.shape, parts), strict=True) if x.ndim else ((), (), ())
+    if shape == x.shape and set(steps) <= {1}:
         return x
-    if x.data is not None:
-        return constant(x.data[slices])
-    return Value("slice", (x,), tuple(map(len, ranges)), x.dtype, ranges)
+    if x.data is not None and not any(isinstance(n, Traced) for n in (*starts, *shape)):
+        data = x.data[tuple(map(slice, starts, [None] * x.ndim, steps))]
+        return constant(data[tuple(map(slice, shape))])
+    return _unless_empty(Value("slice", [x], shape, x.dtype, steps, starts))
 
 
-def take_along(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+def take_along(x: Value, axis: int, start: Length, stop: Length, step: int = 1) -> Value:
     return take(x, *[slice(None)] * (axis % x.ndim), slice(start, stop, step))
 
 
-def patch(x: Value, slices: Sequence[slice], values: Value, op: str | None) -> Value:
-    ranges = _ranges(x.shape, slices)
-    values = broadcast(values, tuple(map(len, ranges)))
-    return Value("patch", (x, values), x.shape, x.dtype, (ranges, op)) if values.size else x
+def patch(x: Value, parts: Sequence[slice | Span], values: Value, op: str | None) -> Value:
+    starts, steps, shape = zip(*spans_of(x.shape, parts), strict=True) if x.ndim else ((), (), ())
+    values = broadcast(values, shape)
+    return (
+        x
+        if is_empty(values)
+        else Value("patch", (x, values), x.shape, x.dtype, (steps, op), starts)
+    )
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:
     axis %= parts[0].ndim
-    require_supported(len({(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) == 1)
-    shape = list(parts[0].shape)
-    shape[axis] = sum(x.shape[axis] for x in parts)
-    parts = [x for x in parts if x.size] or parts
-    return (
-        parts[0]
-        if len(parts) == 1
-        else Value("join", tuple(parts), tuple(shape), parts[0].dtype, axis)
-    )
+    others = fold(same_shape, ((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in parts))
+    shape = (*others[:axis], sum(x.shape[axis] for x in parts), *others[axis + 1 :])
+    if len(filled := [x for x in parts if not is_empty(x)]) == 1:
+        return filled[0]
+    return _unless_empty(Value("join", filled, shape, parts[0].dtype, axis))
 
 
-def normalize_indices(indices: Value, length: int, check: str = "checked") -> Value:
-    """Indices as NumPy reads them. All but valid constants are checked on every call."""
-    require_supported(indices.size, "it holds an empty array")
-    data = indices.data
-    if data is None or int(data.min()) < -length or int(data.max()) >= length:
-        return Value(check, (indices,), indices.shape, "int64", length)
-    wide = data.astype("int64")
-    return constant(np.where(wide < 0, wide + length, wide))
+def normalize_indices(indices: Value, length: Length, check: str = "checked") -> Value:
+    """Indices as NumPy reads them. Unless they are known to be valid, each call checks them."""
+    if is_empty(indices):
+        return cast(indices, "int64")
+    require_at_most(1, length)
+    is_bad = False
+    if indices.name == "ramp":
+        first, step = indices.integers
+        if all(0 <= n < length for n in (first, first + step * (indices.size - 1))):
+            return indices
+    elif (data := indices.data) is not None:
+        low, high = int(data.min()), int(data.max())
+        is_bad = low < -length or high >= length
+        if not is_bad and (low >= 0 or isinstance(length, int)):
+            wide = data.astype("int64", copy=False)
+            return constant(wide if low >= 0 else wide % length)
+    return Value(check, [indices], indices.shape, "int64", is_bad, [length])
 
 
 def gather(x: Value, indices: Sequence[Value]) -> Value:
-    """`x[*indices]`, for indices that are `normalize_indices` its first axes."""
+    """`x[*indices]`, for indices that are normalized."""
     indices = align_ranks(indices)
-    shape = _common_shape([i.shape for i in indices]) + x.shape[len(indices) :]
-    return Value("gather", (x, *indices), shape, x.dtype)
+    shape = common_shape(*(i.shape for i in indices)) + x.shape[len(indices) :]
+    return _unless_empty(Value("gather", (x, *indices), shape, x.dtype))
 
 
 def scatter(x: Value, indices: Sequence[Value], values: Value, op: str | None) -> Value:
-    taken = gather(x, indices)
-    values, indices = broadcast(values, taken.shape), taken.args[1:]
+    shape, indices = gather(x, indices).shape, align_ranks(indices)
+    if is_empty(values := broadcast(values, shape)):
+        return x
     if op is None and indices[0].ndim > 1:  # the order of the stores decides
-        own, rest = taken.shape[: indices[0].ndim], x.shape[len(indices) :]
+        own, rest = shape[: indices[0].ndim], x.shape[len(indices) :]
         indices = [reshape(broadcast(i, own), (prod(own),)) for i in indices]
         values = reshape(values, (prod(own), *rest))
     return Value("scatter", (x, values, *indices), x.shape, x.dtype, op)
@@ -216,22 +291,41 @@ def scatter(x: Value, indices: Sequence[Value], values: Value, op: str | None) -
 def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     """The reduced axes are kept, with length 1."""
     shape = tuple(1 if n in axes else length for n, length in enumerate(x.shape))
-    return Value("reduce", (x,), shape, x.dtype, (op, tuple(sorted(axes))))
+    if not is_empty(x):
+        return Value("reduce", [x], shape, x.dtype, (op, tuple(sorted(axes))))
+    if op in ("maximum", "minimum") and any(x.shape[n] == 0 for n in axes):
+        raise ShapeMismatch
+    return _filled(identity(Op(op), x.dtype).value, shape, x.dtype, x)
+
+
+def product_shape(a: Value, b: Value) -> Shape:
+    same(a.shape[-1], b.shape[-2])
+    return (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 def product(a: Value, b: Value) -> Value:
-    require_supported(a.shape[-1] == b.shape[-2] and a.ndim == b.ndim)
-    shape = (*_common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
-    return Value("product", (a, b), shape, a.dtype)
+    if is_empty(a) or is_empty(b):
+        return _filled(0, product_shape(a, b), a.dtype, a, b)
+    return Value("product", (a, b), product_shape(a, b), a.dtype)
 
 
 def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
     step = -1 if is_reversed else 1
     source = take_along(x, axis, None, None, step)
-    return take_along(
-        Value("running", (source,), x.shape, x.dtype, (op, axis)), axis, None, None, step
-    )
+    totals = _unless_empty(Value("running", [source], x.shape, x.dtype, (op, axis)))
+    return take_along(totals, axis, None, None, step)
 
 
 def require(x: Value, holds: Value, kind: type[Exception], message: str) -> Value:
     return Value("require", (x, holds), x.shape, x.dtype, (kind, message))
+
+
+def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]]) -> list[Value]:
+    """Runs the kernel of a `KernelSource`, whose results have these shapes and dtypes."""
+    args = [
+        Value("stored", (), x.shape, x.dtype, x.data) if x.ndim and x.data is not None else x
+        for x in args
+    ]
+    places = [Value("place", (), shape, dtype) for shape, dtype in results]
+    done = Value("call", (*args, *places), (), "", source)
+    return [Value("output", (done, x), x.shape, x.dtype) for x in places]

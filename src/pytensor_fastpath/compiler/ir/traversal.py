@@ -23,7 +23,7 @@ def rebuilt(x: Expr, args: Sequence[Expr]) -> Expr:
     if all(map(operator.is_, args, x.args)):
         return x
     match x.op:
-        case Op.LOAD | Op.PACK | Op.SHUFFLE:
+        case Op.LOAD | Op.ADDRESS | Op.PACK | Op.SHUFFLE:
             return Expr(x.op, tuple(args), x.dtype, x.lanes, x.payload)
         case Op.CALL | Op.FOREIGN | Op.BITCAST:
             return Expr(x.op, tuple(args), x.dtype, widest(args), x.payload)
@@ -86,3 +86,14 @@ def step_of(offset: Expr, index: Expr) -> int | None:
     """The stride, if it is a known number."""
     found = stride(offset, index)
     return None if found is None else found.value
+
+
+def serialised(roots: Sequence[Expr]) -> str:
+    """Text that tells these expressions from others whose variables and buffers are named alike."""
+    numbers = {x: n for n, x in enumerate(walk(roots))}
+
+    def payload(x: Expr) -> object:
+        return x.payload[0].name if x.op in (Op.LOAD, Op.ADDRESS) else x.payload
+
+    steps = [(x.op.value, [numbers[arg] for arg in x.args], x.dtype, payload(x)) for x in numbers]
+    return repr((steps, [numbers[root] for root in roots]))

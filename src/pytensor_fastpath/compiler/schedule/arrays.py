@@ -1,37 +1,39 @@
-"""Arrays of known shape whose entries are expressions. One is in memory only if it must be."""
+"""Arrays whose entries are expressions. One is in memory only if it must be."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
-
-import numpy as np
 
 from pytensor_fastpath.compiler.ir.expressions import (
     Buffer,
     Expr,
     Op,
+    as_expr,
     constant,
-    differs,
     load,
-    variable,
 )
-from pytensor_fastpath.compiler.ir.statements import Argument, Declining, Error, Result, argument
+from pytensor_fastpath.compiler.ir.kernels import Result
+from pytensor_fastpath.compiler.ir.lengths import (
+    Length,
+    Shape,
+    broadcast_shapes,
+    size_of,
+    unrolled_axes,
+)
+from pytensor_fastpath.compiler.ir.statements import Error, Status
+from pytensor_fastpath.compiler.ir.strided import StridedArray
 from pytensor_fastpath.compiler.schedule.formula import (
     BufferView,
     Definition,
     Formula,
     Index,
     Phases,
-    Shape,
     Update,
     nests,
-    unrolled_axes,
 )
 
 # A longer chain of arrays goes through memory, which keeps Python's stack shallow.
 _DEEPEST = 60
 ZERO = constant(0)
-WRONG_SHAPE = Error(AssertionError, "an array's shape differs from the one that was specified")
 
 
 class Array:
@@ -62,8 +64,8 @@ class Array:
         self._stored: dict[Shape, Array] = {}  # by their strides
 
     @property
-    def size(self) -> int:
-        return prod(self.shape)
+    def size(self) -> Length:
+        return size_of(self.shape)
 
     def at(self, index: Index) -> Expr:
         """Along an axis of length 1, any index will do."""
@@ -101,7 +103,7 @@ class Array:
     def shallow(self) -> "Array":
         if self.depth < _DEEPEST:
             return self
-        if self.size > 1:
+        if self.size != 1:
             return self.stored()
         entry = self.first
         return Array(self.formula, self.shape, self.dtype, lambda index: entry)
@@ -153,35 +155,20 @@ def stores(
     ]
 
 
-def add_input(formula: Formula, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
-    """The kernel's next argument. Without `strides`, it is copied unless it is in C order."""
-    taken = argument(f"x{len(formula.arguments)}", dtype, len(shape))
-    pairs = zip(taken.lengths, shape, strict=True)
-    formula.preconditions += [(~differs(length, n), WRONG_SHAPE) for length, n in pairs]
-    if strides is None:
-        formula.arguments.append(taken)
-        return view(formula, BufferView.of(taken.buffer, shape), shape)
-    formula.arguments.append(with_strides(taken, shape, strides))
-    order = sorted(range(len(shape)), key=lambda n: -abs(strides[n]))
-    if (varying := [n for n in order if strides[n]]) != sorted(varying):
-        formula.orders.setdefault(shape, order)
-    return view(formula, BufferView(taken.buffer, strides), shape)
+def add_output(
+    formula: Formula, x: Array, may_reorder: bool = False, place: StridedArray | None = None
+) -> None:
+    """Makes it the kernel's next result. With `may_reorder`, it follows a Fortran argument.
 
-
-def with_strides(taken: Argument, shape: Shape, strides: Shape) -> Argument:
-    """The argument, to be read in place. Along an axis of length 1, any stride will do."""
-    pairs = zip(shape, strides, strict=True)
-    return taken._replace(
-        strides=tuple(constant(s) if n > 1 else variable("any") for n, s in pairs)
-    )
-
-
-def add_output(formula: Formula, x: Array, may_reorder: bool = False) -> None:
-    """Makes it the kernel's next result. With `may_reorder`, it follows a Fortran argument."""
+    `place` is a buffer that holds just its entries, in C order, and may become the result's.
+    """
+    lengths = tuple(map(as_expr, x.shape))
+    if place is not None and all(place.buffer is not y.buffer for y in formula.results):
+        return formula.results.append(Result(place.buffer, lengths))
     buffer = Buffer(f"y{len(formula.results)}", x.dtype, x.size)
-    order = [n for n in formula.orders.get(x.shape, ()) if x.shape[n] > 1]
+    order = [n for n in formula.orders.get(x.shape, ()) if x.shape[n] != 1]
     is_fortran = may_reorder and bool(order) and order == sorted(order, reverse=True)
-    formula.results.append(Result(buffer, tuple(map(constant, x.shape)), is_fortran))
+    formula.results.append(Result(buffer, lengths, is_fortran))
     axes = sorted(range(len(x.shape)), reverse=is_fortran)
     x.store_in(BufferView.in_order(buffer, x.shape, axes))
 
@@ -199,12 +186,12 @@ def broadcast(x: Array, shape: Shape) -> Array:
 
 
 def elementwise(function: Callable[..., Expr], dtype: str, *operands: Array) -> Array:
-    shape = tuple(map(int, np.broadcast_shapes(*(x.shape for x in operands))))
+    shape = broadcast_shapes(*(x.shape for x in operands))
     alike = [broadcast(x, shape) for x in operands]
     return derived(alike, shape, dtype, lambda index: function(*[x.at(index) for x in alike]))
 
 
-def require(holds: Array, error: Error | Declining) -> None:
+def require(holds: Array, error: Error | Status) -> None:
     """The kernel raises the error at its end, unless every entry is true."""
     flag = holds.formula.nesting[0].errors.setdefault(error, Buffer("failed", "bool", 1))
     for index, axes in nests(holds.shape):

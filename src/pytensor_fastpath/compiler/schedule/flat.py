@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from math import prod
 
 from pytensor_fastpath.compiler.ir.expressions import (
     FALSE,
@@ -10,28 +9,35 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Buffer,
     Expr,
     Op,
+    as_expr,
     combined,
     constant,
     load,
+)
+from pytensor_fastpath.compiler.ir.kernels import Kernel, invoke
+from pytensor_fastpath.compiler.ir.lengths import (
+    Length,
+    size_of,
+    typical,
 )
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import (
     OUT_OF_BOUNDS,
     Allocate,
     Builder,
-    Declining,
     Free,
-    Kernel,
-    ReleaseGil,
+    Status,
 )
 from pytensor_fastpath.compiler.ir.traversal import substituted, walk
-from pytensor_fastpath.compiler.schedule import nests
+from pytensor_fastpath.compiler.schedule import nests, parallel, planning
 from pytensor_fastpath.compiler.schedule.formula import (
     BufferView,
     Formula,
+    Invocation,
     Recurrence,
     Task,
     Update,
+    length,
 )
 from pytensor_fastpath.compiler.schedule.formula import nests as nests_over
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
@@ -40,17 +46,14 @@ from pytensor_fastpath.compiler.schedule.machine import Machine
 
 # In vector instructions. A value that costs more is kept for a later loop, not computed again,
 _WORTH_KEEPING = 12
-# and a kernel that takes more lets other threads run.
-_WORK_WITHOUT_GIL = 2**18
+# and a called program is taken to cost this for each entry of its arrays.
+_WORK_OF_A_CALL = 4
 # Smaller buffers are not worth freeing before the kernel ends.
 _FREED_ENTRIES = 512
 
 
-def schedule(formula: Formula, machine: Machine) -> Kernel:
+def schedule(formula: Formula, machine: Machine, guards: Sequence[Expr] = ()) -> Kernel:
     code = Builder()
-    for error in dict.fromkeys(error for _, error in formula.preconditions):
-        code.require(combined(Op.AND, (x for x, e in formula.preconditions if e == error)), error)
-    checks = len(code.body)
     roots = [result.buffer for result in formula.results]
     tasks = _Tasks(formula, machine, roots)
     flags = list(formula.errors.values())
@@ -75,10 +78,11 @@ def schedule(formula: Formula, machine: Machine) -> Kernel:
             for stand_in, _, flag in tasks.speculated_checks:
                 code.assign(stand_in, flag)
     # After a bad index, the other checks have seen a stand-in.
-    for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Declining)):
+    for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Status)):
         code.require(~load(formula.errors[failure]), failure)
-    code.body[checks:checks] = [ReleaseGil()] * (tasks.work >= _WORK_WITHOUT_GIL)
-    return Kernel(formula.arguments, formula.results, code.body, tasks.work)
+    parallel.release_gil(opening := Builder(), tasks.work)
+    body = [*opening.body, *code.body]
+    return Kernel(formula.arguments, formula.results, body, guards, formula.prologue)
 
 
 def _buffers(sources: Iterable[object]) -> list[Buffer]:
@@ -94,7 +98,7 @@ class _Tasks:
         machine: Machine,
         results: Sequence[Buffer] = (),
         commits: Sequence[Update] = (),
-        repeats: int = 1,
+        repeats: Length = 1,
     ) -> None:
         self.formula, self.machine, self.repeats = formula, machine, repeats
         self.results, self.commits = set(results), commits
@@ -105,7 +109,7 @@ class _Tasks:
         self.unallocated: dict[Buffer, bool] = {}  # with whether it starts as zeros
         self.speculated_checks: list[tuple[Expr, Expr, Expr]] = []
         self.sources: set[object] = set()
-        self.work = 0
+        self.work: Length = 0
         needed = [*results, *(b for u in commits for b in _buffers(u.value.sources))]
         needed += [buffer for update in formula.effects for buffer in self._add(update)]
         while needed:
@@ -128,8 +132,11 @@ class _Tasks:
         if buffer not in self.results:
             self.unallocated[buffer] = definition.is_zeroed
         elif definition.is_zeroed:
-            [(index, axes)] = nests_over((buffer.size or 1,))
-            phases.insert(0, {Update(buffer, index[0], constant(0, buffer.dtype), axes): None})
+            zero = constant(0, buffer.dtype)
+            phases.insert(
+                0,
+                {Update(buffer, i, zero, axes): None for (i,), axes in nests_over((buffer.size,))},
+            )
         self.phases[buffer] = [phase for phase in phases if phase]
         tasks = [task for phase in phases for task in phase]
         for task in tasks:
@@ -142,6 +149,11 @@ class _Tasks:
             self.sources |= (sources := task.value.sources | task.offset.sources)
             self.reads[task] = _buffers(sources)
             return self.reads[task]
+        if isinstance(task, Invocation):
+            sources = frozenset().union(*(x.address.sources for x in task.arguments))
+            self.sources |= sources
+            self.reads[task] = _buffers(sources)
+            return [*self.reads[task], *(x.buffer for x in task.results)]
         step = self.steps[task] = _Tasks(
             task.formula, self.machine, (), task.commits, self.repeats * task.count
         )
@@ -169,6 +181,10 @@ class _Tasks:
                 self._begin(code, task)
             if isinstance(group[0], Recurrence):
                 self._recurrence(code, group[0])
+            elif isinstance(task := group[0], Invocation):
+                invoke(code, task.program, task.arguments, task.results)
+                arrays = (*task.arguments, *task.results)
+                self.work += sum(x.size for x in arrays) * _WORK_OF_A_CALL
             else:
                 self._nest(code, [task for task in group if isinstance(task, Update)])
             readers = Counter(buffer for reads in self.reads.values() for buffer in reads)
@@ -179,7 +195,7 @@ class _Tasks:
                     is_own
                     and not readers[buffer]
                     and self.repeats == 1
-                    and (buffer.size or 0) >= _FREED_ENTRIES
+                    and typical(buffer.size) >= _FREED_ENTRIES
                 ):
                     code.add(Free(buffer))
         by_axes = defaultdict(list)
@@ -191,7 +207,7 @@ class _Tasks:
     def _begin(self, code: Builder, task: Task) -> None:
         for buffer in self.writes[task]:
             if buffer in self.unallocated:
-                code.add(Allocate(buffer, constant(buffer.size), self.unallocated.pop(buffer)))
+                code.add(Allocate(buffer, as_expr(buffer.size), self.unallocated.pop(buffer)))
             del self.phases[buffer][0][task]
             if not self.phases[buffer][0]:
                 del self.phases[buffer][0]
@@ -204,10 +220,11 @@ class _Tasks:
         self.work += step.work * count
 
     def _nest(self, code: Builder, updates: list[Update]) -> None:
-        work, axes, _ = nests.plan(updates, self.machine)
-        self.work += work
-        kept = self._keep_for_later(code, updates, axes) if axes else []
-        nests.emit(code, [*updates, *kept], self.machine, self.repeats)
+        plan = planning.plan(updates, self.machine)
+        self.work += plan.work
+        if plan.axes and (kept := self._keep_for_later(code, updates, plan.axes)):
+            plan = planning.plan(updates := [*updates, *kept], self.machine)
+        nests.emit(code, updates, plan, self.repeats)
 
     def _keep_for_later(
         self, code: Builder, updates: list[Update], axes: Sequence[Expr]
@@ -226,14 +243,16 @@ class _Tasks:
         for x in walk((u.value for u in updates), is_leaf):
             if x in wanted and own <= x.sources:
                 is_load = x.op is Op.LOAD
-                costs[x] = nests.access_cost(x.args[0], axes[-1], 8) if is_load else table.cost(x)
+                costs[x] = (
+                    planning.access_cost(x.args[0], axes[-1], 8) if is_load else table.cost(x)
+                )
                 costs[x] += 0 if is_load else sum(costs.get(arg, 0) for arg in set(x.args))
                 if costs[x] > _WORTH_KEEPING:
                     costly[x], costs[x] = None, 1
-        shape, stores = tuple(map(nests.length, axes)), {}
+        shape, stores = tuple(map(length, axes)), {}
         for x in walk(values, lambda x: x in costly or is_leaf(x)):
             if x in costly:
-                buffer = code.allocate("kept", x.dtype, prod(shape))
+                buffer = code.allocate("kept", x.dtype, size_of(shape))
                 self.phases[buffer] = []
                 stores[x] = Update(
                     buffer, BufferView.of(buffer, shape).offset(tuple(axes)), x, updates[0].axes
@@ -246,4 +265,6 @@ class _Tasks:
 
 
 def _entries(task: Task) -> int:
-    return task.count if isinstance(task, Recurrence) else prod(map(nests.length, task.axes))
+    if isinstance(task, Invocation):
+        return 0
+    return typical(task.count if isinstance(task, Recurrence) else size_of(map(length, task.axes)))

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, axis, constant, variable
-from pytensor_fastpath.compiler.ir.statements import Argument, Declining, Error, Result
+from pytensor_fastpath.compiler.ir.kernels import Argument, Result
+from pytensor_fastpath.compiler.ir.lengths import Length, Shape, most, size_of, unrolled_axes
+from pytensor_fastpath.compiler.ir.statements import Error, Statement, Status
+from pytensor_fastpath.compiler.ir.strided import StridedArray
 
-Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 
-# Beside an axis of at least LONG entries, one of at most SHORT is spelled out entry by entry, in
-# at most COPIES copies of the formula. A row's softmax then stays in registers.
-LONG, SHORT, COPIES = 48, 12, 32
+
+def length(index: Expr) -> Length:
+    return index.payload.length
 
 
 @dataclass(eq=False)
@@ -32,13 +33,22 @@ class Update:
 class Recurrence:
     """Steps in order. Each runs its formula, and only then commits the values that it carries."""
 
-    count: int
+    count: Length
     formula: "Formula"
     step: Expr = field(default_factory=lambda: variable("step"))
     commits: list[Update] = field(default_factory=list)
 
 
-Task = Update | Recurrence
+@dataclass(eq=False)
+class Invocation:
+    """A call of the program at an address."""
+
+    program: Expr
+    arguments: Sequence[StridedArray]
+    results: Sequence[StridedArray]
+
+
+Task = Update | Recurrence | Invocation
 # A buffer's phases run in order. The tasks of one phase may run in any.
 Phases = list[Sequence[Task]]
 
@@ -55,12 +65,12 @@ class Formula:
     results: list[Result] = field(default_factory=list)
     definitions: dict[Buffer, Definition] = field(default_factory=dict)
     effects: list[Update] = field(default_factory=list)  # which run though nothing here reads them
-    errors: dict[Error | Declining, Buffer] = field(default_factory=dict)  # each one's flag
-    preconditions: list[tuple[Expr, Error]] = field(default_factory=list)
+    errors: dict[Error | Status, Buffer] = field(default_factory=dict)  # each one's flag
+    prologue: list[Statement] = field(default_factory=list)
     # A variable that stands in for a flag of the whole data, with its first guess and that flag.
     speculated_checks: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
     # By shape: the axes of an argument that is not in C order, outermost first.
-    orders: dict[Shape, list[int]] = field(default_factory=dict)
+    orders: dict[Shape, Sequence[int]] = field(default_factory=dict)
 
     @property
     def nesting(self) -> list["Formula"]:
@@ -68,22 +78,13 @@ class Formula:
         return [*(self.outer.nesting if self.outer else ()), self]
 
 
-def unrolled_axes(shape: Shape, longest: int = SHORT) -> list[int]:
-    found: list[int] = []
-    if max(shape, default=0) >= LONG:
-        for n in sorted(range(len(shape)), key=shape.__getitem__):
-            if 1 < shape[n] <= longest and shape[n] * prod(shape[k] for k in found) <= COPIES:
-                found.append(n)
-    return found
-
-
 def nests(shape: Shape, unrolled: Sequence[int] | None = None) -> list[tuple[Index, Index]]:
     """The loop nests that cover a shape: an index into it, and the axes that this runs over."""
     unrolled = unrolled_axes(shape) if unrolled is None else unrolled
     axes: dict[int, Expr] = {}
-    for n, length in enumerate(shape):
-        if length > 1 and n not in unrolled:
-            axes[n] = axis(length, sum(shape[k] == length for k in axes))
+    for n, count in enumerate(shape):
+        if most(count) > 1 and n not in unrolled:
+            axes[n] = axis(count, sum(shape[k] == count for k in axes))
     choices = ([axes[n]] if n in axes else map(constant, range(k)) for n, k in enumerate(shape))
     return [(index, tuple(axes.values())) for index in product(*choices)]
 
@@ -101,9 +102,9 @@ class BufferView(NamedTuple):
         return cls.in_order(buffer, shape, sorted(range(len(shape)), key=lambda n: n not in first))
 
     @classmethod
-    def in_order(cls, buffer: Buffer, shape: Shape, order: list[int]) -> "BufferView":
+    def in_order(cls, buffer: Buffer, shape: Shape, order: Sequence[int]) -> "BufferView":
         later = (order[order.index(n) + 1 :] for n in range(len(shape)))
-        return cls(buffer, tuple(prod(shape[k] for k in axes) for axes in later))
+        return cls(buffer, tuple(size_of(shape[k] for k in axes) for axes in later))
 
     def offset(self, index: Index) -> Expr:
         return sum((i * s for i, s in zip(index, self.strides, strict=True)), constant(0))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from math import prod
 
 from pytensor_fastpath.compiler.ir.expressions import (
     INDEX,
@@ -12,6 +11,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Expr,
     Op,
     apply,
+    as_expr,
     axis,
     cast,
     combined,
@@ -19,7 +19,17 @@ from pytensor_fastpath.compiler.ir.expressions import (
     equal,
     select,
 )
-from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS, Declining, Error
+from pytensor_fastpath.compiler.ir.lengths import (
+    Length,
+    Shape,
+    broadcast_shapes,
+    least,
+    most,
+    typical,
+    unrolled_axes,
+)
+from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS, Error, Status
+from pytensor_fastpath.compiler.ir.tensors import Span
 from pytensor_fastpath.compiler.schedule.arrays import (
     ZERO,
     Array,
@@ -31,16 +41,7 @@ from pytensor_fastpath.compiler.schedule.arrays import (
     require,
     stores,
 )
-from pytensor_fastpath.compiler.schedule.formula import (
-    BufferView,
-    Index,
-    Phases,
-    Shape,
-    unrolled_axes,
-)
-
-# The entries of each axis that a slice takes.
-Ranges = Sequence[range]
+from pytensor_fastpath.compiler.schedule.formula import BufferView, Index, Phases
 
 
 def transposed(x: Array, order: Sequence[int]) -> Array:
@@ -73,55 +74,54 @@ def reshaped(x: Array, shape: Shape) -> Array:
 
 
 def _is_in_c_order(x: Array) -> bool:
-    probe = tuple(axis(n, k) if n > 1 else ZERO for k, n in enumerate(x.shape))
+    probe = tuple(axis(n, k) if n != 1 else ZERO for k, n in enumerate(x.shape))
     if not x.is_view or (entry := x.at(probe)).op is not Op.LOAD:
         return False
     return entry.args[0] is BufferView.of(entry.payload[0], x.shape).offset(probe)
 
 
-def _placed(ranges: Ranges, index: Index) -> Index:
-    return tuple(i * taken.step + taken.start for i, taken in zip(index, ranges, strict=True))
+def _placed(spans: Sequence[Span], index: Index) -> Index:
+    return tuple(i * taken.step + taken.start for i, taken in zip(index, spans, strict=True))
 
 
-def _located(ranges: Ranges, shape: Shape, index: Index) -> Index | bool | None:
+def _located(spans: Sequence[Span], shape: Shape, index: Index) -> Index | bool | None:
     """Where an index lies in a slice: False if outside, and None if only a running loop knows."""
     found = []
-    for taken, length, i in zip(ranges, shape, index, strict=True):
-        if i.value is not None and i.value not in taken:
-            return False
-        if i.value is not None:
-            found.append(constant(taken.index(i.value)))
-        elif len(taken) == length:
+    for taken, length, i in zip(spans, shape, index, strict=True):
+        if i.value is not None and isinstance(taken.start, int):
+            steps, rest = divmod(i.value - taken.start, taken.step)
+            if rest or not 0 <= steps < most(taken.length):
+                return False
+            if steps < least(taken.length):
+                found.append(constant(steps))
+        elif taken.length == length:
             found.append(i if taken.step > 0 else length - 1 - i)
     return tuple(found) if len(found) == len(index) else None
 
 
-def sliced(x: Array, ranges: Ranges) -> Array:
-    cut = {n for n, taken in enumerate(ranges) if taken != range(x.shape[n])}
+def sliced(x: Array, spans: Sequence[Span]) -> Array:
+    cut = {n for n, taken in enumerate(spans) if taken != (0, 1, x.shape[n])}
     source = x if cut <= set(unrolled_axes(x.shape)) else x.reused()
-    shape = tuple(map(len, ranges))
+    shape = tuple(span.length for span in spans)
     return derived(
-        [source], shape, x.dtype, lambda i: source.at(_placed(ranges, i)), is_view=source.is_view
+        [source], shape, x.dtype, lambda i: source.at(_placed(spans, i)), is_view=source.is_view
     )
 
 
-def joined(parts: Sequence[Array], along: int) -> Array:
-    ends = list(accumulate((x.shape[along] for x in parts), initial=0))
-    shape = (*parts[0].shape[:along], ends[-1], *parts[0].shape[along + 1 :])
+def joined(parts: Sequence[Array], along: int, shape: Shape) -> Array:
+    starts = accumulate((x.shape[along] for x in parts), initial=0)
     places = [
-        [range(*ends[k : k + 2]) if n == along else range(length) for n, length in enumerate(shape)]
-        for k in range(len(parts))
+        [Span(start if n == along else 0, 1, length) for n, length in enumerate(x.shape)]
+        for x, start in zip(parts, starts, strict=False)
     ]
 
     def entry(index: Index) -> Expr | None:
-        found = (
-            (x, _located(ranges, shape, index)) for x, ranges in zip(parts, places, strict=True)
-        )
+        found = ((x, _located(spans, shape, index)) for x, spans in zip(parts, places, strict=True))
         return next((x.at(i) for x, i in found if isinstance(i, tuple)), None)
 
     def write(window: BufferView) -> Phases:
         pairs = zip(parts, places, strict=True)
-        return [[s for x, ranges in pairs for s in stores(window, x, partial(_placed, ranges))]]
+        return [[s for x, spans in pairs for s in stores(window, x, partial(_placed, spans))]]
 
     return derived(parts, shape, parts[0].dtype, entry, write=write)
 
@@ -141,16 +141,18 @@ def _starts_at_zero(base: Array, is_shared: bool) -> bool:
     return is_zeros(base) or (base.is_zeroed and not is_shared)
 
 
-def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared: bool) -> Array:
+def patched(
+    base: Array, spans: Sequence[Span], values: Array, op: Op | None, is_shared: bool
+) -> Array:
     """`base` with the values stored in a slice, or combined with it by `op`.
 
     Unless others read `base` too, it is made in the result's own memory.
     """
-    values = broadcast(values, tuple(map(len, ranges)))
+    values = broadcast(values, tuple(span.length for span in spans))
     is_shared |= base.formula is not innermost([base, values])
 
     def entry(index: Index) -> Expr | None:
-        place = _located(ranges, base.shape, index)
+        place = _located(spans, base.shape, index)
         if not isinstance(place, tuple):
             return None if place is None else base.at(index)
         if op is None or is_zeros(base):
@@ -159,7 +161,7 @@ def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared
 
     def write(window: BufferView) -> Phases:
         earlier = _under(base, window, is_shared)
-        own = stores(window, values, partial(_placed, ranges), op)
+        own = stores(window, values, partial(_placed, spans), op)
         commutes = op and earlier and all(getattr(task, "op", None) is op for task in earlier[-1])
         return [*earlier[:-1], [*earlier[-1], *own]] if commutes else [*earlier, own]
 
@@ -167,20 +169,20 @@ def patched(base: Array, ranges: Ranges, values: Array, op: Op | None, is_shared
     return derived([base, values], base.shape, base.dtype, entry, write=write, is_zeroed=is_zeroed)
 
 
-def _wrapped(i: Expr, length: int) -> Expr:
+def _wrapped(i: Expr, length: Length) -> Expr:
     wide = cast(i, INDEX)
     return wide if i.dtype[0] == "u" else select(i < 0, wide + length, wide)
 
 
-def _is_valid(i: Expr, length: int) -> Expr:
-    return cast(_wrapped(i, length), "uint64") < length
+def _is_valid(i: Expr, length: Length) -> Expr:
+    return cast(_wrapped(i, length), "uint64") < cast(as_expr(length), "uint64")
 
 
-def is_out_of_range(indices: Array, length: int) -> Array:
+def is_out_of_range(indices: Array, length: Length) -> Array:
     return elementwise(lambda i: ~_is_valid(i, length), "bool", indices)
 
 
-def clamped(indices: Array, length: int) -> Array:
+def clamped(indices: Array, length: Length) -> Array:
     """Indices as NumPy reads them. A bad one stands for the first entry."""
     valid = elementwise(
         lambda i: select(_is_valid(i, length), _wrapped(i, length), 0), INDEX, indices
@@ -188,14 +190,14 @@ def clamped(indices: Array, length: int) -> Array:
     return valid.reused()
 
 
-def checked(indices: Array, length: int, error: Error | Declining = OUT_OF_BOUNDS) -> Array:
+def checked(indices: Array, length: Length, error: Error | Status = OUT_OF_BOUNDS) -> Array:
     """As `clamped`, but a bad index fails the kernel at its end."""
     require(elementwise(partial(_is_valid, length=length), "bool", indices), error)
     return clamped(indices, length)
 
 
 def _alike(indices: Sequence[Array]) -> list[Array]:
-    shape = tuple(map(max, zip(*(i.shape for i in indices), strict=True)))
+    shape = broadcast_shapes(*(i.shape for i in indices))
     return [broadcast(i, shape) for i in indices]
 
 
@@ -220,7 +222,8 @@ def gathered(x: Array, indices: Sequence[Array]) -> Array:
     rank, rows = len(indices[0].shape), _counts_rows(indices, x)
     shape = indices[0].shape + x.shape[len(indices) :]
     chooses = len(indices) == 2 and rows is not None and 1 - rows in unrolled_axes(x.shape)
-    x.is_indexed_by_rows |= len(indices) < len(x.shape) and prod(indices[0].shape) > x.shape[0]
+    repeats_rows = typical(indices[0].size) > typical(x.shape[0])
+    x.is_indexed_by_rows |= len(indices) < len(x.shape) and repeats_rows
     source = x if chooses else x.reused()
 
     def entry(index: Index) -> Expr:
@@ -235,7 +238,7 @@ def gathered(x: Array, indices: Sequence[Array]) -> Array:
         assert value is not None
         return value
 
-    is_view = source.is_view and prod(indices[0].shape) == 1
+    is_view = source.is_view and indices[0].size == 1
     return derived([source, *indices], shape, x.dtype, entry, is_view=is_view)
 
 

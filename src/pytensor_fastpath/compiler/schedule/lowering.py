@@ -1,33 +1,60 @@
-"""What each instruction means, in the loop compiler's arrays."""
+"""What each operation of the tensor IR means, in arrays whose entries are expressions."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytensor_fastpath.compiler.ir.expressions import FALSE, Expr, Op, apply, cast, constant, select
-from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.ir.program import Instruction, Leniency, Program
-from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS, Declining, Error, Version
-from pytensor_fastpath.compiler.schedule import arrays, indexing, reductions
+from pytensor_fastpath.compiler.ir.elementwise import applied
+from pytensor_fastpath.compiler.ir.expressions import (
+    FALSE,
+    Expr,
+    Op,
+    as_expr,
+    bitcast,
+    cast,
+    constant,
+    load,
+)
+from pytensor_fastpath.compiler.ir.kernels import BLOCK, Argument
+from pytensor_fastpath.compiler.ir.lengths import size_of
+from pytensor_fastpath.compiler.ir.program import Program
+from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS, Assign, Error, Point, Status
+from pytensor_fastpath.compiler.ir.tensors import Span, Value
+from pytensor_fastpath.compiler.schedule import arrays, calls, indexing, reductions
 from pytensor_fastpath.compiler.schedule.arrays import Array
-from pytensor_fastpath.compiler.schedule.formula import Formula, Index
+from pytensor_fastpath.compiler.schedule.formula import BufferView, Formula, Index
 from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
-# A kernel reports the order of its results in the bits of one signed word.
-_ORDER_BITS = 63
+
+class Layout(NamedTuple):
+    """How a kernel reads an argument: as a copy in C order, unless it has an `order`.
+
+    In place, it is dense in that order of its axes, or else its value's integers are the strides.
+    """
+
+    number: int
+    order: tuple[int, ...] | None = None
+
+
+class Leniency(NamedTuple):
+    """A program with this raises for a "checked" index only if that can change a result.
+
+    A flag says that an array may depend on a bad index. Flags follow the inputs and the results.
+    """
+
+    suspects: tuple[int, ...] = ()  # for each flag that comes in, the input that it speaks of
+    deferred: tuple[int, ...] = ()  # the results that get a flag, for a later kernel to judge
 
 
 def number(text: str, dtype: str) -> float | int:
     return text == "True" if dtype == "bool" else float(text) if dtype[0] == "f" else int(text)
 
 
-def _function(name: str, dtype: str) -> Callable[..., Expr]:
-    if name in table.FUNCTIONS:
-        return partial(table.call, name)
-    return {"cast": partial(cast, dtype=dtype), "select": select}.get(name) or partial(
-        apply, Op(name)
-    )  # type: ignore[return-value]
+def spans(x: Value) -> list[Span]:
+    """Of a "slice" or a "patch"."""
+    steps, shape = (x.option, x.shape) if x.name == "slice" else (x.option[0], x.args[1].shape)
+    return list(map(Span, x.integers, steps, shape))
 
 
 def _op(name: str | None) -> Op | None:
@@ -35,90 +62,135 @@ def _op(name: str | None) -> Op | None:
 
 
 class Lowering:
-    def __init__(self, program: Program, leniency: Leniency | None, version: Version) -> None:
-        self.program, self.version, self.formula = program, version, Formula()
+    def __init__(
+        self, program: Program, arguments: Sequence[Argument], leniency: Leniency | None
+    ) -> None:
+        self.program, self.formula = program, Formula(arguments=list(arguments))
+        self.formula.prologue += map(Assign, program.bindings, program.bindings.values())
         self.leniency = leniency or Leniency()
-        self.on_bad_index = Declining.BAD_INDEX if leniency else OUT_OF_BOUNDS
-        self.uses = Counter(n for instruction in program for n in instruction.args)
-        self.made: list[Any] = []
-        self.inputs = [self._argument(x) for x in program if x.name == "input"]
-        self.flags = [arrays.add_input(self.formula, (), "bool") for _ in self.leniency.suspects]
+        self.on_bad_index = Status.BAD_INDEX if leniency else OUT_OF_BOUNDS
+        self.uses = Counter([*program.results, *(arg for x in program.values for arg in x.args)])
+        self.made: dict[Value, Any] = {}
+        flags = arguments[len(arguments) - len(self.leniency.suspects) :]
+        self.flags = [arrays.view(self.formula, BufferView(x.buffer, ()), ()) for x in flags]
 
-    def _argument(self, x: Instruction) -> Array:
-        given = {axis: stride for n, axis, stride in self.version.strides if n == x.option}
-        strides = tuple(given.get(axis, 0) for axis in range(len(x.shape))) if given else None
-        return arrays.add_input(self.formula, x.shape, x.dtype, strides)
-
-    def formula_of(self, results: Sequence[int]) -> Formula:
-        self.uses.update(results)
-        for instruction in self.program:
-            self.made.append(self.lower(instruction, *(self.made[n] for n in instruction.args)))
-        for n, x in enumerate([*(self.made[n] for n in results), *self.finish(results)]):
-            arrays.add_output(self.formula, x, self.version.may_reorder_results and n < _ORDER_BITS)
+    def formula_of(self, takes_fortran_order: bool) -> Formula:
+        passed = {
+            _viewed(x) for call in self.program.values if call.name == "call" for x in call.args
+        }
+        for x in self.program.values:
+            made = self.lower(x, *map(self.made.get, x.args))
+            # What a call reads must be in memory, so no other reader should compute it again.
+            is_stored = x in passed and x.name != "place" and not made.is_view
+            self.made[x] = made.stored(is_c_order=True) if is_stored else made
+        for x in self.program.results:
+            source = x.args[0] if x.name == "reshape" else x
+            place = self.made[source.args[1]] if source.name == "output" else None
+            arrays.add_output(self.formula, self.made[x], takes_fortran_order, place)
+        for flag in self.finish():
+            arrays.add_output(self.formula, flag)
         return self.formula
 
-    def finish(self, results: Sequence[int]) -> list[Array]:
+    def finish(self) -> list[Array]:
         """The flags of the deferred results. A call that could set one goes to `Tainting`."""
         for flag in self.flags:
-            arrays.require(arrays.elementwise(lambda x: ~x, "bool", flag), Declining.BAD_INDEX)
+            arrays.require(arrays.elementwise(lambda x: ~x, "bool", flag), Status.BAD_INDEX)
         return [arrays.full(self.formula, (), FALSE) for _ in self.leniency.deferred]
 
-    def is_shared(self, number: int) -> bool:
-        return self.uses[number] > 1
+    def is_shared(self, x: Value) -> bool:
+        return self.uses[x] > 1
 
-    def lower(self, instruction: Instruction, *args: Any) -> Any:
-        name, numbers, shape, dtype, option = instruction
-        x: Any = args[0] if args else None
-        match name:
-            case "input":
-                return self.inputs[option]
-            case "constant":
-                return arrays.full(self.formula, shape, constant(number(option, dtype), dtype))
-            case "ramp":
-                return Array(self.formula, shape, dtype, partial(_ramp, *option), is_view=True)
+    def lower(self, x: Value, *args: Any) -> Any:
+        if not args and x.name != "loop":
+            return self._leaf(x)
+        shape, dtype, option, first = x.shape, x.dtype, x.option, next(iter(args), None)
+        match x.name:
             case "widen":
                 return arrays.derived(
-                    args, shape, dtype, lambda i: cast(x.at(i), dtype), is_view=True
+                    args, shape, dtype, lambda i: cast(args[0].at(i), dtype), is_view=True
                 )
             case "map":
-                return arrays.elementwise(_function(option, dtype), dtype, *args)
+                return arrays.elementwise(lambda *own: applied(option, own, dtype), dtype, *args)
             case "transpose":
-                return indexing.transposed(x, option)
+                return indexing.transposed(args[0], option)
             case "reshape":
-                return indexing.reshaped(x, shape)
+                return indexing.reshaped(args[0], shape)
             case "broadcast":
-                return arrays.broadcast(x, shape)
+                return arrays.broadcast(args[0], shape)
             case "slice":
-                return indexing.sliced(x, option)
+                return indexing.sliced(args[0], spans(x))
             case "join":
-                return indexing.joined(args, option)
+                return indexing.joined(args, option, shape)
             case "patch":
-                return indexing.patched(
-                    x, option[0], args[1], _op(option[1]), self.is_shared(numbers[0])
-                )
+                is_shared = self.is_shared(x.args[0])
+                return indexing.patched(args[0], spans(x), args[1], _op(option[1]), is_shared)
             case "checked":
-                return indexing.checked(x, option, self.on_bad_index)
+                return indexing.checked(args[0], x.integers[0], self.on_bad_index)
             case "checked_always":
-                return indexing.checked(x, option)
+                return indexing.checked(args[0], x.integers[0])
             case "gather":
-                return indexing.gathered(x, args[1:])
+                return indexing.gathered(args[0], args[1:])
             case "scatter":
-                return indexing.scattered(x, args[2:], args[1], _op(option))
+                return indexing.scattered(args[0], args[2:], args[1], _op(option))
             case "reduce":
-                return reductions.reduced(x, Op(option[0]), option[1])
+                return reductions.reduced(args[0], Op(option[0]), option[1])
             case "product":
                 return reductions.product(*args)
             case "running":
-                return reductions.running(x, Op(option[0]), option[1])
+                return reductions.running(args[0], Op(option[0]), option[1])
             case "require":
                 arrays.require(args[1], Error(*option))
-                return x
+                return first
+            case "call":
+                given = [a for a in args if isinstance(a, Array)]
+                return calls.invoked(self.formula, load(BLOCK, option), given, args[len(given) :])
+            case "output":
+                return arrays.view(args[0], BufferView.of(args[1].buffer, shape), shape)
             case "loop":
-                return Loop(self.formula, option)
-        return self._in_loop(instruction, *args)
+                return Loop(arrays.innermost(args) if args else self.formula, shape[0])
+        return self._in_loop(x, *args)
 
-    def _in_loop(self, instruction: Instruction, loop: Loop, *args: Array) -> Any:
-        match instruction.name:
+    def _leaf(self, x: Value) -> Any:
+        formula, shape, dtype = self.formula, x.shape, x.dtype
+        match x.name:
+            case "argument":
+                return self._argument(x)
+            case "literal":
+                return arrays.full(formula, shape, constant(number(x.option, dtype), dtype))
+            case "scalar":
+                word = load(BLOCK, x.option)
+                scalar = cast(bitcast(word, "float64") if dtype[0] == "f" else word, dtype)
+                return arrays.full(formula, shape, scalar)
+            case "integer":
+                return arrays.full(formula, shape, as_expr(x.integers[0]))
+            case "ramp":
+                return Array(formula, shape, dtype, partial(_ramp, *x.integers), is_view=True)
+            case "place":
+                return calls.place(shape, dtype)
+        assert x.name == "held"
+        array, start = calls.place(shape, dtype), load(BLOCK, x.option)
+        end = start + size_of(shape) * array.dtype.itemsize
+        formula.prologue.append(Point(array.buffer, start, (start, end)))
+        return arrays.view(formula, BufferView.of(array.buffer, shape), shape)
+
+    def _argument(self, x: Value) -> Array:
+        (n, order), given = x.option, self.formula.arguments
+        buffer = given[n].buffer
+        if order is None:
+            given[n] = given[n]._replace(strides=None)
+            return arrays.view(self.formula, BufferView.of(buffer, x.shape), x.shape)
+        view = (
+            BufferView(buffer, x.integers)
+            if x.integers
+            else BufferView.in_order(buffer, x.shape, order)
+        )
+        varying = [n for n in order if x.shape[n] != 1 and view.strides[n] != 0]
+        if varying != sorted(varying):
+            self.formula.orders.setdefault(x.shape, order)
+        return arrays.view(self.formula, view, x.shape)
+
+    def _in_loop(self, x: Value, loop: Loop, *args: Array) -> Any:
+        match x.name:
             case "row":
                 return loop.row(args[0])
             case "carry":
@@ -126,21 +198,29 @@ class Lowering:
             case "last":
                 return loop.last(args[0])
             case "history":
-                return loop.collect(args[0], instruction.shape[0])
+                return loop.collect(args[0], x.shape[0])
             case "total":
-                return loop.total(instruction.shape, [self._term(n) for n in instruction.args[1:]])
-        assert instruction.name == "end"
+                return loop.total(x.shape, [self._term(term) for term in x.args[1:]])
+        assert x.name == "end"
         for state, value in zip(args[::2], args[1::2], strict=True):
             loop.update(state, value)
         return loop
 
-    def _term(self, n: int) -> tuple[Array, Callable[[Index], Index]]:
+    def _term(self, x: Value) -> tuple[Array, Callable[[Index], Index]]:
         """A term of a sum over the steps, and where its entries go. Zeros are never added."""
-        name, args, _, _, option = self.program[n]
-        if name == "scatter" and option == "add" and indexing.is_zeros(self.made[args[0]]):
-            return self.made[args[1]], indexing.placing([self.made[k] for k in args[2:]])
-        return self.made[n], lambda index: index
+        args = [self.made[arg] for arg in x.args]
+        if x.name == "scatter" and x.option == "add" and indexing.is_zeros(args[0]):
+            return args[1], indexing.placing(args[2:])
+        return self.made[x], lambda index: index
 
 
-def _ramp(first: int, steps: Sequence[int], index: Index) -> Expr:
-    return sum((i * step for i, step in zip(index, steps, strict=True)), constant(first))
+def _viewed(x: Value) -> Value:
+    """The array that `x` merely views in another way."""
+    while x.name in ("transpose", "reshape", "broadcast"):
+        x = x.args[0]
+    return x
+
+
+def _ramp(first: Any, *rest: Any) -> Expr:
+    *steps, index = rest
+    return sum((i * step for i, step in zip(index, steps, strict=True)), as_expr(first))

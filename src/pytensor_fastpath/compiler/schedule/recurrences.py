@@ -1,9 +1,13 @@
 """Loops whose steps hand values on to the next."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, maximum
+from pytensor_fastpath.compiler.ir.lengths import (
+    Length,
+    Shape,
+    size_of,
+)
 from pytensor_fastpath.compiler.schedule.arrays import Array, stores, view
 from pytensor_fastpath.compiler.schedule.formula import (
     BufferView,
@@ -11,14 +15,13 @@ from pytensor_fastpath.compiler.schedule.formula import (
     Formula,
     Index,
     Recurrence,
-    Shape,
 )
 
 
 class Loop:
     """Builds a recurrence. `row` and `carry` give a step's arrays; `collect` and `last` end it."""
 
-    def __init__(self, outer: Formula, count: int) -> None:
+    def __init__(self, outer: Formula, count: Length) -> None:
         self.outer, self.count = outer, count
         self.inner = Formula(outer)
         self._recurrence = Recurrence(count, self.inner)
@@ -51,10 +54,10 @@ class Loop:
     def last(self, state: Array) -> Array:
         return view(self.outer, self._carried[state], state.shape)
 
-    def collect(self, value: Array, kept: int) -> Array:
+    def collect(self, value: Array, kept: Length) -> Array:
         """The value in each of the last `kept` steps."""
         shape, step = (kept, *value.shape), self._recurrence.step
-        window = BufferView.of(Buffer("history", value.dtype, kept * value.size), shape, False)
+        window = BufferView.of(Buffer("history", value.dtype, size_of(shape)), shape, False)
         row = step if kept == self.count else maximum(step - (self.count - kept), 0)
 
         def place(index: Index) -> Index:
@@ -66,7 +69,7 @@ class Loop:
 
     def total(self, shape: Shape, terms: Sequence[tuple[Array, Callable[[Index], Index]]]) -> Array:
         """The sum over all steps of some arrays, each with the places that its entries go to."""
-        window = BufferView.of(Buffer("total", terms[0][0].dtype, prod(shape)), shape, False)
+        window = BufferView.of(Buffer("total", terms[0][0].dtype, size_of(shape)), shape, False)
         self.outer.definitions[window.buffer] = Definition(lambda: [[self._recurrence]], True)
         for values, place in terms:
             self.inner.effects += stores(window, values, place, Op.ADD)

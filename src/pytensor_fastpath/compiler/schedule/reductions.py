@@ -1,7 +1,6 @@
 """Sums and their like, matrix products, and running sums."""
 
 from collections.abc import Sequence
-from math import prod
 
 from pytensor_fastpath.compiler.ir.expressions import (
     Expr,
@@ -13,6 +12,16 @@ from pytensor_fastpath.compiler.ir.expressions import (
     identity,
     variable,
 )
+from pytensor_fastpath.compiler.ir.lengths import (
+    COPIES,
+    LONG,
+    SHORT,
+    broadcast_shapes,
+    most,
+    size_of,
+    typical,
+    unrolled_axes,
+)
 from pytensor_fastpath.compiler.schedule.arrays import (
     ZERO,
     Array,
@@ -23,26 +32,17 @@ from pytensor_fastpath.compiler.schedule.arrays import (
     in_memory,
     stores,
 )
-from pytensor_fastpath.compiler.schedule.formula import (
-    COPIES,
-    LONG,
-    SHORT,
-    BufferView,
-    Index,
-    Phases,
-    nests,
-    unrolled_axes,
-)
+from pytensor_fastpath.compiler.schedule.formula import BufferView, Index, Phases, nests
 from pytensor_fastpath.compiler.schedule.indexing import reshaped, transposed
 from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
 
 def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | None = None) -> Array:
     """The reduced axes are kept, with length 1."""
-    axes = [n for n in axes if x.shape[n] > 1]
+    axes = [n for n in axes if x.shape[n] != 1]
     shape = tuple(1 if n in axes else length for n, length in enumerate(x.shape))
     if unrolled is None:
-        unrolled = axes if x.size <= 3 else unrolled_axes(x.shape)
+        unrolled = axes if most(x.size) <= 3 else unrolled_axes(x.shape)
     spelled = [n for n in axes if n in unrolled]
 
     def entry(index: Index) -> Expr:
@@ -73,7 +73,7 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
         ]
 
     result = in_memory([x], shape, x.dtype, write, is_zeroed)
-    is_check = x.dtype == "bool" and prod(shape) == 1 and x.size >= LONG
+    is_check = x.dtype == "bool" and size_of(shape) == 1 and typical(x.size) >= LONG
     return _guessed(result, start.first) if is_check and x.formula.outer is None else result
 
 
@@ -88,9 +88,9 @@ def product(a: Array, b: Array) -> Array:
     """Of matrices, or of stacks of them with as many axes."""
     *batch, rows, inner = a.shape
     columns = b.shape[-1]
-    shape = (*map(max, batch, b.shape[:-2]), rows, inner, columns)
+    shape = (*broadcast_shapes(tuple(batch), b.shape[:-2]), rows, inner, columns)
     # Beside one long axis, a row of a design matrix is worth spelling out though it is not short.
-    is_thin = sum(n > 1 for n in shape) == 2
+    is_thin = sum(n != 1 for n in shape) == 2
     unrolled = unrolled_axes(shape, COPIES if is_thin else SHORT)
 
     def operand(x: Array, place: int) -> Array:
@@ -102,7 +102,7 @@ def product(a: Array, b: Array) -> Array:
             else broadcast(x.reused(), shape)
         )
 
-    wide = "float64" if a.dtype == "float32" and inner > COPIES else a.dtype
+    wide = "float64" if a.dtype == "float32" and most(inner) > COPIES else a.dtype
     left, right = operand(a, len(a.shape)), operand(b, len(b.shape) - 2)
     terms = elementwise(lambda x, y: cast(x, wide) * cast(y, wide), wide, left, right)
     sums = reshaped(reduced(terms, Op.ADD, [len(shape) - 2], unrolled), (*shape[:-2], columns))
@@ -111,7 +111,7 @@ def product(a: Array, b: Array) -> Array:
 
 def running(x: Array, op: Op, along: int) -> Array:
     """Running sums or products."""
-    if x.shape[along] > SHORT:
+    if most(x.shape[along]) > SHORT:
         return _running_by_steps(x, op, along)
     source = x if along in unrolled_axes(x.shape) else x.reused()
 

@@ -17,11 +17,11 @@ from pytensor_fastpath.compiler.ir.expressions import (
     equal,
     select,
 )
-from pytensor_fastpath.compiler.ir.program import Instruction
 from pytensor_fastpath.compiler.ir.statements import OUT_OF_BOUNDS
+from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.schedule import arrays, indexing, reductions
 from pytensor_fastpath.compiler.schedule.arrays import Array, elementwise
-from pytensor_fastpath.compiler.schedule.lowering import Lowering
+from pytensor_fastpath.compiler.schedule.lowering import Lowering, spans
 from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
 
@@ -34,11 +34,11 @@ def _absorbs(op: str, x: Expr, taint: Expr) -> Expr:
     return ~taint & x if op == "or" and x.dtype == "bool" else FALSE
 
 
-def _of_function(name: str, *operands: Expr) -> Expr:
+def _of_function(name: str, dtype: str, *operands: Expr) -> Expr:
     values, taints = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     if name == "select":
-        can_differ = taints[1] | taints[2] | differs(values[1], values[2])
-        return select(taints[0], can_differ, select(values[0], taints[1], taints[2]))
+        can_differ = taints[1] | taints[2] | differs(*(cast(x, dtype) for x in values[1:]))
+        return select(taints[0], can_differ, select(cast(values[0], "bool"), taints[1], taints[2]))
     if name == "div":
         return (taints[0] | taints[1]) & ~_absorbs("mul", values[0], taints[0])
     absorbed = combined(Op.OR, map(partial(_absorbs, name), values, taints))
@@ -75,47 +75,47 @@ def _may_count(x: Array, taint: Array) -> Array:
 class Tainting(Lowering):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.taints: list[Array | None] = []  # None is nowhere tainted
+        self.taints: dict[Value, Array | None] = {}  # None is nowhere tainted
 
-    def is_shared(self, number: int) -> bool:
+    def is_shared(self, x: Value) -> bool:
         return True  # its taint may read it
 
-    def lower(self, instruction: Instruction, *args: Any) -> Any:
-        self.taints.append(self._taint(instruction, args))
-        if instruction.name == "checked":
-            return indexing.clamped(args[0], instruction.option)
-        return super().lower(instruction, *args)
+    def lower(self, x: Value, *args: Any) -> Any:
+        self.taints[x] = self._taint(x, args)
+        if x.name == "checked":
+            return indexing.clamped(args[0], x.integers[0])
+        return super().lower(x, *args)
 
-    def finish(self, results: Sequence[int]) -> list[Array]:
-        deferred = [results[n] for n in self.leniency.deferred]
-        for n in results:
-            if n not in deferred and (taint := self.taints[n]):
+    def finish(self) -> list[Array]:
+        deferred = [self.program.results[n] for n in self.leniency.deferred]
+        for x in self.program.results:
+            if x not in deferred and (taint := self.taints[x]):
                 arrays.require(elementwise(lambda flag: ~flag, "bool", taint), OUT_OF_BOUNDS)
-        return [_anywhere(self._of(n)) for n in deferred]
+        return [_anywhere(self._of(x)) for x in deferred]
 
-    def _of(self, number: int) -> Array:
-        return self.taints[number] or arrays.full(self.formula, self.program[number].shape, FALSE)
+    def _of(self, x: Value) -> Array:
+        return self.taints[x] or arrays.full(self.formula, x.shape, FALSE)
 
-    def _taint(self, instruction: Instruction, args: Sequence[Any]) -> Array | None:
-        name, numbers, shape, _, option = instruction
-        if name == "input":
+    def _taint(self, x: Value, args: Sequence[Any]) -> Array | None:
+        name, shape, option = x.name, x.shape, x.option
+        if name == "argument":
             pairs = zip(self.leniency.suspects, self.flags, strict=True)
-            flags = [indexing.reshaped(flag, (1,) * len(shape)) for n, flag in pairs if n == option]
+            flags = [_anywhere(flag, len(shape)) for n, flag in pairs if n == option.number]
             return arrays.broadcast(_either(*flags), shape) if flags else None
         if args and isinstance(args[0], Loop):
-            return self._in_recurrence(instruction, args[0])
+            return self._in_recurrence(x, args[0])
         if name == "checked":
-            return _either(indexing.is_out_of_range(args[0], option), self._of(numbers[0]))
-        if not any(self.taints[n] for n in numbers):
+            return _either(indexing.is_out_of_range(args[0], x.integers[0]), self._of(x.args[0]))
+        if name == "loop" or not any(map(self.taints.get, x.args)):
             return None
-        taints = list(map(self._of, numbers))
+        taints = list(map(self._of, x.args))
         match name:
             case "widen" | "require" | "checked_always":
                 return taints[0]
             case "map":
-                return elementwise(partial(_of_function, option), "bool", *args, *taints)
+                return elementwise(partial(_of_function, option, x.dtype), "bool", *args, *taints)
             case "patch":
-                return indexing.patched(taints[0], option[0], taints[1], option[1] and Op.OR, True)
+                return indexing.patched(taints[0], spans(x), taints[1], option[1] and Op.OR, True)
             case "gather":
                 taken = indexing.gathered(taints[0], args[1:])
                 return _either(taken, _by_rows(taints[1:], len(shape)))
@@ -123,7 +123,7 @@ class Tainting(Lowering):
                 return self._of_scatter(args, taints, option)
             case "reduce":
                 absorbs = elementwise(partial(_absorbs, option[0]), "bool", args[0], taints[0])
-                found = (reductions.reduced(x, Op.OR, option[1]) for x in (taints[0], absorbs))
+                found = (reductions.reduced(a, Op.OR, option[1]) for a in (taints[0], absorbs))
                 return elementwise(lambda taint, absorbed: taint & ~absorbed, "bool", *found)
             case "product":
                 left, right = map(_counted, map(_may_count, args, taints))
@@ -131,8 +131,12 @@ class Tainting(Lowering):
                 return _either(*(_is_positive(reductions.product(*side)) for side in sides))
             case "running":
                 return reductions.running(taints[0], Op.OR, option[1])
+            case "call":
+                return _either(*(_anywhere(t) for t in map(self.taints.get, x.args) if t))
+            case "output":
+                return arrays.broadcast(_anywhere(taints[0], len(shape)), shape)
         assert name in ("transpose", "reshape", "broadcast", "slice", "join")
-        return super().lower(instruction, *taints)
+        return super().lower(x, *taints)
 
     def _of_scatter(self, args: Sequence[Array], taints: Sequence[Array], op: str | None) -> Array:
         """A value at a tainted index may have gone anywhere, which only an added zero does not."""
@@ -142,10 +146,10 @@ class Tainting(Lowering):
             strays = elementwise(lambda a, b: a & b, "bool", strays, _may_count(args[1], taints[1]))
         return _either(placed, _anywhere(strays, len(placed.shape)))
 
-    def _in_recurrence(self, instruction: Instruction, loop: Loop) -> Array | None:
-        taints = list(map(self._of, instruction.args[1:]))
-        if instruction.name == "total":
+    def _in_recurrence(self, x: Value, loop: Loop) -> Array | None:
+        taints = list(map(self._of, x.args[1:]))
+        if x.name == "total":
             terms = [(_counted(taint), lambda index: index) for taint in taints]
-            return _is_positive(loop.total(instruction.shape, terms))
-        taint = self._in_loop(instruction, loop, *taints)
-        return None if instruction.name == "end" else taint
+            return _is_positive(loop.total(x.shape, terms))
+        taint = self._in_loop(x, loop, *taints)
+        return None if x.name == "end" else taint

@@ -11,8 +11,10 @@ import numpy as np
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
     KernelParams,
+    clear,
     flat,
     fold,
+    result,
     simd_range,
     with_length,
 )
@@ -34,10 +36,10 @@ class LabelParams(KernelParams):
     accumulator: Any  # float32 sums are taken in float64
 
 
-def wrap_labels(labels: Array, size: Array) -> Array:
+def wrap_labels(labels: Array, size: Array) -> None:
     k = np.int64(size.item())
     source = flat(labels)
-    out = np.empty(source.size, np.int64)
+    out = flat(result(0, labels.shape))
     invalid = np.int64(0)
     for i in simd_range(source.size):
         label = np.int64(source[i])
@@ -46,28 +48,33 @@ def wrap_labels(labels: Array, size: Array) -> Array:
         out[i] = wrapped
     if invalid:
         raise IndexError(BAD_LABEL)
-    return out.reshape(labels.shape)
 
 
 def _slot(label: Any, k: int) -> Any:
-    """The label, or `k` if it is out of range. Unsigned, so Numba tests no index for a sign."""
-    return min(np.uint64(np.int64(label)), np.uint64(k))
+    """The label, or `k` if it is out of range. As unsigned, a negative one is too large."""
+    return np.int64(min(np.uint64(np.int64(label)), np.uint64(k)))
 
 
 def weighted(value: Any, weights: Any, entry: int) -> Any:
     return value * weights[entry] if LabelParams.weighted else value
 
 
-def narrowed(totals: Array) -> Array:
-    """Accumulated sums in the result's dtype."""
-    if LabelParams.accumulator == LabelParams.dtype:
-        return totals
-    else:
-        source = flat(totals)
-        out = np.empty(source.size, LabelParams.dtype)
-        for i in simd_range(source.size):
-            out[i] = source[i]
-        return out.reshape(totals.shape)
+def folded_result(x: Array, length: Any) -> Array:
+    """The result, which has this length along the axis and is else like `x`, folded at the axis."""
+    out = result(0, with_length(x.shape, LabelParams.axis, length))
+    return fold(out, LabelParams.axis, LabelParams.inner)
+
+
+def zeros_for(out: Array) -> Array:
+    """Where to accumulate the sums that `narrow` then leaves in `out`."""
+    is_wide = LabelParams.accumulator == LabelParams.dtype
+    return clear(out) if is_wide else np.zeros(out.shape, LabelParams.accumulator)
+
+
+def narrow(totals: Array, out: Array) -> None:
+    if LabelParams.accumulator != LabelParams.dtype:
+        for i in simd_range(out.size):
+            flat(out)[i] = flat(totals)[i]
 
 
 def _gather_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
@@ -88,12 +95,12 @@ def _gather_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
 
 def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
     k = x.shape[1]
-    inner = LabelParams.inner if LabelParams.inner else x.shape[2]
+    inner = x.shape[2]
     for o in range(x.shape[0]):
         for i in range(out.shape[1]):
             first = i * LabelParams.layers
             j = _slot(labels[first], k)
-            if j < np.uint64(k):
+            if j < k:
                 for c in simd_range(inner):
                     out[o, i, c] = weighted(x[o, j, c], weights, first)
             else:
@@ -101,23 +108,22 @@ def _gather_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
                     out[o, i, c] = 0
             for layer in range(1, LabelParams.layers):
                 j = _slot(labels[first + layer], k)
-                if j < np.uint64(k):
+                if j < k:
                     for c in simd_range(inner):
                         out[o, i, c] += weighted(x[o, j, c], weights, first + layer)
 
 
-def gather(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
+def gather(x: Array, labels: Array, size: Array, weights: Any = None) -> None:
     if x.shape[LabelParams.axis] != size.item():
         raise ValueError(MISMATCH)
-    source = fold(x, LabelParams.axis)
+    source = fold(x, LabelParams.axis, LabelParams.inner)
     n = labels.shape[0]
     factors = flat(weights) if LabelParams.weighted else None
-    out = np.empty((source.shape[0], n, source.shape[2]), LabelParams.dtype)
+    out = folded_result(x, n)
     if LabelParams.inner == 1 and source.shape[1] <= n:
         _gather_vectors(source, flat(labels), factors, out)
     else:
         _gather_rows(source, flat(labels), factors, out)
-    return out.reshape(with_length(x.shape, LabelParams.axis, n))
 
 
 def _scatter_one(x: Array, labels: Array, weights: Any, i: int, totals: Array) -> None:
@@ -148,30 +154,31 @@ def _scatter_vectors(x: Array, labels: Array, weights: Any, out: Array) -> None:
 
 def _scatter_rows(x: Array, labels: Array, weights: Any, out: Array) -> None:
     k = out.shape[1]
-    inner = LabelParams.inner if LabelParams.inner else x.shape[2]
+    inner = x.shape[2]
     for o in range(x.shape[0]):
         for i in range(x.shape[1]):
             for layer in range(LabelParams.layers):
                 entry = i * LabelParams.layers + layer
                 j = _slot(labels[entry], k)
-                if j < np.uint64(k):
+                if j < k:
                     for c in simd_range(inner):
                         out[o, j, c] += weighted(
                             LabelParams.accumulator(x[o, i, c]), weights, entry
                         )
 
 
-def scatter_add(x: Array, labels: Array, size: Array, weights: Any = None) -> Array:
+def scatter_add(x: Array, labels: Array, size: Array, weights: Any = None) -> None:
     k = np.int64(size.item())
     if x.shape[LabelParams.axis] != labels.shape[0]:
         raise ValueError(MISMATCH)
     if k < 0:
         raise ValueError(NEGATIVE_SIZE)
-    source = fold(x, LabelParams.axis)
+    source = fold(x, LabelParams.axis, LabelParams.inner)
     factors = flat(weights) if LabelParams.weighted else None
-    out = np.zeros((source.shape[0], k, source.shape[2]), LabelParams.accumulator)
+    out = folded_result(x, k)
+    totals = zeros_for(out)
     if LabelParams.inner == 1 and LANES * k <= source.shape[1]:
-        _scatter_vectors(source, flat(labels), factors, out)
+        _scatter_vectors(source, flat(labels), factors, totals)
     else:
-        _scatter_rows(source, flat(labels), factors, out)
-    return narrowed(out).reshape(with_length(x.shape, LabelParams.axis, k))
+        _scatter_rows(source, flat(labels), factors, totals)
+    narrow(totals, out)

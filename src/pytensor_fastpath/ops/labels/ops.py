@@ -12,10 +12,10 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.graphs.patterns import scalar_value, shape_of
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels import kernels
 from pytensor_fastpath.ops.linear_map import LinearMap
 
@@ -31,7 +31,7 @@ def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
     return np.moveaxis(product, 0, axis).astype(x.dtype, order="C")
 
 
-class WrapLabels(KernelOp):
+class WrapLabels(NativeOp):
     """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
 
     JAX and MLX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of
@@ -60,7 +60,7 @@ class WrapLabels(KernelOp):
         wrapped = CheckAndRaise(IndexError, kernels.BAD_LABEL)(wrapped, are_valid)
         return [pt.clip(wrapped, 0, size - 1) if self.clamps else wrapped]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.wrap_labels)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
@@ -118,7 +118,7 @@ class _LabelMap(LinearMap):
         inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
         return op._node(inputs, op._static_rows(labels))
 
-    def _label_program(self, kernel: Any, node: Apply) -> Program:
+    def _label_source(self, kernel: Any, node: Apply) -> KernelSource:
         layers = (*node.inputs[1].type.shape, 1)[1]
         return self._specialise(kernel, node, layers=layers, weighted=len(node.inputs) == 4)
 
@@ -169,8 +169,8 @@ class Gather(_LabelMap):
         terms = pt.concatenate([x, spare])[self._slots(labels, size)]
         return [pt.moveaxis(self._weighted(terms, weights).sum(1), 0, self.axis)]
 
-    def program(self, node: Apply) -> Program:
-        return self._label_program(kernels.gather, node)
+    def source(self, node: Apply) -> KernelSource:
+        return self._label_source(kernels.gather, node)
 
 
 class ScatterAdd(_LabelMap):
@@ -199,5 +199,5 @@ class ScatterAdd(_LabelMap):
             sums = pt.switch(pt.eq(slots, size).any(), np.nan, sums)
         return [pt.moveaxis(sums, 0, self.axis)]
 
-    def program(self, node: Apply) -> Program:
-        return self._label_program(kernels.scatter_add, node)
+    def source(self, node: Apply) -> KernelSource:
+        return self._label_source(kernels.scatter_add, node)

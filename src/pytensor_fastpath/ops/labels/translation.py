@@ -1,4 +1,4 @@
-"""The gathers and scatters of `primitives` as array operations."""
+"""The gathers and scatters by label in the tensor IR, so that they join their neighbours' loops."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -10,18 +10,24 @@ from pytensor.graph.basic import Apply
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise, require_supported
+from pytensor_fastpath.compiler.ir.guards import (
+    require_supported,
+    same,
+)
+from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
 @translates(WrapLabels)
 def _wrap_labels(node: Apply, op: Any, labels: Value, size: Value) -> Value:
-    return v.cast(v.normalize_indices(labels, v.static_int(size)), "int64")
+    return v.cast(v.normalize_indices(labels, static_int(size)), "int64")
 
 
 def _layers(
-    labels: Value, size: int, weights: Sequence[Value], ndim: int
+    labels: Value, size: Length, weights: Sequence[Value], ndim: int
 ) -> list[tuple[Value, Callable[[Value], Value]]]:
     """For each column of labels: valid indices, and what weighs a row or leaves it out."""
     require_supported(
@@ -37,7 +43,7 @@ def _layers(
             v.reshape(v.take_along(x, 1, n, n + 1) if x.ndim > 1 else x, (rows,))
             for x in (labels, *weights)
         )
-        if own.data is None:
+        if own.data is None or not isinstance(size, int):
             own = v.cast(own, "int64")
             is_valid = elementwise("and", v.compare("le", 0, own), v.compare("lt", own, size))
             index = elementwise("select", is_valid, own, 0)
@@ -62,11 +68,9 @@ def _layers(
 def _label_product(
     node: Apply, op: Any, x: Value, labels: Value, size: Value, *weights: Value
 ) -> Value:
-    count, order = v.static_int(size), [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
-    require_supported(
-        x.dtype in FLOATS
-        and x.shape[op.axis] == (count if isinstance(op, Gather) else labels.shape[0])
-    )
+    count, order = static_int(size), [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
+    require_supported(x.dtype in FLOATS, "it sums integers")
+    same(x.shape[op.axis], count if isinstance(op, Gather) else labels.shape[0])
     source, layers = (
         v.transpose(v.cast(x, "float64"), order),
         _layers(labels, count, weights, x.ndim),

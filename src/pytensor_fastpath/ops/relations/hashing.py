@@ -8,7 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, key_bits, simd_range
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    key_bits,
+    simd_range,
+)
 
 TOO_MANY_KEYS = "A join takes fewer than 2**32 - 1 keys on a side"
 
@@ -50,7 +54,7 @@ def _slot(key: Any, table: Array, indexed: Array, low: int, shift: int) -> Any:
     word = np.uint64(key)
     word = (word ^ (word >> np.uint64(32))) * np.uint64(SCRAMBLE)
     slot = ((word ^ (word >> np.uint64(29))) * np.uint64(SCRAMBLE)) >> np.uint64(shift)
-    while table[slot] != 0 and key_bits(indexed[np.uint64(table[slot] - 1)]) != key:
+    while table[slot] != 0 and key_bits(indexed[table[slot] - 1]) != key:
         slot = (slot + np.uint64(1)) & (spare - np.uint64(1))
     return slot
 

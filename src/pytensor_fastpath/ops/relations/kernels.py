@@ -10,14 +10,14 @@ import numpy as np
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
     KernelParams,
+    clear,
     flat,
     fold,
-    inlined,
+    result,
     simd_range,
-    sort_in_place,
-    sum_range,
     with_length,
 )
+from pytensor_fastpath.compiler.library.sorting import sort_in_place
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
@@ -52,7 +52,6 @@ def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
     return np.float64(n) * m * vectors <= np.float64(RelationParams.price) * (n + m)
 
 
-@inlined
 def _value(x: Any, place: Any) -> Any:
     return (
         RelationParams.accumulator(1)
@@ -61,16 +60,15 @@ def _value(x: Any, place: Any) -> Any:
     )
 
 
-@inlined
 def _add_columns(
     x: Any, a: Array, b: Array, c: Array, d: Array, first: int, j: int, width: int, totals: Array
 ) -> None:
     """`width` is a literal, so the columns are unrolled and share a load and a store."""
     for i in simd_range(min(BLOCK, a.size - first)):
-        row = np.uint64(first + i)
+        row = first + i
         total = totals[i]
         for step in range(width):
-            column = np.uint64(j + step)
+            column = j + step
             value = _value(x, column)
             total += (
                 value
@@ -92,7 +90,7 @@ def _compare_along_rows(x: Any, a: Array, b: Array, c: Array, d: Array, out: Arr
         for j in range(blocked, b.size):
             _add_columns(x, a, b, c, d, first, j, 1, totals)
         for i in simd_range(count):
-            out[np.uint64(first + i)] = totals[i]
+            out[first + i] = totals[i]
 
 
 def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
@@ -103,8 +101,8 @@ def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: 
             key = a[i]
             second = c[i]
             total = RelationParams.accumulator(0)
-            for step in sum_range(count):
-                j = np.uint64(first + step)
+            for step in simd_range(count):
+                j = first + step
                 value = _value(x, j)
                 total += value if holds(key, b[j], second, d[j]) else RelationParams.accumulator(0)
             totals[i] += total
@@ -114,15 +112,15 @@ def _compare_along_columns(x: Any, a: Array, b: Array, c: Array, d: Array, out: 
 
 def _rank(ordered: Array, key: Any, counts_ties: bool) -> int:
     """How many of the ordered keys are less than `key`. The search takes no branch."""
-    low = np.uint64(0)
-    size = np.uint64(ordered.size)
-    while size > np.uint64(0):
-        half = size >> np.uint64(1)
+    low = 0
+    size = ordered.size
+    while size > 0:
+        half = size >> 1
         middle = ordered[low + half]
         passed = (middle < key) | (counts_ties & (middle == key))
-        low += (size - half) * np.uint64(passed)
+        low += (size - half) * passed
         size = half
-    return np.int64(low)  # type: ignore[return-value]
+    return low
 
 
 def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: Array) -> None:
@@ -132,7 +130,7 @@ def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: A
 
 def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
     """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
-    strict = True if RelationParams.comparison in ("gt", "lt") else False  # noqa: SIM210 (a constant)
+    strict = RelationParams.comparison in ("gt", "lt")
     sorts_lesser = lesser.size <= greater.size
     shorter = lesser if sorts_lesser else greater
     numbers = np.empty(shorter.size, shorter.dtype)
@@ -165,25 +163,24 @@ def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) 
         _label_in_order(a, b, rows, columns)
 
 
-def _sum_by_level(x: Any, rows: Array, columns: Array, width: int, out: Array) -> None:
-    """For flat arrays whose rows have `width` entries. The first total is that of the level -1."""
-    inner = RelationParams.inner if RelationParams.inner else width
+def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -> None:
+    """For flat arrays whose rows have `inner` entries. The first total is that of the level -1."""
     size = (min(rows.size, columns.size) + 2) * inner
     totals = np.zeros(size, RelationParams.accumulator)
     for j in range(columns.size):
         for c in simd_range(inner):
-            totals[np.uint64((columns[j] + 1) * inner + c)] += _value(x, np.uint64(j * inner + c))
+            totals[(columns[j] + 1) * inner + c] += _value(x, j * inner + c)
     for c in range(inner):
         totals[c] = 0
     if RelationParams.comparison in ("ge", "gt"):
         for n in range(inner, size):
-            totals[n] += totals[np.uint64(n - inner)]
+            totals[n] += totals[n - inner]
     elif RelationParams.comparison != "eq":
         for n in range(size - inner - 1, inner - 1, -1):
-            totals[n] += totals[np.uint64(n + inner)]
+            totals[n] += totals[n + inner]
     for i in range(rows.size):
         for c in simd_range(inner):
-            out[np.uint64(i * inner + c)] = totals[np.uint64((rows[i] + 1) * inner + c)]
+            out[i * inner + c] = totals[(rows[i] + 1) * inner + c]
 
 
 def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
@@ -204,41 +201,40 @@ def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> Non
             _compare_along_columns(values, a, b, c, d, flat(out[o]))
 
 
-def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
+def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> None:
     if x.shape[RelationParams.axis] != b.size:
         raise ValueError(MISMATCH)
-    source = fold(x, RelationParams.axis)
-    out = np.empty((source.shape[0], a.size, source.shape[2]), RelationParams.dtype)
+    axis, inner = RelationParams.axis, RelationParams.inner
+    source = fold(x, axis, inner)
+    out = fold(result(0, with_length(x.shape, axis, a.size)), axis, inner)
     rows = flat(a)
     columns = flat(b)
     if RelationParams.two_keys:
         _multiply(source, rows, columns, flat(c), flat(d), out)
     else:
         _multiply(source, rows, columns, rows, columns, out)
-    return out.reshape(with_length(x.shape, RelationParams.axis, a.size))
 
 
-def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> Array:
-    out = np.empty((1, a.size, 1), RelationParams.dtype)
+def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
+    out = result(0, a.size).reshape((1, a.size, 1))
     rows = flat(a)
     columns = flat(b)
     if RelationParams.two_keys:
         _multiply(None, rows, columns, flat(c), flat(d), out)
     else:
         _multiply(None, rows, columns, rows, columns, out)
-    return out.reshape(a.size)
 
 
 def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
     """`order`, stably sorted by labels from -1 up to `size`."""
     ends = np.zeros(size + 3, np.int64)
     for j in range(labels.size):
-        ends[np.uint64(labels[j] + 2)] += 1
+        ends[labels[j] + 2] += 1
     for label in range(size + 2):
         ends[label + 1] += ends[label]
     for place in range(order.size):
-        slot = np.uint64(labels[np.uint64(order[place])] + 1)
-        out[np.uint64(ends[slot])] = order[place]
+        slot = labels[np.uint64(order[place])] + 1
+        out[ends[slot]] = order[place]
         ends[slot] += 1
 
 
@@ -251,9 +247,9 @@ def _ascending(levels: Array, strata: Array, size: int) -> None:
         levels[n] = 0 if strata[n] < 0 else levels[n]
 
 
-def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: Array) -> Array:
+def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: Array) -> None:
     size = min(a.size, b.size)
-    rows = np.zeros(a.size, np.int64)
+    rows = clear(result(2, a.size))
     columns = np.zeros(b.size, np.int64)
     row_strata = np.zeros(a.size, np.int64)
     strata = np.zeros(b.size, np.int64)
@@ -271,25 +267,23 @@ def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: A
     _sort_by(columns, size, sources, codes)
     _sort_by(strata, size, codes, sources)
     for place in range(b.size):
-        source = np.uint64(sources[place])
+        source = sources[place]
         codes[place] = strata[source] * (size + 1) + columns[source]
-        continues[place] = place > 0 and strata[np.uint64(sources[place - 1])] == strata[source]
+        continues[place] = place > 0 and strata[sources[place - 1]] == strata[source]
     for i in range(a.size):
         first = row_strata[i] * (size + 1)
         last = _rank(codes, first + rows[i], True) - 1
-        rows[i] = last if first >= 0 and last >= 0 and codes[np.uint64(last)] >= first else -1
-    return rows
+        rows[i] = last if first >= 0 and last >= 0 and codes[last] >= first else -1
 
 
-def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> Any:
+def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
     rows = flat(a)
     columns = flat(b)
-    sources = np.empty(b.size, np.int64)
-    continues = np.empty(b.size, np.bool_)
+    sources = result(0, b.size)
+    continues = result(1, b.size)
     if RelationParams.two_keys:
         if c.size != a.size or d.size != b.size:
             raise ValueError(MISMATCH)
-        targets = _chains(rows, columns, flat(c), flat(d), sources, continues)
+        _chains(rows, columns, flat(c), flat(d), sources, continues)
     else:
-        targets = _chains(rows, columns, rows, columns, sources, continues)
-    return sources, continues, targets
+        _chains(rows, columns, rows, columns, sources, continues)

@@ -9,9 +9,9 @@ from pytensor import config
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, wide_dtype
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.linear_map import LinearMap
 from pytensor_fastpath.ops.portable import first_true, positions
 from pytensor_fastpath.ops.relations import costs, kernels, levels
@@ -92,12 +92,12 @@ class RelationProduct(LinearMap):
             sums += pt.switch(pt.dot((~is_spared).astype(x.dtype), matrix) > 0, infinity, 0)
         return [pt.moveaxis(sums, -1, self.axis)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         constants = _constants(self.comparison, node.inputs[1:])
         return self._specialise(kernels.relation_product, node, counts=False, **constants)
 
 
-class RelationCount(KernelOp):
+class RelationCount(NativeOp):
     """The row sums of that matrix in `dtype`. As booleans: whether a row holds any pair."""
 
     __props__ = ("comparison", "dtype")
@@ -124,7 +124,7 @@ class RelationCount(KernelOp):
     def decompose(self, *keys: Variable) -> list[Variable]:
         return [relation_mask(self.comparison, keys).sum(1)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(
             kernels.relation_count,
             counts=True,
@@ -135,7 +135,7 @@ class RelationCount(KernelOp):
         )
 
 
-class SortIntoChains(KernelOp):
+class SortIntoChains(NativeOp):
     """Sorts the columns of `comparison(a[:, None], b)` so that each row takes one stretch of them.
 
     A second pair of keys, the strata, must be equal too. The outputs are the columns in order,
@@ -181,5 +181,5 @@ class SortIntoChains(KernelOp):
         counts = taken.sum(1)
         return [sources, continues, pt.switch(counts > 0, first_true(taken, 1) + counts - 1, -1)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.sort_into_chains, **_constants(self.comparison, node.inputs))

@@ -10,11 +10,10 @@ from pytensor_fastpath.compiler.frontend.language import (
     check_signals,
     flat,
     fold,
+    result,
     simd_range,
-    sum_range,
-    with_length,
 )
-from pytensor_fastpath.ops.labels.kernels import narrowed
+from pytensor_fastpath.ops.labels.kernels import folded_result, narrow, zeros_for
 from pytensor_fastpath.ops.running_sum_kernels import position
 
 MISMATCH = "Shape mismatch in the gradient of a cumulative product"
@@ -23,7 +22,6 @@ UNEQUAL_STEPS = "Shape mismatch in a recurrence: there must be one decay for eac
 
 class AxisParams(KernelParams):
     axis: int
-    ndim: int
     inner: int  # the product of the later axes; 0 if not known at compile time
     reverse: bool
     first: int  # the lag of a convolution's first weight
@@ -50,30 +48,29 @@ def _mend_first_zero(x: Array, products: Array, g: Array, out: Array, c: int) ->
         out[i, c] = total
 
 
-def cumprod_gradient(x: Array, products: Array, g: Array) -> Array:
-    for d in range(AxisParams.ndim):
+def cumprod_gradient(x: Array, products: Array, g: Array) -> None:
+    for d in range(x.ndim):
         if g.shape[d] != x.shape[d] or products.shape[d] != x.shape[d]:
             raise ValueError(MISMATCH)
-    factors = fold(x, AxisParams.axis)
-    values = fold(products, AxisParams.axis)
-    weights = fold(g, AxisParams.axis)
+    factors = fold(x, AxisParams.axis, AxisParams.inner)
+    values = fold(products, AxisParams.axis, AxisParams.inner)
+    weights = fold(g, AxisParams.axis, AxisParams.inner)
     n = factors.shape[1]
-    inner = AxisParams.inner if AxisParams.inner else factors.shape[2]
-    out = np.empty(factors.shape, AxisParams.dtype)
+    inner = factors.shape[2]
+    out = folded_result(x, n)
     totals = np.empty(inner, np.float64)
     for o in range(factors.shape[0]):
         zeros = np.int64(0)
         for c in range(inner):
             totals[c] = 0
         for step in range(n):
-            i = np.uint64(n - 1 - step)
+            i = n - 1 - step
             for c in simd_range(inner):
                 totals[c] += np.float64(values[o, i, c]) * weights[o, i, c]
                 out[o, i, c] = totals[c] / factors[o, i, c]
                 zeros += np.int64(factors[o, i, c] == 0)
         for c in range(inner if zeros else 0):
             _mend_first_zero(factors[o], values[o], weights[o], out[o], c)
-    return out.reshape(x.shape)
 
 
 def _decayed(total: Any, decay: Any) -> Any:
@@ -81,14 +78,14 @@ def _decayed(total: Any, decay: Any) -> Any:
     return total * AxisParams.accumulator(decay) if decay != 0 else AxisParams.accumulator(0)
 
 
-def recurrence(x: Array, decays: Array) -> Array:
+def recurrence(x: Array, decays: Array) -> None:
     n = x.shape[AxisParams.axis]
     if decays.size != n:
         raise ValueError(UNEQUAL_STEPS)
-    source = fold(x, AxisParams.axis)
-    inner = AxisParams.inner if AxisParams.inner else source.shape[2]
-    out = np.empty(source.shape, AxisParams.dtype)
-    totals = np.empty(inner, AxisParams.accumulator)
+    source = fold(x, AxisParams.axis, AxisParams.inner)
+    inner = source.shape[2]
+    out = folded_result(x, n)
+    totals = np.zeros(inner, AxisParams.accumulator)
     for o in range(source.shape[0] if n else 0):
         total = AxisParams.accumulator(0)
         for step in range(n):
@@ -102,19 +99,17 @@ def recurrence(x: Array, decays: Array) -> Array:
                 for c in simd_range(inner):
                     totals[c] = _decayed(totals[c], decay) + source[o, i, c]
                     out[o, i, c] = totals[c]
-    return out.reshape(x.shape)
 
 
-def running_max(x: Array, continues: Array) -> Array:
+def running_max(x: Array, continues: Array) -> None:
     if continues.size != x.size:
         raise ValueError(UNEQUAL_STEPS)
-    out = np.empty(x.size, x.dtype)
+    out = result(0, x.size)
     largest = np.float64(x[0]) if x.size else np.float64(0)
     for i in range(x.size):
         is_kept = continues[i] and (largest >= x[i] or largest != largest)
         largest = largest if is_kept else np.float64(x[i])
         out[i] = largest
-    return out
 
 
 def _by_weight(x: Array, weights: Array, first: Any, inner: int, totals: Array) -> None:
@@ -141,22 +136,23 @@ def _by_row(x: Array, flipped: Array, first: Any, totals: Array) -> None:
             source = x[start:stop]
             weights = flipped[start - shift : stop - shift]
             total = np.float64(0)
-            for j in sum_range(stop - start):
+            for j in simd_range(stop - start):
                 total += np.float64(weights[j]) * source[j]
             totals[i] = total
 
 
-def convolution(x: Array, weights: Array) -> Array:
-    source = fold(x, AxisParams.axis)
+def convolution(x: Array, weights: Array) -> None:
+    source = fold(x, AxisParams.axis, AxisParams.inner)
     n = np.int64(AxisParams.length)
     lag = np.int64(AxisParams.first)
     taps = flat(weights)
     flipped = flat(taps[::-1])
-    out = np.zeros((source.shape[0], n, source.shape[2]), np.float64)
+    out = folded_result(x, n)
+    totals = zeros_for(out)
     for o in range(source.shape[0]):
         check_signals()
         if source.shape[2] == 1 and taps.size > n:
-            _by_row(flat(source[o]), flipped, lag, flat(out[o]))
+            _by_row(flat(source[o]), flipped, lag, flat(totals[o]))
         else:
-            _by_weight(flat(source[o]), taps, lag, source.shape[2], flat(out[o]))
-    return narrowed(out).reshape(with_length(x.shape, AxisParams.axis, n))
+            _by_weight(flat(source[o]), taps, lag, source.shape[2], flat(totals[o]))
+    narrow(totals, out)

@@ -12,9 +12,9 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import sparse_product
 from pytensor_fastpath.ops.linear_map import LinearMap, specialise_along
 from pytensor_fastpath.ops.portable import backwards, by_doubling, positions
@@ -82,7 +82,7 @@ class LinearRecurrence(LinearMap):
         y = by_doubling(lambda decay, earlier, own: decay * earlier + own, y, decays)
         return [pt.moveaxis(backwards(y) if self.reverse else y, 0, self.axis)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return self._specialise(kernels.recurrence, node, reverse=self.reverse)
 
 
@@ -128,7 +128,7 @@ class Convolution(LinearMap):
         matrix = sparse.dia_array((np.repeat(weights[:, None], shape[1], 1), -lags), shape)
         outputs[0][0] = sparse_product(matrix, x, self.axis)
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return self._specialise(kernels.convolution, node, first=self.first, length=self.length)
 
 
@@ -148,7 +148,7 @@ def diagonal_sums(u: Variable, v: Variable, *, first: int, count: int) -> Variab
     return sums.sum(range(u.ndim - 1), dtype=u.dtype)
 
 
-class RunningMax(KernelOp):
+class RunningMax(NativeOp):
     """The largest of a vector so far, afresh wherever `continues` is false.
 
     It has no gradient, since it serves as a shift that the result does not depend on.
@@ -181,7 +181,7 @@ class RunningMax(KernelOp):
     def decompose(self, x: Variable, continues: Variable) -> list[Variable]:
         return [by_doubling(lambda _, earlier, own: pt.maximum(earlier, own), x, continues)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.running_max)
 
 
@@ -193,7 +193,7 @@ def cumprod_gradient_at_zeros(x: Any, g: Any, axis: int, numpy: Any) -> Any:
     return numpy.where(first, numpy.flip(numpy.cumsum(terms, axis), axis), 0)
 
 
-class CumprodGradient(KernelOp):
+class CumprodGradient(NativeOp):
     """Stock's `reverse_cumsum(products * g) / x`, with the right value where x is zero."""
 
     __props__ = ("axis",)
@@ -216,16 +216,14 @@ class CumprodGradient(KernelOp):
             at_zeros = cumprod_gradient_at_zeros(x, g, self.axis, np)
         outputs[0][0] = np.where(x == 0, at_zeros, quotients).astype(x.dtype)
 
-    def spelled_out(self, x: Variable, products: Variable, g: Variable) -> list[Variable]:
-        if not x.type.shape == products.type.shape == g.type.shape:
-            return []
+    def plain_form(self, x: Variable, products: Variable, g: Variable) -> list[Variable]:
         quotients = RunningSum(self.axis, reverse=True)(products * g) / x
         at_zeros = cumprod_gradient_at_zeros(x, g, self.axis, pt)
         return [pt.where(pt.eq(x, 0), at_zeros, quotients).astype(x.dtype)]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         x = node.inputs[0]
-        return specialise_along(kernels.cumprod_gradient, x, self.axis, ndim=x.ndim)
+        return specialise_along(kernels.cumprod_gradient, x, self.axis)
 
 
 def reverse_cumsum(x: Any, axis: int | None = None) -> Variable:

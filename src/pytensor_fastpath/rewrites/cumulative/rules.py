@@ -228,17 +228,6 @@ def cumsum_kernel(node: Apply, context: Context) -> Outcome:
     return Fired([op(x)], "a cumulative sum runs in a faster loop", [x])
 
 
-@rule("cumulative", tracks=[RunningSum], stages=[Stage.AFTER_INPLACE])
-def running_sum_in_place(node: Apply, context: Context) -> Outcome:
-    """Overwrite a temporary that nothing else needs."""
-    [x] = node.inputs
-    if node.op.inplace or x.owner is None or not hasattr(context.fgraph, "destroy_handler"):
-        return None
-    if x.owner.op.view_map:
-        return None  # a view may be strided, and is then summed faster than it is copied
-    return Fired([RunningSum(node.op.axis, node.op.reverse, inplace=True)(x)])
-
-
 RULES = [
     comparison_product,
     sort_keys,
@@ -253,5 +242,4 @@ RULES = [
     cancel_flips,
     cumprod_gradient,
     cumsum_kernel,
-    running_sum_in_place,
 ]

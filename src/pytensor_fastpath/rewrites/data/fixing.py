@@ -26,7 +26,6 @@ class Fixed(NamedTuple):
 def with_fixed_data(
     outputs: Sequence[Variable],
     data: Mapping[Variable, Fixed],
-    pool: Variable,
     shaped: Mapping[Variable, Variable] | None = None,
 ) -> list[Variable] | None:
     """None if nothing changes, or if the graph must stay as it is for stock to refuse it.
@@ -34,7 +33,7 @@ def with_fixed_data(
     `shaped` replaces inputs by ones whose types hold their shapes.
     """
     nodes = list(toposort(outputs))
-    new = {x: _stand_in(x, data[x], pool) for node in nodes for x in node.inputs if x in data}
+    new = {x: _stand_in(x, data[x]) for node in nodes for x in node.inputs if x in data}
     if not (new := {**new, **(shaped or {})}):
         return None
     for node in nodes:
@@ -52,8 +51,8 @@ def with_fixed_data(
     return [new.get(x, x) for x in outputs]
 
 
-def _stand_in(x: Variable, fixed: Fixed, pool: Variable) -> Variable:
-    plain = pt.constant(fixed.value) if fixed.is_length else FixedData(fixed.value, x.name)(pool)
+def _stand_in(x: Variable, fixed: Fixed) -> Variable:
+    plain = pt.constant(fixed.value) if fixed.is_length else FixedData(fixed.value, x.name)()
     if not hasattr(x.type, "dims"):
         return plain
     from pytensor.xtensor import as_xtensor  # which warns, so only where it is in use

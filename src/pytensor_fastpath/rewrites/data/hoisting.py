@@ -20,7 +20,7 @@ from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath.graphs.patterns import op_of, scalar_value, substitute, varying_axes
 from pytensor_fastpath.graphs.stabilising import late_stabilisations
-from pytensor_fastpath.rewrites.data import costs, packing
+from pytensor_fastpath.rewrites.data import costs
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.rewrites.framework.origins import nearest_names
@@ -150,11 +150,9 @@ class Hoist(GraphRewriter):
     """Runs on the stabilised graph, before the rules that look at constants."""
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        sources = [node for node in fgraph.apply_nodes if isinstance(node.op, FixedData)]
-        if not sources:
+        if not any(isinstance(node.op, FixedData) for node in fgraph.apply_nodes):
             return
-        derived, pool = _stabilise(fgraph), sources[0].inputs[0]
-        packing.remember_literals(fgraph)
+        derived = _stabilise(fgraph)
         kept = _frontier(fgraph, derived)
         try:
             values = dict(zip(kept, _evaluated(list(kept)), strict=True))
@@ -170,12 +168,21 @@ class Hoist(GraphRewriter):
             remarks.BY_GRAPH[fgraph].remarks.append(_remark(computed, values))
         names = [next(iter(nearest_names([x])), None) for x in kept]
         for (x, readers), value, name in zip(kept.items(), values.values(), names, strict=True):
-            hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)(pool)
+            hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)()
             shown = pt.TensorConstant(hidden.type, value, name=name)
             for reader, place in list(fgraph.clients.get(x, ())):
                 if reader in readers:
                     new = shown if _may_see(reader, value, derived) else hidden
                     fgraph.change_node_input(reader, place, new, reason="fastpath_hoist_data")
+
+
+class Release(GraphRewriter):
+    """Makes constants of the data that is still hidden, now that nothing more is folded."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        hidden = [node.outputs[0] for node in fgraph.toposort() if isinstance(node.op, FixedData)]
+        constants = [(x, pt.TensorConstant(x.type, x.owner.op.value)) for x in hidden]
+        fgraph.replace_all(constants, reason="fastpath_release_data")
 
 
 def _may_see(reader: Apply, value: Any, derived: dict[Variable, _Derived]) -> bool:

@@ -3,25 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
+from pytensor_fastpath.link.graph_op import GraphOp
 
 
-@jax_funcify.register(FusedLoops)
-def _fused_loops(op: FusedLoops, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-    narrowed = jax.dtypes.canonicalize_dtype
-    types = [jax.ShapeDtypeStruct(x.type.shape, narrowed(x.dtype)) for x in node.outputs]
+@jax_funcify.register(GraphOp)
+def _subgraph(op: GraphOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    inputs, outputs = op.subgraph_of(node).graph()
+    function = jax_funcify(FunctionGraph(inputs, outputs, clone=False))
 
-    def on_host(*inputs: Any) -> list[Any]:
-        typed = (value.astype(x.dtype) for x, value in zip(node.inputs, inputs, strict=True))
-        results = op.get_params(node)(*typed)
-        return [result.astype(kind.dtype) for result, kind in zip(results, types, strict=True)]
-
-    def fused_loops(*inputs: Any) -> Any:
-        results = jax.pure_callback(on_host, types, *inputs, vmap_method="sequential")
+    def subgraph(*given: Any) -> Any:
+        results = [*function(*given[: len(inputs)]), *[False] * (len(node.outputs) - len(outputs))]
         return results if len(results) > 1 else results[0]
 
-    return fused_loops
+    return subgraph

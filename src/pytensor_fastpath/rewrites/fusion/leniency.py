@@ -7,22 +7,33 @@ proposes a label whose prior is -inf, or a mask hides a padding label. Stock's C
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
-from pytensor_fastpath.compiler.ir.program import Leniency
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.schedule.lowering import Leniency
+from pytensor_fastpath.ops.labels.ops import WrapLabels
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 
 # For each variable, the results of kernels through which a bad index may reach it.
 Origins = Mapping[Variable, list[Variable]]
 
 
+def _has_index_array(op: Op) -> bool:
+    if hasattr(op, "inner_outputs"):
+        return any(_has_index_array(node.op) for node in op.fgraph.apply_nodes)
+    kinds = *compat.INDEX_READS, AdvancedIncSubtensor, *compat.LABEL_WRITES, WrapLabels
+    return isinstance(op, kinds)
+
+
 def _reached(node: Apply, origins: Origins) -> list[Variable]:
-    reached: list[bool] = []
-    for name, args, _, _, option in node.op.program:
-        is_suspect = name == "input" and node.inputs[option] in origins
-        reached.append(is_suspect or name == "checked" or any(reached[n] for n in args))
-    return [x for x, n in zip(node.outputs, node.op.results, strict=True) if reached[n]]
+    subgraph = node.op.subgraph
+    reached = [x in origins for x in node.inputs] + [False] * len(subgraph.constants)
+    for op, operands, kinds in subgraph.steps:
+        reached += [_has_index_array(op) or any(reached[n] for n in operands)] * len(kinds)
+    return [x for x, n in zip(node.outputs, subgraph.outputs, strict=True) if reached[n]]
 
 
 def _origins(fgraph: FunctionGraph) -> Origins:
@@ -33,18 +44,6 @@ def _origins(fgraph: FunctionGraph) -> Origins:
         elif sources := list(dict.fromkeys(chain(*(found.get(x, ()) for x in node.inputs)))):
             found |= dict.fromkeys(node.outputs, sources)
     return found
-
-
-def _has_bad_constant(node: Apply) -> bool:
-    """A constant index is checked only if it is out of range."""
-    constant: list[bool] = []
-    for name, args, _, _, option in node.op.program:
-        if name == "checked" and constant[args[0]]:
-            return True
-        is_copy = name in ("widen", "transpose") and constant[args[0]]
-        is_given = name == "input" and isinstance(node.inputs[option], Constant)
-        constant.append(is_copy or is_given or name in ("constant", "ramp"))
-    return False
 
 
 def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
@@ -66,7 +65,7 @@ def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
         given = [(n, flags[source]) for n, source in suspects[node] if source in flags]
         deferred = [x for x in reached if x not in final]
         places = tuple(n for n, _ in given), tuple(x.index for x in deferred)
-        op = node.op.with_leniency(Leniency(*places, _has_bad_constant(node)))
+        op = node.op.with_leniency(Leniency(*places))
         outputs = op(*node.inputs, *(flag for _, flag in given), return_list=True)
         flags |= zip(deferred, outputs[len(node.outputs) :], strict=True)
         yield dict(zip(node.outputs, outputs, strict=False))

@@ -2,20 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from pytensor.graph.basic import Apply, Variable
+import numpy as np
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.translation import Translator, leaf
+from pytensor_fastpath.compiler.frontend.dispatch import trial
+from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, is_array
+from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Unsupported, Value
+from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
+from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.rewrites.fusion import costs
 
-_LEAVES = ("variable", "known")
-_VIEWS = ("transpose", "reshape", "slice")
+_VIEWS = ("operand", "constant", "transpose", "reshape", "slice", "broadcast")
+
+
+def size(x: Variable, unknown: int = hint(UNKNOWN)) -> int:
+    return int(np.prod([unknown if n is None else n for n in declared_shape(x)], dtype=float))
 
 
 class Partition:
@@ -23,8 +31,8 @@ class Partition:
         self.fgraph, self.order = fgraph, fgraph.toposort()
         self.values: dict[Variable, Value] = {}  # in terms of the operands of each one's node
         self.refusals: dict[Apply, str] = {}
-        self.translator = Translator({}, fgraph.clients)
-        self._translate()
+        with trial():
+            self._translate()
         self.members = {
             node for node in self.order if node.outputs and node.outputs[0] in self.values
         }
@@ -35,21 +43,30 @@ class Partition:
             x for node in self.order if isinstance(node.op, compat.IfElse) for x in node.inputs[1:]
         ]
         lazy = {x.owner for x in ancestors(branches)} - self._eager() if branches else set()
+        variables = (x for x in self.fgraph.variables if not isinstance(x, Constant))
+        operands = {x: self._operand(x) for x in variables if is_array(x)}
+        translator = Translator(operands, self.fgraph.clients)
         for node in self.order:
             try:
-                v.require_supported(node not in lazy, "it is a branch of an ifelse")
-                results = self.translator.translate(node)
-                v.require_supported(
-                    all(x.size for x in v.postorder(results)), "it holds an empty array"
-                )
+                require_supported(node not in lazy, "it is a branch of an ifelse")
+                require_supported(not node.op.destroy_map, "it works in place")
+                self.values.update(zip(node.outputs, translator.translate(node), strict=True))
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
-                self.translator.infer_shapes(node)
-                continue
-            for x, value in zip(node.outputs, results, strict=True):
-                self.values[x] = value
-                operand = value if value.data is not None else leaf(x, value.shape)
-                self.translator.values[x] = operand
+
+    def _operand(self, x: Variable) -> Value:
+        shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
+        operand = Value("operand", (), shape, x.type.dtype, x)
+        operand.entries = partial(self._entries, operand)
+        return operand
+
+    def _entries(self, x: Value) -> object:
+        """A kernel can work out sizes from its arguments, but not from what its loops compute."""
+        integers.require_small(x)
+        require_supported(x.ndim <= 1, integers.REASON)
+        if x.option in self.values:
+            integers.static_ints(self.values[x.option])
+        return [UNKNOWN] * x.size
 
     def _eager(self) -> set[Apply]:
         """The nodes that run whichever branches are taken."""
@@ -69,42 +86,38 @@ class Partition:
 
     def is_view(self, x: Variable) -> bool:
         """Whether a kernel can read it from its source at no cost."""
-        names = (*_LEAVES, *_VIEWS, "broadcast")
         if x not in self.values:
             return False
-        return all(part.name in names for part in v.postorder([self.values[x]]))
+        return all(part.name in _VIEWS for part in v.postorder([self.values[x]]))
 
     def _leave_to_stock(self) -> None:
         for node in self.order:
             if node in self.members and self._changes_little(node):
                 self.members.remove(node)
         for node in reversed(self.order):
-            if self._is_large_view(node) and not self.members.issuperset(self.clients(node)):
+            readers = (x for x in self.clients(node) if not isinstance(x.op, Output))
+            if self._is_large_view(node) and not self.members.issuperset(readers):
                 self.members.remove(node)
 
     def _is_large_view(self, node: Apply) -> bool:
         is_view = node in self.members and node.op.view_map and not isinstance(node.op, Scan)
-        return bool(is_view) and self.values[node.outputs[0]].size >= costs.LARGE
+        return bool(is_view) and size(node.outputs[0]) >= costs.LARGE
 
     def _changes_little(self, node: Apply) -> bool:
         """Whether stock would change a few entries of a large array in place."""
-        value = self.values[node.outputs[0]]
-        is_write = isinstance(node.op, (*compat.INDEX_WRITES, *compat.LABEL_WRITES))
-        if not is_write or value.size < costs.LARGE:
+        if not isinstance(node.op, (*compat.INDEX_WRITES, *compat.LABEL_WRITES)):
             return False
         base, change = node.inputs[:2]
-        given = (
-            x.size for x in v.postorder([value]) if x.name == "variable" and x.option is change
-        )
-        return base.owner not in self.members and 8 * max(given, default=1) < value.size
+        is_large = size(base) >= costs.LARGE and 8 * size(change, unknown=1) < size(base)
+        # An argument of the function is copied first, unless it is a shared variable.
+        may_change = base.owner is not None or hasattr(base, "get_value")
+        return is_large and may_change and base.owner not in self.members
 
     def regions(self) -> Iterator[list[Apply]]:
         """Last first. A region's nodes follow equally many alternations of stock and kernels."""
         levels: dict[Apply | None, int] = defaultdict(int)
         for node in self.order:
-            producers = [
-                x.owner for x in node.inputs if x.owner is not None and not self._is_known(x)
-            ]
+            producers = [x.owner for x in node.inputs if x.owner is not None]
             if node in self.members:
                 levels[node] = max(
                     (levels[p] + (p not in self.members) for p in producers), default=0
@@ -118,8 +131,7 @@ class Partition:
                 and self.members.issuperset(clients)
                 and self._is_best_late(node)
             ):
-                # The client of a known value may be earlier, as it does not wait for that.
-                levels[node] = max(levels[node], min(map(levels.__getitem__, clients)))
+                levels[node] = min(map(levels.__getitem__, clients))
         by_level = defaultdict(list)
         for node in self.order:
             if node in self.members:
@@ -127,15 +139,7 @@ class Partition:
         for level in sorted(by_level, reverse=True):
             yield by_level[level]
 
-    def _is_known(self, x: Variable) -> bool:
-        return x in self.values and self.values[x].data is not None
-
     def _is_best_late(self, node: Apply) -> bool:
         """Whether its operands are no larger than its results, and so no dearer to keep."""
-        results = [self.values[x] for x in node.outputs]
-        operands = {
-            x.option: x.size
-            for x in v.postorder(results)
-            if x.name == "variable" and x.option.owner in self.members
-        }
-        return max(operands.values(), default=0) <= sum(x.size for x in results)
+        operands = (size(x) for x in node.inputs if x.owner in self.members)
+        return max(operands, default=0) <= sum(map(size, node.outputs))

@@ -7,40 +7,36 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar import ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.type_other import MakeSlice
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.translation import UNKNOWN_LENGTH
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph, boundary
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
-from pytensor_fastpath.compiler.ir.program import ConstantPool, Encoder
-from pytensor_fastpath.compiler.ir.tensors import Value, postorder
+from pytensor_fastpath.compiler.ir.tensors import postorder
+from pytensor_fastpath.graphs.patterns import op_of, substitute
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
-from pytensor_fastpath.rewrites.fusion.regions import Partition
-
-_REMEDIES = {UNKNOWN_LENGTH: "give the inputs static shapes, or `freeze` the model"}
+from pytensor_fastpath.rewrites.fusion.regions import Partition, size
 
 
 @graph_rule("fusion", Stage.FUSION)
 def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
-    """Gathers, formulas, sums, scatters and scans of known shapes -> a few loops in one kernel"""
+    """Gathers, formulas, sums, scatters, scans and products -> a few loops in one kernel"""
     if context.backend not in (Backend.C, Backend.NUMBA):
         return
-    partition, constants = Partition(context.fgraph), ConstantPool()
+    partition = Partition(context.fgraph)
     yield from _near_misses(partition)
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     for nodes in partition.regions():
         nodes = [node for node in nodes if node in context.fgraph.apply_nodes]
-        # Even where no kernel follows, as earlier regions count on these to depend on nothing.
-        if known := _constants(partition, nodes):
-            yield next(iter(known)), Fired(list(known.values()), None, replaces=list(known))
         if is_numba_step and not _repays_a_call(partition, nodes):
             continue
-        if new := _replacements(partition, nodes, constants):
-            outputs = [x for node in nodes for x in node.outputs]
-            largest = max(outputs, key=lambda x: partition.values[x].size)
+        if new := _replacements(partition, nodes):
+            largest = max((x for node in nodes for x in node.outputs), key=size)
             yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
     if context.backend is Backend.NUMBA:
         for new in made_lenient(context.fgraph):
@@ -48,14 +44,17 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
 
 
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
-    arrays = [partition.values[x] for node in nodes for x in node.outputs]
-    calls = sum(x.size for x in postorder(arrays) if x.name == "map" and x.option in FUNCTIONS)
-    saved = costs.PER_ARRAY * sum(x.ndim > 0 for x in arrays) + costs.PER_FUNCTION * calls
+    """A length that is not known may be 1."""
+    saved = 0
+    for x in (x for node in nodes for x in node.outputs):
+        parts = postorder([partition.values[x]])
+        calls = sum(part.name == "map" and part.option in FUNCTIONS for part in parts)
+        saved += costs.PER_ARRAY * (x.type.ndim > 0) + costs.PER_FUNCTION * calls * size(x, 1)
     return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
 
 def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
-    """One for each reason. A product or a factorisation that stays LAPACK's is no miss."""
+    """One for each reason."""
     sites = {
         (isinstance(node.op, Scan), reason): x
         for node, reason in reversed(partition.refusals.items())
@@ -65,7 +64,7 @@ def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
     }
     for (is_scan, reason), site in sites.items():
         what = "a scan" if is_scan else "a formula"
-        yield site, Declined(f"{what} is not fused: {reason}", _REMEDIES.get(reason), [site])
+        yield site, Declined(f"{what} is not fused: {reason}", None, [site])
 
 
 def _message(nodes: Sequence[Apply]) -> str:
@@ -82,32 +81,34 @@ def _read_outside(partition: Partition, nodes: Sequence[Apply]) -> list[Variable
     return [x for x in outputs if any(client not in own for client, _ in clients.get(x, ()))]
 
 
-def _constants(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable, Variable]:
-    known = {x: partition.values[x].data for x in _read_outside(partition, nodes)}
-    return {x: _like(x, pt.constant(data)) for x, data in known.items() if data is not None}
-
-
-def _replacements(
-    partition: Partition, nodes: Sequence[Apply], constants: ConstantPool
-) -> dict[Variable, Variable]:
-    values, own, read = partition.values, set(nodes), _read_outside(partition, nodes)
+def _replacements(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable, Variable]:
+    own, read = set(nodes), _read_outside(partition, nodes)
     outputs = [x for node in nodes for x in node.outputs]
-    if not read or (len(nodes) < 3 and all(map(partition.is_view, outputs))):
+    is_native = len(nodes) == 1 and isinstance(nodes[0].op, NativeOp)
+    if not read or is_native or (len(nodes) < 3 and all(map(partition.is_view, outputs))):
         return {}
 
-    def definition(x: Variable) -> Value | None:
-        return values[x] if x.owner in own or partition.is_view(x) else None
+    def is_inside(x: Variable) -> bool:
+        return x.owner in own or partition.is_view(x) or isinstance(op_of(x), MakeSlice)
 
-    encoder = Encoder(definition, constants)
-    results = encoder.numbers([values[x] for x in read])
-    op = FusedLoops(encoder.program, results, [type(node.op) for node in nodes])
+    inputs = boundary(read, is_inside)
+    # A kernel takes and returns arrays alone.
+    arrays = {x: pt.scalar(dtype=x.dtype) for x in inputs if _is_scalar(x)}
+    kept = {x: x for x in inputs if x not in arrays}
+    results = (
+        substitute(read, {x: pt.scalar_from_tensor(y) for x, y in arrays.items()} | kept)
+        if arrays
+        else read
+    )
+    subgraph = Subgraph.between([arrays.get(x, x) for x in inputs], list(map(_as_array, results)))
+    op = FusedLoops(subgraph)
     op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
-    inputs = [pt.tensor_from_scalar(x) if _is_scalar(x) else x for x in encoder.inputs]
-    return {old: _like(old, x) for old, x in zip(read, op(*inputs, return_list=True), strict=True)}
+    pairs = zip(read, op(*map(_as_array, inputs), return_list=True), strict=True)
+    return {old: pt.scalar_from_tensor(x) if _is_scalar(old) else x for old, x in pairs}
 
 
-def _like(old: Variable, new: Variable) -> Variable:
-    return pt.scalar_from_tensor(new) if _is_scalar(old) else new
+def _as_array(x: Variable) -> Variable:
+    return pt.tensor_from_scalar(x) if _is_scalar(x) else x
 
 
 def _is_scalar(x: Variable) -> bool:

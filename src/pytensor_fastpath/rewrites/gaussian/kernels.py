@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, simd_range, sum_range
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    KernelParams,
+    clear,
+    flat,
+    result,
+    simd_range,
+)
 from pytensor_fastpath.compiler.frontend.lapack import (
     LEFT,
     LOWER,
     PLAIN,
     RIGHT,
     TRANSPOSED,
-    dgemm,
-    dpotrf,
-    dtrmm,
-    dtrsm,
-    dtrsv,
+    gemm,
+    potrf,
+    trmm,
+    trsm,
+    trsv,
 )
 
 NOT_SQUARE = "Input array is expected to be square"
@@ -37,54 +44,50 @@ class FactorParams(KernelParams):
     wide_blocks: int
 
 
-def factorise(source: Array, labels: Any = None) -> Array:
+def factorise(source: Array, labels: Any = None) -> None:
     n = labels.shape[0] if FactorParams.is_labelled else source.shape[0]
     if (labels.shape[1] if FactorParams.is_labelled else source.shape[1]) != n:
         raise ValueError(NOT_SQUARE)
-    upper = np.empty((n, n), np.float64)
+    upper = result(0, (n, n))
+    labels = np.ascontiguousarray(labels) if FactorParams.is_labelled else None
     least = INFINITY
     for j in range(n):
-        least = min(
-            least, source[np.uint64(labels[j, j])] if FactorParams.is_labelled else source[j, j]
-        )
+        least = min(least, source[labels[j, j]] if FactorParams.is_labelled else source[j, j])
     faint = 0
     for j in range(n):
-        for i in range(j):
-            upper[j, i] = 0.0
-        for i in simd_range(np.uint64(j), np.uint64(n)):
-            entry = source[np.uint64(labels[j, i])] if FactorParams.is_labelled else source[i, j]
+        clear(upper[j, :j])
+        for i in simd_range(j, n):
+            entry = source[labels[j, i]] if FactorParams.is_labelled else source[i, j]
             upper[j, i] = entry
             faint += (entry != 0.0) & (abs(entry) < FAINT * least)
     if faint > 0 and least < INFINITY:
         for j in range(n):
-            for i in range(np.uint64(j), np.uint64(n)):
+            for i in range(j, n):
                 upper[j, i] += FLOOR * least
-    if n > 0 and dpotrf(LOWER, n, upper, 0, n) != 0:
+    if n > 0 and potrf(LOWER, n, upper, n) != 0:
         for j in range(n):
             for i in range(n):
                 upper[j, i] = NAN
-    return upper
 
 
-def substitute(upper: Array, rows: Array) -> Array:
+def solve_rows(upper: Array, rows: Array) -> None:
     count = rows.shape[0]
     n = upper.shape[0]
     if rows.shape[1] != n:
         raise ValueError(MISMATCH)
-    out = np.empty((count, n), np.float64)
+    out = result(0, (count, n))
     for r in range(count):
         for i in range(n):
             out[r, i] = rows[r, i]
     factor = np.ascontiguousarray(upper)
     side = TRANSPOSED if FactorParams.is_transposed else PLAIN
     if n > 0 and count == 1:
-        dtrsv(LOWER, side, PLAIN, n, factor, 0, n, out, 0, 1)
+        trsv(LOWER, side, PLAIN, n, factor, n, out, 1)
     elif n > 0:
-        dtrsm(LEFT, LOWER, side, PLAIN, n, count, 1.0, factor, 0, n, out, 0, n)
-    return out
+        trsm(LEFT, LOWER, side, PLAIN, n, count, 1.0, factor, n, out, n)
 
 
-def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: Any = None) -> Array:
+def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: Any = None) -> None:
     """The blocked algorithm of Murray, "Differentiation of the Cholesky decomposition" (2016)."""
     n = upper.shape[0]
     fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
@@ -92,19 +95,18 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
         fits = fits and dense.shape[0] == n and dense.shape[1] == n
     if not fits:
         raise ValueError(MISMATCH)
-    out = np.empty((n, n), np.float64)
+    out = clear(result(0, (n, n)))
+    left = np.ascontiguousarray(left)
     for j in range(n):
-        for i in range(n):
-            out[j, i] = 0.0
         out[j, j] = diagonal[j]
         if FactorParams.has_dense:
-            for i in simd_range(np.uint64(j), np.uint64(n)):
+            for i in simd_range(j, n):
                 out[j, i] += dense[j, i]
         for r in range(left.shape[0]):
             weight = right[r, j]
-            for i in simd_range(np.uint64(j), np.uint64(n)):
+            for i in simd_range(j, n):
                 out[j, i] += weight * left[r, i]
-    factor = np.ascontiguousarray(upper)
+    factor, entries = flat(upper), flat(out)
     width = 16 if n < FactorParams.wide_blocks else 32
     for block in range((n + width - 1) // width - 1, -1, -1):
         j = block * width
@@ -112,43 +114,67 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
         m = n - j - b
         corner = j * n + j
         below = corner + b
-        dtrsm(RIGHT, LOWER, PLAIN, PLAIN, m, b, 1.0, factor, corner, n, out, below, n)
-        dgemm(PLAIN, PLAIN, m, j, b, -1.0, out, below, n, factor, j, n, 1.0, out, j + b, n)
-        dgemm(
-            TRANSPOSED, PLAIN, b, b, m, -1.0, out, below, n, factor, below, n, 1.0, out, corner, n
+        trsm(RIGHT, LOWER, PLAIN, PLAIN, m, b, 1.0, factor[corner:], n, entries[below:], n)
+        gemm(
+            PLAIN, PLAIN, m, j, b, -1.0, entries[below:], n, factor[j:], n, 1.0, entries[j + b :], n
         )
-        dtrmm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor, corner, n, out, corner, n)
+        gemm(
+            TRANSPOSED,
+            PLAIN,
+            b,
+            b,
+            m,
+            -1.0,
+            entries[below:],
+            n,
+            factor[below:],
+            n,
+            1.0,
+            entries[corner:],
+            n,
+        )
+        trmm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
         for p in range(j, j + b):
             for q in range(j, p):
                 out[p, q] = out[q, p]
-        dtrsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor, corner, n, out, corner, n)
-        dtrsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor, corner, n, out, corner, n)
-        dgemm(TRANSPOSED, PLAIN, b, j, n - j, -1.0, out, corner, n, factor, j, n, 1.0, out, j, n)
+        trsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
+        trsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
+        gemm(
+            TRANSPOSED,
+            PLAIN,
+            b,
+            j,
+            n - j,
+            -1.0,
+            entries[corner:],
+            n,
+            factor[j:],
+            n,
+            1.0,
+            entries[j:],
+            n,
+        )
         for p in range(j, j + b):
             out[p, p] *= 0.5
             for q in range(j, p):
                 out[p, q] = 0.0
-    return out
 
 
-def sum_by_label(matrix: Array, labels: Array, size: Array) -> Array:
-    out = np.empty(size.item(), np.float64)
-    for label in range(out.shape[0]):
-        out[label] = 0.0
+def sum_by_label(matrix: Array, labels: Array, size: Array) -> None:
+    out = clear(result(0, size.item()))
     for j in range(labels.shape[0]):
-        for i in range(np.uint64(j), np.uint64(labels.shape[0])):
-            out[np.uint64(labels[j, i])] += matrix[j, i]
-    return out
+        for i in range(j, labels.shape[0]):
+            out[labels[j, i]] += matrix[j, i]
 
 
-def factorise_toeplitz(column: Array) -> tuple[Array, Array]:
+def factorise_toeplitz(column: Array) -> None:
     """Schur's algorithm, with the hyperbolic rotations in mixed form, which is backward stable.
 
     See Bojanczyk, Brent, de Hoog and Sweet, SIAM J. Matrix Anal. Appl. 16 (1995).
     """
     n = column.shape[0]
-    upper = np.empty((n, n), np.float64)
-    reflections = np.empty(n, np.float64)
+    upper = result(0, (n, n))
+    reflections = result(1, n)
     generator = np.empty(n, np.float64)
     is_definite = column[0] > 0.0
     floor = 0.0
@@ -167,8 +193,7 @@ def factorise_toeplitz(column: Array) -> tuple[Array, Array]:
         is_definite = is_definite and abs(rho) < 1.0
         cosine = np.sqrt((1.0 - rho) * (1.0 + rho))
         secant = 1.0 / cosine
-        for i in range(j):
-            upper[j, i] = 0.0
+        clear(upper[j, :j])
         upper[j, j] = upper[j - 1, j - 1] * cosine
         previous = upper[j - 1][j : n - 1]
         row = upper[j][j + 1 : n]
@@ -181,12 +206,11 @@ def factorise_toeplitz(column: Array) -> tuple[Array, Array]:
         for j in range(n):
             for i in range(n):
                 upper[j, i] = NAN
-    return upper, reflections
 
 
 def toeplitz_pullback(
     upper: Array, reflections: Array, diagonal: Array, left: Array, right: Array, dense: Any = None
-) -> Array:
+) -> None:
     """The steps above in reverse. The generator is rotated back, so no history of it is kept."""
     n = upper.shape[0]
     fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
@@ -195,7 +219,8 @@ def toeplitz_pullback(
     if not fits:
         raise ValueError(MISMATCH)
     factor = np.ascontiguousarray(upper)
-    by_lag = np.empty(n, np.float64)  # the cotangent of the current row, from its diagonal on
+    left = np.ascontiguousarray(left)
+    by_lag = result(0, n)  # the cotangent of the current row, from its diagonal on
     generator = np.empty(n, np.float64)
     of_generator = np.empty(n, np.float64)
     for i in range(n):
@@ -206,11 +231,11 @@ def toeplitz_pullback(
         by_lag[0] += diagonal[j]
         if FactorParams.has_dense:
             for i in simd_range(n - j):
-                by_lag[i] += dense[j, np.uint64(j + i)]
+                by_lag[i] += dense[j, j + i]
         for r in range(left.shape[0]):
             weight = right[r, j]
             for i in simd_range(n - j):
-                by_lag[i] += weight * left[r, np.uint64(j + i)]
+                by_lag[i] += weight * left[r, j + i]
         if j == 0:
             break
         rho = reflections[j]
@@ -233,11 +258,10 @@ def toeplitz_pullback(
         by_lag[i] = (by_lag[i] + of_generator[i]) / first
         by_lag[0] -= by_lag[i] * factor[0, i]
     by_lag[0] /= 2.0 * first
-    return by_lag
 
 
 def inner_products(a: Array, b: Array, c: Array, d: Array) -> float:
     total = 0.0
-    for i in sum_range(d.shape[0]):
+    for i in simd_range(d.shape[0]):
         total += a[i] * b[i] + c[i] * d[i]
     return total

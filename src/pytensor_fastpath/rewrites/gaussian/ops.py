@@ -12,23 +12,16 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
-from pytensor_fastpath.compiler.frontend import lapack
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.patterns import scalar_value
-from pytensor_fastpath.link.kernel_op import KernelOp, digest
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.gaussian import costs, kernels
 
 Shapes = Sequence[Sequence[Variable]]
 
 
-class _LapackOp(KernelOp):
+class _PlainOp(NativeOp):
     __props__: tuple[str, ...] = ()
-
-    def c_support_code(self, **kwargs: Any) -> list[str]:
-        return ["".join([*super().c_support_code(**kwargs), lapack.cpp_header()])]
-
-    def c_code_cache_version_apply(self, node: Apply) -> tuple[str]:
-        return (digest(*super().c_code_cache_version_apply(node), lapack.cpp_header()),)
 
 
 def _upper_factor(matrix: Any) -> Any:
@@ -51,7 +44,7 @@ def _pulled_back(upper: Any, diagonal: Any, left: Any, right: Any, dense: Any = 
     return np.triu(whole) - np.diag(whole.diagonal() / 2)
 
 
-class Factorise(_LapackOp):
+class Factorise(_PlainOp):
     """The `upper` of a matrix, or of `values[labels]` for symmetric labels that are in range.
 
     It is all NaN unless the matrix is positive definite.
@@ -67,11 +60,11 @@ class Factorise(_LapackOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = _upper_factor(inputs[0][tuple(inputs[1:])])
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise, is_labelled=len(node.inputs) == 2)
 
 
-class FactoriseToeplitz(KernelOp):
+class FactoriseToeplitz(NativeOp):
     """The same for a Toeplitz matrix, from its first column; and its reflection coefficients."""
 
     __props__ = ()
@@ -88,11 +81,11 @@ class FactoriseToeplitz(KernelOp):
         first = np.eye(len(upper), 1)[:, 0]
         outputs[1][0] = first - _solved(upper, first, False) * upper.diagonal()
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise_toeplitz)
 
 
-class TriangularSolve(_LapackOp):
+class TriangularSolve(_PlainOp):
     """Inputs: upper and rows. Solves the factor's system, or its transpose's, for each row."""
 
     __props__ = ("is_transposed",)
@@ -109,11 +102,11 @@ class TriangularSolve(_LapackOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = _solved(inputs[0], inputs[1].T, self.is_transposed).T
 
-    def program(self, node: Apply) -> Program:
-        return specialise(kernels.substitute, is_transposed=self.is_transposed)
+    def source(self, node: Apply) -> KernelSource:
+        return specialise(kernels.solve_rows, is_transposed=self.is_transposed)
 
 
-class FactorPullback(_LapackOp):
+class FactorPullback(_PlainOp):
     """The transposed gradient of a covariance, which like stock's lies in one triangle.
 
     Inputs: upper, and its cotangent `diag(diagonal) + right.T @ left + dense`, as the diagonal,
@@ -129,12 +122,12 @@ class FactorPullback(_LapackOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = _pulled_back(*inputs)
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         has_dense = len(node.inputs) == 5
         return specialise(kernels.pullback, has_dense=has_dense, wide_blocks=costs.WIDE_BLOCKS)
 
 
-class ToeplitzPullback(KernelOp):
+class ToeplitzPullback(NativeOp):
     """The gradient of a first column. Inputs: both results of `FactoriseToeplitz`, and as above."""
 
     __props__ = ()
@@ -149,11 +142,11 @@ class ToeplitzPullback(KernelOp):
         whole = _pulled_back(inputs[0], *inputs[2:])
         outputs[0][0] = np.array([whole.trace(lag) for lag in range(len(whole))])
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.toeplitz_pullback, has_dense=len(node.inputs) == 6)
 
 
-class SumByLabel(KernelOp):
+class SumByLabel(NativeOp):
     """Inputs: an upper triangular matrix, labels of its shape, and a constant above all labels."""
 
     __props__ = ()
@@ -169,5 +162,5 @@ class SumByLabel(KernelOp):
         matrix, labels, size = inputs
         outputs[0][0] = np.bincount(labels.ravel(), matrix.ravel(), int(size))
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.sum_by_label)

@@ -14,9 +14,9 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.portable import first_true, positions
 from pytensor_fastpath.ops.relations import costs
 from pytensor_fastpath.ops.relations.levels import first_matches, single_keys
@@ -56,7 +56,7 @@ def sorted_matches(xp: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
     return order, starts, xp.where(a == a, stops - starts, 0)
 
 
-class _Join(KernelOp):
+class _Join(NativeOp):
     """Takes two vectors of keys. NaN equals nothing, and -0.0 equals 0.0."""
 
     def _lengths(self, a: Any, b: Any) -> tuple[Any, Any]:
@@ -104,7 +104,7 @@ class FirstMatches(_Join):
         firsts = (first_true(relation_mask("eq", (keys, b)), 1) for keys in (a, b))
         return [pt.switch(found < b.shape[0], found, -1) for found in firsts]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.first_matches)
 
 
@@ -145,7 +145,7 @@ class EqualPairs(_Join):
             found = pt.switch(found < end, found, 0)
         return [found // width, found % width]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return specialise(
             kernels.equal_pairs,
             comparison="eq",

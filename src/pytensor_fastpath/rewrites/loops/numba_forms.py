@@ -1,6 +1,7 @@
 """`Chunked` for Numba: a loop around stock's form of its graph."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from pytensor.link.numba.dispatch.basic import (
     register_funcify_and_cache_key,
 )
 
-from pytensor_fastpath.link import numba_dispatch  # whole, as it may still be loading
-from pytensor_fastpath.link.kernel_op import digest
+from pytensor_fastpath.compiler import runtime
+from pytensor_fastpath.link import numba_call  # whole, as it may still be loading
 from pytensor_fastpath.rewrites.loops.ops import Chunked, Stepwise
 
 _SOURCE = """
@@ -54,6 +55,7 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any
         results=", ".join(f"out{n}" for n in outputs),
     )
     namespace: dict[str, Any] = {"__name__": __name__, "np": np, "body": body}
-    namespace["check_signals"] = numba_dispatch.check_signals
+    runtime.addresses()  # which `check_signals` calls into
+    namespace["check_signals"] = numba_call.check_signals
     exec(source, namespace)
-    return numba_njit(namespace["chunked"]), key and digest(key, source)
+    return numba_njit(namespace["chunked"]), key and sha256((key + source).encode()).hexdigest()

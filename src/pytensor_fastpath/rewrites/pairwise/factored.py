@@ -13,13 +13,13 @@ from pytensor_fastpath.compiler.frontend.language import (
     KernelParams,
     check_signals,
     flat,
-    matmul,
-    matmul_into,
+    result,
     simd_range,
 )
+from pytensor_fastpath.compiler.library.products import matmul_into
+from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.walks import Walk, each, walked
-from pytensor_fastpath.link.kernel_op import KernelOp
-from pytensor_fastpath.link.specialise import Program, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.pairwise import costs, layout
 from pytensor_fastpath.rewrites.pairwise.ops import arranged
 from pytensor_fastpath.rewrites.pairwise.terms import Kind, Term
@@ -43,10 +43,10 @@ def _safe_magnitudes(dtype: Any, power: int) -> tuple[float, float]:
 
 
 def _raised(value: Any) -> Any:
-    result = value
+    power = value
     for _ in range(PowerParams.power - 1):
-        result *= value
-    return result
+        power *= value
+    return power
 
 
 def _is_safe(entries: Array) -> bool:
@@ -67,24 +67,20 @@ def _powers(x: Array) -> Array:
     return out.reshape(x.shape)
 
 
-def _product(x: Array, y: Array) -> Array:
+def _product(x: Array, y: Array, out: Array) -> None:
     step = max(UNINTERRUPTED // max(y.size, 1), 1)
-    if step >= x.shape[0]:
-        return matmul(x, y.T)
-    out = np.empty((x.shape[0], y.shape[0]), PowerParams.dtype)
     for first in range(0, x.shape[0], step):
         check_signals()
         stop = min(first + step, x.shape[0])
         matmul_into(x[first:stop], y.T, out[first:stop])
-    return out
 
 
-def power_product(x: Array, y: Array) -> Array:
+def power_product(x: Array, y: Array) -> None:
     if x.shape[1] != y.shape[1]:
         raise ValueError(MISMATCH)
+    out = result(0, (x.shape[0], y.shape[0]))
     if _is_safe(flat(x)) and _is_safe(flat(y)):
-        return _product(_powers(x), _powers(y))
-    out = np.empty((x.shape[0], y.shape[0]), PowerParams.dtype)
+        return _product(_powers(x), _powers(y), out)
     for i in range(x.shape[0]):
         check_signals()
         for j in range(y.shape[0]):
@@ -92,7 +88,6 @@ def power_product(x: Array, y: Array) -> Array:
             for k in range(x.shape[1]):
                 total += _raised(x[i, k] * y[j, k])
             out[i, j] = total
-    return out
 
 
 def by_arrays(
@@ -109,7 +104,7 @@ def by_arrays(
     )
 
 
-class PowerProduct(KernelOp):
+class PowerProduct(NativeOp):
     """`x**power @ (y**power).T`. If a power would leave the range, the products come first."""
 
     __props__ = ("power",)
@@ -131,7 +126,7 @@ class PowerProduct(KernelOp):
         x, y = inputs
         outputs[0][0] = by_arrays(np, lambda c, a, b: a() if c else b(), by_row, x, y, self.power)
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         dtype = np.dtype(node.inputs[0].dtype)
         least, most = _safe_magnitudes(dtype, self.power)
         return specialise(power_product, dtype=dtype, power=self.power, least=least, most=most)

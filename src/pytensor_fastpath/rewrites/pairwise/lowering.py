@@ -5,8 +5,9 @@ from functools import cached_property
 
 from pytensor_fastpath.compiler.ir import expressions as ir
 from pytensor_fastpath.compiler.ir.expressions import INDEX, Buffer, Expr, Op, cast, constant, load
+from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
 from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.ir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tiled import schedule
 from pytensor_fastpath.compiler.schedule.tiled.nest import (

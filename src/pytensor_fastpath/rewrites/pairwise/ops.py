@@ -9,9 +9,10 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
-from pytensor_fastpath.compiler.ir.statements import Kernel
+from pytensor_fastpath.compiler.ir.kernels import Kernel, Signature
+from pytensor_fastpath.compiler.programs import KernelSource
 from pytensor_fastpath.compiler.schedule.machine import Machine
-from pytensor_fastpath.link.op import LoopOp
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.pairwise import algebra, evaluate, lowering, terms
 from pytensor_fastpath.rewrites.pairwise.layout import Layout
 from pytensor_fastpath.rewrites.pairwise.terms import PACKED, PAIR, RUNS, Kind, Leaf, Target, Term
@@ -24,7 +25,7 @@ _POLYNOMIAL: dict[str, Callable[..., Variable]] = {
 }
 
 
-class PairMap(LoopOp):
+class PairMap(NativeOp):
     """Computes the targets of a formula (see `terms`) in the precision `dtype`.
 
     The inputs are the leaves, with their axes in the order i, j, k. If anything is packed, a table
@@ -71,14 +72,14 @@ class PairMap(LoopOp):
         for output, result in zip(outputs, results, strict=True):
             output[0] = result
 
-    def cache_key(self, node: Apply) -> str:
-        types = [(x.dtype, x.type.shape) for x in (*node.inputs, *node.outputs)]
-        twins = self.layout(node.inputs).twins
-        return repr((self.formula, self.dtype, types, twins, lowering.limits()))
+    def source(self, node: Apply) -> KernelSource:
+        layout, packed = self.layout(node.inputs), self._packed_length(node)
 
-    def kernel(self, node: Apply, machine: Machine) -> Kernel:
-        dtypes = [x.dtype for x in node.inputs]
-        return lowering.lower(self.layout(node.inputs), dtypes, self._packed_length(node), machine)
+        def build(signature: Signature, machine: Machine) -> Kernel:
+            return lowering.lower(layout, [d for d, _ in signature.arguments], packed, machine)
+
+        key = self.formula, self.dtype, layout.shapes, layout.twins, packed, lowering.limits()
+        return KernelSource(key, build)
 
 
 @cache

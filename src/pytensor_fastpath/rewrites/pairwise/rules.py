@@ -10,7 +10,7 @@ from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
 
-from pytensor_fastpath.compiler.schedule.formula import SHORT
+from pytensor_fastpath.compiler.ir.lengths import SHORT
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import op_name, scalar_op_of, static_bytes, varying_axes
 from pytensor_fastpath.graphs.stabilising import late_stabilisations

@@ -2,44 +2,48 @@
 
 from typing import Any
 
-import numpy as np
-
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
     check_signals,
     flat,
     fold,
     simd_range,
-    sum_range,
-    with_length,
 )
-from pytensor_fastpath.ops.labels.kernels import MISMATCH, LabelParams, narrowed, weighted
+from pytensor_fastpath.ops.labels.kernels import (
+    MISMATCH,
+    LabelParams,
+    folded_result,
+    narrow,
+    weighted,
+    zeros_for,
+)
 
 # A product with a wide matrix looks for Ctrl-C after this many rows.
 SIGNAL_ROWS = 64
 
 
-def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> Array:
+def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> None:
     if x.shape[LabelParams.axis] != size.item():
         raise ValueError(MISMATCH)
-    source = fold(x, LabelParams.axis)
+    source = fold(x, LabelParams.axis, LabelParams.inner)
     n = starts.size - 1
-    inner = LabelParams.inner if LabelParams.inner else source.shape[2]
+    inner = source.shape[2]
     bounds = flat(starts)
     labels = flat(columns)
     factors = flat(weights) if LabelParams.weighted else None
-    out = np.zeros((source.shape[0], n, inner), LabelParams.accumulator)
+    out = folded_result(x, n)
+    totals = zeros_for(out)
     for o in range(source.shape[0]):
         check_signals()
         vector = flat(source[o])
         for i in range(n):
             if LabelParams.inner == 1:
                 total = LabelParams.accumulator(0)
-                for entry in sum_range(bounds[i], bounds[i + 1]):
+                for entry in simd_range(bounds[i], bounds[i + 1]):
                     total += weighted(
                         LabelParams.accumulator(vector[labels[entry]]), factors, entry
                     )
-                out[o, i, 0] = total
+                totals[o, i, 0] = total
             else:
                 if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
                     check_signals()
@@ -47,5 +51,5 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
                     j = labels[entry]
                     for c in simd_range(inner):
                         value = LabelParams.accumulator(source[o, j, c])
-                        out[o, i, c] += weighted(value, factors, entry)
-    return narrowed(out).reshape(with_length(x.shape, LabelParams.axis, n))
+                        totals[o, i, c] += weighted(value, factors, entry)
+    narrow(totals, out)

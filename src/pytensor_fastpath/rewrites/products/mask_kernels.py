@@ -23,7 +23,8 @@ from pytensor_fastpath.compiler.ir.expressions import (
     select,
     variable,
 )
-from pytensor_fastpath.compiler.ir.statements import Builder, Error, Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
+from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.ir.vectors import across_lanes, pack
 from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep
 from pytensor_fastpath.compiler.schedule.machine import Machine

@@ -9,10 +9,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
-from pytensor_fastpath.compiler.ir.statements import Kernel
-from pytensor_fastpath.compiler.schedule.machine import Machine
-from pytensor_fastpath.link.op import LoopOp
-from pytensor_fastpath.link.specialise import Program
+from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
 from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap
 from pytensor_fastpath.rewrites.products import kernels, mask_kernels
@@ -54,11 +52,11 @@ class SparseDot(LinearMap):
         terms = Gather(self.axis)(x, matrix.col, matrix.shape[1], pt.constant(matrix.data))
         return [ScatterAdd(self.axis)(terms, matrix.row, matrix.shape[0])]
 
-    def program(self, node: Apply) -> Program:
+    def source(self, node: Apply) -> KernelSource:
         return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
 
 
-class MaskDot(AbstractLinearMap, LoopOp):
+class MaskDot(AbstractLinearMap, NativeOp):
     """A boolean matrix times a float x along its last axis, without casting the matrix."""
 
     def make_node(self, x: Variable, mask: Variable) -> Apply:
@@ -75,11 +73,11 @@ class MaskDot(AbstractLinearMap, LoopOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = sparse_product(sparse.csr_array(inputs[1]), inputs[0], self.axis)
 
-    def cache_key(self, node: Apply) -> str:
-        return f"MaskDot{_vectors(node.inputs[0])}"
-
-    def kernel(self, node: Apply, machine: Machine) -> Kernel:
-        return mask_kernels.mask_dot(*_vectors(node.inputs[0]), machine)
+    def source(self, node: Apply) -> KernelSource:
+        vectors = _vectors(node.inputs[0])
+        return KernelSource(
+            ("MaskDot", vectors), lambda _, cpu: mask_kernels.mask_dot(*vectors, cpu)
+        )
 
 
 def _vectors(x: Variable) -> tuple[str, int, int]:

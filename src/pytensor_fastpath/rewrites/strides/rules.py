@@ -1,7 +1,8 @@
 """Products get a stride check wherever stock is slow or wrong on an operand they may receive."""
 
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.blas import BatchedDot
+from pytensor.tensor.blas import BatchedDot, Dot22, Dot22Scalar, Gemm, Gemv
+from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
@@ -10,10 +11,18 @@ from pytensor_fastpath.graphs.patterns import scalar_value
 from pytensor_fastpath.graphs.walks import Walk, each
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
-from pytensor_fastpath.rewrites.strides.ops import FORMS, StrideGuard, form_of
+from pytensor_fastpath.rewrites.strides.ops import StrideGuard
+
+# Which inputs BLAS multiplies.
+_OPERANDS = {
+    **dict.fromkeys((Gemv, Gemm, *compat.C_GER), (2, 3)),
+    **dict.fromkeys((Dot, Dot22, Dot22Scalar, BatchedDot), (0, 1)),
+}
+# These are fast on negative strides, but wrong on zero ones.
+_TAKE_REVERSED = (compat.CGemv, *compat.C_GER)
 
 
-@rule("strides", tracks=list(FORMS), stages=[Stage.AFTER_INPLACE])
+@rule("strides", tracks=list(_OPERANDS), stages=[Stage.AFTER_INPLACE])
 def guard_strides(node: Apply, context: Context) -> Outcome:
     """a[::-1] @ b -> (a @ b)[::-1], and likewise on any axis, decided by the strides at run time"""
     if not _stock_is_slow(node, context.backend):
@@ -22,11 +31,11 @@ def guard_strides(node: Apply, context: Context) -> Outcome:
         x.dtype != node.outputs[0].dtype for x in node.inputs if x.ndim
     ):
         return None
-    form = form_of(node.op)
-    operands = [node.inputs[n] for n in form.operands]
-    if not any(context.walked(_may_be_hostile, x, form.takes_reversed) for x in operands):
+    places = next(places for kind, places in _OPERANDS.items() if isinstance(node.op, kind))
+    operands, takes_reversed = [node.inputs[n] for n in places], isinstance(node.op, _TAKE_REVERSED)
+    if not any(context.walked(_may_be_hostile, x, takes_reversed) for x in operands):
         return None
-    kind = "broadcast" if form.takes_reversed else "reversed or strided"
+    kind = "broadcast" if takes_reversed else "reversed or strided"
     outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
     return Fired(outputs, f"a matrix product takes {kind} arrays without a detour", operands)
 

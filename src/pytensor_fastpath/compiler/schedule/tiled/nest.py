@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Expr, Op, variable
-from pytensor_fastpath.compiler.ir.statements import Result
+from pytensor_fastpath.compiler.ir.kernels import Result
 from pytensor_fastpath.compiler.ir.traversal import walk
 
 # The inner axis is that of a matrix product. Each reduction over it has a length of its own.

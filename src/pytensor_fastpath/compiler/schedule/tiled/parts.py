@@ -1,4 +1,4 @@
-"""How a nest is shared between threads. That depends on its size alone, never on their number.
+"""The parts into which a nest is cut for threads.
 
 The parts of one round have no row or column in common that they reduce to, so only totals need
 private copies. With reductions to both, the rounds are the diagonals of a square of parts.
@@ -10,7 +10,6 @@ from pytensor_fastpath.compiler.ir.expressions import (
     INDEX,
     Expr,
     Op,
-    Operand,
     apply,
     cast,
     constant,
@@ -18,10 +17,9 @@ from pytensor_fastpath.compiler.ir.expressions import (
     minimum,
     select,
 )
+from pytensor_fastpath.compiler.schedule.parallel import PART_WORK, part_count
 from pytensor_fastpath.compiler.schedule.tiled.nest import COLUMN, ROW, Nest
 
-# A part of this many vector instructions repays the start of a thread.
-_PART_WORK, _MOST_PARTS = 2**20, 32
 # Each part copies the operands of its columns again, which this many rows repay.
 _PART_ROWS = 384
 
@@ -42,13 +40,13 @@ class Split(NamedTuple):
 
 
 def split(nest: Nest, work: Expr, width: Expr) -> Split:
-    one, wanted = constant(1), maximum(minimum(work // _PART_WORK, _MOST_PARTS), 1)
+    one, wanted = constant(1), part_count(work)
     rows = minimum(wanted, maximum(nest.rows // _PART_ROWS, 1))
     columns = minimum(wanted, maximum(nest.columns // width, 1))
     offsets = [output.offset for output in nest.outputs if output.op]
     to_rows, to_columns = (any(x.varies_with(axis) for x in offsets) for axis in (ROW, COLUMN))
     if to_rows and to_columns:
-        root = cast(apply(Op.SQRT, cast(work // _PART_WORK, "float64")), INDEX)
+        root = cast(apply(Op.SQRT, cast(work // PART_WORK, "float64")), INDEX)
         most = minimum(rows, columns)
         side = select((wanted < 4) | (most < 2), 1, minimum(root, most))
         return Split(side, side)
@@ -57,11 +55,3 @@ def split(nest: Nest, work: Expr, width: Expr) -> Split:
     if to_columns or nest.is_symmetric:
         return Split(one, columns)
     return Split(select(rows > columns, rows, 1), select(rows > columns, 1, columns))
-
-
-def bounds(length: Expr, unit: Operand, part: Expr, parts: Expr) -> tuple[Expr, Expr]:
-    """A part's start and end. They are multiples of the unit, but for the last."""
-    if parts.value == 1:
-        return constant(0), length
-    units = (length + unit - 1) // unit
-    return units * part // parts * unit, minimum(units * (part + 1) // parts * unit, length)

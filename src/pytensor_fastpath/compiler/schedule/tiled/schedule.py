@@ -1,27 +1,24 @@
 """The outer loops of a nest: over the parts for threads, blocks of columns, and tiles."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from pytensor_fastpath.compiler.ir.expressions import (
-    Buffer,
     Expr,
     Op,
     as_expr,
     constant,
     identity,
-    load,
     maximum,
     minimum,
-    variable,
 )
 from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals, ReleaseGil
-from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep
+from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals
+from pytensor_fastpath.compiler.schedule import parallel
+from pytensor_fastpath.compiler.schedule.interrupts import WORK_BETWEEN_SIGNALS
+from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tiled import parts, stages
 from pytensor_fastpath.compiler.schedule.tiled.nest import (
@@ -48,8 +45,6 @@ _WIDEST, _WIDEST_TO_MIRROR = 256, 64
 _PANEL_BYTES = 2**18
 # A narrower block would spend its time adding up the lanes of its rows' sums.
 _NARROWEST, _NARROWEST_FOR_ROW_SUMS = 32, 128
-# In vector instructions.
-_WORK_WITHOUT_GIL, _WORK_BETWEEN_SIGNALS = 2**18, 2**26
 
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> None:
@@ -83,7 +78,7 @@ class _Schedule:
         self.width = self._named("width", self._width())
         self.cost = self._named("cost", self._cost())
         self.work = self._named("work", nest.rows * nest.columns // self.lanes * self.cost)
-        self.private: dict[Output, Buffer] = {}
+        self.private: dict[Output, parallel.PrivateSums] = {}
 
     def _named(self, name: str, value: Expr) -> Expr:
         return self.code.variable(name, value) if value.args else value
@@ -106,8 +101,7 @@ class _Schedule:
 
     def emit(self) -> None:
         code, nest = self.code, self.nest
-        with code.when(self.work >= _WORK_WITHOUT_GIL):
-            code.add(ReleaseGil())
+        parallel.release_gil(code, self.work)
         split = parts.Split(
             *(self._named("parts", n) for n in parts.split(nest, self.work, self.width))
         )
@@ -117,37 +111,20 @@ class _Schedule:
             start = identity(output.op, output.result.buffer.dtype)
             fill(code, output.result.buffer, _size(output), start, self.lanes)
             if split.parts.value != 1 and not any(map(output.offset.varies_with, (ROW, COLUMN))):
-                size = split.parts * _spacing(output)
-                self.private[output] = code.allocate("private", start.dtype, size)
-                fill(code, self.private[output], size, start, self.lanes)
-        with self._each_part(split) as (part, turn):
-            self._part(
-                part,
-                parts.bounds(nest.rows, HEIGHT, part % split.rows, split.rows),
-                parts.bounds(
-                    nest.columns, self.width, (part + turn) % split.columns, split.columns
-                ),
-            )
-        for output, copies in self.private.items():
-            with code.loop("part", 0, split.parts) as part:
-                entry = variable("entry")
-                value = load(copies, part * _spacing(output) + entry)
-                merge = Write(output.result.buffer, entry, value, output.op)
-                sweep(code, merge, entry, 0, _size(output), self.lanes)
-
-    @contextmanager
-    def _each_part(self, split: parts.Split) -> Iterator[tuple[Expr, Expr]]:
-        code = self.code
-        if split.parts.value == 1:
-            yield constant(0), constant(0)
-            return
+                sums = output.result.buffer, _size(output), output.op
+                self.private[output] = parallel.PrivateSums(code, *sums, split.parts, self.lanes)
         with (
             code.loop("round", 0, split.rounds) as turn,
-            code.parallel("part", split.parts) as part,
+            parallel.each_part(code, split.parts, self.work) as part,
         ):
-            yield part, turn
-            with code.when(self.work >= _WORK_BETWEEN_SIGNALS):
-                code.add(CheckSignals())
+            column = (part + turn) % split.columns
+            self._part(
+                part,
+                parallel.bounds(nest.rows, HEIGHT, part % split.rows, split.rows),
+                parallel.bounds(nest.columns, self.width, column, split.columns),
+            )
+        for copies in self.private.values():
+            copies.merge()
 
     def _part(self, part: Expr, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]) -> None:
         code, nest = self.code, self.nest
@@ -159,8 +136,7 @@ class _Schedule:
         tile = Tile(code, nest, self.machine, self.lanes, self._named("pitch", pitch))
         direct = {o: Write(o.result.buffer, o.offset, o.value, o.op) for o in nest.outputs}
         for output, copies in self.private.items():
-            offset = part * _spacing(output) + output.offset
-            direct[output] = direct[output]._replace(buffer=copies, offset=offset)
+            direct[output] = direct[output]._replace(buffer=copies.copy(part))
         for output, write in direct.items():
             tile.add_output(output, write.buffer, write.offset)
         unchecked, start = code.variable("unchecked", 0), len(code.body)
@@ -182,13 +158,8 @@ class _Schedule:
     def _check_signals(self, unchecked: Expr) -> None:
         """Not after each tile, as it means waiting for the GIL."""
         code = self.code
-        with code.when(self.work >= _WORK_BETWEEN_SIGNALS):
+        with code.when(self.work >= WORK_BETWEEN_SIGNALS):
             code.assign(unchecked, unchecked + ROWS * COUNT * self.cost)
-            with code.when(unchecked >= _WORK_BETWEEN_SIGNALS * self.lanes):
+            with code.when(unchecked >= WORK_BETWEEN_SIGNALS * self.lanes):
                 code.add(CheckSignals())
                 code.assign(unchecked, 0)
-
-
-def _spacing(output: Output) -> Expr:
-    """Between the parts' copies of a total, so that no two share a cache line."""
-    return rounded_up(_size(output), MAX_LANES)

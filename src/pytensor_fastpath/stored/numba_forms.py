@@ -1,6 +1,7 @@
 """`Unpack` for Numba, as one intrinsic: views made by slicing take seconds to compile."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pytensor_fastpath.link.kernel_op import digest
-from pytensor_fastpath.rewrites.data.ops import Unpack
+from pytensor_fastpath.stored.pools import Unpack
 
 
 @register_funcify_and_cache_key(Unpack)
@@ -50,4 +50,4 @@ def _unpack(op: Unpack, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     def unpack(pool: Any) -> Any:
         return views_of(pool)
 
-    return unpack, digest(str(kinds), Path(__file__).read_text())
+    return unpack, sha256(str(kinds).encode() + Path(__file__).read_bytes()).hexdigest()

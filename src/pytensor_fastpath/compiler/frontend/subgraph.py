@@ -1,0 +1,60 @@
+"""Part of a graph as plain data, which pickles without recursion."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import ancestors, toposort
+
+
+class Subgraph(NamedTuple):
+    """Variables are numbered: the inputs, the constants, and then each step's outputs."""
+
+    inputs: tuple[Any, ...]  # their types
+    constants: tuple[tuple[Any, Any], ...]  # each one's type and data
+    steps: tuple[tuple[Op, tuple[int, ...], tuple[Any, ...]], ...]  # Op, operands, output types
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def between(cls, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> "Subgraph":
+        nodes = list(toposort(outputs, blockers=inputs))
+        constants = [x for x in ancestors(outputs, inputs) if isinstance(x, Constant)]
+        variables = (*inputs, *constants, *(x for node in nodes for x in node.outputs))
+        numbers: dict[Variable, int] = {}
+        for n, x in enumerate(variables):
+            numbers.setdefault(x, n)
+        steps = (
+            (node.op, tuple(numbers[x] for x in node.inputs), tuple(x.type for x in node.outputs))
+            for node in nodes
+        )
+        return cls(
+            tuple(x.type for x in inputs),
+            tuple((x.type, x.data) for x in constants),
+            tuple(steps),
+            tuple(numbers[x] for x in outputs),
+        )
+
+    @property
+    def output_types(self) -> list[Any]:
+        types = [*self.inputs, *(kind for kind, _ in self.constants)]
+        types += [kind for _, _, kinds in self.steps for kind in kinds]
+        return [types[n] for n in self.outputs]
+
+    def graph(self) -> tuple[list[Variable], list[Variable]]:
+        """Fresh inputs and outputs."""
+        variables = [kind() for kind in self.inputs]
+        variables += [kind.constant_type(kind, data) for kind, data in self.constants]
+        for op, operands, kinds in self.steps:
+            variables += Apply(op, [variables[n] for n in operands], [k() for k in kinds]).outputs
+        return variables[: len(self.inputs)], [variables[n] for n in self.outputs]
+
+
+def boundary(outputs: Sequence[Variable], is_inside: Callable[[Variable], bool]) -> list[Variable]:
+    """What the outputs are computed from, other than constants."""
+    found, seen = list(dict.fromkeys(outputs)), set(outputs)
+    for x in found:
+        new = [y for y in dict.fromkeys(x.owner.inputs) if y not in seen] if is_inside(x) else []
+        found += new
+        seen.update(new)
+    return [x for x in found if not (is_inside(x) or isinstance(x, Constant))]

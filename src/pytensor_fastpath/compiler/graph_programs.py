@@ -1,0 +1,183 @@
+"""The native program of a subgraph, which is translated when it meets new shapes or layouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode
+
+from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.frontend.translation import translated
+from pytensor_fastpath.compiler.ir import integers
+from pytensor_fastpath.compiler.ir.expressions import Expr, cast, differs, load
+from pytensor_fastpath.compiler.ir.guards import (
+    Guards,
+    Traced,
+    Unsupported,
+    as_length,
+    fixed,
+    hint,
+    same,
+)
+from pytensor_fastpath.compiler.ir.kernels import (
+    RESULTS,
+    TAKES_FORTRAN_ORDER,
+    Argument,
+    Kernel,
+    Signature,
+    argument,
+)
+from pytensor_fastpath.compiler.ir.lengths import LONG
+from pytensor_fastpath.compiler.ir.program import Held, Program
+from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.programs import Arrays, NativeProgram, Version, program_of
+from pytensor_fastpath.compiler.schedule import flat
+from pytensor_fastpath.compiler.schedule.lowering import Layout, Leniency, Lowering
+from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.compiler.schedule.tainting import Tainting
+
+# After the first number of versions, a new one fixes no short length and no layout. After the
+# second, PyTensor interprets the calls that fit none.
+_MOST_SPECIAL_VERSIONS, _MOST_VERSIONS = 16, 128
+_WRONG_SHAPE = "an array's shape differs from the one that was specified"
+
+
+class GraphProgram(NativeProgram):
+    def __init__(
+        self, subgraph: Subgraph, signature: Signature, leniency: Leniency | None = None
+    ) -> None:
+        super().__init__(signature)
+        self.subgraph, self.leniency = subgraph, leniency
+        self._given = [argument(f"x{n}", *x, True) for n, x in enumerate(signature.arguments)]
+        self._values_seen = defaultdict[Expr, set[int]](set)
+        self._held: Held = {}
+
+    def results(self, args: Sequence[Value]) -> list[Value]:
+        return translated(*self.subgraph.graph(), args)
+
+    def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
+        if len(self.versions) >= _MOST_VERSIONS:
+            return None
+        try:
+            program, reorders = self._translated(arguments, takes_fortran_order)
+        except Unsupported:
+            return None
+        # The versions must not refer back to this object, or only the cycle collector frees it.
+        lowered = partial(_kernel, program, self._given, self.leniency, reorders)
+        key = program.key, self.signature, self.leniency, reorders
+        kinds = [x.option[0] for x in program.values if x.name == "require"]
+
+        def version(lowering: type[Lowering]) -> Version:
+            return Version(
+                (key, lowering.__name__), partial(lowered, lowering), program.block, kinds
+            )
+
+        if self.leniency and any(x.name == "checked" and x.option for x in program.values):
+            return version(Tainting)  # every call has a bad index
+        first = version(Lowering)
+        first.tracking = partial(version, Tainting) if self.leniency else None
+        return first
+
+    def kernel_for(self, arguments: Arrays, machine: Machine) -> Kernel:
+        """What a call would compile, for `ir.printer.show`."""
+        program, reorders = self._translated(arguments, False)
+        return _kernel(program, self._given, self.leniency, reorders, Lowering, machine)
+
+    def _translated(self, arguments: Arrays, takes_fortran_order: bool) -> tuple[Program, bool]:
+        is_special = len(self.versions) < _MOST_SPECIAL_VERSIONS
+        guards = Guards(self._values_seen if is_special else None)
+        args = []
+        for n, (given, kind) in enumerate(zip(self._given, self.subgraph.inputs, strict=False)):
+            shape = _traced_shape(given, arguments[n], kind.shape, guards)
+            args.append(_argument(n, given, arguments[n], shape, guards, is_special))
+        orders = [x.option.order for x in args if x.option.order]
+        reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
+            differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
+        )
+        return Program(self.results(args), guards, self._held, _callee), reorders
+
+    @cached_property
+    def _function(self) -> Any:
+        with pytensor.config.change_flags(cxx=""):
+            options = {"on_unused_input": "ignore", "accept_inplace": True}
+            inputs, outputs = self.subgraph.graph()
+            mutable = [pytensor.In(x, mutable=True) for x in inputs]
+            return pytensor.function(mutable, outputs, mode=Mode("py", None), **options)
+
+    def interpreted(self, arguments: Arrays) -> Arrays:
+        """PyTensor raises here, in its own words, for shapes that do not fit."""
+        with np.errstate(all="ignore"):
+            results = self._function(*map(np.array, arguments[: len(self.subgraph.inputs)]))
+        return [*results, *[np.array(False)] * (len(self.signature.results) - len(results))]
+
+
+def _kernel(
+    program: Program,
+    given: Sequence[Argument],
+    leniency: Leniency | None,
+    reorders: bool,
+    lowering: type[Lowering],
+    machine: Machine,
+) -> Kernel:
+    formula = lowering(program, given, leniency).formula_of(reorders)
+    return flat.schedule(formula, machine, program.guards)
+
+
+def _callee(call: Value) -> int:
+    sides = ([x for x in call.args if (x.name == "place") == is_result] for is_result in (0, 1))
+    signature = Signature(*(tuple((x.dtype, x.ndim) for x in side) for side in sides))
+    return program_of(call.option, signature).address
+
+
+def _traced_shape(given: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:
+    """A long length stays out of the code even if its type has it. Then the block holds it."""
+    if any(n not in (None, own) for n, own in zip(declared, x.shape, strict=True)):
+        raise AssertionError(_WRONG_SHAPE)
+    lengths = [Traced(n, own, guards, 0) for n, own in zip(given.lengths, x.shape, strict=True)]
+    for n, known in zip(lengths, declared, strict=True):
+        if known is None and n >= LONG:
+            n.least = LONG
+    pairs = zip(lengths, declared, strict=True)
+    return [as_length(n) if known is None else same(n, known) for n, known in pairs]
+
+
+def _argument(
+    number: int, given: Argument, x: Any, shape: Sequence[Any], guards: Guards, is_special: bool
+) -> Value:
+    steps = zip(given.strides or (), x.strides, strict=True)
+    strides: Any = [Traced(stride, own // x.itemsize, guards) for stride, own in steps]
+    may_be_a_shape = x.dtype.kind in "iub" and x.ndim <= 1 and x.size <= integers.MOST_ENTRIES
+    order: Any = None
+    if may_be_a_shape:  # guards may read it, which is before anything is copied
+        order = tuple(range(x.ndim))
+    elif is_special and x.size >= costs.LEAST_READ_IN_PLACE:
+        order, strides = _in_place(shape, strides)
+    value = Value(
+        "argument", (), shape, x.dtype.name, Layout(number, order), strides if order else ()
+    )
+    if may_be_a_shape:
+        places = (load(given.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))
+        entries = [
+            Traced(cast(at, "int64"), int(n), guards) for at, n in zip(places, x.flat, strict=True)
+        ]
+        value.entries = lambda: entries
+    return value
+
+
+def _in_place(shape: Sequence[Any], strides: Sequence[Traced]) -> tuple[Any, Sequence[Any]]:
+    """The order of the axes in memory, and the strides unless they follow from that."""
+    varying = [n for n, length in enumerate(shape) if length != 1]
+    ordered = sorted(varying, key=lambda n: -abs(hint(strides[n])))
+    order = tuple(ordered[varying.index(n)] if n in varying else n for n in range(len(shape)))
+    dense = {n: prod(shape[k] for k in ordered[place + 1 :]) for place, n in enumerate(ordered)}
+    if all(hint(strides[n]) == hint(dense[n]) for n in varying):
+        for n in varying:
+            same(strides[n], dense[n])
+        return order, ()
+    own = [s if n in varying else 0 for n, s in enumerate(strides)]
+    return order, [fixed(s) if abs(s) <= integers.MOST_ENTRIES else s for s in own]

@@ -1,0 +1,109 @@
+"""Works out small arrays of integers, such as shapes and bounds, during a translation."""
+
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, reduce
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.ir.guards import (
+    UNKNOWN,
+    Traced,
+    Unsupported,
+    require_at_most,
+    require_supported,
+)
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Value, postorder
+
+MOST_ENTRIES = 16
+REASON = "a size or a bound is computed from an array"
+_NAMED_ALIKE = ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge", "eq")
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _NAMED_ALIKE},
+    **{"neq": operator.ne, "floor_divide": operator.floordiv, "remainder": operator.mod},
+    **{"maximum": max, "minimum": min, "sqr": lambda x: x * x, "cast": lambda x: x},
+    "sign": lambda x: int(x > 0) - int(x < 0),
+    "select": lambda condition, a, b: a if condition else b,
+    "clip": lambda x, low, high: low if x < low else min(x, high),
+}
+_ON_BOOLEANS: dict[str, Callable[..., Any]] = {"and": min, "or": max, "not": operator.not_}
+
+
+def _applied(name: str, dtype: str, *operands: Length) -> Length:
+    known = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
+    require_supported(name in known, REASON)
+    if any(n is UNKNOWN for n in operands):
+        return UNKNOWN
+    if name in ("floor_divide", "remainder"):
+        require_at_most(1, abs(operands[1]))
+    is_folded = len(operands) > 1 and name not in ("select", "clip")
+    value = reduce(known[name], operands) if is_folded else known[name](*operands)
+    if dtype == "bool":
+        return int(bool(value))
+    if dtype != "int64":  # the kernel would wrap around
+        require_at_most(np.iinfo(dtype).min, value)
+        require_at_most(value, min(np.iinfo(dtype).max, 2**63 - 1))
+    return value
+
+
+def require_small(x: Value) -> None:
+    is_known = x.dtype[:1] in ("i", "u", "b") and all(isinstance(n, int) for n in x.shape)
+    require_supported(is_known and x.size <= MOST_ENTRIES, REASON)
+
+
+def _evaluated(x: Value) -> Any:
+    require_small(x)
+    first, *rest = [*map(static_ints, x.args)] or [None]
+    match x.name:
+        case "constant":
+            return x.data.astype("int64")
+        case "integer":
+            return x.integers[0]
+        case "ramp":
+            return [x.integers[0] + n * x.integers[1] for n in range(x.size)]
+        case "map":
+            function = partial(_applied, x.option, x.dtype)
+            return np.frompyfunc(function, len(x.args), 1)(first, *rest)
+        case "reshape":
+            return first
+        case "broadcast":
+            return np.broadcast_to(first, x.shape)
+        case "join":
+            return np.concatenate([first, *rest], x.option)
+        case "slice":
+            ends = first[tuple(map(slice, x.integers, [None] * x.ndim, x.option))]
+            return ends[tuple(map(slice, x.shape))]
+        case "gather" if all(index.data is not None for index in x.args[1:]):
+            return first[tuple(index.data for index in x.args[1:])]
+        case "reduce" if x.size == 1:
+            return reduce(partial(_applied, x.option[0], x.dtype), first.flat)
+        case "require":
+            for holds in rest[0].flat:
+                require_at_most(1, holds)
+            return first
+    require_supported(False, REASON)
+
+
+def static_ints(x: Value) -> Any:
+    """Its entries, in an array of ints and `Traced`."""
+    if x.entries is None:
+        x.entries = cache(partial(_evaluated, x))
+    return np.array(x.entries(), object).reshape(x.shape)
+
+
+def static_int(x: Value | int | None) -> Length:
+    if not isinstance(x, Value):
+        return x
+    [n] = static_ints(x).flat
+    return n if isinstance(n, Traced) else int(n)
+
+
+def is_from_shapes(x: Value) -> bool:
+    """Whether it is a number that no argument's entries have a part in."""
+    names = ("constant", "integer", "map", "reshape", "slice", "join")
+    with suppress(Unsupported):
+        return all(part.name in names for part in postorder([x])) and static_int(x) is not None
+    return False

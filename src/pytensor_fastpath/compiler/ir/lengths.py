@@ -1,0 +1,88 @@
+"""Lengths as a schedule sees them: numbers, or expressions of symbols whose ranges are known."""
+
+import operator
+from collections.abc import Callable, Iterable
+from math import inf, prod
+from typing import Any, NamedTuple
+
+from pytensor_fastpath.compiler.ir.expressions import INDEX, Expr, Op
+from pytensor_fastpath.compiler.ir.traversal import walk
+
+# An int, or an expression that never falls when one of its symbols grows.
+Length = Any
+Shape = tuple[Length, ...]
+
+# An axis of at least this many entries is long. No kernel is compiled for its exact length.
+LONG = 48
+# Beside a long axis, one of at most SHORT entries is spelled out entry by entry, in at most COPIES
+# copies of the formula. A row's softmax then stays in registers.
+SHORT, COPIES = 12, 32
+
+
+class Symbol(NamedTuple):
+    """A number that only the running kernel knows."""
+
+    number: int
+    least: float = -inf
+    most: float = inf
+    typical: int = 0  # for comparing the costs of schedules
+
+
+def symbol(described: Symbol) -> Expr:
+    return Expr(Op.VARIABLE, (), INDEX, 1, described)
+
+
+_BOUNDS: dict[Op, Callable[[Any, Any], Any]] = {
+    **{Op.ADD: operator.add, Op.MUL: operator.mul, Op.MAXIMUM: max, Op.MINIMUM: min},
+    Op.DIV: lambda a, b: a if a == inf else a // b,
+}
+
+
+def _bound(n: Length, field: str) -> Any:
+    if not isinstance(n, Expr):
+        return n
+    if n.op is Op.VARIABLE:
+        return getattr(n.payload, field)
+    found: dict[Expr, Any] = {}
+    for x in walk([n]):
+        if x.args:
+            found[x] = _BOUNDS[x.op](*map(found.__getitem__, x.args))
+        else:
+            found[x] = x.value if x.op is Op.CONSTANT else getattr(x.payload, field)
+    return found[n]
+
+
+def least(n: Length) -> Any:
+    return _bound(n, "least")
+
+
+def most(n: Length) -> Any:
+    return _bound(n, "most")
+
+
+def typical(n: Length) -> int:
+    return _bound(n, "typical")
+
+
+def plain(n: Length) -> Length:
+    """An int in place of a constant expression."""
+    return n.value if isinstance(n, Expr) and n.op is Op.CONSTANT else n
+
+
+def size_of(shape: Iterable[Length]) -> Length:
+    return plain(prod(shape))
+
+
+def unrolled_axes(shape: Shape, longest: int = SHORT) -> list[int]:
+    found: list[int] = []
+    if any(least(n) >= LONG for n in shape):
+        short = (n for n, length in enumerate(shape) if isinstance(length, int))
+        for n in sorted(short, key=shape.__getitem__):
+            if 1 < shape[n] <= longest and shape[n] * prod(shape[k] for k in found) <= COPIES:
+                found.append(n)
+    return found
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Of shapes that are known to fit."""
+    return tuple(next((n for n in own if n != 1), 1) for own in zip(*shapes, strict=True))

@@ -1,0 +1,79 @@
+"""Matrix products by BLAS, of operands with any strides."""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import Array, clear, flat, result
+from pytensor_fastpath.compiler.frontend.lapack import PLAIN, TRANSPOSED, gemm, gemv
+
+
+def _is_by_rows(x: Array) -> Any:
+    rows, columns = x.shape
+    return ((x.strides[1] == 1) | (columns == 1)) & ((x.strides[0] >= columns) | (rows == 1))
+
+
+def _for_blas(x: Array) -> Any:
+    """`x` or its transpose, stored by rows; and which. A copy keeps the order of the memory."""
+    down, across = abs(x.strides[0]), abs(x.strides[1])
+    is_transposed = not _is_by_rows(x) and (_is_by_rows(x.T) or (down > 0 and down < across))
+    rows = x.T if is_transposed else x
+    return (rows if _is_by_rows(rows) else np.ascontiguousarray(rows)), is_transposed
+
+
+def _pitch(x: Array) -> Any:
+    return max(x.strides[0], x.shape[1]) if x.shape[0] > 1 else x.shape[1]
+
+
+def _times_vector(matrix: Array, vector: Array, out: Array) -> None:
+    a, is_transposed = _for_blas(matrix)
+    form = PLAIN if is_transposed else TRANSPOSED
+    # Some libraries multiply what `out` held by zero, which keeps a NaN.
+    gemv(form, a.shape[1], a.shape[0], 1.0, a, _pitch(a), flat(vector), 1, 1.0, clear(out), 1)
+
+
+def matmul_into(left: Array, right: Array, out: Array) -> None:
+    """`out` is contiguous."""
+    m, k = left.shape
+    n = right.shape[1]
+    if m * n * k == 0:
+        clear(out)
+    elif n == 1 or m == 1:
+        _times_vector(left if n == 1 else right.T, right[:, 0] if n == 1 else left[0], out)
+    else:
+        a, is_a_transposed = _for_blas(left)
+        b, is_b_transposed = _for_blas(right)
+        first = TRANSPOSED if is_b_transposed else PLAIN
+        second = TRANSPOSED if is_a_transposed else PLAIN
+        gemm(first, second, n, m, k, 1.0, b, _pitch(b), a, _pitch(a), 0.0, out, n)
+
+
+def _direction(stride: Any, is_worthwhile: Any) -> Any:
+    return -1 if stride < 0 and is_worthwhile else 1
+
+
+def _reverse(x: Array) -> None:
+    """In place, along the first axis."""
+    for i in range(x.shape[0] // 2):
+        for j in range(x.shape[1]):
+            x[i, j], x[x.shape[0] - 1 - i, j] = x[x.shape[0] - 1 - i, j], x[i, j]
+
+
+def stacked_product(a: Array, b: Array) -> None:
+    """Of two stacks of matrices whose lengths fit.
+
+    BLAS runs on forward views, so that a flip costs a pass over the smaller array that it touches.
+    """
+    count, m, k = a.shape
+    n = b.shape[2]
+    out = result(0, (count, m, n))
+    rows = _direction(a.strides[1], k >= n)
+    columns = _direction(b.strides[2], k >= m)
+    inner = _direction(a.strides[2] if m >= n else b.strides[1], True)
+    for i in range(count):
+        matmul_into(a[i, ::rows, ::inner], b[i, ::inner, ::columns], out[i])
+        if rows < 0:
+            _reverse(out[i])
+        if columns < 0:
+            for row in range(m):
+                _reverse(out[i, row].reshape((n, 1)))

@@ -1,0 +1,163 @@
+"""A native program: a list of compiled versions, which grows when a call fits none of them."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytensor_fastpath.compiler import runtime
+from pytensor_fastpath.compiler.codegen import loading
+from pytensor_fastpath.compiler.codegen.targets import host
+from pytensor_fastpath.compiler.frontend.subset import traced_kernel
+from pytensor_fastpath.compiler.ir.kernels import (
+    FIRST_RESULT,
+    TAKES_FORTRAN_ORDER,
+    Kernel,
+    Signature,
+    entry_point,
+)
+from pytensor_fastpath.compiler.ir.statements import NO_MEMORY, Error, Status
+from pytensor_fastpath.compiler.schedule.machine import Machine
+
+Arrays = Sequence[np.ndarray[Any, Any]]
+
+# The errors of all kernels in the process. A kernel's own stand side by side.
+_errors: list[Error] = []
+_first_errors: dict[tuple[Error, ...], int] = {}
+
+
+def _words(address: int, count: int) -> Any:
+    return (ctypes.c_int64 * count).from_address(address)
+
+
+def _array(address: int, dtype: str, shape: Sequence[int], strides: Any = None) -> Any:
+    described = {"version": 3, "typestr": np.dtype(dtype).str, "data": (address, False)}
+    described |= {"shape": tuple(shape), "strides": strides and tuple(strides)}
+    return (
+        np.asarray(SimpleNamespace(__array_interface__=described))
+        if address
+        else np.empty(shape, dtype)
+    )
+
+
+class Version:
+    """A kernel's machine code, with the words of its block."""
+
+    def __init__(
+        self,
+        key: object,
+        build: Callable[[Machine], Kernel],
+        block: Sequence[int] = (),
+        kinds: Sequence[type[Exception]] = (),
+        is_optimised: bool = False,
+    ) -> None:
+        """The `repr` of the key must tell the kernel from all others."""
+        runtime.addresses()
+        addresses, errors = loading.compiled(
+            key,
+            lambda: {"kernel": entry_point(build(host().machine))},
+            kinds,
+            is_optimised,
+            checks_bounds=os.environ.get("PYTENSOR_FASTPATH_CHECK_BOUNDS", "0") not in ("", "0"),
+        )
+        if errors not in _first_errors:
+            _first_errors[errors] = runtime.SHARED_ERRORS + len(_errors) - 1
+            _errors.extend(errors)
+        words = 0, 0, addresses["kernel"], _first_errors[errors], *block
+        self.words = (ctypes.c_int64 * len(words))(*words)
+        self.tracking: Callable[[], Version] | None = None  # makes the one for bad indices
+
+
+class NativeProgram:
+    def __init__(self, signature: Signature) -> None:
+        runtime.addresses()
+        self.signature = signature
+        self.versions: dict[int, Version] = {}  # by address
+        self._header = (ctypes.c_int64 * 2)(0, id(self))
+        self.address = ctypes.addressof(self._header)
+
+    def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
+        """One that serves this call. With None, `interpreted` does."""
+        raise NotImplementedError
+
+    def interpreted(self, arguments: Arrays) -> Arrays:
+        raise NotImplementedError
+
+    def __call__(self, request: int) -> int:
+        """Answers `runtime.ask` with the address of a version, or 0 if the results are written."""
+        status, link, given, wanted = _words(request, 4)
+        if status > 0:
+            kind, message = _errors[status - runtime.SHARED_ERRORS]
+            raise kind(message)
+        arguments = self._arguments(given)
+        with loading.lock:
+            if linked := _words(link, 1)[0]:  # by another thread
+                return linked
+            if status == Status.BAD_INDEX:
+                version = self.versions[link - 8 * runtime.TRACKING].tracking()  # type: ignore[misc]
+            else:
+                header = _words(wanted, FIRST_RESULT)
+                version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
+            if version is not None:
+                self.versions[address := ctypes.addressof(version.words)] = version
+                _words(link, 1)[0] = address
+                return address
+        self._hand_over(self.interpreted(arguments), wanted)
+        return 0
+
+    def _arguments(self, address: int) -> Arrays:
+        arrays = []
+        for dtype, ndim in self.signature.arguments:
+            data, *layout = _words(address, 1 + 2 * ndim)
+            arrays.append(_array(data, dtype, layout[:ndim], layout[ndim:] or None))
+            address += 8 * (1 + 2 * ndim)
+        return arrays
+
+    def _hand_over(self, results: Arrays, wanted: int) -> None:
+        prototype = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
+        allocate = prototype(runtime.addresses()["fastpath_result"])
+        for n, (x, (dtype, _)) in enumerate(zip(results, self.signature.results, strict=True)):
+            shape = np.array(np.shape(x), "int64")
+            size = np.dtype(dtype).itemsize
+            if not (address := allocate(wanted, n, len(shape), shape.ctypes.data, size, False)):
+                raise NO_MEMORY.kind(NO_MEMORY.message)
+            _array(address, dtype, shape.tolist())[...] = x
+
+
+class KernelSource(NamedTuple):
+    """A kernel that serves every call. The `repr` of the key must tell it from all others."""
+
+    key: object
+    build: Callable[[Signature, Machine], Kernel]
+    is_handwritten: bool = False
+
+
+def specialise(kernel: Callable[..., Any], **params: Any) -> KernelSource:
+    """A kernel in the Python subset, with the values of its `KernelParams`."""
+    key = kernel.__module__, kernel.__name__, sorted(params.items())
+    return KernelSource(key, partial(traced_kernel, kernel, params), is_handwritten=True)
+
+
+class _KernelProgram(NativeProgram):
+    source: KernelSource
+
+    def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version:
+        key, build, is_handwritten = self.source
+        build_for = partial(build, self.signature)
+        return Version((key, self.signature), build_for, is_optimised=is_handwritten)
+
+
+@cache
+def _kernel_program(key: str, signature: Signature) -> _KernelProgram:
+    return _KernelProgram(signature)
+
+
+def program_of(source: KernelSource, signature: Signature) -> NativeProgram:
+    """It is compiled when it is first called, and lasts as long as the process."""
+    program = _kernel_program(repr(source.key), signature)
+    program.source = source
+    return program

@@ -1,0 +1,149 @@
+"""Calls a native program on NumPy's arrays, from a built-in function that is itself compiled."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler import runtime
+from pytensor_fastpath.compiler.codegen.symbols import capsule_address
+from pytensor_fastpath.compiler.frontend.language import Array, c_call, clear, memory_at
+from pytensor_fastpath.compiler.ir.kernels import (
+    ALLOCATE,
+    CONTEXT,
+    FIRST_RESULT,
+    TAKES_FORTRAN_ORDER,
+)
+from pytensor_fastpath.compiler.programs import NativeProgram
+
+# NumPy's ABI: the words of an array object, its flags, and the places in its table of functions.
+TYPE = object.__basicsize__ // 8 - 1
+DATA, NDIM, LENGTHS, STRIDES, _, DESCRIPTOR, FLAGS = range(TYPE + 1, TYPE + 8)
+ALIGNED, FORCE_CAST = 0x100, 0x10
+ARRAY_TYPE, FROM_ANY, NEW_FROM_DESCRIPTOR = 2, 69, 94
+_FAST_CALL = 0x80  # Python's convention for a built-in function
+
+# The words of a plan. A descriptor and a number of axes follow for each input, then each output.
+PROGRAM, NUMPY, NEW_ARRAY, INPUTS, OUTPUTS, ARGUMENT_WORDS, TYPES = range(7)
+
+
+def fastpath_new_array(context: int, number: int, lengths: int, size: int, is_fortran: int) -> Any:
+    """The context holds the plan, and then the arrays of the inputs and the outputs."""
+    held = memory_at(context)
+    plan = memory_at(held[0])
+    api = memory_at(plan[NUMPY])
+    place = plan[INPUTS] + number
+    descriptor, ndim = plan[TYPES + 2 * place], plan[TYPES + 2 * place + 1]
+    c_call("Py_IncRef", descriptor)
+    array = c_call(
+        api[NEW_FROM_DESCRIPTOR], api[ARRAY_TYPE], descriptor, ndim, lengths, 0, 0, is_fortran, 0
+    )
+    if array == 0:
+        c_call("PyErr_Clear")  # the kernel reports it
+        return 0
+    held[1 + place] = array
+    return memory_at(array)[DATA]
+
+
+def _as_array(value: Any, api: Array, descriptor: Any) -> Any:
+    """A new reference, or 0 after an error. With `trust_input`, the value may be anything."""
+    fields = memory_at(value)
+    is_array = fields[TYPE] == api[ARRAY_TYPE]
+    if is_array and fields[DESCRIPTOR] == descriptor and fields[FLAGS] & ALIGNED != 0:
+        c_call("Py_IncRef", value)
+        return value
+    c_call("Py_IncRef", descriptor)
+    return c_call(api[FROM_ANY], value, descriptor, 0, 0, ALIGNED | FORCE_CAST, 0)
+
+
+def _describe_inputs(own: Any, plan: Array, cells: Any, held: Array, words: Array) -> Any:
+    """Returns whether all are fit."""
+    first = 0
+    for n in range(plan[INPUTS]):
+        value = c_call("PyList_GetItem", c_call("PyList_GetItem", cells, n), 0)
+        held[n] = _as_array(value, memory_at(plan[NUMPY]), plan[TYPES + 2 * n])
+        if held[n] == 0:
+            return False
+        fields, ndim = memory_at(held[n]), plan[TYPES + 2 * n + 1]
+        if np.int32(fields[NDIM]) != ndim:
+            c_call(
+                "PyErr_SetObject",
+                c_call("PyTuple_GetItem", own, 1),
+                c_call("PyTuple_GetItem", own, 2),
+            )
+            return False
+        words[first] = fields[DATA]
+        for axis in range(ndim):
+            words[first + 1 + axis] = memory_at(fields[LENGTHS])[axis]
+            words[first + 1 + ndim + axis] = memory_at(fields[STRIDES])[axis]
+        first += 1 + 2 * ndim
+    return True
+
+
+def fastpath_launch(own: int, given: int, count: int) -> Any:
+    """Takes two lists of cells: those that hold the inputs, and those for the outputs."""
+    plan = memory_at(c_call("PyBytes_AsString", c_call("PyTuple_GetItem", own, 0)))
+    inputs, outputs = plan[INPUTS], plan[OUTPUTS]
+    first_result = 1 + inputs + outputs
+    first_argument = first_result + FIRST_RESULT + 2 * outputs
+    words = clear(np.empty(first_argument + plan[ARGUMENT_WORDS], np.int64))
+    held, results, arguments = words[1:], words[first_result:], words[first_argument:]
+    words[0] = plan.address
+    results[ALLOCATE], results[CONTEXT] = plan[NEW_ARRAY], words.address
+    results[TAKES_FORTRAN_ORDER] = True
+    is_done = _describe_inputs(own, plan, memory_at(given)[0], held, arguments) and (
+        c_call("fastpath_run_or_raise", plan[PROGRAM], arguments.address, results.address) == 0
+    )
+    for n in range(outputs if is_done else 0):
+        cell = c_call("PyList_GetItem", memory_at(given)[1], n)
+        c_call("PyList_SetItem", cell, 0, held[inputs + n])  # which takes the reference
+    for n in range(inputs if is_done else inputs + outputs):
+        c_call("Py_DecRef", held[n])
+    if not is_done:
+        return 0
+    none = c_call("PyTuple_GetItem", own, 3)
+    c_call("Py_IncRef", none)
+    return none
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@cache
+def _loaded() -> tuple[_MethodDefinition, int]:
+    runtime.addresses()
+    found = runtime.load(fastpath_launch, fastpath_new_array)
+    definition = _MethodDefinition(b"launch", found["fastpath_launch"], _FAST_CALL, None)
+    return definition, found["fastpath_new_array"]
+
+
+def launcher(program: NativeProgram) -> Callable[[list[list[Any]], list[list[Any]]], None]:
+    """A cell is a list of one value, as PyTensor's storage is."""
+    (arguments, results), (definition, new_array) = program.signature, _loaded()
+    api = capsule_address(import_module("numpy._core._multiarray_umath")._ARRAY_API)
+    plan = [program.address, api, new_array, len(arguments), len(results)]
+    plan.append(sum(1 + 2 * ndim for _, ndim in arguments))
+    plan += [word for dtype, ndim in (*arguments, *results) for word in (id(np.dtype(dtype)), ndim)]
+    message = "an input has another number of axes than its type"
+    own = np.array(plan, "int64").tobytes(), TypeError, message, None, program
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), own, None
+    )
+
+
+def run(program: NativeProgram, *arguments: Any) -> list[Any]:
+    cells = [[None] for _ in program.signature.results]
+    launcher(program)([[x] for x in arguments], cells)
+    return [x for [x] in cells]
