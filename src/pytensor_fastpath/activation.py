@@ -10,10 +10,16 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath.integrations import hooks
+from pytensor_fastpath.link import choosing
 from pytensor_fastpath.ops.labels import translation  # noqa: F401 (which registers itself)
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
-from pytensor_fastpath.rewrites.framework.passes import FORCED, RulePass, StageDatabase
+from pytensor_fastpath.rewrites.framework.passes import (
+    FORCED,
+    ClaimDatabase,
+    RulePass,
+    StageDatabase,
+)
 from pytensor_fastpath.rewrites.framework.rule import Stage
 from pytensor_fastpath.rewrites.framework.survey import Survey
 
@@ -28,6 +34,7 @@ FAMILIES = (
     "gaussian",
     "strides",
     "likelihoods",
+    "draws",
     "fusion",
 )
 
@@ -49,7 +56,12 @@ POSITIONS = {
     Stage.AFTER_INPLACE: 80,
 }
 # The passes over whole graphs. Stock folds its last constants at 3, and fuses from 48.
-PASSES = {"hoist_data": (Hoist, 1.63), "release_data": (Release, 9.55), "survey": (Survey, 9.7)}
+PASSES = {
+    "hoist_data": (Hoist, 1.63),
+    "release_data": (Release, 9.55),
+    "survey": (Survey, 9.7),
+    "linker": (ClaimDatabase, 200),
+}
 
 
 def as_mode(mode: Mode | str | None, argument: str = "mode") -> Mode:
@@ -85,6 +97,7 @@ def install() -> None:
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))
     register_post_import_hook(_hook_pymc, "pymc.logprob.rewriting")
     hooks.install()
+    choosing.install()
     register_post_import_hook(_hook_numba, "pytensor.link.numba.dispatch")
     register_post_import_hook(_hook_jax, "pytensor.link.jax.dispatch")
 

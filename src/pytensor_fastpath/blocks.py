@@ -19,7 +19,9 @@ def row_blocks(length: int, width: int = 1) -> Iterator[slice]:
 def flat_blocks(array: Array, dtype: Any = None) -> Iterator[Array]:
     """The entries in row-major order. A block is valid only until the next is read."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    blocks = np.nditer(array, flags, op_dtypes=dtype, order="C", buffersize=ENTRIES)
+    blocks = np.nditer(
+        array, flags, op_dtypes=dtype, order="C", casting="same_kind", buffersize=ENTRIES
+    )
     return map(np.ascontiguousarray, blocks)
 
 

@@ -58,6 +58,8 @@ LAST_STATE_NEEDS_A_STEP = _OLD
 # Whether `x[labels].inc(y)` raises if there turns out to be just one label.
 SCATTER_NEEDS_TWO_LABELS = _OLD
 
+WITH_CORE_SHAPE = import_module("pytensor.tensor.blockwise").OpWithCoreShape
+
 # Ops that only one version has. An empty tuple matches nothing.
 SOFTMAX_GRADIENT: tuple[type, ...] = (special.SoftmaxGrad,) if _OLD else ()
 PLAIN_SOFTMAXES: tuple[type, ...] = (special.Softmax, special.LogSoftmax) if _OLD else ()

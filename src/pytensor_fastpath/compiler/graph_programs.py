@@ -35,6 +35,7 @@ from pytensor_fastpath.compiler.ir.kernels import (
 from pytensor_fastpath.compiler.ir.lengths import LONG
 from pytensor_fastpath.compiler.ir.program import Held, Program
 from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.programs import Arrays, NativeProgram, Version, program_of
 from pytensor_fastpath.compiler.schedule import flat
 from pytensor_fastpath.compiler.schedule.lowering import Layout, Leniency, Lowering
@@ -67,7 +68,6 @@ class GraphProgram(NativeProgram):
             program, reorders = self._translated(arguments, takes_fortran_order)
         except Unsupported:
             return None
-        # The versions must not refer back to this object, or only the cycle collector frees it.
         lowered = partial(_kernel, program, self._given, self.leniency, reorders)
         key = program.key, self.signature, self.leniency, reorders
         kinds = [x.option[0] for x in program.values if x.name == "require"]
@@ -77,8 +77,10 @@ class GraphProgram(NativeProgram):
                 (key, lowering.__name__), partial(lowered, lowering), program.block, kinds
             )
 
-        if self.leniency and any(x.name == "checked" and x.option for x in program.values):
-            return version(Tainting)  # every call has a bad index
+        checks = (x for x in program.values if x.name == "checked")
+        # Where every call has a bad index, or none may run twice.
+        if self.leniency and any(x.option or program.has_effects for x in checks):
+            return version(Tainting)
         first = version(Lowering)
         first.tracking = partial(version, Tainting) if self.leniency else None
         return first
@@ -93,13 +95,15 @@ class GraphProgram(NativeProgram):
         guards = Guards(self._values_seen if is_special else None)
         args = []
         for n, (given, kind) in enumerate(zip(self._given, self.subgraph.inputs, strict=False)):
-            shape = _traced_shape(given, arguments[n], kind.shape, guards)
+            shape = _traced_shape(given, arguments[n], getattr(kind, "shape", ()), guards)
             args.append(_argument(n, given, arguments[n], shape, guards, is_special))
         orders = [x.option.order for x in args if x.option.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
         )
-        return Program(self.results(args), guards, self._held, _callee), reorders
+        program = Program(self.results(args), guards, self._held, _callee)
+        program.has_effects = bool(self.subgraph.generators)
+        return program, reorders
 
     @cached_property
     def _function(self) -> Any:
@@ -111,8 +115,13 @@ class GraphProgram(NativeProgram):
 
     def interpreted(self, arguments: Arrays) -> Arrays:
         """PyTensor raises here, in its own words, for shapes that do not fit."""
+        given = [np.array(x) for x in arguments[: len(self.subgraph.inputs)]]
+        for n in self.subgraph.generators:
+            given[n] = draws.generator_seeded_from(int(given[n]))
         with np.errstate(all="ignore"):
-            results = self._function(*map(np.array, arguments[: len(self.subgraph.inputs)]))
+            results: Any = [
+                0 if isinstance(x, np.random.Generator) else x for x in self._function(*given)
+            ]
         return [*results, *[np.array(False)] * (len(self.signature.results) - len(results))]
 
 

@@ -77,6 +77,7 @@ class NativeProgram:
         runtime.addresses()
         self.signature = signature
         self.versions: dict[int, Version] = {}  # by address
+        self.launcher: Any = None  # which `link/launching.py` makes
         self._header = (ctypes.c_int64 * 2)(0, id(self))
         self.address = ctypes.addressof(self._header)
 
@@ -103,11 +104,21 @@ class NativeProgram:
                 header = _words(wanted, FIRST_RESULT)
                 version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
             if version is not None:
-                self.versions[address := ctypes.addressof(version.words)] = version
-                _words(link, 1)[0] = address
-                return address
+                return self._linked(version, link)
         self._hand_over(self.interpreted(arguments), wanted)
         return 0
+
+    def prepare(self, arguments: Arrays) -> bool:
+        """Compiles the first version ahead of a call, and says whether there is one."""
+        with loading.lock:
+            if not self.versions and (version := self.version_for(arguments, False)):
+                self._linked(version, self.address)
+        return bool(self.versions)
+
+    def _linked(self, version: Version, link: int) -> int:
+        self.versions[address := ctypes.addressof(version.words)] = version
+        _words(link, 1)[0] = address
+        return address
 
     def _arguments(self, address: int) -> Arrays:
         arrays = []

@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.frontend.calls import signature_of
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
-from pytensor_fastpath.link.launching import run
+from pytensor_fastpath.link.generators import Cells, drawing
 from pytensor_fastpath.link.op import NativeOp
 
 _programs: WeakKeyDictionary[Apply, GraphProgram] = WeakKeyDictionary()
@@ -34,7 +34,7 @@ class GraphOp(NativeOp):
 
     def program_key(self, node: Apply) -> str:
         digest = sha256()
-        described = self.subgraph_of(node), self.leniency
+        described = self.subgraph_of(node), self.leniency, self.destroy_map
         try:
             pickled = pickle.dumps(described, 5, buffer_callback=lambda x: digest.update(x.raw()))
         except (pickle.PicklingError, AttributeError):  # as for an exception of a local class
@@ -42,9 +42,14 @@ class GraphOp(NativeOp):
         digest.update(pickled)
         return digest.hexdigest()
 
+    def thunk(self, node: Apply, inputs: Cells, outputs: Cells) -> Callable[[], None]:
+        if not (subgraph := self.subgraph_of(node)).generators:
+            return super().thunk(node, inputs, outputs)
+        places = subgraph.generators, subgraph.generator_sources, bool(self.destroy_map)
+        return drawing(self.get_params(node), inputs, outputs, *places)
+
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        for output, result in zip(outputs, run(self.program(node), *inputs), strict=True):
-            output[0] = result
+        self.thunk(node, [[x] for x in inputs], outputs)()
 
     def c_code_cache_version(self) -> tuple[int, ...]:
         return ()  # C's cache would keep a pickle of the Op, with all its constants

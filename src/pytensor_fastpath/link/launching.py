@@ -128,6 +128,11 @@ def _loaded() -> tuple[_MethodDefinition, int]:
 
 def launcher(program: NativeProgram) -> Callable[[list[list[Any]], list[list[Any]]], None]:
     """A cell is a list of one value, as PyTensor's storage is."""
+    program.launcher = program.launcher or _new_launcher(program)
+    return program.launcher
+
+
+def _new_launcher(program: NativeProgram) -> Any:
     (arguments, results), (definition, new_array) = program.signature, _loaded()
     api = capsule_address(import_module("numpy._core._multiarray_umath")._ARRAY_API)
     plan = [program.address, api, new_array, len(arguments), len(results)]

@@ -15,10 +15,12 @@ from numba.np.arrayobj import populate_array
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.compile_ops import numba_deepcopy
 
 from pytensor_fastpath.compiler.codegen import loading
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.programs import NativeProgram
+from pytensor_fastpath.link.graph_op import GraphOp
 from pytensor_fastpath.link.op import NativeOp
 
 _WORD = ir.IntType(64)
@@ -60,6 +62,12 @@ def check_signals(typing_context: Any) -> Any:
 
 def _described(context: Any, builder: Any, kind: Any, value: Any, dtype: str) -> list[Any]:
     """An argument's address, lengths and strides. Stock passes a bare number for some scalars."""
+    if isinstance(kind, numba.types.NumPyRandomGeneratorType):
+        bits = cgutils.create_struct_proxy(kind)(context, builder, value).bit_generator
+        state = cgutils.create_struct_proxy(numba.types.npy_bitgen)(context, builder, bits)
+        draws = [getattr(state, f"fnptr_next_{name}") for name in ("uint64", "uint32", "double")]
+        # NumPy's `bitgen_t`, whose last function is for raw bits.
+        return [_in_memory(builder, [_in_memory(builder, [state.state, *draws, draws[0]])])]
     if not isinstance(kind, numba.types.Array):
         element = numba.from_dtype(np.dtype(dtype))
         number = context.get_value_as_data(
@@ -146,7 +154,23 @@ def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., An
     program = _programs.setdefault(name := f"fastpath_{digest[:32]}", op.program(node))
     (cell := _addresses.setdefault(name, ctypes.c_int64())).value = program.address
     loading.export({name: ctypes.addressof(cell)})
+    # The program is there to be kept alive.
+    names = {
+        "launch": _launcher(name, program.signature),
+        "program": program,
+        "copy": numba_deepcopy,
+    }
+    function = compile_numba_function_src(_source(op, node), "run_program", names)
+    return numba_njit(function), name
+
+
+def _source(op: NativeOp, node: Apply) -> str:
     inputs = ", ".join(f"x{n}" for n in range(len(node.inputs)))
-    source = f"def run_program({inputs}):\n    return launch({inputs})"
-    names = {"launch": _launcher(name, program.signature), "program": program}  # to keep it alive
-    return numba_njit(compile_numba_function_src(source, "run_program", names)), name
+    outputs = [f"y{n}" for n in range(len(node.outputs))]
+    lines = [f"{', '.join(outputs)} = launch({inputs})"]
+    if isinstance(op, GraphOp):
+        sources = (subgraph := op.subgraph_of(node)).generator_sources
+        kept = sources.values() if op.destroy_map else ()
+        lines[:0] = [f"x{n} = copy(x{n})" for n in subgraph.generators if n not in kept]
+        outputs = [f"x{sources[n]}" if n in sources else y for n, y in enumerate(outputs)]
+    return "\n    ".join([f"def run_program({inputs}):", *lines, f"return {', '.join(outputs)}"])

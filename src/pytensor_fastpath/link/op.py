@@ -52,10 +52,14 @@ class NativeOp(CompatibleOp, COp):
         """Equal, in any process, only for nodes whose programs compute the same."""
         return repr((self.source(node).key, signature_of(node)))
 
+    def thunk(self, node: Apply, inputs: Any, outputs: Any) -> Callable[[], None]:
+        """Runs the program on the values in some cells, and fills others."""
+        return partial(self.get_params(node), inputs, outputs)
+
     def make_c_thunk(self, node: Apply, storage_map: Any, *unused: Any) -> Callable[[], None]:
         """The program is called as it is, so no C is compiled."""
         inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
-        thunk: Any = partial(self.get_params(node), inputs, outputs)
+        thunk: Any = self.thunk(node, inputs, outputs)
         thunk.inputs, thunk.outputs, thunk.lazy = inputs, outputs, False
         return thunk
 

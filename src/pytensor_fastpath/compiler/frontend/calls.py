@@ -1,21 +1,28 @@
 """Ops that have a kernel of their own, as calls of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.random.type import RandomGeneratorType
 
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_at_most
 from pytensor_fastpath.compiler.ir.integers import static_int
-from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.ir.kernels import ArrayType, Signature
 from pytensor_fastpath.compiler.ir.lengths import LONG, Length
 from pytensor_fastpath.compiler.ir.tensors import Value
 
 
+def array_type(kind: Any) -> ArrayType:
+    """A random generator is passed as its address."""
+    return ("int64", 0) if isinstance(kind, RandomGeneratorType) else (kind.dtype, kind.ndim)
+
+
 def signature_of(node: Apply) -> Signature:
     sides = node.inputs, node.outputs
-    return Signature(*(tuple((x.type.dtype, x.type.ndim) for x in side) for side in sides))
+    return Signature(*(tuple(array_type(x.type) for x in side) for side in sides))
 
 
 def _typed_for(x: Variable, value: Value) -> Variable:

@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.ir.expressions import address, cast, load
 
 # Fortran's one-letter options.
 LEFT = LOWER = ord("L")
-RIGHT, PLAIN, TRANSPOSED, UPPER = map(ord, "RNTU")
+RIGHT, PLAIN, TRANSPOSED, UPPER, VECTORS = map(ord, "RNTUV")
 
 
 def _routine(library: str, name: str, kinds: str) -> Callable[..., Any]:
@@ -43,3 +43,4 @@ trmm = _routine("blas", "trmm", "cccciifaiai")
 trsm = _routine("blas", "trsm", "cccciifaiai")
 trsv = _routine("blas", "trsv", "ccciaiai")
 potrf = _routine("lapack", "potrf", "ciai")
+syev = _routine("lapack", "syev", "cciaiaai")

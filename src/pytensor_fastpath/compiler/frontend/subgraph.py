@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.random.type import RandomGeneratorType
 
 
 class Subgraph(NamedTuple):
@@ -40,6 +41,23 @@ class Subgraph(NamedTuple):
         types = [*self.inputs, *(kind for kind, _ in self.constants)]
         types += [kind for _, _, kinds in self.steps for kind in kinds]
         return [types[n] for n in self.outputs]
+
+    @property
+    def generators(self) -> list[int]:
+        """The inputs that are random generators."""
+        return [n for n, kind in enumerate(self.inputs) if isinstance(kind, RandomGeneratorType)]
+
+    @property
+    def generator_sources(self) -> dict[int, int]:
+        """For each output that is a generator, the input that it is a later state of."""
+        sources, first = {n: n for n in self.generators}, len(self.inputs) + len(self.constants)
+        for _, operands, kinds in self.steps if sources else ():
+            following = (
+                n for n, kind in enumerate(kinds, first) if isinstance(kind, RandomGeneratorType)
+            )
+            sources |= zip(following, [sources[n] for n in operands if n in sources], strict=True)
+            first += len(kinds)
+        return {n: sources[x] for n, x in enumerate(self.outputs) if x in sources}
 
     def graph(self) -> tuple[list[Variable], list[Variable]]:
         """Fresh inputs and outputs."""

@@ -14,6 +14,8 @@ from pytensor.graph.traversal import toposort
 from pytensor.scalar import ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import MakeSlice, NoneTypeT
@@ -26,6 +28,7 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     convolutions,
     costs,
     dispatch,
+    draws,
     linear_algebra,
     nodes,
     scans,
@@ -42,8 +45,14 @@ Clients = Mapping[Variable, Sequence[tuple[Apply, int]]]
 _bodies: WeakKeyDictionary[Any, tuple[list[Variable], list[Variable]]] = WeakKeyDictionary()
 
 
-def is_array(x: Variable) -> bool:
-    return isinstance(x.type, DenseTensorType | ScalarType) and x.type.dtype in v.DTYPES
+def _is_generator(x: Variable) -> bool:
+    return isinstance(x.type, RandomGeneratorType)
+
+
+def dtype_of(x: Variable) -> str | None:
+    """None unless a kernel can hold the variable."""
+    is_array = isinstance(x.type, DenseTensorType | ScalarType) and x.type.dtype in v.DTYPES
+    return calls.array_type(x.type)[0] if is_array or _is_generator(x) else None
 
 
 def declared_shape(x: Variable) -> tuple[int | None, ...]:
@@ -58,16 +67,20 @@ class Translator:
 
     def value_of(self, x: Variable) -> Any:
         if x not in self.values and not isinstance(x.type, NoneTypeT):
-            require_supported(is_array(x) and isinstance(x, Constant), f"it holds a {x.type}")
+            is_array = dtype_of(x) and not _is_generator(x)
+            require_supported(is_array and isinstance(x, Constant), f"it holds a {x.type}")
             self.values[x] = v.constant(x.data, x.type.dtype)
         return self.values.get(x)
 
     def translate(self, node: Apply) -> list[Value]:
         for x in node.outputs:
-            require_supported(is_array(x), f"it holds a {x.type}")
+            require_supported(dtype_of(x), f"it holds a {x.type}")
+        for x in filter(_is_generator, node.inputs):  # a draw changes it in place
+            require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
         results = self._results(node)
+        require_supported(len(results) == len(node.outputs), "it has flags for another kernel")
         for x, value in zip(node.outputs, results, strict=True):
-            require_supported(value.dtype == x.type.dtype, "its dtypes do not fit")
+            require_supported(value.dtype == dtype_of(x), "its dtypes do not fit")
             same_shape(value.shape, declared_shape(x))
         return results
 
@@ -78,6 +91,15 @@ class Translator:
         if type(op) in (*compat.INDEX_WRITES, *compat.LABEL_WRITES):
             return subscripts.write(node, self.value_of)
         args = list(map(self.value_of, node.inputs))
+        if isinstance(op, RandomVariable):
+            return draws.translate(node, *args)
+        if hasattr(op, "subgraph_of"):
+            subgraph = op.subgraph_of(node)
+            require_supported(
+                len(subgraph.inputs) == len(args), "it takes flags from another kernel"
+            )
+            inputs, outputs = subgraph.graph()
+            return translated(inputs, outputs, args)
         if type(op) is Scan:
             return scans.translate(node, args, _inlined, self.clients)
         if isinstance(op, OpFromGraph) and not is_ours(op):
@@ -100,9 +122,7 @@ def translated(
     inputs: Sequence[Variable], outputs: Sequence[Variable], args: Sequence[Value]
 ) -> list[Value]:
     for x, value in zip(inputs, args, strict=True):
-        require_supported(
-            value is not None and value.dtype == x.type.dtype, "its dtypes do not fit"
-        )
+        require_supported(value is not None and value.dtype == dtype_of(x), "its dtypes do not fit")
         same_shape(value.shape, declared_shape(x))
     order, clients = list(toposort(outputs, blockers=inputs)), defaultdict(list)
     for node in order:
@@ -133,7 +153,14 @@ def _inlined(op: Any, args: Sequence[Value]) -> list[Value]:
         inputs, outputs = compat.fresh_body(op)
         is_final = isinstance(op, compat.FUSIBLE_GRAPHS)
         _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
-    return translated(*_bodies[op], args)
+    results = translated(*_bodies[op], args)
+    given, following = (
+        [value for x, value in zip(side, values, strict=True) if _is_generator(x)]
+        for side, values in zip(_bodies[op], (args, results), strict=True)
+    )
+    is_in_order = list(map(draws.origin, given)) == list(map(draws.origin, following))
+    require_supported(is_in_order, "it does not hand its generators on")
+    return results
 
 
 def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:

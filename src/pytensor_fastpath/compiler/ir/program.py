@@ -42,6 +42,7 @@ class Program:
     ) -> None:
         """`address_of` gives the program that a "call" runs."""
         self.block: list[int] = []
+        self.has_effects = False  # such as a random draw, so that it must not run twice
         self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
         self._held, self._address_of = held, address_of
         self._slots: dict[Any, int] = {}
@@ -88,7 +89,15 @@ class Program:
             for x in self.values
         ]
         bindings = serialised([*self.bindings, *self.bindings.values(), *self.guards])
-        return repr((steps, [numbers[x] for x in self.results], len(self.bindings), bindings))
+        return repr(
+            (
+                steps,
+                [numbers[x] for x in self.results],
+                len(self.bindings),
+                bindings,
+                self.has_effects,
+            )
+        )
 
     def _slot(self, kind: str, word: int) -> int:
         if (kind, word) not in self._slots:

@@ -88,7 +88,7 @@ def constant(data: Any, dtype: str | None = None) -> Value:
 
 
 def literal(x: Value) -> Value:
-    """A constant of one entry goes into the code, where others are left for a later call to give."""
+    """A constant of one entry, made part of the code so that formulas simplify with it."""
     is_single = x.data is not None and x.size == 1
     return Value("literal", (), x.shape, x.dtype, repr(x.data.item())) if is_single else x
 
@@ -316,8 +316,11 @@ def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
     return take_along(totals, axis, None, None, step)
 
 
-def require(x: Value, holds: Value, kind: type[Exception], message: str) -> Value:
-    return Value("require", (x, holds), x.shape, x.dtype, (kind, message))
+def require(
+    x: Value, holds: Value, kind: type[Exception], message: str, is_waived_on_numba: bool = False
+) -> Value:
+    name = "require_if_strict" if is_waived_on_numba else "require"
+    return Value(name, (x, holds), x.shape, x.dtype, (kind, message))
 
 
 def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]]) -> list[Value]:

@@ -66,6 +66,7 @@ class Formula:
     definitions: dict[Buffer, Definition] = field(default_factory=dict)
     effects: list[Update] = field(default_factory=list)  # which run though nothing here reads them
     errors: dict[Error | Status, Buffer] = field(default_factory=dict)  # each one's flag
+    may_run_twice: bool = True  # as it does when a speculated check fails
     prologue: list[Statement] = field(default_factory=list)
     # A variable that stands in for a flag of the whole data, with its first guess and that flag.
     speculated_checks: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)

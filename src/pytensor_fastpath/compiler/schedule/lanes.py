@@ -115,7 +115,7 @@ class Lanes:
         writes: Sequence[Write],
         replicas: Mapping[Buffer, Sequence[Buffer]] = {},
     ) -> None:
-        """The values are in lanes already. The lanes of a scatter take a buffer's replicas in turn."""
+        """The values are vectors already. A scatter's lanes take the replicas in turn."""
         scattered = []
         for n, (buffer, offset, value, op) in enumerate(writes):
             vector = splat(value, self.width)

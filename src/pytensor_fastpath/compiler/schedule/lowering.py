@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 
 class Leniency(NamedTuple):
-    """A program with this raises for a "checked" index only if that can change a result.
+    """A program with this is lenient, as Numba is: a bad index raises only if it counts.
 
     A flag says that an array may depend on a bad index. Flags follow the inputs and the results.
     """
@@ -67,7 +67,8 @@ class Lowering:
     ) -> None:
         self.program, self.formula = program, Formula(arguments=list(arguments))
         self.formula.prologue += map(Assign, program.bindings, program.bindings.values())
-        self.leniency = leniency or Leniency()
+        self.leniency, self.is_strict = leniency or Leniency(), leniency is None
+        self.formula.may_run_twice = not program.has_effects
         self.on_bad_index = Status.BAD_INDEX if leniency else OUT_OF_BOUNDS
         self.uses = Counter([*program.results, *(arg for x in program.values for arg in x.args)])
         self.made: dict[Value, Any] = {}
@@ -138,8 +139,9 @@ class Lowering:
                 return reductions.product(*args)
             case "running":
                 return reductions.running(args[0], Op(option[0]), option[1])
-            case "require":
-                arrays.require(args[1], Error(*option))
+            case "require" | "require_if_strict":
+                if x.name == "require" or self.is_strict:
+                    arrays.require(args[1], Error(*option))
                 return first
             case "call":
                 given = [a for a in args if isinstance(a, Array)]

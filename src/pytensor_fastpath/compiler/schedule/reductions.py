@@ -74,7 +74,8 @@ def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | Non
 
     result = in_memory([x], shape, x.dtype, write, is_zeroed)
     is_check = x.dtype == "bool" and size_of(shape) == 1 and typical(x.size) >= LONG
-    return _guessed(result, start.first) if is_check and x.formula.outer is None else result
+    may_guess = x.formula.outer is None and x.formula.may_run_twice
+    return _guessed(result, start.first) if is_check and may_guess else result
 
 
 def _guessed(flag: Array, guess: Expr) -> Array:

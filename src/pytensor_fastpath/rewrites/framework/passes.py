@@ -19,6 +19,7 @@ from pytensor.tensor.math import Sum
 
 from pytensor_fastpath import compat, switch
 from pytensor_fastpath.graphs.patterns import op_of
+from pytensor_fastpath.link import choosing
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, make_remark
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, GraphRule, Rule, Stage
@@ -147,6 +148,24 @@ class RulePass(GraphRewriter):
         if context.backend is Backend.JAX:
             _narrow_sums(added, fgraph, f"fastpath_{rule.name}")
         return True
+
+
+class Claim(RulePass):
+    """Marks a function's graph for our own linker."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        is_on = switch.is_enabled() or FORCED in self.tags
+        if (
+            is_on
+            and self._backend(fgraph) in (Backend.C, Backend.NUMBA)
+            and not compat.is_inner_graph(fgraph)
+        ):
+            choosing.claim(fgraph)
+
+
+class ClaimDatabase(RewriteDatabase):
+    def query(self, query: RewriteDatabaseQuery) -> Claim:
+        return Claim(Stage.AFTER_INPLACE, (), list(query.include))
 
 
 def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:

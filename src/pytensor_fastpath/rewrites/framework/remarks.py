@@ -108,7 +108,7 @@ def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variabl
         sizes = (outcome.bytes_before, outcome.bytes_after)
     else:
         message, remedy, sizes = outcome.reason, outcome.remedy, (None, None)
-    shapes = tuple(operand.type.shape for operand in outcome.operands)
+    shapes = tuple(getattr(operand.type, "shape", ()) for operand in outcome.operands)
     origin = user_line([site, *outcome.operands]), nearest_names([*outcome.operands, site])
     remark = Remark(
         family, rule, isinstance(outcome, Fired), message, remedy, shapes, *sizes, *origin

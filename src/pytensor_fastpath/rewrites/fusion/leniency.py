@@ -49,8 +49,9 @@ def _origins(fgraph: FunctionGraph) -> Origins:
 def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
     """The replacements of each kernel's outputs. Make those before asking for the next."""
     kernels = [node for node in fgraph.toposort() if isinstance(node.op, FusedLoops)]
-    if any(node.op.leniency for node in kernels):
-        return  # the graph was rewritten before
+    # In the second case, the graph was rewritten before.
+    if len(kernels) < 2 or any(node.op.leniency != Leniency() for node in kernels):
+        return
     origins = _origins(fgraph)
     # A result that leaves the graph without meeting another kernel must be judged by its own.
     final = {source for x in fgraph.outputs for source in origins.get(x, ())}
@@ -65,7 +66,7 @@ def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
         given = [(n, flags[source]) for n, source in suspects[node] if source in flags]
         deferred = [x for x in reached if x not in final]
         places = tuple(n for n, _ in given), tuple(x.index for x in deferred)
-        op = node.op.with_leniency(Leniency(*places))
+        op = node.op.changed(leniency=Leniency(*places))
         outputs = op(*node.inputs, *(flag for _, flag in given), return_list=True)
         flags |= zip(deferred, outputs[len(node.outputs) :], strict=True)
         yield dict(zip(node.outputs, outputs, strict=False))

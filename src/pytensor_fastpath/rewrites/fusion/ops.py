@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
+from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.link.graph_op import GraphOp
@@ -16,21 +17,21 @@ from pytensor_fastpath.link.graph_op import GraphOp
 class FusedLoops(GraphOp):
     """Computes a subgraph in one kernel. It is made after the last gradient, and has none."""
 
-    def __init__(self, subgraph: Subgraph) -> None:
-        self.subgraph = subgraph
+    def __init__(self, subgraph: Subgraph, leniency: Leniency | None = None) -> None:
+        self.subgraph, self.leniency = subgraph, leniency
 
     def __str__(self) -> str:
         return f"FusedLoops{{{len(self.subgraph.steps)} nodes}}"
 
-    def with_leniency(self, leniency: Leniency) -> "FusedLoops":
+    def changed(self, **attributes: Any) -> "FusedLoops":
         op = copy(self)
-        op.leniency, op.remarks = leniency, self.remarks
+        op.__dict__.update(attributes, remarks=self.remarks)
         return op
 
     def make_node(self, *inputs: Variable) -> Apply:
         suspects, deferred = self.leniency or Leniency()
-        taken = [(x.dtype, x.ndim) for x in self.subgraph.inputs] + [("bool", 0) for _ in suspects]
-        if taken != [(x.type.dtype, x.type.ndim) for x in inputs]:
+        taken = list(map(array_type, self.subgraph.inputs)) + [("bool", 0) for _ in suspects]
+        if taken != [array_type(x.type) for x in inputs]:
             raise TypeError(f"{self} was made for inputs of other dtypes or axes")
         outputs = [kind() for kind in self.subgraph.output_types]
         return Apply(self, inputs, outputs + [pt.scalar(dtype="bool") for _ in deferred])

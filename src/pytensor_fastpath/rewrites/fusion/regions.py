@@ -12,7 +12,7 @@ from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.dispatch import trial
-from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, is_array
+from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
@@ -44,7 +44,7 @@ class Partition:
         ]
         lazy = {x.owner for x in ancestors(branches)} - self._eager() if branches else set()
         variables = (x for x in self.fgraph.variables if not isinstance(x, Constant))
-        operands = {x: self._operand(x) for x in variables if is_array(x)}
+        operands = {x: self._operand(x) for x in variables if dtype_of(x)}
         translator = Translator(operands, self.fgraph.clients)
         for node in self.order:
             try:
@@ -56,7 +56,7 @@ class Partition:
 
     def _operand(self, x: Variable) -> Value:
         shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
-        operand = Value("operand", (), shape, x.type.dtype, x)
+        operand = Value("operand", (), shape, dtype_of(x) or "", x)
         operand.entries = partial(self._entries, operand)
         return operand
 

@@ -11,12 +11,14 @@ from pytensor.tensor.type_other import MakeSlice
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph, boundary
+from pytensor_fastpath.compiler.frontend.translation import declared_shape
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import postorder
+from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.graphs.patterns import op_of, substitute
 from pytensor_fastpath.link.op import NativeOp
-from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
@@ -31,14 +33,15 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     partition = Partition(context.fgraph)
     yield from _near_misses(partition)
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
+    leniency = Leniency() if context.backend is Backend.NUMBA else None
     for nodes in partition.regions():
         nodes = [node for node in nodes if node in context.fgraph.apply_nodes]
         if is_numba_step and not _repays_a_call(partition, nodes):
             continue
-        if new := _replacements(partition, nodes):
-            largest = max((x for node in nodes for x in node.outputs), key=size)
+        if new := _replacements(partition, nodes, leniency):
+            largest = max((x for node in nodes for x in node.outputs[::-1]), key=size)
             yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
-    if context.backend is Backend.NUMBA:
+    if leniency:
         for new in made_lenient(context.fgraph):
             yield next(iter(new)), Fired(list(new.values()), None, replaces=list(new))
 
@@ -49,7 +52,7 @@ def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
     for x in (x for node in nodes for x in node.outputs):
         parts = postorder([partition.values[x]])
         calls = sum(part.name == "map" and part.option in FUNCTIONS for part in parts)
-        saved += costs.PER_ARRAY * (x.type.ndim > 0) + costs.PER_FUNCTION * calls * size(x, 1)
+        saved += costs.PER_ARRAY * bool(declared_shape(x)) + costs.PER_FUNCTION * calls * size(x, 1)
     return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
 
@@ -81,7 +84,9 @@ def _read_outside(partition: Partition, nodes: Sequence[Apply]) -> list[Variable
     return [x for x in outputs if any(client not in own for client, _ in clients.get(x, ()))]
 
 
-def _replacements(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable, Variable]:
+def _replacements(
+    partition: Partition, nodes: Sequence[Apply], leniency: Leniency | None
+) -> dict[Variable, Variable]:
     own, read = set(nodes), _read_outside(partition, nodes)
     outputs = [x for node in nodes for x in node.outputs]
     is_native = len(nodes) == 1 and isinstance(nodes[0].op, NativeOp)
@@ -101,7 +106,7 @@ def _replacements(partition: Partition, nodes: Sequence[Apply]) -> dict[Variable
         else read
     )
     subgraph = Subgraph.between([arrays.get(x, x) for x in inputs], list(map(_as_array, results)))
-    op = FusedLoops(subgraph)
+    op = FusedLoops(subgraph, leniency)
     op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
     pairs = zip(read, op(*map(_as_array, inputs), return_list=True), strict=True)
     return {old: pt.scalar_from_tensor(x) if _is_scalar(old) else x for old, x in pairs}
@@ -115,4 +120,14 @@ def _is_scalar(x: Variable) -> bool:
     return isinstance(x.type, ScalarType)
 
 
-RULES = [fuse_loops]
+@rule("fusion", tracks=[FusedLoops], stages=[Stage.AFTER_INPLACE])
+def draw_in_place(node: Apply, context: Context) -> Outcome:
+    """A generator that nothing else needs is not copied before its draws."""
+    sources = node.op.subgraph.generator_sources
+    if not sources or node.op.destroy_map or not hasattr(context.fgraph, "destroy_handler"):
+        return None
+    op = node.op.changed(destroy_map={n: [source] for n, source in sources.items()})
+    return Fired(op.make_node(*node.inputs).outputs)
+
+
+RULES = [fuse_loops, draw_in_place]

@@ -1,0 +1,50 @@
+"""Has PyTensor's Numba and C linkers hand the graphs that we have rewritten to our own."""
+
+from functools import wraps
+from typing import Any
+
+from pytensor.compile.ops import DeepCopyOp
+from pytensor.graph.fg import FunctionGraph
+from pytensor.link.numba.linker import NumbaLinker
+from pytensor.link.vm import VMLinker
+
+from pytensor_fastpath import switch
+from pytensor_fastpath.link.interpreting import can_interpret
+from pytensor_fastpath.link.linker import NativeLinker
+
+
+def claim(fgraph: FunctionGraph) -> None:
+    """The mark is on the nodes, so that a copy of the function has it too."""
+    for node in fgraph.apply_nodes:
+        node.tag.fastpath_links = True
+
+
+def _is_ours(linker: Any, profile: object) -> bool:
+    """A profile and these options are about what stock's linker does."""
+    options = ("callback", "callback_input", "allow_partial_eval", "lazy")
+    if profile or any(getattr(linker, name, None) for name in options):
+        return False
+    nodes = linker.fgraph.apply_nodes
+    only_copies = switch.is_enabled() and all(isinstance(node.op, DeepCopyOp) for node in nodes)
+    is_claimed = only_copies or any(hasattr(node.tag, "fastpath_links") for node in nodes)
+    return (
+        is_claimed
+        and getattr(linker, "c_thunks", True) is not False
+        and all(map(can_interpret, nodes))
+    )
+
+
+def _handing_over(accept: Any) -> Any:
+    @wraps(accept)
+    def hand_over(self: Any, fgraph: Any, no_recycling: Any = None, profile: Any = None) -> Any:
+        linker = accept(self, fgraph, no_recycling, profile)
+        is_plain = type(linker) in (NumbaLinker, VMLinker)
+        return NativeLinker(linker) if is_plain and _is_ours(linker, profile) else linker
+
+    return hand_over
+
+
+def install() -> None:
+    """Modes hold their linkers from the moment that they are made, so the classes must do this."""
+    for kind in (NumbaLinker, VMLinker):
+        kind.accept = _handing_over(kind.accept)

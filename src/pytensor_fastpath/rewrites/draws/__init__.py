@@ -1,0 +1,1 @@
+"""Random draws: see rewrites/draws.md."""

@@ -1,0 +1,49 @@
+"""Brings the linear algebra of a draw into the graph, where other rewrites can see it."""
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.basic import MvNormalRV, NormalRV
+from pytensor.tensor.type_other import NoneTypeT
+
+from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
+from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+
+
+@rule("draws", tracks=[MvNormalRV], stages=[Stage.BEFORE_SCANS, Stage.CANONICAL])
+def factor_covariance(node: Apply, context: Context) -> Outcome:
+    """multivariate_normal(mean, cov) -> mean + root(cov) @ normal()"""
+    if context.backend is Backend.JAX or type(node.op) is not MvNormalRV or node.op.inplace:
+        return None
+    generator, size, mean, cov = node.inputs
+    if node.op.method != "cholesky":
+        root = Blockwise(CovarianceRoot())(cov)
+    else:
+        root = pt.linalg.cholesky(cov.astype("float64"))
+        if context.backend is not Backend.NUMBA:  # where stock's draws are NaN
+            is_factored = ~pt.isnan(root).any() | pt.isnan(cov).any()
+            root = CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")(
+                root, is_factored
+            )
+    rank = node.op.batch_ndim(node)
+    if isinstance(size.type, NoneTypeT):
+        batch = [(cov if mean.type.shape[n] == 1 else mean).shape[n] for n in range(rank)]
+    else:
+        batch = [size[n] for n in range(rank)]
+    standard = NormalRV(dtype="float64").make_node(generator, (*batch, mean.shape[-1]), 0.0, 1.0)
+    following, noise = standard.outputs
+    if all(n == 1 for n in root.type.shape[:-2]):
+        spread = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
+    else:
+        spread = (root @ noise[..., None])[..., 0]
+    drawn = pt.specify_shape(
+        (mean + spread).astype(node.outputs[1].dtype), node.outputs[1].type.shape
+    )
+    message = "a covariance is factorised apart from its draws, and so only once if it is fixed"
+    return Fired([following, drawn], message, [cov])
+
+
+RULES = [factor_covariance]
