@@ -91,7 +91,7 @@ def cost(thunk: Any) -> float:
 def thunk_of(node: Apply, cells: dict[Any, list[Any]]) -> Callable[[], None]:
     if isinstance(node.op, NativeOp):
         return node.op.make_c_thunk(node, cells)
-    plain = _plain(node)
+    plain = _plain(node).clone()  # as an Op may leave a local function in a node's tag
     own = {x: cells.get(x) or [x.data] for x in plain.inputs}
     own |= {x: cells[outer] for x, outer in zip(plain.outputs, node.outputs, strict=True)}
     thunk = plain.op.make_thunk(plain, own, {x: [True] for x in own}, [], impl="py")

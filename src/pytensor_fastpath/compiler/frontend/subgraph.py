@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
@@ -35,6 +36,17 @@ class Subgraph(NamedTuple):
             tuple(steps),
             tuple(numbers[x] for x in outputs),
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An `OpFromGraph` caches its gradients as local functions, which do not pickle."""
+        ops = [step[0] for step in self.steps]
+        for op in ops:
+            op = getattr(op, "core_op", op)
+            if isinstance(op, OpFromGraph):
+                op._lop_op_cache, op._rop_op_cache = {}, None
+            if hasattr(op, "inner_outputs"):
+                ops += [node.op for node in op.fgraph.apply_nodes]
+        return Subgraph, tuple(self)
 
     @property
     def output_types(self) -> list[Any]:
