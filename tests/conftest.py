@@ -6,6 +6,7 @@ for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
 # Compiling is most of the tests' time. The fuzzer's campaigns run at the users' settings.
 os.environ.setdefault("NUMBA_OPT", "1")
+os.environ.setdefault("PYTENSOR_FASTPATH_CHECK_BOUNDS", "1")
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # PyTensor locks its cache while it compiles, so each worker has one of its own.
     folder = f"compiledir_%(short_platform)s-%(python_version)s-%(pytensor_version)s-{worker}"

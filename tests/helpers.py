@@ -12,14 +12,10 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
-from pytensor.link.c.op import COp
-from pytensor.scalar import Composite
-from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.link.op import NativeOp
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),
@@ -50,20 +46,10 @@ def _function(inputs, outputs, mode, function=pytensor.function):
         return function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
-def _only_kernels(op, *arguments, original=COp.make_c_thunk, **options):
-    # Stock fuses a formula into a sum only for C. Interpreted, that Op skips it for the first term.
-    is_c_only = isinstance(op, CAReduce) and isinstance(op.scalar_op, Composite)
-    if not (is_c_only or isinstance(op, NativeOp)):
-        raise NotImplementedError
-    return original(op, *arguments, **options)
-
-
 def compiled(inputs, outputs, backend="python", function=pytensor.function):
-    """On "c" stock's Ops are interpreted, which spares most compiles. On "cvm" all are compiled."""
-    if backend != "c":
-        return _function(inputs, outputs, MODES[backend], function)
-    with patch.object(COp, "make_c_thunk", _only_kernels):
-        return _function(inputs, outputs, MODES["c"].excluding("fusion"), function)
+    """On "c" nothing is fused, so that each Op of ours runs its own kernel."""
+    mode = MODES["c"].excluding("fusion") if backend == "c" else MODES[backend]
+    return _function(inputs, outputs, mode, function)
 
 
 def literal(inputs, outputs):
@@ -78,26 +64,43 @@ def nodes(fgraph):
             yield from nodes(node.op.fgraph)
 
 
+def ops_in(fn):
+    """Also those within inner graphs. A fused kernel counts as the Ops that it stands for."""
+    found = [node.op for node in fn.maker.fgraph.toposort()]
+    for op in found:
+        op = getattr(op, "core_op", op)
+        if hasattr(op, "subgraph"):
+            found += [step[0] for step in op.subgraph.steps]
+            continue
+        if hasattr(op, "inner_outputs"):
+            found += [node.op for node in op.fgraph.toposort()]
+        yield op
+
+
 def op_paths(fn):
-    for node in nodes(fn.maker.fgraph):
-        kind = type(getattr(node.op, "core_op", node.op))
-        yield from getattr(node.op, "absorbed", [f"{kind.__module__}.{kind.__name__}"])
+    return [f"{type(op).__module__}.{type(op).__name__}" for op in ops_in(fn)]
 
 
 def our_ops(fn, guards=False):
-    """A fused kernel counts as the Ops that it stands for."""
     names = {path.rpartition(".")[2] for path in op_paths(fn) if "fastpath" in path}
     return names if guards else names - {"StrideGuard"}
 
 
+def _types(fn):
+    """Of the constants, those in fused kernels too, and of the nodes' results."""
+    constants, computed = [], []
+    for node in nodes(fn.maker.fgraph):
+        constants += [x.type for x in node.inputs if isinstance(x, Constant)]
+        computed += [x.type for x in node.outputs]
+        if hasattr(node.op, "subgraph"):
+            constants += [kind for kind, _ in node.op.subgraph.constants]
+    return constants, computed
+
+
 def largest_array(fn):
     """The most elements that a constant or an intermediate of static shape holds."""
-    sizes = [0]
-    for node in nodes(fn.maker.fgraph):
-        for x in (*(i for i in node.inputs if isinstance(i, Constant)), *node.outputs):
-            shape = getattr(x.type, "shape", ())
-            sizes.append(0 if None in shape else int(np.prod(shape)))
-    return max(sizes)
+    shapes = (getattr(kind, "shape", ()) for kinds in _types(fn) for kind in kinds)
+    return max((int(np.prod(shape)) for shape in shapes if None not in shape), default=0)
 
 
 def assert_same(got, expected, rtol=None):

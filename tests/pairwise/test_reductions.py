@@ -10,6 +10,7 @@ from pymc.sampling.jax import get_jaxified_graph
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.rewrites.pairwise.analysis import find_gaps
+from tests.compiler import accuracy
 from tests.helpers import (
     assert_same,
     check,
@@ -20,7 +21,6 @@ from tests.helpers import (
     our_ops,
     with_gradient,
 )
-from tests.loopir import accuracy
 
 N, M = 75, 90
 

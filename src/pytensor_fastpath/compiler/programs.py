@@ -67,7 +67,7 @@ class Version:
         if errors not in _first_errors:
             _first_errors[errors] = runtime.SHARED_ERRORS + len(_errors) - 1
             _errors.extend(errors)
-        words = 0, 0, addresses["kernel"], _first_errors[errors], *block
+        words = 0, 0, addresses["kernel"], _first_errors[errors], 0, *block
         self.words = (ctypes.c_int64 * len(words))(*words)
         self.tracking: Callable[[], Version] | None = None  # makes the one for bad indices
 

@@ -15,9 +15,9 @@ from pytensor_fastpath.compiler.ir.statements import Routine, Status
 RAISED, DECLINED = int(Status.RAISED), int(Status.DECLINED)
 
 # The words of a version: the one to try if it declines, the one that tracks bad indices, its entry
-# point, what its errors' numbers count from, and then its block. A program starts with a word for
-# its first version, and then has its Python object.
-NEXT, TRACKING, ENTRY, FIRST_ERROR, BLOCK = range(5)
+# point, what its errors' numbers count from, the last outcomes of its checks, and then its block.
+# A program has a word for its first version, and one for its Python object.
+NEXT, TRACKING, ENTRY, FIRST_ERROR, _, BLOCK = range(6)
 OWNER = 1
 # A kernel numbers its own errors from 1. From here on, a number means the same in every program.
 SHARED_ERRORS = 2**16

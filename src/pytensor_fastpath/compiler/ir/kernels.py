@@ -39,6 +39,8 @@ from pytensor_fastpath.compiler.ir.statements import (
 from pytensor_fastpath.compiler.ir.strided import StridedArray, contiguous
 
 BLOCK, ARGUMENTS, RESULTS = (Buffer(name, INDEX) for name in ("block", "arguments", "results"))
+# The word before the block has a bit for each speculated check that failed in the last call.
+LAST_OUTCOMES = -1
 # The header of the results. `ALLOCATE(context, number, lengths, bytes, is_fortran)` gives memory.
 ALLOCATE, CONTEXT, TAKES_FORTRAN_ORDER, FIRST_RESULT = range(4)
 

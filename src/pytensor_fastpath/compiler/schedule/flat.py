@@ -1,7 +1,7 @@
 """The flat schedule: as few loop nests as the order of a formula's updates allows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pytensor_fastpath.compiler.ir.expressions import (
     FALSE,
@@ -12,9 +12,11 @@ from pytensor_fastpath.compiler.ir.expressions import (
     as_expr,
     combined,
     constant,
+    differs,
     load,
+    select,
 )
-from pytensor_fastpath.compiler.ir.kernels import Kernel, invoke
+from pytensor_fastpath.compiler.ir.kernels import BLOCK, LAST_OUTCOMES, Kernel, invoke
 from pytensor_fastpath.compiler.ir.lengths import (
     Length,
     size_of,
@@ -67,22 +69,33 @@ def schedule(formula: Formula, machine: Machine, guards: Sequence[Expr] = ()) ->
     if not tasks.speculated_checks:
         run()
     else:
-        # Each run sets one more guess right, at the least, as none depends on itself.
-        for stand_in, guess, _ in tasks.speculated_checks:
-            code.assign(stand_in, guess)
-        with code.repeat_while(again := code.variable("again", TRUE)):
-            run()
-            code.assign(
-                again, combined(Op.OR, (x ^ flag for x, _, flag in tasks.speculated_checks))
-            )
-            for stand_in, _, flag in tasks.speculated_checks:
-                code.assign(stand_in, flag)
+        _speculating(code, tasks.speculated_checks, run)
     # After a bad index, the other checks have seen a stand-in.
     for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Status)):
         code.require(~load(formula.errors[failure]), failure)
     parallel.release_gil(opening := Builder(), tasks.work)
     body = [*opening.body, *code.body]
     return Kernel(formula.arguments, formula.results, body, guards, formula.prologue)
+
+
+def _speculating(
+    code: Builder, checks: Sequence[tuple[Expr, Expr, Expr]], run: Callable[[], None]
+) -> None:
+    """Guesses the last call's outcomes. Each run sets one more right, as none depends on itself."""
+    outcomes = load(BLOCK, LAST_OUTCOMES)
+    bits = [constant(1 << n % 63) for n in range(len(checks))]
+    for (stand_in, usual, _), bit in zip(checks, bits, strict=True):
+        code.assign(stand_in, usual ^ differs(outcomes & bit, 0))
+    with code.repeat_while(again := code.variable("again", TRUE)):
+        run()
+        code.assign(again, combined(Op.OR, (guess ^ flag for guess, _, flag in checks)))
+        with code.when(again):
+            for stand_in, _, flag in checks:
+                code.assign(stand_in, flag)
+            failed = (
+                select(x ^ usual, bit, 0) for (x, usual, _), bit in zip(checks, bits, strict=True)
+            )
+            code.store(BLOCK, LAST_OUTCOMES, combined(Op.OR, failed))
 
 
 def _buffers(sources: Iterable[object]) -> list[Buffer]:

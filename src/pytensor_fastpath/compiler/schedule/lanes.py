@@ -209,10 +209,10 @@ def vector_loop(code: Builder, loop: For, machine: Machine) -> None:
     if _totals(loop) is not None:
         values = walk((statement.value for statement in loop.body), lambda x: x.op is Op.LOAD)  # type: ignore[union-attr]
         widest = machine.lanes(lane_bytes({x.dtype for x in values} | {"int32"}, is_streamed=True))
+        widest *= 2 if _totals(loop) else 1  # so that more additions run side by side
         is_known = (stop - start).value is not None
-        for width in [widest >> n for n in range(widest.bit_length() - 1)][
-            : None if is_known else 2
-        ]:
+        halves = [widest >> n for n in range(widest.bit_length() - 1)]
+        for width in halves if is_known else (widest, 4):
             count = stop - start if is_known else maximum(stop - start, 0)
             end = start + count // width * width
             with code.when(start < end):

@@ -11,6 +11,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Op,
     Operand,
     accumulated,
+    any_lane,
     as_expr,
     cast,
     constant,
@@ -19,7 +20,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     minimum,
     select,
 )
-from pytensor_fastpath.compiler.ir.lengths import Length, least, most, size_of, typical
+from pytensor_fastpath.compiler.ir.lengths import Length, most, size_of, typical
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import Builder
 from pytensor_fastpath.compiler.ir.traversal import stride
@@ -61,7 +62,7 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
     replicas = dict.fromkeys(shared, constant(1))
     for u in updates:
         cost = u.buffer.size * _REPLICAS * _TERMS_PER_PRIVATE_ENTRY if u.op else 0
-        if u.op and stride(u.offset, axes[-1]) is None and least(cost) <= most(entries):
+        if u.op and stride(u.offset, axes[-1]) is None and typical(cost) <= typical(entries):
             shared[u.buffer] = u.op
             replicas[u.buffer] = select(cost * parts <= entries, _REPLICAS, 1)
     private = {
@@ -110,6 +111,11 @@ def _part_count(code: Builder, updates: Sequence[Update], plan: NestPlan) -> Exp
     return parallel.bounded(code, wanted, parallel.MOST_PARTS)
 
 
+def _is_check(update: Update) -> bool:
+    """Its total is one flag, as LLVM keeps a vector of flags in a clumsy form between steps."""
+    return update.value.dtype == "bool" and update.op in (Op.AND, Op.OR)
+
+
 class _NestEmitter:
     def __init__(
         self,
@@ -130,7 +136,8 @@ class _NestEmitter:
             if u.op and u not in self.totals and not any(map(u.offset.varies_with, inside))
         }
         for u, op in sums.items():
-            self.totals[u] = code.variable("total", identity(op, u.value.dtype), plan.lanes)
+            lanes = 1 if _is_check(u) else plan.lanes
+            self.totals[u] = code.variable("total", identity(op, u.value.dtype), lanes)
         if len(inside) > 1:
             with hoisting_loop(code, inside[0], start, stop):
                 self.emit(level + 1, 0, length(inside[1]))
@@ -171,6 +178,8 @@ class _NestEmitter:
             self.updates, lanes.values([u.value for u in self.updates]), strict=True
         ):
             if u.op and u in self.totals:
+                if _is_check(u):
+                    value = any_lane(value) if u.op is Op.OR else ~any_lane(~value)
                 total, counts = self.totals[u], TRUE if u.op in _IDEMPOTENT else is_new
                 self.code.assign(total, select(counts, accumulated(u.op, total, value), total))
                 continue

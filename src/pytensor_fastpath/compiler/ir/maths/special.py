@@ -1,6 +1,6 @@
 """Vector forms of the error and gamma functions, in float64.
 
-`python -m tests.loopir.coefficients` fits the polynomials.
+`python -m tests.compiler.coefficients` fits the polynomials.
 """
 
 from math import log, pi

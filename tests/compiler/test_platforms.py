@@ -13,8 +13,8 @@ from pytensor_fastpath.compiler.codegen.targets import Platform
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.schedule import arrays, flat
 from pytensor_fastpath.compiler.schedule.formula import Formula
+from tests.compiler.test_flat import poisson, total
 from tests.helpers import run_python
-from tests.loopir.test_flat import poisson, total
 
 # With the size of a C `long`, and the relocations that reach any address: those that hold all of
 # it, and those that go through a table or a stub which the loader puts nearby.
@@ -84,7 +84,7 @@ def test_kernels_run_when_loaded_as_mach_o():
     triple = f"{platform.machine().replace('aarch64', 'arm64')}-apple-darwin"
     code = f"""
         import sys
-        from tests.backends import elsewhere
+        from tests.compiler import elsewhere
         sys.argv[1:] = ["{triple}"]
         elsewhere.main()
     """

@@ -1,4 +1,4 @@
-"""The error of each vector function against mpmath: `python -m tests.loopir.accuracy`.
+"""The error of each vector function against mpmath: `python -m tests.compiler.accuracy`.
 
 That command checks many float64, and float32 against float64. The tests check a sample.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from pytensor_fastpath.compiler.ir.expressions import constant
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.schedule import arrays
-from tests.loopir.common import computed, maths
+from tests.compiler.common import computed, maths
 
 # The exact function, and the most ulp that docs/kernels.md allows.
 FUNCTIONS = {

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from pytensor_fastpath.compiler.codegen.native import compiled
 
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, cast, constant, load, select
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
@@ -56,10 +55,6 @@ class Matrices:
         return Kernel(self.arguments, [output.result for output in outputs], code.body)
 
 
-def native(kernel):
-    return compiled(show(kernel), lambda _: kernel)
-
-
 def operands(rng, n, m, d, dtype="float64"):
     return [(rng.normal(size=(rows, d)) / max(d, 1) ** 0.25).astype(dtype) for rows in (n, m)]
 
@@ -81,7 +76,7 @@ def test_every_kind_of_output(machine, dtype, inner, rng):
     outputs += [a.output(z, "i", Op.MAXIMUM), a.output(z, "j", Op.MINIMUM)]
     outputs += [a.output(z * a.y, "ik", Op.ADD), a.output(z * a.x, "jk", Op.ADD)]
     outputs += [a.output(z * a.x * a.y, "k", Op.ADD)]
-    kernel = native(a.kernel(outputs, MACHINES[machine]))
+    kernel = loaded(a.kernel(outputs, MACHINES[machine]))
     for n, m, d in SHAPES:
         given = operands(rng, n, m, inner or d, dtype)
         x, y = (v.astype("float64") for v in given)
@@ -94,7 +89,7 @@ def test_every_kind_of_output(machine, dtype, inner, rng):
 
 def test_a_reduction_has_the_same_bits_when_transposed(rng):
     a = Matrices()
-    kernel = native(a.kernel([a.output(a.product, "ij")]))
+    kernel = loaded(a.kernel([a.output(a.product, "ij")]))
     for shape in SHAPES:
         x, y = operands(rng, *shape)
         np.testing.assert_array_equal(kernel(x, y)[0], kernel(y, x)[0].T)
@@ -108,12 +103,12 @@ def test_a_reduction_has_the_same_bits_unrolled_or_not(rng):
     assert "for low in" in show(looped)
     assert "for low in" not in show(unrolled)
     x, y = operands(rng, 139, 275, 5)
-    np.testing.assert_array_equal(native(unrolled)(x, y)[0], native(looped)(x, y)[0])
+    np.testing.assert_array_equal(loaded(unrolled)(x, y)[0], loaded(looped)(x, y)[0])
 
 
 def test_half_of_a_symmetric_result_is_copied(rng):
     a = Matrices()
-    kernel = native(a.kernel([a.output(a.product, "ij")], is_symmetric=True))
+    kernel = loaded(a.kernel([a.output(a.product, "ij")], is_symmetric=True))
     for n in (1, 63, 64, 203):
         x, y = operands(rng, n, n, 9)
         assert_same(kernel(x, x), [x @ x.T])
@@ -125,17 +120,17 @@ def test_vectors_are_skipped_where_a_guard_fails(rng):
     a, below = Matrices(), COLUMN < ROW
     value = select(below, a.product, 0)
     outputs = [a.output(value, "ij"), a.output(value, "i", Op.ADD)]
-    kernel = native(a.kernel(outputs, guards=lambda _: [below]))
+    kernel = loaded(a.kernel(outputs, guards=lambda _: [below]))
     x, y = operands(rng, 70, 300, 9)
     assert_same(kernel(x, y), [np.tril(x @ y.T, -1), np.tril(x @ y.T, -1).sum(1)])
     # Only a value that breaks the promise shows it.
     unmasked = a.kernel([a.output(a.product, "j", Op.ADD)], guards=lambda _: [below])
-    assert not native(unmasked)(x, y)[0][80:].any()
+    assert not loaded(unmasked)(x, y)[0][80:].any()
 
 
 def test_lanes_past_the_last_column_add_nothing():
     a = Matrices()
-    kernel = native(a.kernel([a.output(1 / (cast(COLUMN, "float64") + 1), "", Op.ADD)]))
+    kernel = loaded(a.kernel([a.output(1 / (cast(COLUMN, "float64") + 1), "", Op.ADD)]))
     for m in (1, 7, 8, 9, 257):
         total = kernel(np.ones((3, 1)), np.ones((m, 1)))
         assert_same(total, [3 * (1 / np.arange(1, m + 1)).sum()])
@@ -150,12 +145,12 @@ def test_a_load_along_all_three_axes_is_refused():
 
 IN_THREADS = """
     from hashlib import sha256
-    from tests.loopir.test_tiled import *
+    from tests.compiler.test_tiled import *
     a, (x, y) = Matrices(), operands(np.random.default_rng(0), 1700, 1900, 40)
     z = x @ y.T
     sums = {"": z.sum(), "i": z.sum(1), "j": z.sum(0)}
     for wanted in (["", "i", "j"], ["", "i"], ["j"], [""]):
-        got = native(a.kernel([a.output(a.product, kept, Op.ADD) for kept in wanted]))(x, y)
+        got = loaded(a.kernel([a.output(a.product, kept, Op.ADD) for kept in wanted]))(x, y)
         assert_same(got, [sums[kept] for kept in wanted])
         print(sha256(b"".join(v.tobytes() for v in got)).hexdigest())
 """

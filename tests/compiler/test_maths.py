@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from pytensor_fastpath.compiler.ir.maths import table
+from tests.compiler import accuracy
+from tests.compiler.common import maths
 from tests.helpers import run_python
-from tests.loopir import accuracy
-from tests.loopir.common import maths
 
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 OPERANDS = {
@@ -82,7 +82,7 @@ def test_a_rare_lane_does_not_change_its_neighbours(rng):
 def test_other_cpus_are_as_accurate(cpu, features):
     code = """
         import numpy as np
-        from tests.loopir import accuracy
+        from tests.compiler import accuracy
 
         rng = np.random.default_rng(0)
         points = accuracy.hard_points("float64", 40, rng)

@@ -1,6 +1,6 @@
 """Runs real kernels, for a check under an emulator or in another system's object format.
 
-python -m tests.backends.elsewhere [arm64-apple-darwin | x86_64-apple-darwin]
+python -m tests.compiler.elsewhere [arm64-apple-darwin | x86_64-apple-darwin]
 """
 
 import ctypes

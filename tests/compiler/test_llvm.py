@@ -13,8 +13,8 @@ from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, constant, load
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
 from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule import arrays, interrupts, reductions
+from tests.compiler.common import computed, loaded
 from tests.helpers import check, run_python
-from tests.loopir.common import computed, loaded
 
 DTYPES = ("bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64")
 OPERATIONS = {
@@ -107,8 +107,8 @@ def test_the_least_of_the_thread_settings_holds(monkeypatch):
 LONG_KERNEL = """
     import ctypes, os, signal, threading
     import numpy as np
-    from tests.loopir.common import loaded, scheduled
-    from tests.loopir.test_flat import exp, mapped, poisson, total
+    from tests.compiler.common import loaded, scheduled
+    from tests.compiler.test_flat import exp, mapped, poisson, total
 
     rng = np.random.default_rng(0)
 """

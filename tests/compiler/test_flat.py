@@ -7,7 +7,7 @@ from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.printer import show
 from pytensor_fastpath.compiler.schedule import arrays, indexing, reductions
 from pytensor_fastpath.compiler.schedule.recurrences import Loop
-from tests.loopir.common import MACHINES, computed, loaded, scheduled
+from tests.compiler.common import MACHINES, computed, loaded, scheduled
 
 
 def mapped(function, *operands, dtype="float64"):

@@ -10,7 +10,7 @@ import pytest
 from pytensor.raise_op import CheckAndRaise
 
 from pytensor_fastpath.compiler.codegen import cache, native
-from tests.backends.test_llvm import row_sums
+from tests.compiler.test_llvm import row_sums
 from tests.helpers import compiled
 
 

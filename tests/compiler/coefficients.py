@@ -1,4 +1,4 @@
-"""Prints the polynomials of `loopir.maths`: `python -m tests.loopir.coefficients`."""
+"""Prints the polynomials of `loopir.maths`: `python -m tests.compiler.coefficients`."""
 
 import mpmath as mp
 
