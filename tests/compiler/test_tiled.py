@@ -19,6 +19,7 @@ from pytensor_fastpath.compiler.schedule.tiled.nest import (
     Output,
     reduced,
 )
+from tests.compiler.common import loaded
 from tests.helpers import assert_same, run_python
 
 MACHINES = {"avx512": Machine(64, 32), "avx2": Machine(32, 16), "sse": Machine(16, 16)}

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.ir.expressions import COMPARISONS, Buffer, Expr, Op, variable
+from pytensor_fastpath.compiler.ir.expressions import (
+    COMPARISONS,
+    Buffer,
+    Expr,
+    Op,
+    combined,
+    variable,
+)
+from pytensor_fastpath.compiler.ir.lengths import Symbol
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.traversal import walk
 
@@ -62,6 +70,19 @@ def _literal(x: Expr) -> str:
     if x.is_float:
         return f"0x{struct.pack('>d', x.value).hex()}"
     return str(int(x.value))
+
+
+def _split(offset: Expr) -> Sequence[Expr]:
+    """Into the terms that hold only symbols, and the others."""
+    terms, fixed, varying = [offset], list[Expr](), list[Expr]()
+    for x in terms:
+        if x.sources and all(isinstance(source, Symbol) for source in x.sources):
+            fixed.append(x)
+        elif x.op is Op.ADD:
+            terms += x.args
+        else:
+            varying.append(x)
+    return [combined(Op.ADD, side) for side in (fixed, varying)] if fixed and varying else [offset]
 
 
 class Module:
@@ -144,9 +165,14 @@ class ValueRenderer:
         return ""
 
     def address(self, buffer: Buffer, offset: Expr) -> str:
-        number, first = self.value(offset), self.emit(f"load ptr, ptr {self.slot(buffer, 'ptr')}")
-        element = type_of(in_memory(buffer.dtype))
-        return self.emit(f"getelementptr {element}, ptr {first}, i64 {number}")
+        """What is the same all through the kernel is added first, so that LLVM can hoist it."""
+        place, element = (
+            self.emit(f"load ptr, ptr {self.slot(buffer, 'ptr')}"),
+            type_of(in_memory(buffer.dtype)),
+        )
+        for part in _split(offset):
+            place = self.emit(f"getelementptr {element}, ptr {place}, i64 {self.value(part)}")
+        return place
 
     def bounds(self, buffer: Buffer) -> list[str]:
         """The slots of the addresses between which it lies."""
