@@ -10,6 +10,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath.integrations import hooks
+from pytensor_fastpath.integrations.jax_data import FixConstants
 from pytensor_fastpath.link import choosing
 from pytensor_fastpath.ops.labels import translation  # noqa: F401 (which registers itself)
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
@@ -57,6 +58,7 @@ POSITIONS = {
 }
 # The passes over whole graphs. Stock folds its last constants at 3, and fuses from 48.
 PASSES = {
+    "fix_constants": (FixConstants, -0.5),
     "hoist_data": (Hoist, 1.63),
     "release_data": (Release, 9.55),
     "survey": (Survey, 9.7),

@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.integrations.expiring import expire
 from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
 from pytensor_fastpath.integrations.shapes import with_shapes
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
@@ -32,7 +34,8 @@ def _fixed_graph(
     if not all(isinstance(x, Variable) for x in graph):
         return None
     data = {x: fixed for x, fixed in run.data.items() if x not in updates}
-    shaped = with_shapes(graph, inputs, run.shapes)
+    parameters = [] if run.model is None else run.model.value_vars
+    shaped = with_shapes(graph, inputs, parameters, lambda: run.shapes)
     if (new := with_fixed_data(graph, data, shaped)) is None:
         return None
     count = len(graph) - len(updates)
@@ -58,29 +61,32 @@ def compile_in_run(
     run, updates = current(), dict(options.get("updates") or {})
     # A function of nothing, as in `pm.draw`, is called too seldom to gain.
     gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
-    if run and gains and run.is_short:
-        mode = get_mode(mode).excluding(*_SLOW_TO_REPAY)
-    if run and gains and (fixed := _fixed_graph(run, inputs, outputs, updates)):
-        function = original(*fixed[:2], random_seed, mode, **options | {"updates": fixed[2]})
-        run.compiled.append(function)
+    if not gains:
+        return original(inputs, outputs, random_seed, mode, **options)
+    model = sys.modules["pymc"].Model.get_context(error_if_none=False)
+    context = nullcontext if model is None else weakref.ref(model)
+
+    def again() -> Any:
+        with context() or nullcontext():  # the model's `check_bounds` counts
+            return compile_in_run(original, inputs, outputs, random_seed, mode, **options)
+
+    own = get_mode(mode).excluding(*_SLOW_TO_REPAY) if run and run.is_short else mode
+    if run and (fixed := _fixed_graph(run, inputs, outputs, updates)):
+        function = original(*fixed[:2], random_seed, own, **options | {"updates": fixed[2]})
+        run.endings.append(partial(expire, function, again))
     else:
-        function = original(inputs, outputs, random_seed, mode, **options)
-    if gains and isinstance(function, compat.Function):
-        model = sys.modules["pymc"].Model.get_context(error_if_none=False)
-        context = nullcontext if model is None else weakref.ref(model)
-
-        def again() -> Any:
-            with context() or nullcontext():  # the model's `check_bounds` counts
-                return compile_in_run(original, inputs, outputs, random_seed, mode, **options)
-
-        _recipes[function.maker.fgraph] = again
+        function = original(inputs, outputs, random_seed, own, **options)
+    _recipes[function.maker.fgraph] = again
     return function
 
 
-def compiled_again(function: Any) -> Any:
-    if (recipe := _recipes.get(function.maker.fgraph)) is None:
-        return function
-    new = recipe()
+def recipe_of(function: Any) -> Callable[[], Any]:
+    """Compiles the function again, with the data of the run that is then in progress."""
+    return _recipes.get(function.maker.fgraph, lambda: function)
+
+
+def _compiled_again(function: Any) -> Any:
+    new = recipe_of(function)()
     new.trust_input = function.trust_input
     return new
 
@@ -89,7 +95,7 @@ def compiled_again(function: Any) -> Any:
 def recompiled(steps: list[Any]) -> Iterator[None]:
     """Step methods that the user made hold functions from before the run. Lend them new ones."""
     places = list(_functions_in(steps))
-    new = {function: compiled_again(function) for function in {place[2] for place in places}}
+    new = {function: _compiled_again(function) for function in {place[2] for place in places}}
     try:
         for holder, key, function in places:
             holder[key] = new[function]

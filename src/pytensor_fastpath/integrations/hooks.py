@@ -8,7 +8,6 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache, partial
 from importlib.metadata import version
 from types import ModuleType
@@ -20,19 +19,15 @@ from wrapt import register_post_import_hook
 
 from pytensor_fastpath import support, switch
 from pytensor_fastpath.integrations.compiling import compile_in_run, recompiled
-from pytensor_fastpath.integrations.refitting import compiled_for_nutpie
+from pytensor_fastpath.integrations.nutpie_models import compiled_for_nutpie
 from pytensor_fastpath.integrations.runs import (
     current,
     data_for_a_run,
-    is_called_by_user_code,
     running,
-    shapes_for_a_run,
     step_methods,
     takes_user_callbacks,
 )
-from pytensor_fastpath.integrations.shapes import noting_length
 from pytensor_fastpath.integrations.wrapping import wrap
-from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
 
 
 def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -40,40 +35,18 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
         model = sys.modules["pymc"].modelcontext(arguments.get("model"))
         data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
-        shapes = shapes_for_a_run(model, data)
     except (TypeError, AttributeError):  # a faulty call, which PyMC reports in its own words
-        data, shapes, arguments, model = {}, {}, {}, None
+        data, arguments, model = {}, {}, None
     worth_it = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if worth_it else []
     is_short = original.__name__ == "find_MAP"
-    with running(data, shapes, model=model, is_short=is_short), recompiled(steps):
+    with running(data, model, is_short), recompiled(steps):
         return original(*args, **kwargs)
 
 
-def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The user's code may compile a function during a run, and keep it for later data."""
-    with running({}) if is_called_by_user_code() else nullcontext():
-        return compile_in_run(original, *args, **kwargs)
-
-
-def _jaxified_graph(original: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Any:
-    """PyMC makes all data constant here, but without its shapes, and whatever is folded from it."""
-    run = current()
-    fixed = run and outputs and with_fixed_data(outputs, run.data)
-    return original(inputs, fixed or outputs)
-
-
-def _compile_for_nutpie(original: Callable[..., Any], model: Any, **options: Any) -> Any:
-    outer = current()
-    is_jax = str(options.get("backend")).lower() == "jax"  # where nutpie freezes the model itself
-    is_known = version("nutpie").startswith("0.16.")  # `refitting` reads its internals
-    if not is_known or is_jax or options.get("freeze_model") or not hasattr(model, "data_vars"):
-        with running({}):
-            return original(model, **options)
-    data = data_for_a_run(model) if outer is None else outer.data
-    if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
-        data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
-    return compiled_for_nutpie(original, model, options, data)
+def _compile_for_nutpie(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    is_known = version("nutpie").startswith("0.16.") and not args  # we read its internals
+    return compiled_for_nutpie(original, **options) if is_known else original(*args, **options)
 
 
 def _within_support(
@@ -107,14 +80,12 @@ def _install(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
 def install() -> None:
     """Where each is defined: with `autoload`, the package itself is still half imported."""
     for module, name, hook in (
-        ("pymc.pytensorf", "compile", _compile),
-        ("pymc.pytensorf", "join_nonshared_inputs", noting_length),
+        ("pymc.pytensorf", "compile", compile_in_run),
         ("pymc.sampling.mcmc", "sample", _one_run),
         ("pymc.smc.sampling", "sample_smc", _one_run),
         ("pymc.smc.kernels", "_logp_forw", _within_support),
         ("pymc.tuning.starting", "find_MAP", _one_run),
         ("pymc.variational.inference", "fit", _one_run),
-        ("pymc.sampling.jax", "get_jaxified_graph", _jaxified_graph),
-        ("nutpie.compile_pymc", "compile_pymc_model", _compile_for_nutpie),
+        ("nutpie.compile_pymc", "_compile_pymc_model_numba", _compile_for_nutpie),
     ):
         register_post_import_hook(partial(_install, name, hook), module)

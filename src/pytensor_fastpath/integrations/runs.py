@@ -1,13 +1,11 @@
 """Which of a model's data cannot change during a run, and the run in progress."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import takewhile
-from traceback import walk_stack
-from types import CodeType
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,21 +14,26 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.integrations.shapes import Shapes, open_shapes
-from pytensor_fastpath.integrations.wrapping import TRAMPOLINE
 from pytensor_fastpath.rewrites.data.fixing import Fixed
 
-_SAMPLERS = {"pymc", "nutpie", "pytensor", "pytensor_fastpath", "cachetools"}
-_SAMPLERS |= sys.stdlib_module_names
+Data = dict[Variable, Fixed]
 
 
 @dataclass
 class Run:
-    data: dict[Variable, Fixed]
-    shapes: Shapes = field(default_factory=dict)  # of the parameters
-    compiled: list[Any] = field(default_factory=list)  # the functions that hold this data
-    opener: CodeType | None = None  # of the function that began the run
+    data: Data
     model: Any = None
     is_short: bool = False  # it evaluates the model some tens of times, not thousands
+    endings: list[Callable[[], None]] = field(default_factory=list)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of the parameters. There are none where data is left open, as they may depend on it."""
+        model = self.model
+        is_fixed = model is not None and (
+            self.data or not (fixable_data(model) or _keeps_functions(model))
+        )
+        return open_shapes(model) if is_fixed else {}
 
 
 _run: ContextVar[Run | None] = ContextVar("fastpath_run", default=None)
@@ -41,26 +44,17 @@ def current() -> Run | None:
 
 
 @contextmanager
-def running(
-    data: dict[Variable, Fixed], shapes: Shapes | None = None, **details: Any
-) -> Iterator[Run]:
-    token = _run.set(run := Run(data, shapes or {}, opener=sys._getframe(2).f_code, **details))
+def running(data: Data, model: Any = None, is_short: bool = False) -> Iterator[Run]:
+    token = _run.set(run := Run(data, model, is_short))
     try:
         yield run
     finally:
         _run.reset(token)
+        for end in run.endings:
+            end()
 
 
-def is_called_by_user_code() -> bool:
-    """Whether the run in progress has called code that is not a sampler's, such as a user's Op."""
-    if (run := current()) is None:
-        return False
-    frames = takewhile(lambda pair: pair[0].f_code is not run.opener, walk_stack(sys._getframe()))
-    modules = (x.f_globals.get("__name__", "") for x, _ in frames if x.f_code.co_name != TRAMPOLINE)
-    return any(name.split(".")[0] not in _SAMPLERS for name in modules)
-
-
-def fixable_data(model: Any) -> dict[Variable, Fixed]:
+def fixable_data(model: Any) -> Data:
     """A model's `pm.Data` and the lengths of its dimensions, unless they update themselves."""
     lengths = set(model.dim_lengths.values())
     return {
@@ -77,14 +71,8 @@ def _keeps_functions(model: Any) -> bool:
     return type(model).__name__ == "FrozenModel"
 
 
-def data_for_a_run(model: Any) -> dict[Variable, Fixed]:
+def data_for_a_run(model: Any) -> Data:
     return fixable_data(model) if switch.is_enabled() and not _keeps_functions(model) else {}
-
-
-def shapes_for_a_run(model: Any, data: dict[Variable, Fixed]) -> Shapes:
-    """None where a model's data is left open, as the shapes may depend on it."""
-    is_fixed = data or not (fixable_data(model) or _keeps_functions(model))
-    return open_shapes(model) if is_fixed and switch.is_enabled() else {}
 
 
 def is_pymcs(x: Any) -> bool:

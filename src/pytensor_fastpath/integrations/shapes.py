@@ -3,19 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs
 
 from pytensor_fastpath import switch
 
 Shapes = Mapping[Variable, tuple[int, ...]]
-
-_joined_lengths: WeakKeyDictionary[Variable, int] = WeakKeyDictionary()
 
 
 def _is_open(x: Variable) -> bool:
@@ -31,30 +27,24 @@ def open_shapes(model: Any) -> Shapes:
     return {}
 
 
-def noting_length(
-    join: Callable[..., Any], point: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """PyMC's `join_nonshared_inputs`, whose graphs need not read all of the joined vector."""
-    results, joined = join(point, outputs, inputs, *args, **kwargs)
-    _joined_lengths[joined] = sum(np.size(point[x.name]) for x in inputs)
-    return results, joined
-
-
 def with_shapes(
-    outputs: Sequence[Variable], inputs: Sequence[Any], shapes: Shapes
+    outputs: Sequence[Variable],
+    inputs: Sequence[Any],
+    parameters: Sequence[Variable],
+    shapes: Callable[[], Shapes],
 ) -> dict[Variable, Variable]:
-    """What stands for each parameter in a graph of PyMC's, be it an input, joined or shared."""
-    shared = {f"{x.name}_shared": shape for x, shape in shapes.items()}
-    found: dict[Variable, tuple[int, ...]] = {}
-    for node in toposort(outputs) if shapes else ():
-        for x in filter(_is_open, node.inputs):
-            if x in shapes:
-                found[x] = shapes[x]
-            elif isinstance(x, SharedVariable) and x.name in shared:
-                found[x] = shared[x.name]
-            elif x in _joined_lengths:
-                found[x] = (_joined_lengths[x],)
+    """What stands for each parameter in a graph of PyMC's, be it an input or shared.
+
+    The shapes take a compile to find, so they are asked for only if there is one.
+    """
+    shared = {f"{x.name}_shared": x for x in parameters}
+    found = {
+        x: shared.get(x.name) if isinstance(x, SharedVariable) else x
+        for x in filter(_is_open, graph_inputs(outputs))
+    }
+    known = {x: shapes().get(own) for x, own in found.items() if own in parameters}
     return {
         x: x.type.clone(shape=shape)(x.name) if x in inputs else pt.specify_shape(x, shape)
-        for x, shape in found.items()
+        for x, shape in known.items()
+        if shape is not None
     }

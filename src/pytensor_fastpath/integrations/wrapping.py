@@ -8,14 +8,15 @@ from typing import Any
 
 from pytensor_fastpath import switch
 
-TRAMPOLINE = "<fastpath hook>"
 _CALL = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code__
 
 
 def _called_from(caller: FrameType, function: Callable[..., Any]) -> Callable[..., Any]:
     """A warning names the line a fixed number of frames up, so that frame must be the caller's."""
     code = _CALL.replace(
-        co_name=TRAMPOLINE, co_filename=caller.f_code.co_filename, co_firstlineno=caller.f_lineno
+        co_name="<fastpath hook>",
+        co_filename=caller.f_code.co_filename,
+        co_firstlineno=caller.f_lineno,
     )
     # Just what `warnings` reads, as the result may be kept and must not keep the caller's objects.
     names = {

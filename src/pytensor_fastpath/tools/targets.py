@@ -17,7 +17,7 @@ from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath.graphs.patterns import is_ours, op_name
-from pytensor_fastpath.integrations.runs import data_for_a_run, running, shapes_for_a_run
+from pytensor_fastpath.integrations.runs import data_for_a_run, running
 from pytensor_fastpath.rewrites.framework.origins import joined_from
 
 
@@ -105,8 +105,7 @@ def rewritten_for_sampling(model: Any, mode: Mode, term: Variable | None = None)
         with joined_from({x.name: point[x.name].size for x in continuous}):
             ValueGradFunction([logp], continuous, others, compute_grads=bool(continuous), **options)
 
-    data = data_for_a_run(model)
-    with model, running(data, shapes_for_a_run(model, data)):
+    with model, running(data_for_a_run(model), model):
         with suppress(NotImplementedError, NullTypeGradError):
             return rewritten(
                 partial(compile_function, continuous=model.continuous_value_vars), mode

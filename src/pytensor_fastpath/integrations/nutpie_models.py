@@ -1,0 +1,135 @@
+"""Compiles a model for nutpie 0.16 without Numba, if its functions are wholly native."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pytensor_fastpath import switch
+from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.schedule.lowering import Leniency
+from pytensor_fastpath.integrations import nutpie_calls
+from pytensor_fastpath.integrations.compiling import recipe_of
+from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
+
+
+def _snapshot(value: Any, dtype: Any = None) -> Any:
+    (copy := np.array(value, dtype, order="C")).flags.writeable = False
+    return copy
+
+
+def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
+    """The fields of a compiled model that depend on its data. None unless all nodes compile."""
+    plans, kept = [], []
+    for function in functions:
+        fgraph, shared = function.maker.fgraph, function.get_shared()
+        if not all(
+            isinstance(getattr(x, "data", None), np.ndarray) for x in (y.container for y in shared)
+        ):
+            return None
+        subgraph = Subgraph.between(fgraph.inputs, [x.astype("float64") for x in fgraph.outputs])
+        sides = subgraph.inputs, subgraph.output_types
+        signature = Signature(*(tuple(map(array_type, side)) for side in sides))
+        point = np.zeros(fgraph.inputs[0].type.shape)
+        arguments = [
+            point,
+            *(live[x] if x in live else _snapshot(x.get_value(borrow=True)) for x in shared),
+        ]
+        if not (program := GraphProgram(subgraph, signature, Leniency())).prepare(arguments):
+            return None
+        plans.append(nutpie_calls.plan_of(program, arguments))
+        kept.append((program, plans[-1], dict(zip(shared, arguments[1:], strict=True))))
+    return {
+        "user_data": np.array([plan.ctypes.data for plan in plans], "int64"),
+        "kept": kept,
+        "shared_data": {x.name: value for *_, own in kept for x, value in own.items()},
+    }
+
+
+def compiled_for_nutpie(original: Callable[..., Any], **options: Any) -> Any:
+    """Stands in for `_compile_pymc_model_numba`."""
+    from nutpie import compile_pymc as host
+
+    model, outer = options["model"], current()
+    data = data_for_a_run(model) if outer is None else outer.data
+    if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
+        data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
+    with running(data):
+        length, expanded, *functions, initial_point, shape_info, _ = parts = _functions(
+            host, options
+        )
+        native, recipes = _native(functions, {}), list(map(recipe_of, functions))
+    if native is None:  # outside a run its data stays live, so that nutpie's `with_data` works
+        return original(**options)
+    names = [] if parts[-1] is None else [parts[-1]]
+    dims, coords = host._prepare_dims_and_coords(model, shape_info, *names)
+    fields = {
+        **dict(
+            zip(
+                ("compiled_logp_func", "compiled_expand_func"),
+                nutpie_calls.entry_points(),
+                strict=True,
+            )
+        ),
+        **dict(zip(("logp_func", "expand_func"), functions, strict=True)),
+        **{"_n_dim": length, "n_expanded": expanded, "initial_point_func": initial_point},
+        **{"dims": dims, "_coords": coords, "shape_info": shape_info},
+        "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
+        **{"reparameterized_names": parts[-1], "shared_var_keys": {}},
+    }
+    kind: Any = _native_model(host.CompiledPyMCModel)
+    known = {field.name for field in dataclasses.fields(kind)}
+    own = {name: value for name, value in fields.items() if name in known}
+    return kind(**own, **native, data=data, recipes=recipes)
+
+
+def _functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The last is the names of the transformed variables, which nutpie 0.16.8 does not give."""
+    given = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
+    parts = host._make_functions(
+        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **given
+    )
+    return (*parts, None)[:7]
+
+
+def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
+    """The graphs are rewritten for the new data, which as a rule finds its machine code."""
+    live = {x: value for *_, own in compiled.kept for x, value in own.items()}
+    data: Data = dict(compiled.data)
+    for name, value in updates.items():
+        if not (named := [x for x in {**data, **live} if x.name == name]):
+            raise KeyError(f"Unknown shared variable: {name}")
+        if len(named) > 1:
+            raise ValueError(f"Name of shared variable {name} is not unique")
+        [x] = named
+        if (array := _snapshot(value, x.dtype)).ndim != x.ndim:
+            raise ValueError(f"Shared variable {name} must have rank {x.ndim}")
+        live[x] = array
+        if x in data:
+            data[x] = data[x]._replace(value=array)
+    with switch.set_to(True), running(data):  # on, as it was for the first compile
+        known = {x: fixed.value for x, fixed in data.items()} | live
+        native = _native([recipe() for recipe in compiled.recipes], known)
+    if native is None:
+        raise ValueError("the new data's shapes do not fit the model that was compiled")
+    return dataclasses.replace(compiled, data=data, **native)
+
+
+@cache
+def _native_model(base: Any) -> type:
+    @dataclasses.dataclass(frozen=True)
+    class NativePyMCModel(base):
+        kept: Any = dataclasses.field(default=None, repr=False)  # all that `user_data` points to
+        data: Any = dataclasses.field(default=None, repr=False)
+        recipes: Any = dataclasses.field(default=None, repr=False)
+
+        def with_data(self, **updates: Any) -> Any:
+            return _with_data(self, updates)
+
+    return NativePyMCModel
