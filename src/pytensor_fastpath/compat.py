@@ -217,8 +217,9 @@ def with_rewritten_body(op: Any, rewrite: Callable[[FunctionGraph], None]) -> Op
 
 
 def linalg_ops(*names: str) -> tuple[type, ...]:
-    """None on 2.38, where they treat a failure of LAPACK otherwise than later versions do."""
+    """Stock's factorisations, solves, inverses and determinants, by their names."""
     modules = ["decomposition.cholesky", "decomposition.lu", "inverse", "summary"]
     modules += ["solvers.general", "solvers.psd", "solvers.triangular"]
-    found = (vars(import_module(f"pytensor.tensor.linalg.{x}")) for x in modules if not _OLD)
+    paths = ["slinalg", "nlinalg"] if _OLD else [f"linalg.{x}" for x in modules]
+    found = (vars(import_module(f"pytensor.tensor.{path}")) for path in paths)
     return tuple({module[name] for module in found for name in names if name in module})

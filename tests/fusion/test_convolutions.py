@@ -44,14 +44,27 @@ def test_an_infinite_tap_reaches_only_its_own_results():
     assert got.tolist() == [1, *[np.inf] * 70, 1]
 
 
-@pytest.mark.parametrize(
-    ("reason", "taps", "dtype", "mode"),
-    [
-        ("a long convolution", 30, "float64", "valid"),
-        ("a long convolution", 69, "float64", "full"),
-        ("multiplies integers", 3, "int64", "valid"),
-    ],
-)
-def test_what_stays_stocks(reason, taps, dtype, mode):
-    inputs = [pt.vector(shape=(n,), dtype=dtype) for n in (70, taps)]
-    assert reason in refusals(inputs, [convolve1d(*inputs, mode)])
+@pytest.mark.parametrize("mode", ["valid", "full"])
+def test_open_lengths(mode, rng):
+    a, b = pt.vector(), pt.vector()
+    outputs = with_gradient(convolve1d(a, b[::-1], mode), a, b)
+    fn, expected = fused([a, b], outputs), literal([a, b], outputs)
+    assert not left_to_stock(fn)
+    for lengths in [(200, 61), (2100, 1030), (50, 120), (64, 64), (100, 3)]:
+        arrays = [rng.normal(size=n) for n in lengths]
+        assert_same(fn(*arrays), expected(*arrays))
+
+
+@pytest.mark.parametrize("mode", ["valid", "full"])
+def test_long_batches(mode, rng):
+    series, taps = (rng.normal(size=shape).astype("float32") for shape in [(2, 1, 90), (3, 27)])
+    series[0, 0, 40] = taps[1, 9] = np.inf
+    inputs = like(series), like(taps)
+    fn = compiled(inputs, [convolve1d(*inputs, mode)], "cvm")
+    assert not left_to_stock(fn)
+    assert_same(fn(series, taps), [[[np.convolve(x, y, mode) for y in taps] for [x] in series]])
+
+
+def test_integers_stay_stocks():
+    inputs = [pt.lvector(), pt.lvector()]
+    assert "multiplies integers" in refusals(inputs, [convolve1d(*inputs)])

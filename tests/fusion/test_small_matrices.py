@@ -7,7 +7,6 @@ from pytensor_fastpath import compat
 from tests.fusion.common import check_fused, fused, left_to_stock, refusals
 from tests.helpers import assert_same, compiled, like, literal, with_gradient
 
-pytestmark = pytest.mark.skipif(not compat.linalg_ops("Solve"), reason="they stay stock's")
 L = pt.linalg
 
 
@@ -58,12 +57,6 @@ def test_a_singular_matrix_has_no_inverse():
     a = pt.matrix(shape=(2, 2))
     with pytest.raises(np.linalg.LinAlgError):
         fused([a], [L.inv(a)])(np.ones((2, 2)))
-
-
-def test_what_stays_lapacks():
-    a, small = pt.matrix(shape=(5, 5)), pt.matrix(shape=(2, 2))
-    assert "a large matrix" in refusals([a], [L.inv(a)])
-    assert "of the kind 'sym'" in refusals([small], [L.solve(small, small, assume_a="sym")])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ LEAST_READ_IN_PLACE = 2**9
 MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
 # Beyond the cache, the kernel of `RunningSum` makes fewer passes, and in a better order.
 LARGEST_RUNNING_SUM = 2**14
+# Beyond this, NumPy's one pass beats a pass for the largest entry and another for its place.
+LONGEST_ARGMAX = 2**10
 # A scan copies its state in each step, where stock may change a few entries in place.
 MOST_COPIED_PER_CHANGE = 2**7
 

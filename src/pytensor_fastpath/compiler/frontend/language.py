@@ -86,6 +86,12 @@ def check_signals(tracer: Any) -> None:
 
 
 @primitive
+def muladd(tracer: Any, a: Expr, b: Expr, c: Expr) -> Expr:
+    """`a * b + c`, with one rounding where the CPU can."""
+    return ir.muladd(a, b, c)
+
+
+@primitive
 def key_bits(tracer: Any, key: Expr) -> Expr:
     """An int64 that is equal for two keys of one dtype just where they are, NaN aside."""
     # Adding zero turns -0.0 into 0.0.

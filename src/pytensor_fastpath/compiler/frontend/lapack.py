@@ -13,7 +13,9 @@ from pytensor_fastpath.compiler.ir.expressions import address, cast, load
 
 # Fortran's one-letter options.
 LEFT = LOWER = ord("L")
-RIGHT, PLAIN, TRANSPOSED, UPPER, VECTORS = map(ord, "RNTUV")
+PLAIN = NON_UNIT = ord("N")
+UPPER = UNIT = ord("U")
+RIGHT, TRANSPOSED, VECTORS = map(ord, "RTV")
 
 
 def _routine(library: str, name: str, kinds: str) -> Callable[..., Any]:
@@ -42,5 +44,6 @@ gemv = _routine("blas", "gemv", "ciifaiaifai")
 trmm = _routine("blas", "trmm", "cccciifaiai")
 trsm = _routine("blas", "trsm", "cccciifaiai")
 trsv = _routine("blas", "trsv", "ccciaiai")
+getrf = _routine("lapack", "getrf", "iiaia")
 potrf = _routine("lapack", "potrf", "ciai")
 syev = _routine("lapack", "syev", "cciaiaai")

@@ -8,19 +8,17 @@ from math import nan
 
 import numpy as np
 
+from pytensor_fastpath.compiler.frontend.stacks import swapped
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.guards import (
-    same,
-)
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
-
-
-def _swapped(x: Value) -> Value:
-    return v.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _row(x: Value, n: int) -> Value:
     return v.take_along(x, -2, n, n + 1)
+
+
+def _rows(x: Value) -> list[Value]:
+    return [_row(x, n) for n in range(x.shape[-2])]
 
 
 def _column(x: Value, n: int) -> Value:
@@ -40,7 +38,7 @@ def _unless(failures: list[Value], x: Value) -> Value:
 
 
 def cholesky(a: Value, is_lower: bool) -> Value:
-    source, columns, failures = a if is_lower else _swapped(a), list[Value](), []
+    source, columns, failures = a if is_lower else swapped(a), list[Value](), []
     for n in range(size := a.shape[-1]):
         column = _column(source, n)
         for earlier in columns:
@@ -53,40 +51,60 @@ def cholesky(a: Value, is_lower: bool) -> Value:
             )
         )
     factor = _unless(failures, v.join(columns, -1))
-    return factor if is_lower else _swapped(factor)
+    return factor if is_lower else swapped(factor)
+
+
+def _substituted(a: Value, rows: list[Value], is_lower: bool, is_unit: bool) -> list[Value]:
+    solved: dict[int, Value] = {}
+    for n in range(len(rows))[:: 1 if is_lower else -1]:
+        coefficients, row = _row(a, n), rows[n]
+        for k, earlier in solved.items():
+            row = _less_product(row, _column(coefficients, k), earlier)
+        solved[n] = row if is_unit else elementwise("div", row, _column(coefficients, n))
+    shape = v.common_shape(_column(_row(a, 0), 0).shape, rows[0].shape)
+    return [v.broadcast(solved[n], shape) for n in sorted(solved)]
 
 
 def solve_triangular(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
-    b = v.reshape(b, (*b.shape[:-2], same(a.shape[-1], b.shape[-2]), b.shape[-1]))
-    solved: dict[int, Value] = {}
-    failures = []
-    for n in range(a.shape[-1])[:: 1 if is_lower else -1]:
-        coefficients, row = _row(a, n), _row(b, n)
-        for k, earlier in solved.items():
-            row = _less_product(row, _column(coefficients, k), earlier)
-        if not has_unit_diagonal:
-            failures.append(v.compare("eq", pivot := _column(coefficients, n), 0))
-            row = elementwise("div", row, pivot)
-        solved[n] = row
-    shape = (*v.common_shape(a.shape[:-2], b.shape[:-2]), 1, b.shape[-1])
-    return _unless(failures, v.join([v.broadcast(solved[n], shape) for n in sorted(solved)], -2))
+    diagonal = [] if has_unit_diagonal else [_column(row, n) for n, row in enumerate(_rows(a))]
+    solved = _substituted(a, _rows(b), is_lower, has_unit_diagonal)
+    return _unless([v.compare("eq", x, 0) for x in diagonal], v.join(solved, -2))
 
 
-def cholesky_solve(factor: Value, b: Value, is_lower: bool) -> Value:
-    lower = factor if is_lower else _swapped(factor)
-    return solve_triangular(_swapped(lower), solve_triangular(lower, b, True, False), False, False)
+def cholesky_solve(lower: Value, b: Value) -> Value:
+    halfway = _substituted(lower, _rows(b), True, False)
+    return v.join(_substituted(swapped(lower), halfway, False, False), -2)
+
+
+def permutation(pivots: Value, is_inverse: bool) -> Value:
+    """Where each row ends up, or its inverse: the same swaps in the two orders."""
+    places = v.constant(np.arange(size := pivots.shape[-1]))
+    for k in range(size)[:: -1 if is_inverse else 1]:
+        pivot = v.cast(_column(pivots, k), "int64")
+        others = elementwise("select", v.compare("eq", places, pivot), k, places)
+        places = elementwise("select", v.compare("eq", places, k), pivot, others)
+    return places
+
+
+def _swap(rows: list[Value], k: int, pivot: Value) -> None:
+    first = rows[k]
+    for n in range(k + 1, len(rows)):
+        is_chosen = v.compare("eq", pivot, n)
+        rows[k] = elementwise("select", is_chosen, rows[n], rows[k])
+        rows[n] = elementwise("select", is_chosen, first, rows[n])
 
 
 class Elimination:
-    """LU with partial pivoting. Columns beyond the square are right-hand sides."""
+    """LU with partial pivoting."""
 
     def __init__(self, a: Value) -> None:
-        self.rows = [_row(a, n) for n in range(a.shape[-2])]
+        self.rows = _rows(a)
         self.pivots: list[Value] = []  # the row that each was swapped with, as LAPACK gives them
         self.diagonal: list[Value] = []
         columns = np.arange(a.shape[-1])
         for k in range(len(self.rows)):
-            self._swap_into(k)
+            self.pivots.append(self._pivot(k))
+            _swap(self.rows, k, self.pivots[k])
             self.diagonal.append(_column(self.rows[k], k))
             for n, row in list(enumerate(self.rows))[k + 1 :]:
                 ratio = elementwise("div", _column(row, k), self.diagonal[k])
@@ -95,18 +113,21 @@ class Elimination:
                 self.rows[n] = elementwise("select", v.constant(columns > k), reduced, kept)
         self.is_singular = _any([v.compare("eq", x, 0) for x in self.diagonal])
 
-    def _swap_into(self, k: int) -> None:
-        first = chosen = self.rows[k]
-        pivot, below = v.constant(k, "int32"), range(k + 1, len(self.rows))
-        for n in below:
-            sizes = (elementwise("abs", _column(row, k)) for row in (chosen, self.rows[n]))
-            is_larger = v.compare("lt", *sizes)
+    def _pivot(self, k: int) -> Value:
+        largest, *others = (elementwise("abs", _column(row, k)) for row in self.rows[k:])
+        pivot = v.constant(k, "int32")
+        for n, size in enumerate(others, k + 1):
+            is_larger = v.compare("lt", largest, size)
             pivot = elementwise("select", is_larger, n, pivot)
-            chosen = elementwise("select", is_larger, self.rows[n], chosen)
-        for n in below:
-            self.rows[n] = elementwise("select", v.compare("eq", pivot, n), first, self.rows[n])
-        self.rows[k] = chosen
-        self.pivots.append(v.broadcast(pivot, _column(chosen, k).shape))
+            largest = elementwise("select", is_larger, size, largest)
+        return v.broadcast(pivot, largest.shape)
+
+    def solve(self, b: Value) -> Value:
+        rows, factors = _rows(b), v.join(self.rows, -2)
+        for k, pivot in enumerate(self.pivots):
+            _swap(rows, k, pivot)
+        solved = _substituted(factors, _substituted(factors, rows, True, True), False, False)
+        return _unless([self.is_singular], v.join(solved, -2))
 
     def factors(self) -> Value:
         return _unless([self.is_singular], v.join(self.rows, -2))
@@ -117,13 +138,3 @@ class Elimination:
             elementwise("select", v.compare("eq", pivot, k), x, elementwise("neg", x))
             for k, (pivot, x) in enumerate(zip(self.pivots, self.diagonal, strict=True))
         ]
-
-
-def solve(a: Value, b: Value) -> tuple[Value, Value]:
-    """The solution, and whether `a` is singular."""
-    a, b = v.align_ranks([a, b])
-    batch, size = v.common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-1]
-    found = Elimination(v.join([v.broadcast(x, batch + x.shape[-2:]) for x in (a, b)], -1))
-    rows = v.join(found.rows, -2)
-    upper, sides = v.take_along(rows, -1, 0, size), v.take_along(rows, -1, size, None)
-    return solve_triangular(upper, sides, False, False), found.is_singular

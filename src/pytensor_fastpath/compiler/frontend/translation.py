@@ -29,9 +29,11 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     costs,
     dispatch,
     draws,
+    factorisations,
     linear_algebra,
     nodes,
     scans,
+    searching,
     subscripts,
 )
 from pytensor_fastpath.compiler.ir import tensors as v

@@ -13,7 +13,7 @@ def _is_by_rows(x: Array) -> Any:
     return ((x.strides[1] == 1) | (columns == 1)) & ((x.strides[0] >= columns) | (rows == 1))
 
 
-def _for_blas(x: Array) -> Any:
+def for_blas(x: Array) -> Any:
     """`x` or its transpose, stored by rows; and which. A copy keeps the order of the memory."""
     down, across = abs(x.strides[0]), abs(x.strides[1])
     is_transposed = not _is_by_rows(x) and (_is_by_rows(x.T) or (down > 0 and down < across))
@@ -21,15 +21,15 @@ def _for_blas(x: Array) -> Any:
     return (rows if _is_by_rows(rows) else np.ascontiguousarray(rows)), is_transposed
 
 
-def _pitch(x: Array) -> Any:
+def pitch(x: Array) -> Any:
     return max(x.strides[0], x.shape[1]) if x.shape[0] > 1 else x.shape[1]
 
 
 def _times_vector(matrix: Array, vector: Array, out: Array) -> None:
-    a, is_transposed = _for_blas(matrix)
+    a, is_transposed = for_blas(matrix)
     form = PLAIN if is_transposed else TRANSPOSED
     # Some libraries multiply what `out` held by zero, which keeps a NaN.
-    gemv(form, a.shape[1], a.shape[0], 1.0, a, _pitch(a), flat(vector), 1, 1.0, clear(out), 1)
+    gemv(form, a.shape[1], a.shape[0], 1.0, a, pitch(a), flat(vector), 1, 1.0, clear(out), 1)
 
 
 def matmul_into(left: Array, right: Array, out: Array) -> None:
@@ -41,11 +41,11 @@ def matmul_into(left: Array, right: Array, out: Array) -> None:
     elif n == 1 or m == 1:
         _times_vector(left if n == 1 else right.T, right[:, 0] if n == 1 else left[0], out)
     else:
-        a, is_a_transposed = _for_blas(left)
-        b, is_b_transposed = _for_blas(right)
+        a, is_a_transposed = for_blas(left)
+        b, is_b_transposed = for_blas(right)
         first = TRANSPOSED if is_b_transposed else PLAIN
         second = TRANSPOSED if is_a_transposed else PLAIN
-        gemm(first, second, n, m, k, 1.0, b, _pitch(b), a, _pitch(a), 0.0, out, n)
+        gemm(first, second, n, m, k, 1.0, b, pitch(b), a, pitch(a), 0.0, out, n)
 
 
 def _direction(stride: Any, is_worthwhile: Any) -> Any:

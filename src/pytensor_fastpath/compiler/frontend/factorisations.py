@@ -1,0 +1,225 @@
+"""Factors, solves and determinants: spelled out for a small matrix, and else calls of LAPACK."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.tensor.sort import ArgSortOp
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend import costs, small_matrices
+from pytensor_fastpath.compiler.frontend.dispatch import (
+    batches_as_declared,
+    leave_to_stock_if,
+    translates,
+)
+from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, swapped
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import require_supported, same
+from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.library import factorisations as kernels
+from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.graphs.patterns import core_op_of
+
+
+def _square(a: Value, node: Apply) -> Value:
+    require_supported(node.outputs[0].dtype in FLOATS, "it factorises integers")
+    n = same(*a.shape[-2:])
+    return v.cast(v.reshape(a, (*a.shape[:-2], n, n)), node.outputs[0].dtype)
+
+
+def _is_small(x: Value, most: int) -> bool:
+    return type(n := x.shape[-1]) is int and 0 < n <= most
+
+
+def _row_against_column(comparison: str, n: Length) -> Value:
+    return v.compare(comparison, v.reshape(v.arange(n), (n, 1)), v.arange(n))
+
+
+def _cholesky_factor(a: Value, is_lower: bool) -> Value:
+    if _is_small(a, costs.LARGEST_FACTOR):
+        return small_matrices.cholesky(a, is_lower)
+    source = specialise(kernels.cholesky, is_lower=is_lower)
+    return call_on_stacks(source, 2, [a], (a.shape[-2:], a.dtype))[0]
+
+
+def _lu(a: Value) -> tuple[Value, Value, Value]:
+    """The factors, the pivots, and whether the matrix is singular."""
+    results = (a.shape[-2:], a.dtype), (a.shape[-1:], "int32"), ((), "bool")
+    factors, pivots, is_singular = call_on_stacks(specialise(kernels.lu), 2, [a], *results)
+    return swapped(factors), pivots, is_singular
+
+
+def _permutation(pivots: Value, is_inverse: bool) -> Value:
+    if _is_small(pivots, costs.LARGEST_LU):
+        return small_matrices.permutation(pivots, is_inverse)
+    source = specialise(kernels.permutation, is_inverse=is_inverse)
+    return call_on_stacks(source, 1, [pivots], (pivots.shape[-1:], "int64"))[0]
+
+
+def _substituted(
+    kind: str, a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool, *order: Value
+) -> Value:
+    """By BLAS. The right-hand sides that share a matrix are the columns of one solve."""
+    rank = a.ndim - 2
+    shared = [k for k in range(rank) if a.shape[k] == 1 and b.shape[k] != 1]
+    own = [k for k in range(rank) if k not in shared]
+    is_by_columns = bool(shared) or b.shape[-1] == 1 or b.name == "transpose"
+    axes = [*own, *shared, *([rank + 1, rank] if is_by_columns else [rank, rank + 1])]
+    b = v.transpose(b, axes)
+    core = b.shape[len(own) :]
+    args = [v.reshape(x, (*(x.shape[k] for k in own), *x.shape[-2:])) for x in (a, *order)]
+    args.insert(1, v.reshape(b, (*b.shape[: len(own)], prod(core[:-1]), core[-1])))
+    options = {"is_lower": is_lower, "has_unit_diagonal": has_unit_diagonal}
+    source = specialise(kernels.solve, kind=kind, is_by_columns=is_by_columns, **options)
+    [x] = call_on_stacks(source, 2, args, (args[1].shape[-2:], a.dtype))
+    return v.transpose(v.reshape(x, x.shape[:-2] + core), v.inverse(axes))
+
+
+def _by_triangle(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
+    if _is_small(a, costs.LARGEST_FACTOR):
+        return small_matrices.solve_triangular(a, b, is_lower, has_unit_diagonal)
+    return _substituted("triangle", a, b, is_lower, has_unit_diagonal)
+
+
+def _by_cholesky(factor: Value, b: Value, is_lower: bool) -> Value:
+    lower = factor if is_lower else swapped(factor)
+    if _is_small(factor, costs.LARGEST_FACTOR):
+        return small_matrices.cholesky_solve(lower, b)
+    return _substituted("cholesky", lower, b, True, False)
+
+
+def _by_lu(a: Value, b: Value) -> tuple[Value, Value]:
+    """The solution, and whether `a` is singular."""
+    if _is_small(a, costs.LARGEST_LU):
+        found = small_matrices.Elimination(a)
+        return found.solve(b), found.is_singular
+    factors, pivots, is_singular = _lu(a)
+    order = v.reshape(_permutation(pivots, True), (*a.shape[:-2], 1, a.shape[-1]))
+    return _substituted("lu", factors, b, True, True, order), is_singular
+
+
+@translates(*compat.linalg_ops("Cholesky"), is_batched=True)
+def _cholesky(node: Apply, op: Any, a: Value) -> Value:
+    return _cholesky_factor(_square(a, node), op.lower)
+
+
+def _solved(
+    node: Apply, op: Any, a: Value, b: Value, solve: Callable[[Value, Value], Value]
+) -> Value:
+    batches_as_declared(node, a, b)
+    a = _square(a, node)
+    n = same(a.shape[-1], b.shape[-op.b_ndim])
+    shape = (*b.shape[: -op.b_ndim], n, 1 if op.b_ndim == 1 else b.shape[-1])
+    x = solve(v.reshape(a, (*a.shape[:-2], n, n)), v.cast(v.reshape(b, shape), a.dtype))
+    return v.reshape(x, x.shape[:-1]) if op.b_ndim == 1 else x
+
+
+@translates(*compat.linalg_ops("SolveTriangular"), is_batched=True)
+def _solve_triangular(node: Apply, op: Any, a: Value, b: Value) -> Value:
+    options = {"is_lower": op.lower, "has_unit_diagonal": op.unit_diagonal}
+    return _solved(node, op, a, b, partial(_by_triangle, **options))
+
+
+@translates(*compat.linalg_ops("CholeskySolve"), is_batched=True)
+def _cholesky_solve(node: Apply, op: Any, factor: Value, b: Value) -> Value:
+    return _solved(node, op, factor, b, partial(_by_cholesky, is_lower=op.lower))
+
+
+@translates(*compat.linalg_ops("Solve"), is_batched=True)
+def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
+    def solve(a: Value, b: Value) -> Value:
+        if op.assume_a == "pos":
+            return _by_cholesky(_cholesky_factor(a, op.lower), b, op.lower)
+        if op.assume_a != "gen":  # only one triangle of a symmetric matrix is read
+            is_given = _row_against_column("ge" if op.lower else "le", a.shape[-1])
+            a = elementwise("select", is_given, a, swapped(a))
+        return _by_lu(a, b)[0]
+
+    is_dense = op.assume_a in ("gen", "pos", "sym", "her")
+    require_supported(is_dense, f"it solves a system of the kind {op.assume_a!r}")
+    return _solved(node, op, a, b, solve)
+
+
+@translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
+def _inverse(node: Apply, op: Any, a: Value) -> Value:
+    a = _square(a, node)
+    identity = v.cast(_row_against_column("eq", a.shape[-1]), a.dtype)
+    inverse, is_singular = _by_lu(a, v.with_axes(identity, a.ndim))
+    failed = v.reshape(v.reduce("or", is_singular, range(is_singular.ndim)), ())
+    return v.require(inverse, elementwise("not", failed), np.linalg.LinAlgError, "Singular matrix")
+
+
+@translates(*compat.linalg_ops("Det", "SLogDet"), is_batched=True)
+def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
+    a = _square(a, node)
+    # The product of all entries of `terms` along their last axis is the determinant.
+    if is_small := _is_small(a, costs.LARGEST_LU):
+        found = small_matrices.Elimination(a)
+        terms, is_singular = found.signed_diagonal(), found.is_singular
+    else:
+        factors, pivots, is_singular = _lu(a)
+        n = a.shape[-1]
+        places = v.arange(n)
+        source = v.transpose(factors, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
+        diagonal = v.transpose(v.gather(source, [places, places]), [*range(1, a.ndim - 1), 0])
+        is_kept = v.compare("eq", pivots, places)
+        terms = [
+            v.cast(
+                elementwise("select", is_kept, diagonal, elementwise("neg", diagonal)), "float64"
+            )
+        ]
+
+    def combined(name: str, parts: list[Value], if_singular: float) -> Value:
+        total = reduce(partial(elementwise, name), parts)
+        total = total if is_small else v.reduce(name, total, [total.ndim - 1])
+        flags, total = (v.reshape(x, a.shape[:-2]) for x in (is_singular, total))
+        return elementwise("select", flags, if_singular, total)
+
+    if is_small and len(node.outputs) == 1:
+        return [combined("mul", terms, 0)]
+    one = v.constant(1, terms[0].dtype)
+    sign = combined(
+        "mul", [elementwise("select", v.compare("lt", x, 0), -1, one) for x in terms], 0
+    )
+    log = combined("add", [elementwise("log", elementwise("abs", x)) for x in terms], -np.inf)
+    # A long product could overflow on its way.
+    both = [sign, log] if node.outputs[1:] else [elementwise("mul", sign, elementwise("exp", log))]
+    return [v.cast(x, a.dtype) for x in both]
+
+
+@translates(*compat.linalg_ops("LUFactor"), is_batched=True)
+def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
+    if not _is_small(a := _square(a, node), costs.LARGEST_LU):
+        return list(_lu(a)[:2])
+    found = small_matrices.Elimination(a)
+    return [found.factors(), v.reshape(v.join(found.pivots, -1), a.shape[:-1])]
+
+
+@translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
+def _pivots_to_permutation(node: Apply, op: Any, pivots: Value) -> Value:
+    require_supported(pivots.dtype[0] in "iu", "its dtypes do not fit")
+    return _permutation(v.normalize_indices(pivots, pivots.shape[-1], "checked_always"), op.inverse)
+
+
+@translates(ArgSortOp, is_batched=True)
+def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
+    """Only of pivots, which have no ties."""
+    is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
+    rank = node.op.batch_ndim(node) if op is not node.op else 0
+    require_supported(x.ndim == rank + 1 and x.dtype == "int64", "it holds ArgSortOp")
+    leave_to_stock_if(lambda: not is_pivots, "it holds ArgSortOp")
+    count, n = prod(x.shape[:-1]), x.shape[-1]
+    places = v.reshape(x, (count, n))
+    if not is_pivots:  # another kernel has made them, so that nothing here vouches for them
+        own, others = v.reshape(x, (count, n, 1)), v.reshape(x, (count, 1, n))
+        is_tied = elementwise("and", v.compare("eq", own, others), _row_against_column("gt", n))
+        follows = elementwise("or", v.compare("gt", own, others), is_tied)
+        places = v.reshape(v.reduce("add", v.cast(follows, "int64"), [2]), (count, n))
+    indices = v.reshape(v.arange(count), (count, 1)), places
+    return v.reshape(v.scatter(v.zeros((count, n), "int64"), indices, v.arange(n), None), x.shape)

@@ -1,0 +1,52 @@
+"""Operations that find places in an array, or repeat its entries."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.tensor.extra_ops import Repeat, SearchsortedOp
+from pytensor.tensor.math import Argmax
+
+from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if, translates
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.elementwise import associative
+from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
+from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.library.searching import search_sorted
+from pytensor_fastpath.compiler.programs import specialise
+
+
+@translates(Argmax)
+def _argmax(node: Apply, op: Any, x: Value) -> Value:
+    """The first NaN, or else the first of the largest entries."""
+    axes = [n for n in range(x.ndim) if op.axis is None or n in op.axis]
+    require_at_most(1, count := prod(x.shape[n] for n in axes))
+    leave_to_stock_if(lambda: count > costs.LONGEST_ARGMAX, "it holds a long Argmax")
+    largest = v.reduce(associative("maximum", x.dtype).value, x, axes)
+    is_best = elementwise("or", v.compare("eq", x, largest), v.compare("neq", x, x))
+    places = v.reshape(v.arange(count), [n if k in axes else 1 for k, n in enumerate(x.shape)])
+    first = v.reduce("minimum", elementwise("select", is_best, places, v.constant(count)), axes)
+    return v.reshape(first, [n for k, n in enumerate(x.shape) if k not in axes])
+
+
+@translates(SearchsortedOp)
+def _search_sorted(node: Apply, op: Any, table: Value, keys: Value, *sorter: Value) -> Value:
+    require_supported(not sorter, "it searches through a sorter")
+    require_supported("uint64" not in (table.dtype, keys.dtype), "it searches among uint64")
+    if v.is_empty(table) or v.is_empty(keys):
+        return v.zeros(keys.shape, "int64")
+    source = specialise(search_sorted, is_left=op.side == "left")
+    [places] = v.call(source, [table, v.reshape(keys, [keys.size])], [((keys.size,), "int64")])
+    return v.reshape(places, keys.shape)
+
+
+@translates(Repeat)
+def _repeat(node: Apply, op: Any, x: Value, repeats: Value) -> Value:
+    """One count for all entries never comes here: stock spells that as a broadcast."""
+    require_supported(repeats.data is not None, "a size or a bound is unknown")
+    require_at_most(0, repeats.data.min(initial=0))
+    places = np.repeat(np.arange(same(x.shape[op.axis], repeats.size)), repeats.data)
+    order = [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
+    return v.transpose(v.gather(v.transpose(x, order), [v.constant(places)]), v.inverse(order))

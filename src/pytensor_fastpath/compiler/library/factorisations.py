@@ -1,0 +1,135 @@
+"""Factors and solves by LAPACK and BLAS, of stacks of matrices with any strides. None is empty.
+
+LAPACK stores by columns, so it sees the transpose of a matrix that is stored by rows.
+As in stock, all entries of a matrix are NaN where LAPACK reports a failure.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    KernelParams,
+    clear,
+    result,
+    simd_range,
+    with_unit_stride,
+)
+from pytensor_fastpath.compiler.frontend.lapack import (
+    LEFT,
+    LOWER,
+    NON_UNIT,
+    PLAIN,
+    RIGHT,
+    TRANSPOSED,
+    UNIT,
+    UPPER,
+    getrf,
+    potrf,
+    trsm,
+    trsv,
+)
+from pytensor_fastpath.compiler.library.products import for_blas, pitch
+
+
+class Options(KernelParams):
+    kind: str  # what the matrix of a solve holds: a "triangle", or the factors "cholesky" or "lu"
+    is_lower: bool
+    has_unit_diagonal: bool
+    is_by_columns: bool  # each right-hand side is a row of `b`, and each solution one of the result
+    is_inverse: bool
+
+
+def _copy(source: Array, target: Array) -> None:
+    if source.strides[0] == 1:
+        for i in simd_range(target.size):
+            target[i] = with_unit_stride(source)[i]
+    else:
+        for i in range(target.size):
+            target[i] = source[i]
+
+
+def _fill_with_nan(x: Array) -> None:
+    for i in range(x.size):
+        x.reshape(x.size)[i] = np.nan
+
+
+def cholesky(a: Array) -> None:
+    count, n, _ = a.shape
+    out = result(0, a.shape)
+    for m in range(count):
+        for i in range(n):
+            start, stop = (0, i + 1) if Options.is_lower else (i, n)
+            _copy(a[m, i, start:stop], clear(out[m, i])[start:stop])
+        if potrf(UPPER if Options.is_lower else LOWER, n, out[m], n) != 0:
+            _fill_with_nan(out[m])
+
+
+def lu(a: Array) -> None:
+    """The transposed factors, the pivots, and whether the matrix is singular."""
+    count, n, _ = a.shape
+    out, pivots, is_singular = result(0, a.shape), result(1, (count, n)), result(2, count)
+    for m in range(count):
+        for i in range(n):
+            _copy(a[m, :, i], out[m, i])
+        is_singular[m] = getrf(n, n, out[m], n, pivots[m]) != 0
+        if is_singular[m]:
+            _fill_with_nan(out[m])
+        for i in range(n):
+            pivots[m, i] -= 1
+
+
+def permutation(pivots: Array) -> None:
+    """Where each row ends up, or its inverse: the same swaps in the two orders."""
+    count, n = pivots.shape
+    out = result(0, pivots.shape)
+    for m in range(count):
+        for i in range(n):
+            out[m, i] = i
+        for step in range(n):
+            i = step if Options.is_inverse else n - 1 - step
+            out[m, i], out[m, pivots[m, i]] = out[m, pivots[m, i]], out[m, i]
+
+
+def _substitute(a: Array, is_transposed: Any, is_lower: bool, is_unit: bool, x: Array) -> None:
+    """Solves in place with a triangle of `a`, or of its transpose. Both are stored by rows."""
+    n = a.shape[0]
+    half = LOWER if is_lower == is_transposed else UPPER
+    diagonal = UNIT if is_unit else NON_UNIT
+    form = PLAIN if is_transposed == Options.is_by_columns else TRANSPOSED
+    if Options.is_by_columns and x.shape[0] == 1:
+        trsv(half, form, diagonal, n, a, pitch(a), x, 1)
+    else:
+        side = LEFT if Options.is_by_columns else RIGHT
+        trsm(side, half, form, diagonal, x.shape[1], x.shape[0], 1.0, a, pitch(a), x, x.shape[1])
+
+
+def _has_failed(a: Array) -> Any:
+    """A factorisation that failed has left NaN, which not every BLAS would multiply by a zero."""
+    if Options.kind != "triangle":
+        return a[0, 0] != a[0, 0]
+    zeros = 0
+    for i in range(0 if Options.has_unit_diagonal else a.shape[0]):
+        zeros += a[i, i] == 0
+    return zeros > 0
+
+
+def solve(a: Array, b: Array, order: Any = None) -> None:
+    """With LU factors, `order[m, 0]` holds the row that each of their rows came from."""
+    out = result(0, b.shape)
+    for m in range(b.shape[0]):
+        x = out[m]
+        if _has_failed(a[m]):
+            _fill_with_nan(x)
+            continue
+        for i in range(x.shape[0]):
+            if Options.kind == "lu" and Options.is_by_columns:
+                for j in range(x.shape[1]):
+                    x[i, j] = b[m, i, order[m, 0, j]]
+            else:
+                _copy(b[m, order[m, 0, i] if Options.kind == "lu" else i], x[i])
+        rows, is_transposed = for_blas(a[m])
+        _substitute(rows, is_transposed, Options.is_lower, Options.has_unit_diagonal, x)
+        if Options.kind != "triangle":
+            _substitute(rows, is_transposed != (Options.kind == "cholesky"), False, False, x)
