@@ -244,10 +244,6 @@ def recurrence(step, size):
     return graph(last, normal(200), normal(size))
 
 
-def nonlinear_state(size):
-    return recurrence(lambda x, state: pt.tanh(state[::-1] + x), size)
-
-
 def one_change(size):
     return recurrence(lambda x, state: state[3].set(pt.tanh(state[3] + x)), size)
 
@@ -257,11 +253,6 @@ def stopping_scan(size):
         return pt.exp(-(state[::-1] ** 2)) / pt.exp(state).sum() + x, until(x > 9)
 
     return recurrence(step, size)
-
-
-def fortran_argument(rows):
-    x = np.asfortranarray(normal(rows, 8))
-    return graph(lambda x, b: pt.softplus(x @ b).sum(), x, normal(8), gradient=True)
 
 
 def few_lookups(n):
@@ -384,14 +375,12 @@ CROSSOVERS = {
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
-    "compiler.frontend.LARGEST_STATE": (NATIVE, nonlinear_state, [(500,), (4000,)]),
     "compiler.frontend.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
-    "compiler.frontend.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
-    "compiler.frontend.PER_ARRAY": (NUMBA, stopping_scan, [(2,), (8,)]),
-    "compiler.frontend.PER_FUNCTION": (NUMBA, stopping_scan, [(20,), (80,)]),
-    "compiler.frontend.WORK_TO_HIDE_A_COPY": (NATIVE, fortran_argument, [(1000,), (8000,)]),
+    "fusion.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
+    "fusion.PER_ARRAY": (NUMBA, stopping_scan, [(2,), (8,)]),
+    "fusion.PER_FUNCTION": (NUMBA, stopping_scan, [(20,), (80,)]),
     "compiler.frontend.LEAST_READ_IN_PLACE": (NATIVE, few_lookups, [(250,), (2000,)]),
-    "compiler.frontend.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
+    "fusion.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),

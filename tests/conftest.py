@@ -41,7 +41,7 @@ def _names(item):
 
 
 def _compiles(item):
-    return bool(_names(item) & {"c", "cvm", "numba", "jax"} or item.get_closest_marker("compiles"))
+    return bool(_names(item) & (MODES.keys() - {"python"}) or item.get_closest_marker("compiles"))
 
 
 def _is_slow(item):

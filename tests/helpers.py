@@ -4,18 +4,19 @@ import os
 import subprocess
 import sys
 import textwrap
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Constant
 from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.codegen import loading
 
 MODES = {
     "python": Mode("py", "fast_run").excluding("fusion"),
@@ -23,6 +24,9 @@ MODES = {
     "cvm": Mode("cvm", "fast_run"),
     "numba": "NUMBA",
     "jax": "JAX",
+    # With PyTensor's own linkers, which call each Op's C or Numba form.
+    "stock numba": get_mode("NUMBA").excluding("fastpath_linker"),
+    "stock cvm": Mode("cvm", "fast_run").excluding("fastpath_linker"),
 }
 LITERAL = Mode("py", None)
 COMPILER = pytensor.config.cxx
@@ -140,6 +144,14 @@ def reasons(outputs, backend="python"):
     with pytensor.config.change_flags(cxx=COMPILER):
         declined = fastpath.explain(outputs, MODES[backend]).declined
     return " ".join(f"{remark.message} {remark.remedy}" for remark in declined)
+
+
+@contextmanager
+def no_new_machine_code():
+    """Every kernel that runs within must have run in this process before."""
+    before = set(loading._loaded)
+    yield
+    assert set(loading._loaded) == before
 
 
 def run_python(code, **environment):

@@ -1,6 +1,7 @@
-"""Imports run downwards, and no family imports another."""
+"""Imports run downwards, no family imports another, and no two classes share a name."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,23 +12,42 @@ from pytensor_fastpath.activation import FAMILIES
 ROOT = Path(pytensor_fastpath.__file__).parent
 # From the bottom. The packages of one floor are strangers to each other.
 FLOORS = [
-    {"loopir"},
-    {"rewriting", "backends"},
-    {"primitives"},
-    {"linear"},
-    {*FAMILIES, "data"},
-    {"hosts"},
+    {"graphs", "compiler.ir"},
+    {"compiler.schedule"},
+    {"compiler.codegen"},
+    {"compiler.frontend", "compiler.library"},
+    {"link"},
+    {"ops", "stored"},
+    {"rewrites.framework"},
+    {"rewrites.analysis"},
+    {f"rewrites.{name}" for name in (*FAMILIES, "data")},
+    {"integrations"},
     {"tools"},
 ]
 PACKAGES = {name: height for height, floor in enumerate(FLOORS) for name in floor}
+# The front end calls the library's kernels, which are written in its language.
+ALLOWED = {("compiler.frontend", "compiler.library"), ("compiler.library", "compiler.frontend")}
+
+
+def text_of(folder):
+    return "".join(path.read_text() for path in folder.rglob("*.py"))
 
 
 def test_every_package_has_its_floor():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(PACKAGES)
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.rglob("*/__init__.py")}
+    placed = {name for name in found if any(f"{name}.".startswith(f"{x}.") for x in PACKAGES)}
+    assert found - placed == {"compiler", "rewrites"}
 
 
 @pytest.mark.parametrize("package", sorted(PACKAGES))
 def test_a_package_imports_only_from_below(package):
-    text = "".join(path.read_text() for path in (ROOT / package).rglob("*.py"))
-    imported = set(re.findall(r"from pytensor_fastpath(?:\.| import )(\w+)", text)) - {package}
-    assert not {name for name in imported if PACKAGES.get(name, -1) >= PACKAGES[package]}
+    text = text_of(ROOT.joinpath(*package.split(".")))
+    paths = re.findall(r"from pytensor_fastpath([\w.]*) import \(?\s*(\w+)", text)
+    imported = {x for x in PACKAGES for path in paths if ".".join([*path, ""]).startswith(f".{x}.")}
+    others = {x for x in imported - {package} if (package, x) not in ALLOWED}
+    assert not {x for x in others if PACKAGES[x] >= PACKAGES[package]}
+
+
+def test_no_class_name_stands_twice():
+    names = Counter(re.findall(r"^ *class (\w+)[(:]", text_of(ROOT), re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -14,14 +14,14 @@ import pytensor
 import pytensor.tensor as pt
 from scipy import special
 
-from pytensor_fastpath.compiler.codegen import native, targets
+from pytensor_fastpath.compiler.codegen import loading, targets
 from tests.fusion.common import fused, kernels
 
 
 def use_mach_o(triple):
     """Linux's loader lacks the names that Mach-O code asks for, which start with an underscore."""
     target, process = targets.host()._replace(triple=triple), ctypes.CDLL(None)
-    native.host, load = lambda: target, native._load
+    loading.host, load = lambda: target, loading._load
 
     def with_underscores(code, exported):
         assert code.startswith(b"\xcf\xfa\xed\xfe")
@@ -32,7 +32,7 @@ def use_mach_o(triple):
                 llvm.add_symbol(f"_{name}", address)
         return load(code, exported)
 
-    native._load = with_underscores
+    loading._load = with_underscores
 
 
 def agrees(formula, expected, *values):
@@ -60,7 +60,7 @@ def main():
         return pytensor.scan(pt.add, [x], [pt.zeros((), "float64")], return_updates=False)
 
     agrees(running_sum, x.cumsum(), x)
-    print(f"Kernels agree on {native.host().triple}")
+    print(f"Kernels agree on {loading.host().triple}")
 
 
 if __name__ == "__main__":

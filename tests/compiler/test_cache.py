@@ -9,13 +9,18 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.raise_op import CheckAndRaise
 
-from pytensor_fastpath.compiler.codegen import cache, native
+from pytensor_fastpath.compiler import programs
+from pytensor_fastpath.compiler.codegen import cache, loading
+from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.link.launching import run
+from tests.compiler.common import loaded, signature_of
 from tests.compiler.test_llvm import row_sums
 from tests.helpers import compiled
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    loaded(row_sums(False))(np.ones((1, 1)))  # so that the runtime is not among the files
     monkeypatch.setattr(cache, "folder", lambda: tmp_path / "kernels")
     monkeypatch.setattr(cache, "_allowance", 0)
     return cache.folder()
@@ -28,9 +33,11 @@ def builds_in_a_new_process(monkeypatch):
 
     def load():
         builds = []
-        monkeypatch.setattr(native, "_loaded", {})
-        kernel = native.compiled(formula, lambda machine: builds.append(1) or row_sums(False))
-        assert kernel(np.ones((1, 3))) == [3]
+        monkeypatch.setattr(loading, "_loaded", {})
+        source = KernelSource(formula, lambda *_: builds.append(1) or row_sums(False))
+        program = programs._KernelProgram(signature_of(row_sums(False)))
+        program.source = source
+        assert run(program, np.ones((1, 3))) == [3]
         return bool(builds)
 
     return load
@@ -53,8 +60,6 @@ def test_a_refusal_is_no_error(refused, folder, builds_in_a_new_process, monkeyp
     def refuse(*arguments, **options):
         raise PermissionError
 
-    native._load_runtime()
-    native._environment()
     monkeypatch.setattr(Path, refused, refuse)
     assert builds_in_a_new_process()
     assert builds_in_a_new_process() == (refused != "touch")

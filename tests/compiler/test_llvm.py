@@ -105,7 +105,7 @@ def test_the_least_of_the_thread_settings_holds(monkeypatch):
 
 
 LONG_KERNEL = """
-    import ctypes, os, signal, threading
+    import os, signal, threading
     import numpy as np
     from tests.compiler.common import loaded, scheduled
     from tests.compiler.test_flat import exp, mapped, poisson, total
@@ -136,19 +136,17 @@ def test_threads_forks_and_other_threads_give_the_same_bits():
 
 def test_an_interrupt_ends_a_long_kernel():
     code = """
-    values = np.zeros((60_000, 1)), np.zeros((1, 60_000))
+    values = np.zeros((10**7, 1)), np.zeros((1, 10**7))  # which would take days
     kernel = loaded(scheduled(lambda a, b: [total(exp(mapped(lambda p, q: p * q, a, b)))], *values))
-    words = [word for x in values for word in (x.ctypes.data, *x.shape, *x.strides)]
-    result = np.zeros(1)
+    assert kernel.args[0].prepare(values)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
-        entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(kernel.address)
-        entry((ctypes.c_int64 * 12)(*words, result.ctypes.data))
+        kernel(*values)
     except KeyboardInterrupt:
-        print("unfinished" if result[0] == 0 else "finished")
+        print("interrupted")
     """
-    assert run_python(LONG_KERNEL + code) == "unfinished"
+    assert run_python(LONG_KERNEL + code) == "interrupted"
 
 
 INTERRUPTED_SCAN = """
@@ -160,9 +158,8 @@ INTERRUPTED_SCAN = """
 
     start, step = pt.dscalar(), lambda h: pt.sin(h) + 1
     fn = pytensor.function([start], {endless}, mode="NUMBA")
-    fn.vm.jit_fn.compile("(Array(float64, 0, 'C'),)")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         fn(0.0)
     except KeyboardInterrupt:

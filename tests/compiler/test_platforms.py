@@ -8,11 +8,16 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from pytensor_fastpath.compiler.codegen.render import render, runtime
+from pytensor_fastpath.compiler import runtime
+from pytensor_fastpath.compiler.codegen.loading import assembly_runtime
+from pytensor_fastpath.compiler.codegen.render import render
 from pytensor_fastpath.compiler.codegen.targets import Platform
+from pytensor_fastpath.compiler.ir.kernels import entry_point
 from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.schedule import arrays, flat
 from pytensor_fastpath.compiler.schedule.formula import Formula
+from pytensor_fastpath.link import launching
+from tests.compiler.common import add_input
 from tests.compiler.test_flat import poisson, total
 from tests.helpers import run_python
 
@@ -31,17 +36,17 @@ PLATFORMS = {
 
 
 def kernels(target):
-    """With scratch memory, threads, the C library, SciPy, and a dispatch on strides."""
+    """With scratch memory, threads, the C library and SciPy."""
     formula = Formula()
     shapes = [((50,), "float64"), ((10**6,), "int64"), ((10**6,), "float64")]
-    given = [arrays.add_input(formula, shape, dtype, strides=(1,)) for shape, dtype in shapes]
+    given = [add_input(formula, shape, dtype) for shape, dtype in shapes]
     results = list(poisson(*given))
     for name in ("atan", "erfinv", "exp"):
         mapped = arrays.elementwise(lambda x, name=name: table.call(name, x), "float64", given[0])
         results.append(total(mapped))
     for result in results:
         arrays.add_output(formula, result)
-    return render(flat.schedule(formula, target.machine), "kernel").text
+    return render({"kernel": entry_point(flat.schedule(formula, target.machine))}).text
 
 
 def outside_relocations(code):
@@ -68,15 +73,16 @@ def test_no_outside_symbol_is_reached_by_a_short_relocation(triple):
     # On Windows, llvmlite asks for ELF objects, as LLVM's loader has trouble with COFF.
     target = Platform(f"{triple}-elf" if "windows" in triple else triple)
     found = set()
-    for text in (runtime(long_bytes), kernels(target)):
+    between = render(runtime.routines(runtime.fastpath_run, launching.fastpath_launch)).text
+    for text in (assembly_runtime(long_bytes), between, kernels(target)):
         found |= outside_relocations(target.object_code(text))
-    assert {"malloc", "free", "atan", "fastpath_dispatch"} <= {name for name, _ in found}
+    assert {"malloc", "free", "atan", "fastpath_result", "Py_DecRef"} <= {name for name, _ in found}
     assert not {pair for pair in found if not pair[1].endswith(tuple(far_reaching))}
 
 
 def test_a_thread_identifier_is_as_wide_as_a_long():
-    assert "call i32 @PyThread_start_new_thread" in runtime(4)
-    assert "call i64 @PyThread_start_new_thread" in runtime(8)
+    assert "call i32 @PyThread_start_new_thread" in assembly_runtime(4)
+    assert "call i64 @PyThread_start_new_thread" in assembly_runtime(8)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it stands in for macOS on Linux")

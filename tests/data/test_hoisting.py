@@ -9,9 +9,16 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.integrations import refitting, runs
-from pytensor_fastpath.rewrites.data.ops import Unpack, packed
-from tests.helpers import MODES, assert_same, compiled, largest_array, nodes, our_ops
+from pytensor_fastpath.integrations import runs
+from tests.helpers import (
+    MODES,
+    assert_same,
+    compiled,
+    largest_array,
+    no_new_machine_code,
+    nodes,
+    our_ops,
+)
 
 
 class Counted(Op):
@@ -38,8 +45,9 @@ def regression(mean, size, **data):
 
 
 def in_a_run(model, backend="python"):
-    with runs.running(runs.data_for_a_run(model)):
+    with runs.running(runs.data_for_a_run(model)) as run:
         function = model.logp_dlogp_function(ravel_inputs=True, mode=MODES[backend])
+        run.endings.clear()  # so that it stays as it is during the run
     return function._pytensor_function
 
 
@@ -88,26 +96,26 @@ def test_a_users_op_runs_once_unless_it_refuses_to_be_folded():
 
 
 @pytest.mark.smoke
-def test_other_data_of_the_same_shapes_has_the_same_code():
-    model, keys = regression(mixed, 60, **design(0)), set()
-    for seed in (0, 1):
-        pm.set_data(design(seed) | {"seen": np.random.default_rng(seed).random(900)}, model)
-        function = in_a_run(model, "numba")
-        keys.add(refitting.machine_code_key(function))
-    assert len(keys) == 1 and None not in keys
+@pytest.mark.compiles
+def test_other_data_of_another_size_has_the_same_code():
+    model = regression(mixed, 60, **design(0))
+    checked(model, "numba")
+    for seed, n in [(1, 900), (2, 1111), (3, 777), (4, 2001)]:
+        pm.set_data(design(seed, n) | {"seen": np.random.default_rng(seed).random(n)}, model)
+        with no_new_machine_code():
+            checked(model, "numba")
 
 
-def test_a_matrix_and_its_transpose_are_stored_once():
-    X = np.random.default_rng(0).random((900, 60))
-    [pool] = in_a_run(regression(lambda b, X: pt.tanh(X @ b), 60, X=X), "numba").get_shared()
-    assert X.nbytes < pool.get_value().nbytes < 1.1 * X.nbytes
+@pytest.mark.compiles
+def test_an_edit_of_a_prior_has_the_same_code():
+    def model(centre, scale):
+        with pm.Model() as built:
+            pm.Normal("y", pm.StudentT("b", 4, mu=centre, sigma=scale), observed=np.arange(9.0))
+        return built
 
-
-def test_unpack(raising_backend):
-    arrays = [np.array(2.5), np.eye(3, dtype=bool), np.zeros((0, 2), "int8"), np.ones(3, "float32")]
-    pool = pt.lvector()
-    views = Unpack([pt.TensorType(x.dtype.name, x.shape) for x in arrays])(pool)
-    assert_same(compiled([pool], views, raising_backend)(packed(arrays)), arrays)
+    checked(model(0.3, 2.5), "numba")
+    with no_new_machine_code():
+        checked(model(-7.0, 11.0), "numba")
 
 
 PAIRS = {
@@ -178,16 +186,7 @@ def test_the_mode_may_exclude_it():
     model = regression(lambda b, t: b * pt.exp(t), 1, t=np.arange(3.0))
     for tag in ("fastpath", "fastpath_data"):
         assert not fastpath.explain(model, MODES["python"].excluding(tag)).fired
-    assert fastpath.explain(model).fired[0].message.startswith("For 't': a result depends")
-
-
-def test_a_loop_over_many_sizes_stops_specialising():
-    model = regression(lambda b, t: b * t, 1, t=np.ones(2))
-    is_fixed = []
-    for n in (2, 3, 4, 5, 2, 200_000):
-        pm.set_data({"t": np.ones(n)}, model)
-        is_fixed.append(bool(runs.data_for_a_run(model)))
-    assert is_fixed == [True, True, True, False, True, True]
+    assert fastpath.explain(model).fired[0].message.startswith("For 'seen', 't': 2 results depend")
 
 
 def test_named_dimensions():

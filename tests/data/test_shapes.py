@@ -41,15 +41,10 @@ def test_each_run_takes_the_shapes_of_its_time(run):
 
 
 @pytest.mark.compiles
-def test_a_run_fuses_all_of_such_a_model(monkeypatch):
-    made = []
-    monkeypatch.setattr(
-        runs, "Run", lambda *a, Run=runs.Run, **k: made.append(r := Run(*a, **k)) or r
-    )
-    with build():
-        pm.sample(nuts_sampler="pymc", compile_kwargs={"mode": MODES["cvm"]}, **SHORT)
-    [gradient] = [f for f in made[0].compiled if f.maker.inputs[0].name == "joined_inputs"]
-    assert not left_to_stock(gradient)
+def test_a_run_fuses_all_of_such_a_model():
+    with build() as model, runs.running(runs.data_for_a_run(model), model):
+        gradient = model.logp_dlogp_function(ravel_inputs=True, mode=MODES["cvm"])
+        assert not left_to_stock(gradient._pytensor_function)
 
 
 def test_freezing_everything_gives_parameters_their_shapes():

@@ -3,15 +3,12 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from pytensor.tensor.blas import Dot22
 
-from pytensor_fastpath.compiler.frontend.language import matmul
 from pytensor_fastpath.ops.relations import levels
 from pytensor_fastpath.rewrites.analysis import one_hot
 from pytensor_fastpath.rewrites.analysis.relation import Relation
 from pytensor_fastpath.rewrites.loops import mapping, sequences
 from pytensor_fastpath.rewrites.pairwise import scalars
-from pytensor_fastpath.rewrites.strides.ops import FORMS, Form
 from tests.fuzz import compare, extremes
 from tests.fuzz.compare import difference, fuzz
 from tests.fuzz.graphs import Case, build
@@ -35,10 +32,6 @@ def rounds_powers(base, exponent, original=scalars._power):
     return original(base, scalars.constant(round(exponent.value or 1)))
 
 
-def forgets_to_flip_back(a, b):
-    return matmul(a[:: -1 if a.strides[0] < 0 else 1, ::1], b)
-
-
 # The family that should show a fault, and where to plant it.
 FAULTS = {
     "products": (one_hot, "WrapLabels", lambda clamps: lambda labels, size: labels.astype("int64")),
@@ -46,7 +39,6 @@ FAULTS = {
     "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
     "joins": (Relation, "T", property(lambda self: self)),
     "loops": (sequences.Counter, "rows", forgets_flips),
-    "strides": (FORMS, Dot22, Form(forgets_to_flip_back, (0, 1))),
 }
 
 
@@ -60,7 +52,7 @@ def test_a_planted_fault_is_caught(family):
         else patch.object(owner, name, fault)
     )
     with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
-        fuzz(400, "c" if family == "strides" else "python", families=[family])
+        fuzz(400, "python", families=[family])
 
 
 def test_an_unstable_formula_is_caught():

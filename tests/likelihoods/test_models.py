@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -6,9 +8,8 @@ from pymc.logprob.utils import ParameterValueError
 from pymc.pytensorf import compile as compile_graph
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.integrations.refitting import machine_code_key
 from pytensor_fastpath.integrations.runs import fixable_data, running
-from tests.helpers import MODES, assert_same, compiled
+from tests.helpers import MODES, assert_same, compiled, no_new_machine_code
 from tests.likelihoods.common import N, as_sampled, checked, fired
 
 _rng = np.random.default_rng(6)
@@ -112,14 +113,13 @@ def test_a_refit_gets_its_own_answer_from_the_same_code(build):
     with pm.Model() as model:
         build(pm.Data("x", X[:, 0]), pm.Data("y", TIME))
     joined, outputs, start = as_sampled(model)
-    live, keys = compile_graph([joined], outputs), set()
+    live = compile_graph([joined], outputs)
     assert not fired(live)
-    for data in ({"x": X[:, 0], "y": TIME}, {"x": X[:, 1], "y": TIME**1.2}):
+    for refit, data in enumerate(
+        [{"x": X[:, 0], "y": TIME}, {"x": X[3:, 1], "y": TIME[3:] ** 1.02}]
+    ):
         pm.set_data(data, model)
-        with running(fixable_data(model)):
-            fn = pm.compile([joined], outputs)
-            native = pm.compile([joined], outputs, mode=MODES["numba"])
-        assert fired(fn)
-        assert_same(fn(start), live(start))
-        keys.add(machine_code_key(native))
-    assert len(keys) == 1
+        with running(fixable_data(model), model), no_new_machine_code() if refit else nullcontext():
+            fn = pm.compile([joined], outputs, mode=MODES["numba"])
+            assert fired(fn)
+            assert_same(fn(start), live(start))

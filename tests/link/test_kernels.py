@@ -7,8 +7,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewrites.products.ops import SparseDot
-from tests.helpers import compiled, our_ops, run_python
+from tests.helpers import our_ops, run_python
 
 
 @pytest.mark.compiles
@@ -21,21 +20,6 @@ def test_one_module_for_the_whole_graph(rng):
     assert our_ops(fn) >= {"PairMap", "Gather"}
     expected = 1e-20 * ((points[:, None] - points) ** 2).sum()
     np.testing.assert_allclose(fn(points, np.ones(5), [3])[0], expected)
-
-
-@pytest.mark.parametrize("backend", ["numba"])
-def test_without_fastmath_sums_keep_their_order(backend):
-    from pytensor_fastpath.link import numba_dispatch
-
-    x = pt.dvector()
-    sums = SparseDot(0).apply(np.ones((2, 502)), x)
-    node = sums.owner
-    with pytensor.config.change_flags(numba__fastmath=False):
-        kernel, _ = numba_dispatch.compile_program(node.op.program(node))
-        fn = compiled([x], sums, backend)
-    terms = np.r_[1e16, np.ones(500), -1e16]
-    assert fn(terms).tolist() == [0, 0]
-    assert kernel is not numba_dispatch.compile_program(node.op.program(node))[0]
 
 
 INTERRUPTED = """

@@ -11,7 +11,8 @@ import pytensor.tensor as pt
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
-from pytensor_fastpath.rewrites.data.ops import FixedData, Unpack, packed
+from pytensor_fastpath.rewrites.data.ops import FixedData
+from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
 from pytensor_fastpath.rewrites.products.ops import SparseDot
@@ -49,6 +50,7 @@ def graph():
         *gaussian_gradients(w[0]),
         pt.logsumexp(pt.where(w >= w[:, None], w, -np.inf), axis=1),
         Convolution(0, -1, 3)(w, w),
+        CovarianceRoot()(X @ X.T + np.eye(3)),
     ]
     return [i, w, X, mask], values, outputs
 
@@ -59,8 +61,7 @@ def stored():
     fn = pytensor.function(inputs, outputs, mode=MODES["c"], name="stored")
     # These are in graphs only, as in one that `model.logp()` returns.
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
-    pool = pytensor.shared(packed([values[2]]))
-    unrewritten += [Unpack([X.type])(pool), FixedData(values[2], "X")(pool)]
+    unrewritten.append(FixedData(values[2], "X")())
     return {
         "function": fn,
         "graph": (inputs, outputs + unrewritten),

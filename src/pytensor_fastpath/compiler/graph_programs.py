@@ -38,7 +38,7 @@ from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.programs import Arrays, NativeProgram, Version, program_of
 from pytensor_fastpath.compiler.schedule import flat
-from pytensor_fastpath.compiler.schedule.lowering import Layout, Leniency, Lowering
+from pytensor_fastpath.compiler.schedule.lowering import ArgumentOrder, Leniency, Lowering
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tainting import Tainting
 
@@ -167,7 +167,7 @@ def _argument(
     elif is_special and x.size >= costs.LEAST_READ_IN_PLACE:
         order, strides = _in_place(shape, strides)
     value = Value(
-        "argument", (), shape, x.dtype.name, Layout(number, order), strides if order else ()
+        "argument", (), shape, x.dtype.name, ArgumentOrder(number, order), strides if order else ()
     )
     if may_be_a_shape:
         places = (load(given.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))

@@ -27,7 +27,7 @@ from pytensor_fastpath.compiler.schedule.formula import BufferView, Formula, Ind
 from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
 
-class Layout(NamedTuple):
+class ArgumentOrder(NamedTuple):
     """How a kernel reads an argument: as a copy in C order, unless it has an `order`.
 
     In place, it is dense in that order of its axes, or else its value's integers are the strides.

@@ -1,0 +1,156 @@
+"""Random draws within kernels."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.compiler.frontend.draws import LAWS
+from tests.fusion.common import left_to_stock
+from tests.helpers import MODES, our_ops
+
+R, N = pt.random.basic, 4000
+# Each Op's parameters, and its law.
+CASES = {
+    R.NormalRV: ((1, 2), stats.norm(1, 2)),
+    R.LogNormalRV: ((1, 0.5), stats.lognorm(0.5, scale=np.e)),
+    R.LogisticRV: ((1, 2), stats.logistic(1, 2)),
+    R.LaplaceRV: ((1, 2), stats.laplace(1, 2)),
+    R.GumbelRV: ((1, 2), stats.gumbel_r(1, 2)),
+    R.VonMisesRV: ((0, 2), stats.vonmises(2)),
+    R.ExponentialRV: ((3,), stats.expon(scale=3)),
+    R.WeibullRV: ((3,), stats.weibull_min(3)),
+    R.GammaRV: ((0.7, 2), stats.gamma(0.7, scale=2)),
+    R.WaldRV: ((2, 3), stats.invgauss(2 / 3, scale=3)),
+    R.BetaRV: ((0.5, 2), stats.beta(0.5, 2)),
+    R.UniformRV: ((1, 3), stats.uniform(1, 2)),
+    R.HalfNormalRV: ((1, 2), stats.halfnorm(1, 2)),
+    R.CauchyRV: ((1, 2), stats.cauchy(1, 2)),
+    R.HalfCauchyRV: ((1, 2), stats.halfcauchy(1, 2)),
+    R.StudentTRV: ((3, 1, 2), stats.t(3, 1, 2)),
+    R.InvGammaRV: ((3, 2), stats.invgamma(3, scale=2)),
+    R.ParetoRV: ((3, 2), stats.pareto(3, scale=2)),
+    R.PoissonRV: ((14.5,), stats.poisson(14.5)),
+    R.GeometricRV: ((0.2,), stats.geom(0.2)),
+    R.NegBinomialRV: ((3, 0.3), stats.nbinom(3, 0.3)),
+    R.BinomialRV: ((90, 0.7), stats.binom(90, 0.7)),
+    R.BernoulliRV: ((0.3,), stats.bernoulli(0.3)),
+    R.IntegersRV: ((-2, 5), stats.randint(-2, 5)),
+    R.CategoricalRV: ((stats.binom(3, 0.3).pmf(range(4)),), stats.binom(3, 0.3)),
+}
+
+
+def sampler(op, *parameters, size=None, inputs=(), backend="numba", seed=0):
+    generator = pytensor.shared(np.random.default_rng(seed))
+    following, drawn = op.make_node(generator, size, *parameters).outputs
+    return pytensor.function(inputs, drawn, updates={generator: following}, mode=MODES[backend])
+
+
+def test_every_law_has_a_case():
+    assert set(LAWS) == {kind.__name__ for kind in CASES} | {"BetaClippedRV", "DirichletRV"}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
+def test_a_draw_follows_its_law(kind):
+    parameters, law = CASES[kind]
+    fn = sampler(kind(), *parameters, size=[N])
+    assert not left_to_stock(fn)
+    points = law.ppf(np.linspace(0.02, 0.98, 25))
+    assert abs((fn()[:, None] <= points).mean(0) - law.cdf(points)).max() < 1.9 / N**0.5
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_draws_are_numpys_for_a_seed(backend):
+    means, numpy = pt.dvector(), np.random.default_rng(3)
+    fn = sampler(R.NormalRV(), means[:, None], [1.0, 2], inputs=[means], backend=backend, seed=3)
+    for values in (np.arange(3.0), np.zeros(0), np.arange(100.0)):
+        np.testing.assert_allclose(fn(values), numpy.normal(values[:, None], [1.0, 2]))
+
+
+@pytest.mark.compiles
+def test_a_dirichlet_draw_has_beta_margins():
+    drawn = sampler(R.DirichletRV(), [1.0, 2, 4], size=[N])()
+    np.testing.assert_allclose(drawn.sum(1), 1)
+    assert stats.kstest(drawn[:, 1], stats.beta(2, 5).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba", "stock numba"])
+def test_a_generator_that_is_not_updated_stays_as_it_was(backend):
+    generator = pytensor.shared(np.random.default_rng(0))
+    drawn = R.GammaRV().make_node(generator, [5], 2.0, 1.0).outputs[1]
+    fn = pytensor.function([], 2 * drawn, mode=MODES[backend])
+    expected = 2 * np.random.default_rng(0).gamma(2, size=5)
+    np.testing.assert_allclose([fn(), fn()], [expected] * 2)
+
+
+@pytest.mark.parametrize("backend", ["cvm"])
+def test_a_parameter_out_of_range_raises_where_stock_does(backend):
+    scale = pt.dscalar()
+    with pytest.raises(ValueError, match="normal distribution is out of range"):
+        sampler(R.NormalRV(), 0, scale, inputs=[scale], backend=backend)(-1)
+
+
+@pytest.mark.compiles
+def test_sizes_that_do_not_fit_raise():
+    means = pt.dvector()
+    with pytest.raises(ValueError):
+        sampler(R.NormalRV(), means, 1, size=[3], inputs=[means])(np.zeros(2))
+
+
+@pytest.mark.compiles
+def test_draws_within_a_scan():
+    generator = pytensor.shared(np.random.default_rng(0))
+
+    def step(before, state):
+        following, noise = R.NormalRV().make_node(state, None, 0.0, 1.0).outputs
+        return 0.5 * before + noise, following
+
+    path, last = pytensor.scan(
+        step, outputs_info=[pt.zeros((), "float64"), generator], n_steps=60, return_updates=False
+    )
+    fn = pytensor.function([], path, updates={generator: last}, mode="NUMBA")
+    noise, decays = np.random.default_rng(0).normal(size=(2, 60)), np.arange(60)
+    weights = np.tril(0.5 ** (decays[:, None] - decays))
+    assert not left_to_stock(fn)
+    np.testing.assert_allclose([fn(), fn()], noise @ weights.T, atol=1e-12)
+
+
+COVARIANCES = {
+    "cholesky": np.array([[2, 0.6, 0], [0.6, 1, -0.3], [0, -0.3, 0.5]]),
+    "svd": np.outer([1, 2, -1.0], [1, 2, -1.0]),  # singular
+    "eigh": np.eye(3) + 1,
+}
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+@pytest.mark.parametrize("method", COVARIANCES)
+def test_a_multivariate_normal_has_its_moments(method, backend):
+    cov, op = pt.dmatrix(), R.MvNormalRV(method=method)
+    fn = sampler(op, [1.0, 2, 3], cov, size=[10 * N], inputs=[cov], backend=backend)
+    assert "factor_covariance" in {remark.rule for remark in fastpath.explain(fn).fired}
+    drawn = fn(COVARIANCES[method])
+    np.testing.assert_allclose(drawn.mean(0), [1, 2, 3], atol=0.04)
+    np.testing.assert_allclose(np.cov(drawn.T), COVARIANCES[method], atol=0.1)
+
+
+@pytest.mark.compiles
+def test_a_fixed_covariance_is_factorised_once():
+    mean = pt.dvector(shape=(3,))
+    fn = sampler(R.MvNormalRV(method="svd"), mean, COVARIANCES["eigh"], inputs=[mean])
+    assert "CovarianceRoot" not in our_ops(fn) and fn(np.zeros(3)).shape == (3,)
+
+
+@pytest.mark.compiles
+def test_each_member_of_a_batch_has_its_own_covariance():
+    scales = np.array([1e-12, 1.0])[:, None, None] * np.eye(3)
+    drawn = sampler(R.MvNormalRV(), np.ones(3), scales, size=[N, 2])()
+    np.testing.assert_allclose(drawn.std(0), [[0] * 3, [1] * 3], atol=0.05)
+
+
+@pytest.mark.parametrize("backend", ["jax"])
+def test_jax_keeps_its_own_draws(backend):
+    fn = sampler(R.MvNormalRV(), np.zeros(3), np.eye(3), backend=backend)
+    assert not fastpath.explain(fn).fired and fn().shape == (3,)
