@@ -232,6 +232,10 @@ def convolved(n, taps):
     )
 
 
+def best_in_each_row(*shape):
+    return graph(lambda x: x.argmax(1), normal(*shape))
+
+
 def running(*shape):
     return graph(lambda x: x.cumsum(0), normal(*shape), gradient=True)
 
@@ -373,6 +377,7 @@ CROSSOVERS = {
     "compiler.frontend.MOST_LABELS_IN_A_ROW": (NATIVE, factors, [(2000, 8, 30), (2000, 14, 30)]),
     "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
+    "compiler.frontend.LONGEST_ARGMAX": (NATIVE, best_in_each_row, [(100, 1000), (10, 10_000)]),
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
     "compiler.frontend.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),

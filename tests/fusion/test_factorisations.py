@@ -153,7 +153,7 @@ def test_what_stays_stocks():
 def test_a_gradient_is_one_kernel(backend, rng):
     arrays = dominant(rng, 2, 8), rng.normal(size=(2, 8, 3))
     a, b = inputs = list(map(like, arrays))
-    outputs = with_gradient(L.solve(a, b) + L.cho_solve((L.cholesky(a), True), b), a, b)
+    outputs = with_gradient(L.solve(a, b) + L.solve_triangular(L.cholesky(a).mT, b), a, b)
     fn = compiled(inputs, outputs, backend)
     assert len(kernels(fn)) == 1 and not left_to_stock(fn)
     assert_same(fn(*arrays), literal(inputs, outputs)(*arrays))

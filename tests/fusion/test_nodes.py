@@ -109,8 +109,6 @@ def test_a_check_of_all_rows_switches_the_gradient_too(last, rng):
 def test_a_small_factorisation_is_lapacks(last):
     a = like(value := np.array([[4, 1, 0], [1, 3, 1], [0, 1, last]]))
     factor = pt.linalg.cholesky(a)
-    if "a" in refusals([a], [factor]):
-        pytest.skip("this PyTensor raises where a factorisation fails")
     solved = pt.linalg.solve_triangular(factor, a, lower=True)
     got = fused([a], [factor, solved])(value)
     if last > 0:

@@ -48,11 +48,12 @@ def _cholesky_factor(a: Value, is_lower: bool) -> Value:
     return call_on_stacks(source, 2, [a], (a.shape[-2:], a.dtype))[0]
 
 
-def _lu(a: Value) -> tuple[Value, Value, Value]:
-    """The factors, the pivots, and whether the matrix is singular."""
+def _lu(a: Value, is_inverse: bool = False) -> tuple[Value, Value, Value]:
+    """The factors or the inverse, the pivots, and whether the matrix is singular."""
+    source = specialise(kernels.lu, is_inverse=is_inverse)
     results = (a.shape[-2:], a.dtype), (a.shape[-1:], "int32"), ((), "bool")
-    factors, pivots, is_singular = call_on_stacks(specialise(kernels.lu), 2, [a], *results)
-    return swapped(factors), pivots, is_singular
+    factors, pivots, is_singular = call_on_stacks(source, 2, [a], *results)
+    return factors if is_inverse else swapped(factors), pivots, is_singular
 
 
 def _permutation(pivots: Value, is_inverse: bool) -> Value:
@@ -62,46 +63,48 @@ def _permutation(pivots: Value, is_inverse: bool) -> Value:
     return call_on_stacks(source, 1, [pivots], (pivots.shape[-1:], "int64"))[0]
 
 
-def _substituted(
-    kind: str, a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool, *order: Value
-) -> Value:
-    """By BLAS. The right-hand sides that share a matrix are the columns of one solve."""
+def _called(kernel: Callable[..., None], a: Value, b: Value, *order: Value, **options: Any) -> Value:
+    """The right-hand sides that share a matrix are the columns of one solve."""
     rank = a.ndim - 2
     shared = [k for k in range(rank) if a.shape[k] == 1 and b.shape[k] != 1]
     own = [k for k in range(rank) if k not in shared]
-    is_by_columns = bool(shared) or b.shape[-1] == 1 or b.name == "transpose"
-    axes = [*own, *shared, *([rank + 1, rank] if is_by_columns else [rank, rank + 1])]
+    # Where the kernel has the choice, the solution lies in memory as `b` does.
+    options.setdefault("is_by_columns", bool(shared) or b.shape[-1] == 1 or b.name == "transpose")
+    axes = [*own, *shared, *([rank + 1, rank] if options["is_by_columns"] else [rank, rank + 1])]
     b = v.transpose(b, axes)
     core = b.shape[len(own) :]
-    args = [v.reshape(x, (*(x.shape[k] for k in own), *x.shape[-2:])) for x in (a, *order)]
-    args.insert(1, v.reshape(b, (*b.shape[: len(own)], prod(core[:-1]), core[-1])))
-    options = {"is_lower": is_lower, "has_unit_diagonal": has_unit_diagonal}
-    source = specialise(kernels.solve, kind=kind, is_by_columns=is_by_columns, **options)
-    [x] = call_on_stacks(source, 2, args, (args[1].shape[-2:], a.dtype))
+    b = v.reshape(b, (*b.shape[: len(own)], prod(core[:-1]), core[-1]))
+    a, *rest = (v.reshape(x, (*(x.shape[k] for k in own), *x.shape[-2:])) for x in (a, *order))
+    [x] = call_on_stacks(specialise(kernel, **options), 2, [a, b, *rest], (b.shape[-2:], a.dtype))
     return v.transpose(v.reshape(x, x.shape[:-2] + core), v.inverse(axes))
 
 
-def _by_triangle(a: Value, b: Value, is_lower: bool, has_unit_diagonal: bool) -> Value:
+def _by_triangle(a: Value, b: Value, **options: bool) -> Value:
     if _is_small(a, costs.LARGEST_FACTOR):
-        return small_matrices.solve_triangular(a, b, is_lower, has_unit_diagonal)
-    return _substituted("triangle", a, b, is_lower, has_unit_diagonal)
+        return small_matrices.solve_triangular(a, b, **options)
+    return _called(kernels.solve, a, b, kind="triangle", **options)
 
 
 def _by_cholesky(factor: Value, b: Value, is_lower: bool) -> Value:
     lower = factor if is_lower else swapped(factor)
     if _is_small(factor, costs.LARGEST_FACTOR):
         return small_matrices.cholesky_solve(lower, b)
-    return _substituted("cholesky", lower, b, True, False)
+    return _called(kernels.solve, lower, b, kind="cholesky", is_lower=True, has_unit_diagonal=False)
 
 
-def _by_lu(a: Value, b: Value) -> tuple[Value, Value]:
-    """The solution, and whether `a` is singular."""
+def _by_lu(a: Value, b: Value) -> Value:
     if _is_small(a, costs.LARGEST_LU):
-        found = small_matrices.Elimination(a)
-        return found.solve(b), found.is_singular
-    factors, pivots, is_singular = _lu(a)
+        return small_matrices.Elimination(a).solve(b)
+    factors, pivots, _ = _lu(a)
     order = v.reshape(_permutation(pivots, True), (*a.shape[:-2], 1, a.shape[-1]))
-    return _substituted("lu", factors, b, True, True, order), is_singular
+    return _called(kernels.solve, factors, b, order, kind="lu", is_lower=True, has_unit_diagonal=True)
+
+
+def _by_symmetry(a: Value, b: Value, is_lower: bool) -> Value:
+    if not _is_small(a, costs.LARGEST_LU):
+        return _called(kernels.solve_symmetric, a, b, is_lower=is_lower, is_by_columns=True)
+    is_given = _row_against_column("ge" if is_lower else "le", a.shape[-1])
+    return _by_lu(elementwise("select", is_given, a, swapped(a)), b)
 
 
 @translates(*compat.linalg_ops("Cholesky"), is_batched=True)
@@ -136,10 +139,7 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
     def solve(a: Value, b: Value) -> Value:
         if op.assume_a == "pos":
             return _by_cholesky(_cholesky_factor(a, op.lower), b, op.lower)
-        if op.assume_a != "gen":  # only one triangle of a symmetric matrix is read
-            is_given = _row_against_column("ge" if op.lower else "le", a.shape[-1])
-            a = elementwise("select", is_given, a, swapped(a))
-        return _by_lu(a, b)[0]
+        return _by_lu(a, b) if op.assume_a == "gen" else _by_symmetry(a, b, op.lower)
 
     is_dense = op.assume_a in ("gen", "pos", "sym", "her")
     require_supported(is_dense, f"it solves a system of the kind {op.assume_a!r}")
@@ -148,46 +148,45 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
 
 @translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
 def _inverse(node: Apply, op: Any, a: Value) -> Value:
-    a = _square(a, node)
-    identity = v.cast(_row_against_column("eq", a.shape[-1]), a.dtype)
-    inverse, is_singular = _by_lu(a, v.with_axes(identity, a.ndim))
+    if _is_small(a := _square(a, node), costs.LARGEST_LU):
+        found, identity = small_matrices.Elimination(a), v.constant(np.eye(a.shape[-1]), a.dtype)
+        inverse, is_singular = found.solve(v.with_axes(identity, a.ndim)), found.is_singular
+    else:
+        inverse, _, is_singular = _lu(a, is_inverse=True)
     failed = v.reshape(v.reduce("or", is_singular, range(is_singular.ndim)), ())
     return v.require(inverse, elementwise("not", failed), np.linalg.LinAlgError, "Singular matrix")
 
 
+def _signed_diagonal(a: Value) -> tuple[list[Value], Value]:
+    """Of LU, in pieces, and whether `a` is singular. If not, the product is its determinant."""
+    if _is_small(a, costs.LARGEST_LU):
+        found = small_matrices.Elimination(a)
+        return found.signed_diagonal(), found.is_singular
+    factors, pivots, is_singular = _lu(a)
+    places = v.arange(a.shape[-1])
+    source = v.transpose(factors, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
+    diagonal = v.transpose(v.gather(source, [places, places]), [*range(1, a.ndim - 1), 0])
+    is_kept = v.compare("eq", pivots, places)
+    signed = elementwise("select", is_kept, diagonal, elementwise("neg", diagonal))
+    return [v.cast(signed, "float64")], is_singular
+
+
 @translates(*compat.linalg_ops("Det", "SLogDet"), is_batched=True)
 def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
-    a = _square(a, node)
-    # The product of all entries of `terms` along their last axis is the determinant.
-    if is_small := _is_small(a, costs.LARGEST_LU):
-        found = small_matrices.Elimination(a)
-        terms, is_singular = found.signed_diagonal(), found.is_singular
-    else:
-        factors, pivots, is_singular = _lu(a)
-        n = a.shape[-1]
-        places = v.arange(n)
-        source = v.transpose(factors, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
-        diagonal = v.transpose(v.gather(source, [places, places]), [*range(1, a.ndim - 1), 0])
-        is_kept = v.compare("eq", pivots, places)
-        terms = [
-            v.cast(
-                elementwise("select", is_kept, diagonal, elementwise("neg", diagonal)), "float64"
-            )
-        ]
+    pieces, is_singular = _signed_diagonal(a := _square(a, node))
 
     def combined(name: str, parts: list[Value], if_singular: float) -> Value:
         total = reduce(partial(elementwise, name), parts)
-        total = total if is_small else v.reduce(name, total, [total.ndim - 1])
+        total = total if total.shape[-1] == 1 else v.reduce(name, total, [total.ndim - 1])
         flags, total = (v.reshape(x, a.shape[:-2]) for x in (is_singular, total))
         return elementwise("select", flags, if_singular, total)
 
-    if is_small and len(node.outputs) == 1:
-        return [combined("mul", terms, 0)]
-    one = v.constant(1, terms[0].dtype)
-    sign = combined(
-        "mul", [elementwise("select", v.compare("lt", x, 0), -1, one) for x in terms], 0
-    )
-    log = combined("add", [elementwise("log", elementwise("abs", x)) for x in terms], -np.inf)
+    if len(node.outputs) == 1 and _is_small(a, costs.LARGEST_LU):
+        return [combined("mul", pieces, 0)]
+    one = v.constant(1, pieces[0].dtype)
+    signs = [elementwise("select", v.compare("lt", x, 0), -1, one) for x in pieces]
+    logs = [elementwise("log", elementwise("abs", x)) for x in pieces]
+    sign, log = combined("mul", signs, 0), combined("add", logs, -np.inf)
     # A long product could overflow on its way.
     both = [sign, log] if node.outputs[1:] else [elementwise("mul", sign, elementwise("exp", log))]
     return [v.cast(x, a.dtype) for x in both]

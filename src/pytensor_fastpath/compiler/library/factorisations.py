@@ -26,11 +26,16 @@ from pytensor_fastpath.compiler.frontend.lapack import (
     UNIT,
     UPPER,
     getrf,
+    getri,
     potrf,
+    sysv,
     trsm,
     trsv,
 )
 from pytensor_fastpath.compiler.library.products import for_blas, pitch
+
+# LAPACK's workspace, for each row.
+_WORK = 64
 
 
 class Options(KernelParams):
@@ -38,7 +43,7 @@ class Options(KernelParams):
     is_lower: bool
     has_unit_diagonal: bool
     is_by_columns: bool  # each right-hand side is a row of `b`, and each solution one of the result
-    is_inverse: bool
+    is_inverse: bool  # of the matrix, in place of its factors; or of the permutation
 
 
 def _copy(source: Array, target: Array) -> None:
@@ -50,6 +55,19 @@ def _copy(source: Array, target: Array) -> None:
             target[i] = source[i]
 
 
+def _copy_triangle(source: Array, is_lower: bool, target: Array) -> None:
+    """With zeros in the other."""
+    for i in range(target.shape[0]):
+        start, stop = (0, i + 1) if is_lower else (i, target.shape[0])
+        _copy(source[i, start:stop], clear(target[i])[start:stop])
+
+
+def _transpose(x: Array) -> None:
+    for i in range(x.shape[0]):
+        for j in range(i):
+            x[i, j], x[j, i] = x[j, i], x[i, j]
+
+
 def _fill_with_nan(x: Array) -> None:
     for i in range(x.size):
         x.reshape(x.size)[i] = np.nan
@@ -59,15 +77,13 @@ def cholesky(a: Array) -> None:
     count, n, _ = a.shape
     out = result(0, a.shape)
     for m in range(count):
-        for i in range(n):
-            start, stop = (0, i + 1) if Options.is_lower else (i, n)
-            _copy(a[m, i, start:stop], clear(out[m, i])[start:stop])
+        _copy_triangle(a[m], Options.is_lower, out[m])
         if potrf(UPPER if Options.is_lower else LOWER, n, out[m], n) != 0:
             _fill_with_nan(out[m])
 
 
 def lu(a: Array) -> None:
-    """The transposed factors, the pivots, and whether the matrix is singular."""
+    """The transposed factors or the inverse, the pivots, and whether the matrix is singular."""
     count, n, _ = a.shape
     out, pivots, is_singular = result(0, a.shape), result(1, (count, n)), result(2, count)
     for m in range(count):
@@ -76,6 +92,9 @@ def lu(a: Array) -> None:
         is_singular[m] = getrf(n, n, out[m], n, pivots[m]) != 0
         if is_singular[m]:
             _fill_with_nan(out[m])
+        elif Options.is_inverse:
+            getri(n, out[m], n, pivots[m], np.empty(_WORK * n, a.dtype), _WORK * n)
+            _transpose(out[m])
         for i in range(n):
             pivots[m, i] -= 1
 
@@ -133,3 +152,17 @@ def solve(a: Array, b: Array, order: Any = None) -> None:
         _substitute(rows, is_transposed, Options.is_lower, Options.has_unit_diagonal, x)
         if Options.kind != "triangle":
             _substitute(rows, is_transposed != (Options.kind == "cholesky"), False, False, x)
+
+
+def solve_symmetric(a: Array, b: Array) -> None:
+    """By columns, from one triangle of `a`."""
+    count, k, n = b.shape
+    out, factors = result(0, b.shape), np.empty((n, n), a.dtype)
+    pivots, work = np.empty(n, np.int32), np.empty(_WORK * n, a.dtype)
+    for m in range(count):
+        _copy_triangle(a[m].T, not Options.is_lower, factors)
+        for i in range(k):
+            _copy(b[m, i], out[m, i])
+        half = LOWER if Options.is_lower else UPPER
+        if sysv(half, n, k, factors, n, pivots, out[m], n, work, work.size) != 0:
+            _fill_with_nan(out[m])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, clear, result
+from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, clear, result, simd_range
 
 # So many searches take each step together, so that none waits for its own loads.
 _KEYS = 64
@@ -26,6 +26,6 @@ def search_sorted(table: Array, keys: Array) -> None:
         candidates = table.size + 1  # the places from `out[i]` on
         while candidates > 1:
             half = candidates // 2
-            for i in range(start, min(start + _KEYS, keys.size)):
+            for i in simd_range(start, min(start + _KEYS, keys.size)):
                 out[i] += half * _precedes(table[out[i] + half - 1], keys[i])
             candidates -= half
