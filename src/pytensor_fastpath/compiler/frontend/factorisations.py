@@ -63,7 +63,9 @@ def _permutation(pivots: Value, is_inverse: bool) -> Value:
     return call_on_stacks(source, 1, [pivots], (pivots.shape[-1:], "int64"))[0]
 
 
-def _called(kernel: Callable[..., None], a: Value, b: Value, *order: Value, **options: Any) -> Value:
+def _called(
+    kernel: Callable[..., None], a: Value, b: Value, *order: Value, **options: Any
+) -> Value:
     """The right-hand sides that share a matrix are the columns of one solve."""
     rank = a.ndim - 2
     shared = [k for k in range(rank) if a.shape[k] == 1 and b.shape[k] != 1]
@@ -97,7 +99,9 @@ def _by_lu(a: Value, b: Value) -> Value:
         return small_matrices.Elimination(a).solve(b)
     factors, pivots, _ = _lu(a)
     order = v.reshape(_permutation(pivots, True), (*a.shape[:-2], 1, a.shape[-1]))
-    return _called(kernels.solve, factors, b, order, kind="lu", is_lower=True, has_unit_diagonal=True)
+    return _called(
+        kernels.solve, factors, b, order, kind="lu", is_lower=True, has_unit_diagonal=True
+    )
 
 
 def _by_symmetry(a: Value, b: Value, is_lower: bool) -> Value:

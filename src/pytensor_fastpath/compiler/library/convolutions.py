@@ -16,7 +16,7 @@ from pytensor_fastpath.compiler.frontend.language import (
 _TAPS, _RESULTS = 8, 1024
 
 
-class Options(KernelParams):
+class ConvolutionParams(KernelParams):
     is_full: bool
 
 
@@ -42,7 +42,7 @@ def _add(series: Array, taps: Array, width: int, first: int, out: Array) -> None
         for k in range(1, width):
             total = muladd(weights[k], series[t - k], total)
         out[t - first] += total
-    if Options.is_full and width > 1:
+    if ConvolutionParams.is_full and width > 1:
         _add_end(series, taps[:width], start, min(stop, width - 1), out, -first)
         _add_end(series, taps[:width], max(start, series.size), stop, out, -first)
 
@@ -50,7 +50,7 @@ def _add(series: Array, taps: Array, width: int, first: int, out: Array) -> None
 def convolve(series: Array, taps: Array) -> None:
     """Of two stacks of vectors. There is at least one tap, and a series is no shorter."""
     count, n = taps.shape
-    first = 0 if Options.is_full else n - 1
+    first = 0 if ConvolutionParams.is_full else n - 1
     length = series.shape[1] + n - 1 - 2 * first
     out = clear(result(0, (count, length)))
     for m in range(count):

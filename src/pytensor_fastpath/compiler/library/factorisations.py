@@ -38,7 +38,7 @@ from pytensor_fastpath.compiler.library.products import for_blas, pitch
 _WORK = 64
 
 
-class Options(KernelParams):
+class MatrixParams(KernelParams):
     kind: str  # what the matrix of a solve holds: a "triangle", or the factors "cholesky" or "lu"
     is_lower: bool
     has_unit_diagonal: bool
@@ -77,8 +77,8 @@ def cholesky(a: Array) -> None:
     count, n, _ = a.shape
     out = result(0, a.shape)
     for m in range(count):
-        _copy_triangle(a[m], Options.is_lower, out[m])
-        if potrf(UPPER if Options.is_lower else LOWER, n, out[m], n) != 0:
+        _copy_triangle(a[m], MatrixParams.is_lower, out[m])
+        if potrf(UPPER if MatrixParams.is_lower else LOWER, n, out[m], n) != 0:
             _fill_with_nan(out[m])
 
 
@@ -92,7 +92,7 @@ def lu(a: Array) -> None:
         is_singular[m] = getrf(n, n, out[m], n, pivots[m]) != 0
         if is_singular[m]:
             _fill_with_nan(out[m])
-        elif Options.is_inverse:
+        elif MatrixParams.is_inverse:
             getri(n, out[m], n, pivots[m], np.empty(_WORK * n, a.dtype), _WORK * n)
             _transpose(out[m])
         for i in range(n):
@@ -107,7 +107,7 @@ def permutation(pivots: Array) -> None:
         for i in range(n):
             out[m, i] = i
         for step in range(n):
-            i = step if Options.is_inverse else n - 1 - step
+            i = step if MatrixParams.is_inverse else n - 1 - step
             out[m, i], out[m, pivots[m, i]] = out[m, pivots[m, i]], out[m, i]
 
 
@@ -116,20 +116,20 @@ def _substitute(a: Array, is_transposed: Any, is_lower: bool, is_unit: bool, x: 
     n = a.shape[0]
     half = LOWER if is_lower == is_transposed else UPPER
     diagonal = UNIT if is_unit else NON_UNIT
-    form = PLAIN if is_transposed == Options.is_by_columns else TRANSPOSED
-    if Options.is_by_columns and x.shape[0] == 1:
+    form = PLAIN if is_transposed == MatrixParams.is_by_columns else TRANSPOSED
+    if MatrixParams.is_by_columns and x.shape[0] == 1:
         trsv(half, form, diagonal, n, a, pitch(a), x, 1)
     else:
-        side = LEFT if Options.is_by_columns else RIGHT
+        side = LEFT if MatrixParams.is_by_columns else RIGHT
         trsm(side, half, form, diagonal, x.shape[1], x.shape[0], 1.0, a, pitch(a), x, x.shape[1])
 
 
 def _has_failed(a: Array) -> Any:
     """A factorisation that failed has left NaN, which not every BLAS would multiply by a zero."""
-    if Options.kind != "triangle":
+    if MatrixParams.kind != "triangle":
         return a[0, 0] != a[0, 0]
     zeros = 0
-    for i in range(0 if Options.has_unit_diagonal else a.shape[0]):
+    for i in range(0 if MatrixParams.has_unit_diagonal else a.shape[0]):
         zeros += a[i, i] == 0
     return zeros > 0
 
@@ -143,15 +143,15 @@ def solve(a: Array, b: Array, order: Any = None) -> None:
             _fill_with_nan(x)
             continue
         for i in range(x.shape[0]):
-            if Options.kind == "lu" and Options.is_by_columns:
+            if MatrixParams.kind == "lu" and MatrixParams.is_by_columns:
                 for j in range(x.shape[1]):
                     x[i, j] = b[m, i, order[m, 0, j]]
             else:
-                _copy(b[m, order[m, 0, i] if Options.kind == "lu" else i], x[i])
+                _copy(b[m, order[m, 0, i] if MatrixParams.kind == "lu" else i], x[i])
         rows, is_transposed = for_blas(a[m])
-        _substitute(rows, is_transposed, Options.is_lower, Options.has_unit_diagonal, x)
-        if Options.kind != "triangle":
-            _substitute(rows, is_transposed != (Options.kind == "cholesky"), False, False, x)
+        _substitute(rows, is_transposed, MatrixParams.is_lower, MatrixParams.has_unit_diagonal, x)
+        if MatrixParams.kind != "triangle":
+            _substitute(rows, is_transposed != (MatrixParams.kind == "cholesky"), False, False, x)
 
 
 def solve_symmetric(a: Array, b: Array) -> None:
@@ -160,9 +160,9 @@ def solve_symmetric(a: Array, b: Array) -> None:
     out, factors = result(0, b.shape), np.empty((n, n), a.dtype)
     pivots, work = np.empty(n, np.int32), np.empty(_WORK * n, a.dtype)
     for m in range(count):
-        _copy_triangle(a[m].T, not Options.is_lower, factors)
+        _copy_triangle(a[m].T, not MatrixParams.is_lower, factors)
         for i in range(k):
             _copy(b[m, i], out[m, i])
-        half = LOWER if Options.is_lower else UPPER
+        half = LOWER if MatrixParams.is_lower else UPPER
         if sysv(half, n, k, factors, n, pivots, out[m], n, work, work.size) != 0:
             _fill_with_nan(out[m])

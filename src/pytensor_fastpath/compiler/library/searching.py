@@ -2,13 +2,19 @@
 
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, clear, result, simd_range
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    KernelParams,
+    clear,
+    result,
+    simd_range,
+)
 
 # So many searches take each step together, so that none waits for its own loads.
 _KEYS = 64
 
 
-class Options(KernelParams):
+class SearchParams(KernelParams):
     is_left: bool
 
 
@@ -17,7 +23,7 @@ def _is_less(a: Any, b: Any) -> Any:
 
 
 def _precedes(entry: Any, key: Any) -> Any:
-    return _is_less(entry, key) if Options.is_left else not _is_less(key, entry)
+    return _is_less(entry, key) if SearchParams.is_left else not _is_less(key, entry)
 
 
 def search_sorted(table: Array, keys: Array) -> None:
