@@ -69,11 +69,6 @@ class _FunctionRenderer(ValueRenderer):
                 self.lines.append(f"store i64 {bound}, ptr {slot}")
         self.forget(buffer)
 
-    def assign(self, target: Expr, value: str) -> None:
-        kind = type_of(target.dtype, target.lanes)
-        self.lines.append(f"store {kind} {value}, ptr {self.slot(target.payload, kind)}")
-        self.forget(target.payload)
-
     def owner(self, key: Any) -> str:
         if key not in self.owners:
             self.owners[key] = self.slot((key, "owner"), "ptr")

@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Buffer,
     Expr,
     Op,
+    any_lane,
     combined,
     variable,
 )
@@ -211,6 +212,11 @@ class ValueRenderer:
             self._known.pop(x, None)
             stale += self._readers.pop(x, ())
 
+    def assign(self, target: Expr, value: str) -> None:
+        kind = type_of(target.dtype, target.lanes)
+        self.lines.append(f"store {kind} {value}, ptr {self.slot(target.payload, kind)}")
+        self.forget(target.payload)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """A block that may not run, so that nothing after it can use its values."""
@@ -263,6 +269,8 @@ class ValueRenderer:
                 return self.emit(f"ptrtoint ptr {self.address(x.payload[0], x.args[0])} to i64")
             case Op.BRANCH:
                 return self._branch(x)
+            case Op.ITERATE:
+                return self._iterate(x)
             case Op.PACK:
                 return self._pack(x)
             case Op.SHUFFLE:
@@ -342,6 +350,37 @@ class ValueRenderer:
         self.start(after)
         kind = type_of(x.dtype, x.lanes)
         return self.emit(f"phi {kind} [{value}, %{taken}], [{otherwise}, %{before}]")
+
+    def _iterate(self, x: Expr) -> str:
+        """One run of the loop gives all its results."""
+        firsts, nexts = x.payload.iteration.in_lanes(x.args)
+        states = {state.payload for state in nexts}
+        before, inside, after = self.fresh("before"), self.fresh("step"), self.fresh("after")
+
+        def is_invariant(part: Expr) -> bool:
+            return part.sources.isdisjoint(states)
+
+        def advance(values: Iterable[Expr], label: str) -> None:
+            names = [self.value(y, state.lanes) for state, y in zip(nexts, values, strict=True)]
+            for state, name in zip(nexts, names, strict=True):
+                self.assign(state, name)
+            goes_on = self.value(any_lane(next(iter(nexts))))
+            self.lines.append(f"br i1 {goes_on}, label %{label}, label %{after}")
+            for state in states:
+                self.forget(state)
+
+        advance(firsts.values(), before)
+        with self.scope():
+            self.start(before)
+            for part in filter(is_invariant, walk(nexts.values(), is_invariant)):
+                self.value(part)
+            self.lines.append(f"br label %{inside}")
+            self.start(inside)
+            advance(table.inlined([*nexts.values()], is_invariant), inside)
+        self.start(after)
+        for final, state in zip(x.payload.iteration.results, nexts, strict=False):
+            self.remember(final(*x.args), self.value(state))
+        return self._known[x]
 
     def _pack(self, x: Expr) -> str:
         if len(set(x.args)) == 1:

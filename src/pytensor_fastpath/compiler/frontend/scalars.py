@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import math as special
+from pytensor.scalar.loop import ScalarLoop
 
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import applied
-from pytensor_fastpath.compiler.ir.expressions import variable
+from pytensor_fastpath.compiler.ir.expressions import Expr, cast, constant, variable
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported
 from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.iterations import Iteration
 from pytensor_fastpath.compiler.ir.tensors import Value
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ _RENAMED = {
     **dict.fromkeys(("Identity", "Second", "Real", "Conj"), "cast"),
     **{"Switch": "select", "Invert": "not"},
 }
+_LOOPS = (ScalarLoop, special.Grad2F1Loop)
 
 
 def name_of(op: Any) -> str:
@@ -75,8 +78,9 @@ def _is_positive(x: Value) -> bool:
 def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[Value]:
     if isinstance(op, ps.Composite):
         return evaluated(op.fgraph.inputs, op.fgraph.outputs, args, apply_scalar, v.constant)
-    require_supported(len(dtypes) == 1, "it holds an iteration")
-    name, [dtype] = name_of(op), dtypes
+    if type(op) in _LOOPS:
+        return _iterated(op, *args)
+    name, dtype = name_of(op), dtypes[0]
     if name == "cast":
         return [v.cast(args[-1], dtype)]
     if name == "pow":
@@ -85,3 +89,43 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
         require_supported(_is_positive(args[1]), "it divides whole numbers")
     _check(name, tuple(x.dtype for x in args), dtype)
     return [v.elementwise(name, *args, dtype=dtype)]
+
+
+def _in_step(op: Any, args: Sequence[Expr], dtypes: Sequence[str]) -> list[Expr]:
+    if isinstance(op, ps.Composite):
+        return evaluated(op.fgraph.inputs, op.fgraph.outputs, args, _in_step, constant)
+    name, dtype = name_of(op), dtypes[0]
+    for own in (dtype, *(x.dtype for x in args)):
+        require_supported(own in v.DTYPES, f"it computes in {own}")
+    if name in ("floor_divide", "remainder") and dtype[0] != "f":
+        require_supported((args[1].value or 0) > 0, "it divides whole numbers")
+    if name == "pow" and dtype[0] == "i" and args[1].value in (2, 3, 4):
+        # In int64, as on Numba. The cube of the int16 that counts betainc's terms overflows at 32.
+        return [applied("mul", [args[0]] * args[1].value, "int64")]
+    return [applied(name, args, dtype)]
+
+
+@lru_cache(64)
+def _iteration(op: Any, counter: str) -> Iteration:
+    """Before the Op's own state: whether to go on, the steps taken, and whether `until` held."""
+    own = [variable("x", x.dtype) for x in op.fgraph.inputs]
+    updates = evaluated(op.fgraph.inputs, op.fgraph.outputs, own, _in_step, constant)
+    until = updates.pop() if op.is_while else constant(False, "bool")
+    updates = [cast(y, x.dtype) for x, y in zip(own, updates, strict=False)]
+    goes_on, steps, held, most = (variable("x", d) for d in ("bool", counter, "bool", counter))
+    counting = (steps + 1 < most) & ~until, steps + 1, until
+    return Iteration([goes_on, steps, held, *own, most], [*counting, *updates])
+
+
+def _iterated(op: Any, count: Value, *args: Value) -> list[Value]:
+    """Where there are no steps, stock's C says that `until` held. Below none, its Numba raises."""
+    is_on_c, zero = Value("is_strict", (), (), "bool"), v.constant(0, count.dtype)
+    if not op.is_while:
+        holds = v.elementwise("or", v.compare("ge", count, zero), is_on_c)
+        count = v.require(count, holds, ValueError, "ScalarLoop has no termination condition")
+    args = tuple(v.cast(x, own.dtype) for x, own in zip(args, op.fgraph.inputs, strict=True))
+    operands = v.compare("gt", count, zero), zero, is_on_c, *args, count
+    finals = _iteration(op, count.dtype).results
+    return [
+        v.elementwise(f, *operands, dtype=f.dtype) for f in finals[3:] + [finals[2]] * op.is_while
+    ]

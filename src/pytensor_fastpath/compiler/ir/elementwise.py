@@ -18,6 +18,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     select,
 )
 from pytensor_fastpath.compiler.ir.guards import require_supported
+from pytensor_fastpath.compiler.ir.iterations import Final
 from pytensor_fastpath.compiler.ir.maths import table
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
@@ -54,8 +55,10 @@ def _compared(name: str, a: Expr, b: Expr) -> Expr:
     return apply(Op(f"l{name[1]}"), b, a) if name[0] == "g" else apply(Op(name), a, b)
 
 
-def applied(name: str, operands: Sequence[Expr], dtype: str) -> Expr:
+def applied(name: str | Final, operands: Sequence[Expr], dtype: str) -> Expr:
     """Raises `Unsupported` if there is no such operation for these dtypes."""
+    if isinstance(name, Final):
+        return name(*operands)
     last = operands[-1]
     if name in COMPARISONS:
         return _compared(name, *operands)

@@ -60,6 +60,7 @@ class Op(StrEnum):
     REDUCE = auto()  # over the index in the payload. The tiled schedule turns it into a loop.
     CALL = auto()  # of a function of `maths.table`
     FOREIGN = auto()  # a call of the library routine that the payload names
+    ITERATE = auto()  # a result of the loop in the payload, which `iterations.py` describes
 
 
 COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NEQ)

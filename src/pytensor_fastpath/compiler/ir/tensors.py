@@ -122,8 +122,8 @@ def align_ranks(values: Sequence[Value]) -> list[Value]:
     return [with_axes(x, ndim) for x in values]
 
 
-def elementwise(function: str, *operands: Any, dtype: str | None = None) -> Value:
-    """A row of `elementwise.py`. A plain number takes the last array's dtype."""
+def elementwise(function: Any, *operands: Any, dtype: str | None = None) -> Value:
+    """A row of `elementwise.py`, or a `Final`. A plain number takes the last array's dtype."""
     own = [x.dtype for x in operands if isinstance(x, Value)][-1]
     args = align_ranks([x if isinstance(x, Value) else constant(x, own) for x in operands])
     shape = common_shape(*(x.shape for x in args))

@@ -25,7 +25,7 @@ def rebuilt(x: Expr, args: Sequence[Expr]) -> Expr:
     match x.op:
         case Op.LOAD | Op.ADDRESS | Op.PACK | Op.SHUFFLE:
             return Expr(x.op, tuple(args), x.dtype, x.lanes, x.payload)
-        case Op.CALL | Op.FOREIGN | Op.BITCAST:
+        case Op.CALL | Op.FOREIGN | Op.ITERATE | Op.BITCAST:
             return Expr(x.op, tuple(args), x.dtype, widest(args), x.payload)
         case Op.CAST:
             return cast(args[0], x.dtype)

@@ -163,6 +163,8 @@ class Lowering:
                 word = load(BLOCK, x.option)
                 scalar = cast(bitcast(word, "float64") if dtype[0] == "f" else word, dtype)
                 return arrays.full(formula, shape, scalar)
+            case "is_strict":
+                return arrays.full(formula, shape, constant(self.is_strict, dtype))
             case "integer":
                 return arrays.full(formula, shape, as_expr(x.integers[0]))
             case "ramp":

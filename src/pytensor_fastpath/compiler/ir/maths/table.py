@@ -122,4 +122,6 @@ def cost(x: Expr) -> int:
     """Of this one operation, in vector instructions."""
     if x.op is Op.REMAINDER and x.is_float:
         return LANEWISE
+    if x.op is Op.ITERATE:
+        return x.payload.iteration.cost
     return FUNCTIONS[x.payload].cost if x.op is Op.CALL else _COSTS.get(x.op, 1)

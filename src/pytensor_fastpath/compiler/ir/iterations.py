@@ -1,0 +1,63 @@
+"""Loops within an expression, such as a series that runs until it has converged in every lane."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytensor_fastpath.compiler.ir.expressions import Expr, Op, select, variable, widest
+from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.traversal import serialised, substituted, walk
+
+# What a loop is taken to run for, where work is estimated.
+_TYPICAL_STEPS = 10
+
+
+class Iteration:
+    """The first variables are the state, which each step replaces by the updates. The rest stay.
+
+    Steps are taken while the first variable is true.
+    """
+
+    def __init__(self, variables: Sequence[Expr], updates: Sequence[Expr]) -> None:
+        self.variables, self.updates = variables, updates
+        self.cost = _TYPICAL_STEPS * sum(map(table.cost, walk(updates)))
+        self._text = serialised([*variables, *updates])
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @property
+    def results(self) -> list["Final"]:
+        return [Final(self, n) for n in range(len(self.updates))]
+
+    def in_lanes(self, args: Sequence[Expr]) -> tuple[dict[Expr, Expr], dict[Expr, Expr]]:
+        """The first and the next value of new variables, which begin with one for each result.
+
+        A lane that has finished keeps its state. What is the same in all lanes, such as a counter,
+        also runs on in a scalar, so that formulas of it stay scalars.
+        """
+        lanes, given = widest(args), dict(zip(self.variables, args, strict=True))
+        updates = dict(zip(self.variables, self.updates, strict=False))
+        varying = {x for x, arg in given.items() if arg.lanes == lanes}
+        while more := {x for x, y in updates.items() if any(map(y.varies_with, varying))} - varying:
+            varying |= more
+        vectors = {x: variable("state", x.dtype, lanes) for x in updates}
+        scalars = {x: variable("shared", x.dtype) for x in updates if x not in varying}
+        new = dict(zip(updates, substituted(self.updates, given | vectors | scalars), strict=True))
+        goes_on = vectors[self.variables[0]]
+        firsts = {own: given[x] for x, own in (*vectors.items(), *scalars.items())}
+        nexts = {own: select(goes_on, new[x], own) for x, own in vectors.items()}
+        return firsts, nexts | {own: new[x] for x, own in scalars.items()}
+
+
+class Final(NamedTuple):
+    """One part of the state after the last step, as a function of the variables' first values."""
+
+    iteration: Iteration
+    number: int
+
+    @property
+    def dtype(self) -> str:
+        return self.iteration.updates[self.number].dtype
+
+    def __call__(self, *args: Expr) -> Expr:
+        return Expr(Op.ITERATE, args, self.dtype, widest(args), self)
