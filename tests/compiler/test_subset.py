@@ -80,9 +80,9 @@ def test_the_debug_setting_finds_an_access_out_of_bounds(kernel, ndim, shift, mo
 
 
 def with_a_comprehension(x):
-    result(0, ())[()] = sum([n for n in range(3)])
+    result(0, ())[()] = sum([2 * n for n in range(3)])
 
 
 def test_what_is_not_in_the_subset_is_named():
-    with pytest.raises(NotImplementedError, match=r"not in the kernel language: \[n for n"):
+    with pytest.raises(NotImplementedError, match=r"not in the kernel language: \[2 \* n for n"):
         call(with_a_comprehension, [("float64", 0)], np.ones(1))
