@@ -36,6 +36,7 @@ FAMILIES = (
     "strides",
     "likelihoods",
     "draws",
+    "odes",
     "fusion",
 )
 

@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 import pytensor
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Constant, Variable, equal_computations
@@ -174,6 +175,12 @@ def is_gradient_of(client: Apply, node: Apply) -> bool:
     return expected == client.op or equal_computations(
         graphs[0][0], graphs[1][0], graphs[0][1], graphs[1][1]
     )
+
+
+def with_pullback(inputs: Any, outputs: Any, pullback: Callable[..., list[Variable]]) -> Op:
+    """An Op with a gradient of its own, which gives way to its graph when that is compiled."""
+    override = {"lop_overrides" if _OLD else "pullback": pullback}
+    return OpFromGraph(inputs, outputs, inline=True, **override)
 
 
 def is_same_graph(x: Variable, y: Variable) -> bool:

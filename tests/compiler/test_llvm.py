@@ -96,12 +96,12 @@ def test_too_much_scratch_memory_is_an_error():
 def test_the_least_of_the_thread_settings_holds(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     monkeypatch.setattr("os.environ", {"OMP_NUM_THREADS": "6,2", "MKL_NUM_THREADS": "x"})
-    assert threads.allowed() == 6
+    assert threads.default_limit() == 6
     with monkeypatch.context() as patch:
         patch.setattr("multiprocessing.parent_process", object)
-        assert threads.allowed() == 1
+        assert threads.default_limit() == 1
     monkeypatch.setattr(multiprocessing.current_process(), "name", "SpawnProcess-1")
-    assert threads.allowed() == 1
+    assert threads.default_limit() == 1
 
 
 LONG_KERNEL = """

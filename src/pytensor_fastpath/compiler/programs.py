@@ -139,6 +139,20 @@ class NativeProgram:
             _array(address, dtype, shape.tolist())[...] = x
 
 
+class PythonProgram(NativeProgram):
+    """A function of arrays that kernels can call, from any thread."""
+
+    def __init__(self, function: Callable[..., Arrays], signature: Signature) -> None:
+        super().__init__(signature)
+        self._function = function
+
+    def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> None:
+        return None
+
+    def interpreted(self, arguments: Arrays) -> Arrays:
+        return self._function(*arguments)
+
+
 class KernelSource(NamedTuple):
     """A kernel that serves every call. The `repr` of the key must tell it from all others."""
 

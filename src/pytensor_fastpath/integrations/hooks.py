@@ -8,6 +8,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib.metadata import version
 from types import ModuleType
@@ -18,6 +19,8 @@ import pytensor.tensor as pt
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath import support, switch
+from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.integrations import kronecker
 from pytensor_fastpath.integrations.compiling import compile_in_run, recompiled
 from pytensor_fastpath.integrations.nutpie_models import compiled_for_nutpie
 from pytensor_fastpath.integrations.runs import (
@@ -28,6 +31,9 @@ from pytensor_fastpath.integrations.runs import (
     takes_user_callbacks,
 )
 from pytensor_fastpath.integrations.wrapping import wrap
+
+# Unless it is told otherwise, PyMC runs no more chains than this at once.
+_MOST_DEFAULT_CORES = 4
 
 
 def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -40,8 +46,18 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     worth_it = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if worth_it else []
     is_short = original.__name__ == "find_MAP"
-    with running(data, model, is_short), recompiled(steps):
+    with running(data, model, is_short), recompiled(steps), _sharing_cores(**arguments):
         return original(*args, **kwargs)
+
+
+def _sharing_cores(
+    blas_cores: Any = "auto", cores: Any = None, chains: Any = None, **others: Any
+) -> AbstractContextManager[None]:
+    """PyMC applies `blas_cores` itself only where it does not fork. By default it is `cores`."""
+    total = cores if isinstance(blas_cores, str) else blas_cores
+    at_once = cores if isinstance(cores, int) else _MOST_DEFAULT_CORES
+    at_once = min(at_once, chains) if isinstance(chains, int) else at_once
+    return threads.shared(total if isinstance(total, int) else None, at_once)
 
 
 def _compile_for_nutpie(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -77,6 +93,11 @@ def _install(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
         wrap(module, name, hook)
 
 
+def _register_densities(module: ModuleType) -> None:
+    if pymc_is_supported():
+        kronecker.register(module)
+
+
 def install() -> None:
     """Where each is defined: with `autoload`, the package itself is still half imported."""
     for module, name, hook in (
@@ -89,3 +110,4 @@ def install() -> None:
         ("nutpie.compile_pymc", "_compile_pymc_model_numba", _compile_for_nutpie),
     ):
         register_post_import_hook(partial(_install, name, hook), module)
+    register_post_import_hook(_register_densities, "pymc.distributions.multivariate")

@@ -62,7 +62,7 @@ def export(addresses: Mapping[str, int]) -> None:
 
 def assembly_runtime(long_bytes: int) -> str:
     """What every routine may call, where a C `long` has this size."""
-    text = Path(__file__).with_name("runtime.ll").read_text()
+    text = "".join(Path(__file__).with_name(f"{x}.ll").read_text() for x in ("runtime", "pool"))
     return Template(text).substitute(ulong=f"i{8 * long_bytes}")
 
 
@@ -71,7 +71,7 @@ def _load_assembly_runtime() -> None:
     text = assembly_runtime(ctypes.sizeof(ctypes.c_ulong))
     code = cached(_file_name(text), lambda: host().object_code(text))
     export(found := _load(code, set(re.findall(r"@(fastpath_\w+)", text))))
-    threads.configure(found["fastpath_main_thread"], found["fastpath_threads"])
+    threads.attach(found)
 
 
 _loaded: dict[str, tuple[dict[str, int], Any]] = {}

@@ -1,14 +1,12 @@
-; What every kernel may call. `threads.py` sets the two globals.
+; What every kernel may call. `threads.py` sets the global.
 ; $ulong stands for C's `unsigned long`, which has 32 bits on Windows.
 
 @fastpath_main_thread = global $ulong 0
-@fastpath_threads = global i64 1
 
 declare ptr @malloc(i64)
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-declare i64 @llvm.smin.i64(i64, i64)
 declare ptr @PyGILState_GetThisThreadState()
 declare i32 @PyGILState_Check()
 declare i32 @PyGILState_Ensure()
@@ -17,11 +15,6 @@ declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
 declare $ulong @PyThread_get_thread_ident()
-declare $ulong @PyThread_start_new_thread(ptr, ptr)
-declare ptr @PyThread_allocate_lock()
-declare i32 @PyThread_acquire_lock(ptr, i32)
-declare void @PyThread_release_lock(ptr)
-declare void @PyThread_free_lock(ptr)
 
 ; Memory that starts at a cache line, or null. It takes the place of what the owner held.
 define ptr @fastpath_allocate(ptr %owner, i64 %bytes, i1 %is_zeroed) {
@@ -135,100 +128,6 @@ check:
   ret i64 %wide
 skip:
   ret i64 0
-}
-
-; A parallel loop: its body, the body's frame, the number of steps, the next step, the threads
-; at work, the lock that the last of them releases, and the status.
-%Job = type {ptr, ptr, i64, i64, i64, ptr, i64}
-
-define internal void @work(ptr %job) {
-entry:
-  %frame_place = getelementptr %Job, ptr %job, i32 0, i32 1
-  %steps_place = getelementptr %Job, ptr %job, i32 0, i32 2
-  %next = getelementptr %Job, ptr %job, i32 0, i32 3
-  %working = getelementptr %Job, ptr %job, i32 0, i32 4
-  %lock_place = getelementptr %Job, ptr %job, i32 0, i32 5
-  %status_place = getelementptr %Job, ptr %job, i32 0, i32 6
-  %body = load ptr, ptr %job
-  %frame = load ptr, ptr %frame_place
-  %steps = load i64, ptr %steps_place
-  %lock = load ptr, ptr %lock_place
-  br label %take
-take:
-  %step = atomicrmw add ptr %next, i64 1 seq_cst
-  %is_left = icmp slt i64 %step, %steps
-  br i1 %is_left, label %run, label %leave
-run:
-  %status = call i64 %body(ptr %frame, i64 %step, ptr %status_place)
-  %failed = icmp ne i64 %status, 0
-  br i1 %failed, label %stop, label %take
-stop:
-  ; The least wins, which is an interrupt if there is one.
-  %other = atomicrmw min ptr %status_place, i64 %status seq_cst
-  store atomic i64 %steps, ptr %next seq_cst, align 8
-  br label %leave
-leave:
-  %others = atomicrmw sub ptr %working, i64 1 seq_cst
-  %is_last = icmp eq i64 %others, 1
-  %is_shared = icmp ne ptr %lock, null
-  %wakes = and i1 %is_last, %is_shared
-  br i1 %wakes, label %wake, label %done
-wake:
-  call void @PyThread_release_lock(ptr %lock)
-  br label %done
-done:
-  ret void
-}
-
-; Threads last for one loop, so a fork finds none. Only the main thread starts any: the others
-; are a sampler's chains, which have the cores already.
-define i64 @fastpath_in_parallel(ptr %body, ptr %frame, i64 %steps) {
-entry:
-  %job = alloca %Job
-  %working = getelementptr %Job, ptr %job, i32 0, i32 4
-  %lock_place = getelementptr %Job, ptr %job, i32 0, i32 5
-  %status_place = getelementptr %Job, ptr %job, i32 0, i32 6
-  %with_body = insertvalue %Job {ptr null, ptr null, i64 0, i64 0, i64 1, ptr null, i64 2147483647}, ptr %body, 0
-  %with_frame = insertvalue %Job %with_body, ptr %frame, 1
-  %whole = insertvalue %Job %with_frame, i64 %steps, 2
-  store %Job %whole, ptr %job
-  %allowed = load i64, ptr @fastpath_threads
-  %threads = call i64 @llvm.smin.i64(i64 %allowed, i64 %steps)
-  %are_several = icmp sgt i64 %threads, 1
-  %is_main = call i1 @is_main_thread()
-  %shares = and i1 %are_several, %is_main
-  br i1 %shares, label %prepare, label %alone
-prepare:
-  %lock = call ptr @PyThread_allocate_lock()
-  %has_lock = icmp ne ptr %lock, null
-  br i1 %has_lock, label %take_lock, label %alone
-take_lock:
-  %taken = call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
-  store ptr %lock, ptr %lock_place
-  br label %start
-start:
-  %started = phi i64 [1, %take_lock], [%now, %start]
-  %added = atomicrmw add ptr %working, i64 1 seq_cst
-  %thread = call $ulong @PyThread_start_new_thread(ptr @work, ptr %job)
-  %was_refused = icmp eq $ulong %thread, -1
-  %refusals = zext i1 %was_refused to i64
-  %corrected = atomicrmw sub ptr %working, i64 %refusals seq_cst
-  %now = add i64 %started, 1
-  %more = icmp slt i64 %now, %threads
-  br i1 %more, label %start, label %together
-together:
-  call void @work(ptr %job)
-  %woken = call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
-  call void @PyThread_free_lock(ptr %lock)
-  br label %done
-alone:
-  call void @work(ptr %job)
-  br label %done
-done:
-  %status = load i64, ptr %status_place
-  %is_unset = icmp eq i64 %status, 2147483647
-  %result = select i1 %is_unset, i64 0, i64 %status
-  ret i64 %result
 }
 
 ; The place of an access, if that lies between the two addresses. Else harmless memory, and a note.

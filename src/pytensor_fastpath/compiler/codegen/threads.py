@@ -1,31 +1,96 @@
-"""How many threads a kernel may use."""
+"""How many threads the kernels of a process may use between them. `pool.ll` holds the threads."""
 
 import ctypes
 import multiprocessing
 import os
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import threadpoolctl
 
 # Those that BLAS reads, and Numba's.
 _SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
-def allowed() -> int:
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_limit() -> int:
     """One in a worker process, whose siblings are the other chains."""
     # A spawned worker has its name, but no parent yet, while it imports the main module.
     if multiprocessing.parent_process() or multiprocessing.current_process().name != "MainProcess":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = (os.environ.get(name, "").partition(",")[0] for name in _SETTINGS)
-    return min([cores or 1, *(int(n) for n in limits if n.isdigit() and int(n))])
+    return min([_cores(), *(int(n) for n in limits if n.isdigit() and int(n))])
 
 
-def configure(main_thread_address: int, threads_address: int) -> None:
-    """Sets the globals of runtime.ll, now and after each fork."""
+_limit = ctypes.c_int64(default_limit())  # the pool's own, once that is loaded
+_limit_after_fork = 1
+_addresses: dict[str, int] = {}
 
-    def update(threads: int) -> None:
-        ctypes.c_ulong.from_address(main_thread_address).value = threading.main_thread().ident or 0
-        ctypes.c_int64.from_address(threads_address).value = threads
 
-    update(allowed())
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: update(1))
+def limit() -> int:
+    return _limit.value
+
+
+def set_limit(threads: int) -> None:
+    _limit.value = max(min(threads, _cores()), 1)
+
+
+@contextmanager
+def shared(total: int | None, processes: int) -> Iterator[None]:
+    """Holds the kernels to a total, of which each process that is forked gets an equal share."""
+    global _limit_after_fork
+    before = limit(), _limit_after_fork
+    set_limit(limit() if total is None else min(total, limit()))
+    _limit_after_fork = limit() // max(processes, 1)
+    try:
+        yield
+    finally:
+        _limit.value, _limit_after_fork = before
+
+
+def attach(addresses: Mapping[str, int]) -> None:
+    """Takes over the globals of the runtime, which has just been loaded."""
+    global _limit
+    _addresses.update(addresses)
+    own = ctypes.c_int64.from_address(addresses["fastpath_thread_limit"])
+    own.value, _limit = limit(), own
+    _name_main_thread()
+
+
+def _name_main_thread() -> None:
+    place = ctypes.c_ulong.from_address(_addresses["fastpath_main_thread"])
+    place.value = threading.main_thread().ident or 0
+
+
+def _after_fork() -> None:
+    global _limit_after_fork
+    set_limit(_limit_after_fork)
+    _limit_after_fork = 1
+    if _addresses:
+        ctypes.PYFUNCTYPE(None)(_addresses["fastpath_empty_pool"])()
+        _name_main_thread()
+
+
+class _Controller(threadpoolctl.LibController):
+    """threadpoolctl finds a pool by its library, and our kernels are loaded by llvmlite's."""
+
+    user_api = internal_api = "fastpath"
+    filename_prefixes = ("libllvmlite", "llvmlite")
+
+    def get_num_threads(self) -> int:
+        return limit()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_limit(num_threads)
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_Controller)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

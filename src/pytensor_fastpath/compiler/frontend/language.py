@@ -14,7 +14,7 @@ import numpy as np
 from pytensor_fastpath.compiler.frontend.operands import converted, promoted
 from pytensor_fastpath.compiler.ir import expressions as ir
 from pytensor_fastpath.compiler.ir.expressions import INDEX, Buffer, Expr, Op
-from pytensor_fastpath.compiler.ir.kernels import Result, allocate_result
+from pytensor_fastpath.compiler.ir.kernels import Result, allocate_result, invoke
 from pytensor_fastpath.compiler.ir.lengths import size_of
 from pytensor_fastpath.compiler.ir.statements import CheckSignals, Point
 from pytensor_fastpath.compiler.ir.strided import StridedArray, contiguous
@@ -139,3 +139,11 @@ def memory_at(tracer: Any, address: Any, dtype: Any = INDEX) -> StridedArray:
 def c_call(tracer: Any, routine: str | Expr, *arguments: Any) -> Expr:
     """Calls a C function, by name or address, whose parameters and result fit 64-bit words."""
     return tracer.code.call(routine, *(converted(x, INDEX) for x in arguments))
+
+
+@primitive
+def run_program(tracer: Any, program: Expr, arguments: Any, results: Any) -> Expr:
+    """Whether the program at this address has succeeded. If Python has raised, the kernel ends."""
+    status = invoke(tracer.code, program, arguments, results)
+    tracer.code.require(status >= 0, status)
+    return ir.equal(status, 0)

@@ -95,13 +95,13 @@ def allocate_result(code: Builder, number: int, result: Result) -> StridedArray:
 
 def invoke(
     code: Builder, program: Expr, arguments: Sequence[StridedArray], results: Sequence[StridedArray]
-) -> None:
-    """Calls the program at an address. It writes its results where these lie, in C order."""
+) -> Expr:
+    """Calls the program at an address, and gives its status. The results must lie in C order."""
     given = code.words([word for x in arguments for word in x.description])
     places = [word for x in results for word in (x.address, x.size * x.dtype.itemsize)]
     wanted = code.words([*[0] * FIRST_RESULT, *places])
     writes = [x.buffer for x in results]
-    code.pass_on(code.call("fastpath_run", program, address(given), address(wanted), writes=writes))
+    return code.call("fastpath_run", program, address(given), address(wanted), writes=writes)
 
 
 def _taken(code: Builder, x: Argument, first: int) -> StridedArray:

@@ -195,7 +195,7 @@ class _Tasks:
             if isinstance(group[0], Recurrence):
                 self._recurrence(code, group[0])
             elif isinstance(task := group[0], Invocation):
-                invoke(code, task.program, task.arguments, task.results)
+                code.pass_on(invoke(code, task.program, task.arguments, task.results))
                 arrays = (*task.arguments, *task.results)
                 self.work += sum(x.size for x in arrays) * _WORK_OF_A_CALL
             else:

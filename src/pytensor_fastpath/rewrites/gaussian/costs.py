@@ -12,3 +12,10 @@ MAX_DISTINCT_SHARE = 0.6
 MAX_SORTED = 2**25
 # From this size JAX factorises a Toeplitz matrix in a loop, and not with LAPACK.
 MIN_JAX_TOEPLITZ = 64
+# A matrix is factorised sparsely from this size, if at most this share of it is not zero.
+MIN_SPARSE_ROWS, MAX_SPARSE_SHARE = 24, 0.3
+
+
+def most_sparse_work(n: int) -> float:
+    """The sum of its columns' squared lengths at which a sparse factor is no faster than LAPACK."""
+    return n**3 / 100 + 2 * n**2

@@ -32,7 +32,7 @@ from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.gaussian import costs
-from pytensor_fastpath.rewrites.gaussian.labelling import Array, triangle
+from pytensor_fastpath.rewrites.gaussian.labelling import Array
 
 # What each axis of a variable is: "i" for the covariance's rows, "j" for its columns, "k" for
 # features, or None if it broadcasts. A counterpart's axes are the features, if any, and the labels.
@@ -61,12 +61,11 @@ def _has_pairs(roles: Roles) -> bool:
 
 
 class Entries:
-    """The counterparts of the variables that a covariance of `n` rows is made from."""
+    """The counterparts of the variables that a matrix of `n` rows is made from, at some places."""
 
-    def __init__(self, n: int, context: Context) -> None:
-        self.n, self.context = n, context
-        self.rows, self.columns = triangle(n)
-        self.constants: dict[Variable, Array] = {}  # by placeholder, over the whole triangle
+    def __init__(self, n: int, context: Context, rows: Array, columns: Array) -> None:
+        self.n, self.context, self.rows, self.columns = n, context, rows, columns
+        self.constants: dict[Variable, Array] = {}  # by placeholder, at all those places
         self.is_continuous = True  # whether nearly equal distances give nearly equal entries
         self._known: dict[Any, Variable] = {}
 
@@ -279,7 +278,7 @@ class Sums:
 
     def _diagonal(self, node: Apply) -> list[tuple[Variable, Variable]]:
         parts = self._matrix(node.inputs[-1])
-        if not parts or not _takes_diagonal(node):
+        if not parts or not takes_diagonal(node):
             return []
         [out], entries = node.outputs, self.entries
         sums = entries.on_diagonal(pt.add(*parts.values(), 0))
@@ -312,7 +311,7 @@ def _add(parts: Parts, roles: Roles, sums: Variable) -> None:
     parts[roles] = parts[roles] + sums if roles in parts else sums
 
 
-def _takes_diagonal(node: Apply) -> bool:
+def takes_diagonal(node: Apply) -> bool:
     if isinstance(node.op, ExtractDiag):
         return node.op.offset == 0
     if not isinstance(node.op, OpFromGraph) or len(node.inputs) != 3:

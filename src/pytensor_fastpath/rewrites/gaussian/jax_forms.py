@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
@@ -17,6 +17,7 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     ToeplitzPullback,
     TriangularSolve,
 )
+from pytensor_fastpath.rewrites.gaussian.sparse_ops import FactoriseSparse, SelectedInverse
 
 Form = Callable[..., Any]
 
@@ -62,6 +63,21 @@ def _sum_by_label(op: SumByLabel, node: Apply, **kwargs: Any) -> Form:
         )
 
     return sum_by_label
+
+
+@jax_funcify.register(FactoriseSparse)
+@jax_funcify.register(SelectedInverse)
+def _on_pattern(op: Any, node: Apply, **kwargs: Any) -> Form:
+    """By dense matrices. JAX meets these only in a graph that another mode has rewritten."""
+
+    def on_pattern(entries: Any, starts: Any, rows: Any) -> Any:
+        columns = jnp.searchsorted(starts, jnp.arange(len(rows)), side="right") - 1
+        lower = jnp.zeros((len(starts) - 1,) * 2).at[rows, columns].set(entries)
+        if isinstance(op, SelectedInverse):
+            return cho_solve((lower, True), jnp.eye(len(lower)))[rows, columns]
+        return lax.linalg.cholesky(lower, symmetrize_input=False)[rows, columns]
+
+    return on_pattern
 
 
 def _shifted(x: Any, by: int) -> Any:

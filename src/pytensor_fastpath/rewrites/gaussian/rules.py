@@ -22,7 +22,7 @@ from pytensor_fastpath.rewrites.framework.values import is_known
 from pytensor_fastpath.rewrites.gaussian import costs
 from pytensor_fastpath.rewrites.gaussian.cotangents import Cotangent, pullbacks, views
 from pytensor_fastpath.rewrites.gaussian.entries import Entries, Irregular, Sums
-from pytensor_fastpath.rewrites.gaussian.labelling import Labelling, labelled
+from pytensor_fastpath.rewrites.gaussian.labelling import Labelling, labelled, triangle
 from pytensor_fastpath.rewrites.gaussian.ops import (
     Factorise,
     FactoriseToeplitz,
@@ -31,6 +31,7 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     ToeplitzPullback,
     TriangularSolve,
 )
+from pytensor_fastpath.rewrites.gaussian.precisions import sparse_determinant
 
 
 def _is_large_factor(x: Variable) -> bool:
@@ -128,7 +129,7 @@ def _by_label(node: Apply, context: Context) -> Fired:
         raise Irregular("its size may change")
     if n * n >= costs.MAX_SORTED:
         raise Irregular("its constants are too large to compare")
-    entries = Entries(n, context)
+    entries = Entries(n, context, *triangle(n))
     values = entries.of(matrix, ("i", "j"))
     clients = (client for view in views(upper, context) for client in context.clients(view))
     gradients = {
@@ -180,4 +181,4 @@ def _toeplitz(
     return upper, [ToeplitzPullback()(upper, reflections, *node.inputs[1:]) for node in pullbacks]
 
 
-RULES = [cholesky_pullback, native_cholesky, native_solve, distinct_entries]
+RULES = [cholesky_pullback, native_cholesky, native_solve, sparse_determinant, distinct_entries]

@@ -1,0 +1,46 @@
+"""Orders a sparse symmetric matrix, and finds the pattern of its Cholesky factor. NumPy alone."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spilu
+
+from pytensor_fastpath.rewrites.gaussian.labelling import Array
+
+
+class FactorPattern(NamedTuple):
+    """The reordered factor is stored by columns, each of which begins with its diagonal entry."""
+
+    starts: Array  # of each column, and then the end of the last
+    rows: Array
+    places: Array  # where each of the matrix's entries, or its mirror image, is among those
+
+
+def _minimum_degree_ranks(rows: Array, columns: Array, n: int) -> Array:
+    """SciPy gives its ordering only with a factor. This incomplete one drops all that it can."""
+    dominant = sparse.csc_array((np.where(rows == columns, 2.0 * n, -1), (rows, columns)), (n, n))
+    options = {"SymmetricMode": True}
+    found = spilu(dominant, 1, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+    return found.perm_c.astype("int64")
+
+
+def factor_pattern(rows: Array, columns: Array, n: int, most_work: float) -> FactorPattern | None:
+    """For a symmetric pattern with its diagonal. None if factorising would take more products."""
+    ranks = _minimum_degree_ranks(rows.astype("int32"), columns.astype("int32"), n)
+    low, high = np.sort([ranks[rows], ranks[columns]], axis=0)
+    filled = [set[int]() for _ in range(n)]
+    for column, row in zip(low.tolist(), high.tolist(), strict=True):
+        filled[column].add(row)
+    ordered, work = [], 0
+    for own in filled:
+        ordered.append(column := sorted(own))
+        if (work := work + len(column) ** 2) > most_work:
+            return None
+        if column[1:]:  # its parent in the elimination tree inherits its rows
+            filled[column[1]].update(column[2:])
+    counts = np.array(list(map(len, ordered)))
+    factor_rows = np.fromiter(chain.from_iterable(ordered), "int64")
+    places = np.searchsorted(np.repeat(np.arange(n), counts) * n + factor_rows, low * n + high)
+    return FactorPattern(np.r_[0, counts.cumsum()], factor_rows.astype("int32"), places)

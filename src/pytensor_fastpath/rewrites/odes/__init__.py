@@ -1,0 +1,1 @@
+"""PyMC's differential equations, integrated without a call of Python."""

@@ -1,0 +1,82 @@
+"""The rule that takes `pm.ode.DifferentialEquation` into a kernel."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.frontend.translation import translated
+from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
+from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.graphs.patterns import substitute
+from pytensor_fastpath.graphs.stabilising import rewritten
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, suppress_remarks
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.odes.ops import Integrate
+
+
+@graph_rule("odes", Stage.BEFORE_FUSION)
+def integrate_natively(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
+    """odeint(a function in Python) -> a Runge-Kutta kernel that calls the compiled system"""
+    kind = getattr(sys.modules.get("pymc.ode.ode"), "DifferentialEquation", None)
+    if context.backend not in (Backend.C, Backend.NUMBA) or not context.runs("fuse_loops"):
+        return
+    systems: dict[tuple[Any, bool], Integrate] = {}
+    for node in [node for node in context.fgraph.toposort() if type(node.op) is kind]:
+        key = node.op, bool(context.clients(node.outputs[1]))
+        try:
+            op = systems[key] = systems.get(key) or _integrator(*key)
+        except Unsupported as reason:
+            yield (
+                node.outputs[0],
+                Declined(f"an ODE is solved by SciPy: {reason}", None, node.inputs),
+            )
+            continue
+        new = _solution(node, op, has_sensitivities=key[1])
+        message = "an ODE is solved in a kernel, which leaves only a stiff problem to SciPy"
+        yield node.outputs[0], Fired(new, message, new[:1], replaces=node.outputs[: len(new)])
+
+
+def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
+    times, maker = host._augmented_times, host._augmented_func.maker
+    require_supported(times.dtype == "float64", "it is not in float64")
+    gaps = np.diff(times)
+    is_ordered = np.isfinite(times).all() and (min(gaps, default=-1) >= 0 or (gaps <= 0).all())
+    require_supported(gaps.size and is_ordered, "its times are not in order")
+    require_supported(len(maker.inputs) == 4, "its function reads a shared variable")
+    n = host.n_states
+    state = pt.dvector(shape=(n + n * host.n_p * has_sensitivities,))
+    inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
+    given = [state[:n], *inputs[1:], state[n:]]
+    slopes = substitute(
+        [x.variable for x in maker.outputs[: 1 + has_sensitivities]],
+        {x.variable: new for x, new in zip(maker.inputs, given, strict=True)},
+    )
+    with suppress_remarks():
+        outputs = rewritten(
+            [pt.concatenate(slopes).astype("float64")],
+            inputs,
+            ["canonicalize", "stabilize", "specialize"],
+        )
+    [slope] = translated(
+        inputs, outputs, [Value("operand", (), x.type.shape, x.dtype) for x in inputs]
+    )
+    same_shape(slope.shape, state.type.shape)
+    return Integrate(Subgraph.between(inputs, outputs), times)
+
+
+def _solution(node: Apply, op: Integrate, has_sensitivities: bool) -> list[Variable]:
+    host, n = node.op, node.op.n_states
+    start, theta = map(pt.specify_shape, node.inputs, (n, host.n_theta))
+    parameters = pt.concatenate([start, theta])
+    if not has_sensitivities:
+        return [op(start, parameters)]
+    both = op(pt.concatenate([start, host._sens_ic]), parameters)
+    return [both[:, :n], both[:, n:].reshape((host.n_times, n, host.n_p))]
+
+
+RULES = [integrate_natively]
