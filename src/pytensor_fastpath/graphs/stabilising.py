@@ -31,7 +31,7 @@ def stabilised(outputs: list[Variable], inputs: Sequence[Variable], *later: str)
     """A new graph from `inputs` to `outputs`, as stock would compile it on its own."""
     if not any(isinstance(scalar_op_of(x), _EXPONENTIALS) for x in ancestors(outputs, inputs)):
         return outputs
-    return rewritten(outputs, inputs, ("canonicalize", "stabilize", *later))
+    return _rewritten(outputs, inputs, ("canonicalize", "stabilize", *later))
 
 
 def with_constants_merged(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
@@ -42,14 +42,14 @@ def with_constants_merged(outputs: list[Variable], inputs: Sequence[Variable]) -
     products = (x for x in ancestors(outputs, inputs) if _is_one_of(x, ps.Mul | ps.TrueDiv))
     if not any(_is_one_of(y, ps.Add | ps.Sub) for x in products for y in x.owner.inputs):
         return outputs
-    return rewritten(outputs, inputs, ["canonicalize"], "local_greedy_distributor")
+    return _rewritten(outputs, inputs, ["canonicalize"], "local_greedy_distributor")
 
 
 def _is_one_of(x: Variable, kinds: Any) -> bool:
     return isinstance(scalar_op_of(x), kinds)
 
 
-def rewritten(
+def _rewritten(
     outputs: list[Variable], inputs: Sequence[Variable], include: Sequence[str], *exclude: str
 ) -> list[Variable]:
     copies = {x: x.type() for x in inputs}

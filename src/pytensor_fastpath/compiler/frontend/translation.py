@@ -103,9 +103,9 @@ class Translator:
             inputs, outputs = subgraph.graph()
             return translated(inputs, outputs, args)
         if type(op) is Scan:
-            return scans.translate(node, args, _inlined, self.clients)
+            return scans.translate(node, args, inlined, self.clients)
         if isinstance(op, OpFromGraph) and not is_ours(op):
-            return _inlined(op, args)
+            return inlined(op, args)
         is_batched, has_kernel = type(op) is Blockwise, hasattr(op, "source") and is_ours(op)
         core_op = op.core_op if is_batched else op
         # These two have a more general way to fall back on.
@@ -148,7 +148,7 @@ def _in_plain_form(op: Any, args: Sequence[Value]) -> list[Value]:
     return translated(inputs, op.plain_form(*inputs), args)
 
 
-def _inlined(op: Any, args: Sequence[Value]) -> list[Value]:
+def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     """The outputs of an Op's inner graph."""
     require_supported(not has_own_rewrites(getattr(op, "mode", None)), "it has a mode of its own")
     if op not in _bodies:

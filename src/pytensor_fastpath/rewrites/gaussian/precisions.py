@@ -81,7 +81,7 @@ class _SparseEntries(Entries):
 
 @graph_rule("gaussian", Stage.CANONICAL)
 def sparse_determinant(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
-    """logdet(cholesky(Q)) -> that of a sparse factor, with its gradient from the selected inverse"""
+    """logdet(cholesky(Q)) -> that of a sparse factor, whose gradient is the selected inverse"""
     for node in context.fgraph.toposort() if context.backend is not Backend.JAX else ():
         is_dense = isinstance(node.op, Factorise) and len(node.inputs) == 1
         if not is_dense or node not in context.fgraph.apply_nodes:

@@ -8,6 +8,12 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.translation import inlined
+from pytensor_fastpath.compiler.ir.guards import require_supported
+from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.tensors import Value
+
 
 class Chunked(OpFromGraph):
     """Means just what its graph does on all steps at once, but takes them in chunks.
@@ -81,3 +87,14 @@ class Stepwise(Chunked):
             return super().perform(node, inputs, outputs)
         for output, given in zip(outputs, inputs[-len(outputs) :], strict=True):
             output[0] = given
+
+
+@translates(Chunked, Stepwise)
+def _without_chunks(node: Apply, op: Chunked, *args: Value) -> list[Value]:
+    """Lengths that became known after the rule fired may show that no loop is needed."""
+    is_static = all(type(n) is int for x in args for n in x.shape)
+    require_supported(is_static and type(step := static_int(args[0])) is int, "it runs in chunks")
+    if isinstance(op, Stepwise) and step == 0:
+        return list(args[-len(node.outputs) :])
+    require_supported(args[1].shape[0] <= step, "it runs in chunks")
+    return inlined(op, args)

@@ -13,8 +13,7 @@ from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.graphs.patterns import substitute
-from pytensor_fastpath.graphs.stabilising import rewritten
-from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, suppress_remarks
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 
@@ -42,6 +41,7 @@ def integrate_natively(context: Context) -> Iterator[tuple[Variable, Fired | Dec
 
 
 def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
+    """From the function that PyMC has compiled: the user's may read what has changed since."""
     times, maker = host._augmented_times, host._augmented_func.maker
     require_supported(times.dtype == "float64", "it is not in float64")
     gaps = np.diff(times)
@@ -53,15 +53,10 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
     given = [state[:n], *inputs[1:], state[n:]]
     slopes = substitute(
-        [x.variable for x in maker.outputs[: 1 + has_sensitivities]],
-        {x.variable: new for x, new in zip(maker.inputs, given, strict=True)},
+        maker.fgraph.outputs[: 1 + has_sensitivities],
+        dict(zip(maker.fgraph.inputs, given, strict=True)),
     )
-    with suppress_remarks():
-        outputs = rewritten(
-            [pt.concatenate(slopes).astype("float64")],
-            inputs,
-            ["canonicalize", "stabilize", "specialize"],
-        )
+    outputs = [pt.concatenate(slopes).astype("float64")]
     [slope] = translated(
         inputs, outputs, [Value("operand", (), x.type.shape, x.dtype) for x in inputs]
     )
