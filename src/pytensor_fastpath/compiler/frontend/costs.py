@@ -1,7 +1,7 @@
 """The sizes at which a translation changes its method, or a node stays stock's."""
 
 from pytensor_fastpath.compiler.ir.guards import hint
-from pytensor_fastpath.compiler.ir.lengths import Length
+from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 
 # From this many entries, an argument that is not in C order is read where it lies, not copied.
 LEAST_READ_IN_PLACE = 2**9
@@ -15,9 +15,18 @@ LONGEST_ARGMAX = 2**10
 MOST_COPIED_PER_CHANGE = 2**7
 
 
-def beats_blas(rows: Length, inner: Length, columns: Length) -> bool:
+def is_worth_fusing(rows: Length, inner: Length, columns: Length) -> bool:
     """Whether a product runs faster in the loop of its neighbours than apart from them."""
     least, middle, most = sorted((rows, inner, columns), key=hint)
     if least == 1:
         return middle <= 32 or middle * most <= 2**14
-    return least * middle <= 32 or least * middle * most <= 2**12
+    return least * middle <= 32 or least * middle * most <= 2**7
+
+
+def fits_registers(lengths: Shape) -> bool:
+    """Whether a kernel for just these lengths beats BLAS."""
+    return all(type(n) is int and 1 < n < LONG for n in lengths)
+
+
+def is_worth_skipping_zeros(nonzeros: int, entries: int) -> bool:
+    return entries >= 2**9 and 0 < 10 * nonzeros <= entries

@@ -3,9 +3,11 @@
 from math import prod
 from typing import Any
 
+import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.tensor.blas import BatchedDot, Dot22, Dot22Scalar, Gemm, Gemv
 from pytensor.tensor.math import Dot
+from scipy import sparse
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
@@ -13,7 +15,7 @@ from pytensor_fastpath.compiler.frontend.dispatch import (
     batches_as_declared,
     translates,
 )
-from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks
+from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, swapped
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import (
     require_supported,
@@ -21,7 +23,8 @@ from pytensor_fastpath.compiler.ir.guards import (
     same_shape,
 )
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
-from pytensor_fastpath.compiler.library.products import stacked_product
+from pytensor_fastpath.compiler.library.blocked import blocked_product
+from pytensor_fastpath.compiler.library.products import sparse_product, stacked_product
 from pytensor_fastpath.compiler.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
@@ -40,14 +43,34 @@ def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
 
 def matrix_product(a: Value, b: Value) -> Value:
     *_, rows, columns = shape = v.product_shape(a, b)
-    if v.is_empty(a) or v.is_empty(b) or costs.beats_blas(rows, a.shape[-1], columns):
+    if v.is_empty(a) or v.is_empty(b) or costs.is_worth_fusing(rows, a.shape[-1], columns):
         return v.product(a, b)
+    if _is_sparse(a, b):
+        return _sparse_product(a.data, b)
+    if _is_sparse(b, a):
+        return swapped(_sparse_product(b.data.T, swapped(a)))
+    if costs.fits_registers(lengths := (rows, a.shape[-1], columns)):
+        source = specialise(blocked_product, lengths=lengths)
+        return call_on_stacks(source, 2, [a, b], ((rows, columns), a.dtype))[0]
     if prod(b.shape[:-2]) == 1:  # one product of many rows
         a = v.reshape(a, (*b.shape[:-2], prod(a.shape[:-1]), a.shape[-1]))
     [product] = call_on_stacks(
         specialise(stacked_product), 2, [a, b], ((a.shape[-2], columns), a.dtype)
     )
     return v.reshape(product, shape)
+
+
+def _is_sparse(x: Value, other: Value) -> bool:
+    """Such as the transition matrix within a scan, where no rule on the graph sees it."""
+    is_matrix = x.data is not None and x.ndim == other.ndim == 2 and 1 not in other.shape
+    return is_matrix and costs.is_worth_skipping_zeros(np.count_nonzero(x.data), x.data.size)
+
+
+def _sparse_product(constant: Any, x: Value) -> Value:
+    matrix = sparse.csr_array(constant)
+    parts = map(v.constant, (matrix.indptr, matrix.indices, matrix.data))
+    shape = matrix.shape[0], x.shape[1]
+    return v.call(specialise(sparse_product), [*parts, x], [(shape, x.dtype)])[0]
 
 
 def _scaled(x: Value, factor: Value) -> Value:

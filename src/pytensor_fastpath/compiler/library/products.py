@@ -1,10 +1,17 @@
-"""Matrix products by BLAS, of operands with any strides."""
+"""Matrix products by BLAS or by a sparse loop, of operands with any strides."""
 
 from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, clear, flat, result
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    clear,
+    flat,
+    result,
+    simd_range,
+    with_unit_stride,
+)
 from pytensor_fastpath.compiler.frontend.lapack import PLAIN, TRANSPOSED, gemm, gemv
 
 
@@ -77,3 +84,19 @@ def stacked_product(a: Array, b: Array) -> None:
         if columns < 0:
             for row in range(m):
                 _reverse(out[i, row].reshape((n, 1)))
+
+
+def _add_multiple(factor: Any, x: Array, total: Array) -> None:
+    for j in simd_range(total.size):
+        total[j] += factor * x[j]
+
+
+def sparse_product(starts: Array, columns: Array, values: Array, x: Array) -> None:
+    """A matrix in CSR times a dense one."""
+    out = clear(result(0, (starts.size - 1, x.shape[1])))
+    for i in range(out.shape[0]):
+        for entry in range(starts[i], starts[i + 1]):
+            if x.strides[1] == 1:
+                _add_multiple(values[entry], with_unit_stride(x[columns[entry]]), out[i])
+            else:
+                _add_multiple(values[entry], x[columns[entry]], out[i])
