@@ -22,6 +22,8 @@ from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Span, Value
 from pytensor_fastpath.graphs.patterns import scalar_value
 
+KEEPS_ITS_STEPS = "it ends on a condition, and keeps its steps"
+
 
 class Steps:
     """A loop. It stands in any other loop that one of its operands comes from."""
@@ -48,8 +50,14 @@ class Steps:
     def update(self, state: Value, value: Value) -> None:
         self.updates[state] = _like(state, value)
 
-    def end(self, carried: Mapping[Value, Value]) -> Value:
-        return Value("end", (self.start, *(x for pair in carried.items() for x in pair)), (), "")
+    def end(self, carried: Mapping[Value, Value], until: Value | None = None) -> Value:
+        """With `until`, the first state says whether the loop stops after a step."""
+        if until is not None:
+            stops = self.carry(v.constant(False))
+            # Unlike an "or", this remembers that an earlier step's answer came from a bad index.
+            carried = {stops: v.elementwise("xor", stops, v.cast(until, "bool")), **carried}
+        pairs = (x for pair in carried.items() for x in pair)
+        return Value("end", (self.start, *pairs), (), "", until is not None)
 
 
 def history(end: Value, value: Value, steps: Length) -> Value:
@@ -97,7 +105,6 @@ def translate(
     clients: Mapping[Variable, Sequence[tuple[Apply, int]]],
 ) -> list[Value]:
     info = node.op.info
-    require_supported(not info.as_while, "it ends on a condition")
     require_supported(None not in args and (count := static_int(args[0])) > 0, "it has no steps")
     is_truncated = info.n_mit_mot and node.op.truncate_gradient != -1
     require_supported(not is_truncated, "it stops before the end of a gradient")
@@ -106,6 +113,12 @@ def translate(
     buffers = _taken(given, len(info.tap_array))
     untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
     kept = [static_int(x) for x in _taken(given, info.n_nit_sot)]
+
+    if info.as_while:  # the number of steps would else be the length of a result
+        lengths = [*(x.shape[0] for x in buffers), *kept]
+        most = [*(1 - min(taps) for taps in info.tap_array), *[1] * len(kept)]
+        is_short = (type(n) is int and n <= m for n, m in zip(lengths, most, strict=True))
+        require_supported(all(is_short), KEEPS_ITS_STEPS)
 
     # A window holds a buffer's entries from the earliest tap to the one that the step writes.
     windows, tapped = [], []
@@ -131,8 +144,15 @@ def translate(
         for state, value in zip(window, after[1:], strict=False):
             loop.update(state, value)
     mapped = _taken(results, len(kept))
-    for state, value in zip(untraced, results, strict=True):
-        loop.update(state, value)
+    for state in untraced:
+        loop.update(state, next(results))
+    until = next(results, None)
+
+    # Where a loop stops early, the row that a buffer has to spare is one more state.
+    for n, (buffer, window) in enumerate(zip(buffers, windows, strict=True)):
+        if until is not None and buffer.shape[0] > len(window):
+            loop.update(spare := loop.carry(window[0].args[1]), window[0])
+            windows[n], afters[n] = [spare, *window], [spare, *afters[n]]
 
     # A state that only adds terms up need not be carried, however large it is.
     sums = {}
@@ -158,7 +178,7 @@ def translate(
         lambda: any(_changes_little(state, carried[state]) for state in sums if state in carried),
         "it changes a few entries of a large state",
     )
-    end = loop.end(carried)
+    end = loop.end(carried, until)
 
     def last(state: Value) -> Value:
         if state not in terms:

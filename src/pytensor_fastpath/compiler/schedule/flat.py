@@ -28,6 +28,7 @@ from pytensor_fastpath.compiler.ir.statements import (
     Allocate,
     Builder,
     Free,
+    Leave,
     Status,
 )
 from pytensor_fastpath.compiler.ir.traversal import substituted, walk
@@ -227,9 +228,12 @@ class _Tasks:
 
     def _recurrence(self, code: Builder, recurrence: Recurrence) -> None:
         step, count = self.steps[recurrence], recurrence.count
-        with hoisting_loop(code, recurrence.step, 0, count):
-            step.emit(code)
-        make_interruptible(code, step.work + 1, count)
+        with code.block() as whole:
+            with hoisting_loop(code, recurrence.step, 0, count):
+                step.emit(code)
+                with code.when(FALSE if recurrence.until is None else recurrence.until):
+                    code.add(Leave(whole))
+            make_interruptible(code, step.work + 1, count)
         self.work += step.work * count
 
     def _nest(self, code: Builder, updates: list[Update]) -> None:

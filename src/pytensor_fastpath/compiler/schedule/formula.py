@@ -37,6 +37,7 @@ class Recurrence:
     formula: "Formula"
     step: Expr = field(default_factory=lambda: variable("step"))
     commits: list[Update] = field(default_factory=list)
+    until: Expr | None = None  # no step follows one that has made it true
 
 
 @dataclass(eq=False)

@@ -208,6 +208,8 @@ class Lowering:
         assert x.name == "end"
         for state, value in zip(args[::2], args[1::2], strict=True):
             loop.update(state, value)
+        if x.option:
+            loop.stop_once(args[0])
         return loop
 
     def _term(self, x: Value) -> tuple[Array, Callable[[Index], Index]]:

@@ -51,6 +51,9 @@ class Loop:
         copy = Array(self.inner, value.shape, value.dtype, value.at).stored()
         self._recurrence.commits += stores(self._carried[state], copy)
 
+    def stop_once(self, state: Array) -> None:
+        self._recurrence.until = state.first
+
     def last(self, state: Array) -> Array:
         return view(self.outer, self._carried[state], state.shape)
 

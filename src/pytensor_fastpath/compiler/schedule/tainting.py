@@ -150,6 +150,9 @@ class Tainting(Lowering):
         taints = list(map(self._of, x.args[1:]))
         if x.name == "total":
             terms = [(_counted(taint), lambda index: index) for taint in taints]
-            return _is_positive(loop.total(x.shape, terms))
-        taint = self._in_loop(x, loop, *taints)
+            taint = _is_positive(loop.total(x.shape, terms))
+        else:
+            taint = self._in_loop(x, loop, *taints)
+        if (end := x.args[0]).name == "end" and end.option:  # it may have stopped elsewhere
+            taint = _either(taint, _anywhere(loop.last(self._of(end.args[1])), len(x.shape)))
         return None if x.name == "end" else taint

@@ -41,3 +41,7 @@ class FusedLoops(GraphOp):
 
     def subgraph_of(self, node: Apply) -> Subgraph:
         return self.subgraph
+
+
+class CountSteps(FusedLoops):
+    """It stays a kernel of its own, since the next one needs the result to lay out its arrays."""

@@ -18,6 +18,7 @@ from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.rewrites.fusion import costs
+from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 
 _VIEWS = ("operand", "constant", "transpose", "reshape", "slice", "broadcast")
 
@@ -44,17 +45,18 @@ class Partition:
         ]
         lazy = {x.owner for x in ancestors(branches)} - self._eager() if branches else set()
         variables = (x for x in self.fgraph.variables if not isinstance(x, Constant))
-        operands = {x: self._operand(x) for x in variables if dtype_of(x)}
+        operands = {x: self.operand(x) for x in variables if dtype_of(x)}
         translator = Translator(operands, self.fgraph.clients)
         for node in self.order:
             try:
                 require_supported(node not in lazy, "it is a branch of an ifelse")
                 require_supported(not node.op.destroy_map, "it works in place")
+                require_supported(not isinstance(node.op, CountSteps), "it gives a length")
                 self.values.update(zip(node.outputs, translator.translate(node), strict=True))
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
 
-    def _operand(self, x: Variable) -> Value:
+    def operand(self, x: Variable) -> Value:
         shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
         operand = Value("operand", (), shape, dtype_of(x) or "", x)
         operand.entries = partial(self._entries, operand)

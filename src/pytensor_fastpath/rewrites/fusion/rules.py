@@ -23,6 +23,7 @@ from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from pytensor_fastpath.rewrites.fusion.regions import Partition, size
+from pytensor_fastpath.rewrites.fusion.stopping import is_worth_counting, with_counted_steps
 
 
 @graph_rule("fusion", Stage.FUSION)
@@ -31,6 +32,10 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     if context.backend not in (Backend.C, Backend.NUMBA):
         return
     partition = Partition(context.fgraph)
+    if recounted := [node for node in partition.refusals if is_worth_counting(node, partition)]:
+        for node in recounted:
+            yield node.outputs[0], Fired(with_counted_steps(node), None, replaces=node.outputs)
+        partition = Partition(context.fgraph)
     yield from _near_misses(partition)
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     leniency = Leniency() if context.backend is Backend.NUMBA else None

@@ -12,9 +12,9 @@ from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
 from pytensor_fastpath.compiler.ir.tensors import Value
-from pytensor_fastpath.graphs.patterns import substitute
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 
 
@@ -52,10 +52,8 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     state = pt.dvector(shape=(n + n * host.n_p * has_sensitivities,))
     inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
     given = [state[:n], *inputs[1:], state[n:]]
-    slopes = substitute(
-        maker.fgraph.outputs[: 1 + has_sensitivities],
-        dict(zip(maker.fgraph.inputs, given, strict=True)),
-    )
+    function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs[: 1 + has_sensitivities])
+    slopes = FusedLoops(function)(*given, return_list=True)
     outputs = [pt.concatenate(slopes).astype("float64")]
     [slope] = translated(
         inputs, outputs, [Value("operand", (), x.type.shape, x.dtype) for x in inputs]

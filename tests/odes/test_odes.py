@@ -1,0 +1,103 @@
+import pickle
+from unittest.mock import patch
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy.integrate import solve_ivp
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.rewrites.odes import ops
+from tests.helpers import assert_same, compiled, op_paths, reasons
+
+pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore::FutureWarning")]
+backends = pytest.mark.parametrize("mode", ["numba", "cvm"])
+
+
+def solver(system, times, states, parameters, mode="numba", t0=0):
+    """Gives the solution, and the gradient of its sum."""
+    ode = pm.ode.DifferentialEquation(system, times, n_states=states, n_theta=parameters, t0=t0)
+    start, theta = pt.dvectors("start", "theta")
+    solution = ode(start, theta)
+    fn = compiled([start, theta], [solution, *pt.grad(solution.sum(), [start, theta])], mode)
+    assert not [path for path in op_paths(fn) if "DifferentialEquation" in path]
+    return fn
+
+
+def oscillator(y, t, p):
+    return [y[1], p[0] * pt.cos(t) - 4 * y[0]]
+
+
+def growth(y, t, p):
+    return p[0] * y[0]
+
+
+@backends
+@pytest.mark.parametrize("t0, times", [(0, [0, 0.5, 0.5, 3]), (4, [3.0, -1.0])])
+def test_growth_has_its_closed_form_in_either_direction(t0, times, mode):
+    fn, elapsed = solver(growth, times, 1, 1, mode, t0), np.subtract(times, t0)
+    for start, rate in ((2.0, 0.7), (1e150, -1.0), (0.0, 0.0)):
+        unit = np.exp(rate * elapsed)
+        with patch.object(ops, "odeint", side_effect=AssertionError):
+            got = fn([start], [rate])
+        assert_same(got, [start * unit[:, None], [unit.sum()], [start * unit @ elapsed]], 1e-7)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_forced_oscillator_whatever_the_switch_was_when_it_was_written(is_on):
+    times = np.linspace(0.3, 20, 50)
+    (fastpath.enable if is_on else fastpath.disable)()
+    ode = pm.ode.DifferentialEquation(oscillator, times, n_states=2, n_theta=1)
+    fastpath.enable()
+    force = pt.dscalar()
+    position = ode([0.0, 0.0], [force])[:, 0]
+    fn = compiled([force], [position, pt.grad(position.sum(), force)], "numba")
+    assert not [path for path in op_paths(fn) if "DifferentialEquation" in path]
+    unit = (np.cos(times) - np.cos(2 * times)) / 3
+    for copy in (fn, pickle.loads(pickle.dumps(fn))):
+        assert_same(copy(1.5), [1.5 * unit, unit.sum()], 1e-6)
+
+
+@backends
+def test_a_stiff_system_goes_to_scipy(mode):
+    def robertson(y, t, p):
+        slow, middle, fast = p[0] * y[0], p[1] * y[1] * y[2], p[2] * y[1] ** 2
+        return [middle - slow, slow - middle - fast, fast]
+
+    times, rates = [1.0, 100.0, 1e4], [0.04, 1e4, 3e7]
+    fn = solver(robertson, times, 3, 3, mode)
+    with patch.object(ops, "odeint", wraps=ops.odeint) as odeint:
+        solution, by_start, _ = fn([1.0, 0, 0], rates)
+    assert odeint.call_count == 1
+    options = {"rtol": 1e-10, "atol": 1e-12, "t_eval": times}
+    exact = solve_ivp(lambda t, y: robertson(y, t, rates), (0, 1e4), [1, 0, 0], "Radau", **options)
+    assert_same([solution, by_start], [exact.y.T, np.full(3, 3.0)], 1e-5)  # the mass is kept
+
+
+def test_a_solution_that_blows_up_warns_as_it_does_in_stock():
+    fn = solver(lambda y, t, p: p[0] * y[0] ** 2, [0.5, 2.0], 1, 1)
+    with pytest.warns(Warning, match="Excess"):
+        assert fn([1.0], [1.0])[0][0, 0] == pytest.approx(2, 1e-6)
+
+
+def test_the_system_is_the_one_that_pymc_compiled():
+    rate = 1.0
+    ode = pm.ode.DifferentialEquation(lambda y, t, p: rate * p * y, [1.0], n_states=1, n_theta=1)
+    rate = 5.0
+    x = pt.dscalar()
+    assert_same(compiled([x], [ode([1.0], [x])], "numba")(1.0), [[[np.e]]], 1e-7)
+
+
+@pytest.mark.parametrize(
+    "reason, system, times",
+    [
+        ("not in order", growth, [2.0, 1.0]),
+        ("a shared variable", lambda y, t, p: pytensor.shared(2.0) * p * y, [1.0]),
+        ("it holds SortOp", lambda y, t, p: p * y * pt.sort(pt.stack([t, -t]))[0], [1.0]),
+    ],
+)
+def test_what_stays_with_scipy(reason, system, times):
+    ode = pm.ode.DifferentialEquation(system, times, n_states=1, n_theta=1)
+    assert reason in reasons(ode([1.0], [pt.dscalar()]), "numba")
