@@ -11,7 +11,7 @@ from pytensor_fastpath.tools import startup
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m pytensor_fastpath")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="sample a simulated model with the plugin off and on")
+    demo = commands.add_parser("demo", help="analyse a simulated model with the plugin off and on")
     demo.add_argument("--draws", type=int, default=250, help="draws a chain, after as many tuning")
     run = commands.add_parser("run", help="run a Python script with the plugin on")
     run.add_argument("-m", action="store_true", help="the script is the name of a module")

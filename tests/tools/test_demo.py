@@ -15,7 +15,7 @@ def test_the_demo_runs_without_matplotlib(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["pytensor_fastpath", "demo", "--draws", "200"])
     assert main() == 0
     printed = capsys.readouterr().out
-    assert "times faster" in printed
+    assert "times faster" in printed and "posterior predictive" in printed
     assert "posteriors agree" in printed
     assert "sparse_constant_product" in printed
 

@@ -27,9 +27,9 @@ def test_a_model():
     assert "pm.Data" in explanation.declined[0].message
     assert len(explanation) == len(list(explanation)) == 4
     for shown in (str(explanation), explanation._repr_html_()):
-        assert "2 fired, 2 declined" in shown
+        assert "operand shapes" in shown
         assert "800.0 kB" in shown
-        assert "Remedy: compile fastpath.freeze(model), make it a plain array" in shown
+        assert "Remedy: make it a plain array" in shown
 
 
 def test_a_function_and_the_switch():
@@ -42,7 +42,7 @@ def test_a_function_and_the_switch():
 
 
 def test_nothing_to_say():
-    assert str(fastpath.explain(pt.dvector() + 1)) == "fastpath: nothing to rewrite"
+    assert str(fastpath.explain(pt.dvector() + 1)) == "This graph has nothing that a rule rewrites."
 
 
 @pytest.mark.parametrize("target", [None, [], "model", DUMMIES])
@@ -83,7 +83,7 @@ def test_a_spatial_model():
     neighbours = np.kron(path, np.eye(12, dtype=int)) + np.kron(np.eye(12, dtype=int), path)
     with pm.Model() as model:
         pm.Poisson("y", pt.exp(pm.ICAR("phi", W=neighbours)), observed=np.ones(144))
-    assert str(fastpath.explain(model)).startswith("fastpath: ")
+    assert str(fastpath.explain(model)).startswith("The model's log-density")
 
 
 def test_discrete_variables_and_no_gradient():
@@ -115,3 +115,26 @@ def test_the_largest_arrays_that_no_rule_reached():
     explanation = fastpath.explain(model)
     assert (explanation.largest[0].shape, explanation.largest[0].bytes) == ((400, 400), 1_280_000)
     assert "unreached" in str(explanation) and "For 'x'" in str(explanation)
+
+
+@pytest.mark.compiles
+def test_the_verdict_on_a_model_that_is_one_program():
+    with pm.Model():
+        pm.Poisson("y", pt.exp(pm.Normal("a", shape=3)), observed=[1, 2, 3])
+        explanation = fastpath.explain()
+        assert fastpath.verify(mode=MODES["python"]).agrees
+    assert explanation.obstacles == () and explanation.fired
+    assert str(explanation).startswith("The model's log-density runs as one native program.")
+    assert "fuse_loops" not in str(explanation)
+
+
+@pytest.mark.compiles
+def test_the_verdict_names_the_line_in_the_way_and_what_it_does_not_cover():
+    with pm.Model() as model:
+        least = pt.sort(pm.Normal("a", shape=9))[0]
+        line = inspect.currentframe().f_lineno - 1
+        pm.Normal("y", least + pm.Poisson("k", 3), observed=pm.Minibatch(np.ones(50), batch_size=5))
+    verdict = fastpath.explain(model).verdict
+    assert "does not run as one native program" in verdict
+    assert f"SortOp at test_explain.py:{line}, which reads 'a'" in verdict
+    assert "samples 'k'" in verdict and "minibatch" in verdict

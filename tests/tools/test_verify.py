@@ -198,3 +198,11 @@ def test_an_error_says_which_side_raised_it():
     broken = patch.object(Gather, "perform", side_effect=ValueError)
     with broken, pytest.raises(ValueError, match="with the plugin on"):
         fastpath.verify(pt.eye(40)[i] @ w, PYTHON, {i: [4]})
+
+
+@pytest.mark.compiles
+def test_a_draw_that_differs_for_a_seed_is_given_to_both_sides():
+    cov = np.array([[2.0, 1, 0], [1, 2, 1], [0, 1, 2]])
+    draw = pm.MvNormal.dist(np.zeros(3), cov, method="svd")
+    result = fastpath.verify(pt.exp(draw * pt.vector(shape=(3,))).sum(), MODES["c"])
+    assert result.agrees and "stock's draws" in " ".join(result.notes)

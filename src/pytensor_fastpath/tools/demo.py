@@ -1,9 +1,8 @@
-"""Samples one dummy-coded model with the plugin off and on, and compares."""
+"""Runs a whole analysis of one model with the plugin on and off, and compares each stage."""
 
 import logging
 import time
 import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -29,23 +28,25 @@ def simulated_model(homes: int, counties: int) -> pm.Model:
     return model
 
 
-def _sample(label: str, draws: int) -> tuple[Any, float, float]:
-    """The posterior, the seconds spent sampling, and those spent on all else."""
-    print(f"\nSampling with the plugin {label}", flush=True)
-    start = time.perf_counter()
+def _analysis(label: str, draws: int) -> tuple[Any, dict[str, float]]:
+    """The posterior, and the seconds of each stage with its compiles."""
+    print(f"Running the analysis with the plugin {label}", flush=True)
+    seconds = {}
+
+    def timed(stage: str, function: Any, *arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments, **options)
+        seconds[stage] = time.perf_counter() - start
+        return result
+
+    seeded: dict[str, Any] = {"random_seed": 1, "progressbar": False}
     with simulated_model(HOMES, COUNTIES):
-        result = pm.sample(
-            draws,
-            tune=draws,
-            chains=2,
-            cores=1,
-            random_seed=1,
-            compute_convergence_checks=False,
-            progressbar=find_spec("matplotlib") is not None,  # PyMC 6.5's bar fails without it
-        )
-    total = time.perf_counter() - start
-    sampling = float(result.posterior.attrs["sampling_time"])
-    return result, sampling, total - sampling
+        timed("prior predictive", pm.sample_prior_predictive, draws, random_seed=1)
+        chains = {"tune": draws, "chains": 2, "compute_convergence_checks": False}
+        trace = timed("posterior", pm.sample, draws, **chains, **seeded)
+        timed("log-likelihood", pm.compute_log_likelihood, trace, progressbar=False)
+        timed("posterior predictive", pm.sample_posterior_predictive, trace, **seeded)
+    return trace, seconds | {"whole analysis": sum(seconds.values())}
 
 
 def _largest_gap(first: Any, second: Any) -> float:
@@ -64,16 +65,16 @@ def run(draws: int) -> int:
     print(
         f"{HOMES:,} simulated homes in {COUNTIES} counties, with the mean written `dummies @ level`"
     )
-    with switch.disabled():
-        stock, stock_seconds, stock_setup = _sample("off", draws)
     switch.enable()
-    ours, our_seconds, our_setup = _sample("on", draws)
+    ours, on = _analysis("on", draws)  # first, so that it pays for what the two share
+    with switch.disabled():
+        stock, off = _analysis("off", draws)
     gap = _largest_gap(stock, ours)
 
-    print(f"\n{'':12}{'sampling':>10}{'compiling':>11}")
-    print(f"{'plugin off':12}{stock_seconds:8.1f} s{stock_setup:9.1f} s")
-    print(f"{'plugin on':12}{our_seconds:8.1f} s{our_setup:9.1f} s")
-    print(f"Sampling is {stock_seconds / our_seconds:.1f} times faster.")
+    print(f"\n{'seconds, with compiles':24}{'off':>7}{'on':>7}{'times faster':>14}")
+    for stage, seconds in on.items():
+        print(f"{stage:24}{off[stage]:7.2f}{seconds:7.2f}{off[stage] / seconds:14.1f}")
+    print("\nOn a second run, both sides find their machine code in the cache.")
     verdict = "agree" if gap < AGREEMENT else "DISAGREE"
     print(f"The posteriors {verdict}: means differ by at most {gap:.1f} Monte Carlo errors.\n")
     print(explain(simulated_model(HOMES, COUNTIES)))

@@ -15,26 +15,29 @@ from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.rewrites.framework import remarks
-from pytensor_fastpath.rewrites.framework.remarks import LargeArray, Remark
+from pytensor_fastpath.rewrites.framework.remarks import LargeArray, Obstacle, Record, Remark
+from pytensor_fastpath.tools import verdicts
 from pytensor_fastpath.tools.targets import (
     as_variables,
     is_model,
+    or_current_model,
     our_ops,
     rewritten,
     rewritten_for_sampling,
 )
+from pytensor_fastpath.tools.verdicts import near
 
-_HEADINGS = ("", "rule", "operands", "memory", "where", "what")
-_OFF = "off, by the switch or for this mode, or for want of a C++ compiler"
+_HEADINGS = ("outcome", "rule", "operand shapes", "memory", "your code", "what")
 _WRAPPED = ("f", "_pytensor_function")
 
 
 @dataclass(frozen=True)
 class Explanation(Sequence[Remark]):
-    """A sequence of remarks, shown as a table."""
+    """A sequence of remarks, shown as a verdict and a table."""
 
     remarks: tuple[Remark, ...]
-    note: str | None = None
+    verdict: str
+    obstacles: tuple[Obstacle, ...] | None = None  # None if the mode fuses nothing
     largest: tuple[LargeArray, ...] = ()  # of the arrays that no rule reached
 
     @property
@@ -55,13 +58,14 @@ class Explanation(Sequence[Remark]):
     def __len__(self) -> int:
         return len(self.remarks)
 
-    def _headline(self) -> str:
-        if not self.remarks:
-            return f"fastpath: {self.note or 'nothing to rewrite'}"
-        return f"fastpath: {len(self.fired)} fired, {len(self.declined)} declined"
+    def _shown(self) -> list[Remark]:
+        """Where one kernel holds everything, the verdict says enough of it and of near misses."""
+        if self.obstacles != ():
+            return list(self.remarks)
+        return [r for r in self.remarks if r.remedy or (r.fired and r.family != "fusion")]
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
-        for remark in self.remarks:
+        for remark in self._shown():
             sizes = (remark.bytes_before, remark.bytes_after)
             yield (
                 "fired" if remark.fired else "declined",
@@ -73,7 +77,7 @@ class Explanation(Sequence[Remark]):
             )
         for array in self.largest:
             what = "arrays of this size are" if array.count > 1 else "this array is"
-            where = _near(array.variables)
+            where = near(array.variables)
             yield (
                 "unreached",
                 "",
@@ -85,8 +89,12 @@ class Explanation(Sequence[Remark]):
 
     def __repr__(self) -> str:
         rows = list(self._rows())
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [self._headline()]
+        widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+        lines = [
+            textwrap.fill(line, 100, subsequent_indent="  " * line.startswith("-"))
+            for line in self.verdict.split("\n")
+        ]
+        lines += ["", "  ".join(map(str.ljust, _HEADINGS[:-1], widths)).rstrip()] * bool(rows)
         for *cells, what in rows:
             lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
             indent = " " * (widths[0] + 2)
@@ -101,34 +109,32 @@ class Explanation(Sequence[Remark]):
 
         body = "".join(row(cells, "td") for cells in self._rows())
         table = f"<table>{row(_HEADINGS, 'th')}{body}</table>" if body else ""
-        return f"<p>{html.escape(self._headline())}</p>{table}"
-
-
-def _near(names: Sequence[str]) -> str:
-    return f"For {', '.join(map(repr, names))}: " if names else ""
+        return "".join(f"<p>{html.escape(x)}</p>" for x in self.verdict.split("\n")) + table
 
 
 def _shape(shape: remarks.Shape) -> str:
-    lengths = ("?" if length is None else str(length) for length in shape if length != 1)
-    return "x".join(lengths) or "scalar"
+    lengths = ("n" if length is None else str(length) for length in shape if length != 1)
+    return " x ".join(lengths) or "scalar"
 
 
 def _size(count: int | None) -> str:
     if count is None:
-        return "?"
+        return "unknown"
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:
             return f"{count / factor:.1f} {unit}"
     return f"{count} B"
 
 
-def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
-    """Report which rules fire, which nearly do, and the largest arrays that none reaches.
+def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
+    """Say whether the target runs as one native program, and which rules fire or nearly do.
 
     `target` is a PyMC model (its log-density and gradient, as a sampler compiles them) or one or
     more PyTensor variables. These are rewritten afresh for `mode`, by default PyTensor's, but not
     compiled to machine code. For a compiled function, the report is of the compile that made it.
+    Inside `with model:`, the target is that model by default.
     """
+    target = or_current_model(target)
     if (function := _compiled_function(target)) is not None:
         if mode is not None:
             raise TypeError("a compiled function has its mode; pass its outputs to try another")
@@ -141,10 +147,17 @@ def explain(target: Any, mode: Mode | str | None = None) -> Explanation:
     found = remarks.kept(fgraph)
     found += [remark for remark in dict.fromkeys(heard) if not remark.fired and remark not in found]
     if (record := remarks.BY_GRAPH.get(fgraph)) is None:
-        return Explanation(tuple(found), _OFF)
-    if is_model(target):
-        found = [*map(_naming_variables, found), *_by_likelihood(found, target, resolved)]
-    return Explanation(tuple(found), largest=tuple(record.largest))
+        return Explanation(tuple(found), verdicts.OFF)
+    if not is_model(target):
+        return _explanation("This graph", found, record)
+    found = [*map(_naming_variables, found), *_by_likelihood(found, target, resolved)]
+    return _explanation("The model's log-density", found, record, *verdicts.scope(target))
+
+
+def _explanation(subject: str, found: list[Remark], record: Record, *notes: str) -> Explanation:
+    obstacles = None if record.obstacles is None else tuple(record.obstacles)
+    verdict = "\n".join([*verdicts.verdict(subject, obstacles, found), *notes])
+    return Explanation(tuple(found), verdict, obstacles, tuple(record.largest))
 
 
 def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Remark]:
@@ -155,13 +168,13 @@ def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Rema
                 own = remarks.kept(rewritten_for_sampling(model, mode, term))
             for remark in own:
                 if remark.family == "fusion":
-                    message = f"{_near([term.name])}taken alone, {remark.message}"
+                    message = f"{near([term.name])}taken alone, {remark.message}"
                     yield replace(remark, variables=(term.name,), message=message)
 
 
 def _naming_variables(remark: Remark) -> Remark:
     is_kernel = remark.family == "fusion" and remark.fired
-    subject = "For the model: " if is_kernel else _near(remark.variables)
+    subject = "For the model: " if is_kernel else near(remark.variables)
     return replace(remark, message=subject + remark.message)
 
 
@@ -173,13 +186,14 @@ def _compiled_function(target: Any) -> Any:
 
 
 def _explain_function(fgraph: FunctionGraph) -> Explanation:
-    record = remarks.BY_GRAPH.get(fgraph)
-    note = None
-    if ours := our_ops(fgraph):  # from direct use, or another process
-        note = f"this function holds {ours} from before its compile or loading"
-    elif record is None:
-        note = "off when this function was compiled, or it was copied or loaded"
-    return Explanation(tuple(remarks.kept(fgraph)), note, tuple(record.largest if record else ()))
+    found, record = remarks.kept(fgraph), remarks.BY_GRAPH.get(fgraph)
+    if (ours := our_ops(fgraph)) and not (found and record):  # from direct use, or another process
+        note = f"This function holds {ours} from before its compile or loading."
+        return Explanation(tuple(found), note)
+    if record is None:
+        note = "The plugin was off when this function was compiled, or it was copied or loaded."
+        return Explanation((), note)
+    return _explanation("This function", found, record)
 
 
 def _rewritten_graph(target: Any, mode: Mode) -> FunctionGraph:

@@ -27,6 +27,11 @@ def is_model(target: Any) -> bool:
     return core is not None and isinstance(target, getattr(core, "BaseModel", core.Model))
 
 
+def or_current_model(target: Any) -> Any:
+    core = sys.modules.get("pymc.model.core")
+    return core.Model.get_context(error_if_none=False) if core and target is None else target
+
+
 def as_variables(target: Any, accepted: str) -> list[Variable]:
     """The variables, as plain tensors where they have named dimensions."""
     is_list = isinstance(target, list | tuple)

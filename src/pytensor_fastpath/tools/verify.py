@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_fastpath import switch
 from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.patterns import varying_axes
+from pytensor_fastpath.graphs.patterns import substitute, varying_axes
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.tools import targets
@@ -30,6 +31,7 @@ _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.03, 5
 # Stock runs again on inputs that are larger by these many roundings.
 _NUDGES = (3, 7, 13, 21)
+_SAME_DRAWS = "The plugin draws other numbers for a seed, so both sides were given stock's draws."
 _ACCEPTED = "verify takes a PyMC model, a PyTensor tensor or a list of tensors"
 
 
@@ -69,7 +71,7 @@ class _Side:
 
 
 def verify(
-    target: Any,
+    target: Any = None,
     mode: Mode | str | None = None,
     values: Mapping[Any, Any] | None = None,
     seed: int = 0,
@@ -79,7 +81,9 @@ def verify(
     `target` is a PyMC model, or one or more PyTensor tensors. `values` maps inputs, or their
     names, to arrays. Without one, a model's variable takes its jittered initial value, and a float
     input of known shape takes a random one. Stock must be able to run the graph at that size.
+    Inside `with model:`, the target is that model by default.
     """
+    target = targets.or_current_model(target)
     rng, model = np.random.default_rng(seed), target if targets.is_model(target) else None
     outputs = [] if model else _as_tensors(target)
     resolved, count = as_mode(mode), len(outputs) or 1
@@ -98,13 +102,32 @@ def verify(
         }
         outputs += _gradients(outputs, inputs)
     point = _point(inputs, {} if values is None else values, defaults)
+    result = _compared(model, outputs, count, point, resolved)
+    if result.agrees or not (draws := _draws(outputs)):
+        return result
+    taken = _Side(False, None, draws, point, resolved).results
+    fixed = {x: x.type.make_constant(value) for x, value in zip(draws, taken, strict=True)}
+    result = _compared(model, substitute(outputs, fixed), count, point, resolved)
+    return replace(result, notes=(*result.notes, _SAME_DRAWS))
+
+
+def _draws(outputs: list[Variable]) -> list[Variable]:
+    """The random arrays, also those of a scan or a distribution that holds other draws."""
+    nodes = (n for n in toposort(outputs) if any(isinstance(x.type, RandomType) for x in n.inputs))
+    return [x for node in nodes for x in node.outputs if isinstance(x.type, DenseTensorType)]
+
+
+def _compared(
+    model: Any, outputs: list[Variable], count: int, point: dict[Variable, Any], mode: Mode
+) -> Verification:
+    """The first `count` outputs are values, and the others gradients."""
     sides = []
     for state, name in (
         (False, "off, so it is not the cause"),
         (True, "on, though not with it off"),
     ):
         try:
-            sides.append(_Side(state, model, outputs, point, resolved))
+            sides.append(_Side(state, model, outputs, point, mode))
         except Exception as error:
             error.add_note(f"verify: this failed with the plugin {name}.")
             raise

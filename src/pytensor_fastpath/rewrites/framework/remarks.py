@@ -67,12 +67,23 @@ class LargeArray:
     variables: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Obstacle:
+    """An operation that no kernel holds, so that PyTensor runs it between kernels."""
+
+    operation: str
+    reason: str | None
+    location: str | None
+    variables: tuple[str, ...]
+
+
 @dataclass
 class Record:
     """What is known of one graph's compile. A remark that a kernel bears out is on that Op."""
 
     remarks: list[Remark] = field(default_factory=list)
     largest: list[LargeArray] = field(default_factory=list)
+    obstacles: list[Obstacle] | None = None  # None if the mode fuses nothing
 
 
 # Every graph that was rewritten while the switch was on. Kept aside, so that pickles stay stock.

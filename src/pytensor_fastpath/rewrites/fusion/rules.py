@@ -1,5 +1,6 @@
 """The rule that turns each region of ordinary nodes into one kernel."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import pytensor.tensor as pt
@@ -15,9 +16,16 @@ from pytensor_fastpath.compiler.frontend.translation import declared_shape
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import postorder
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
-from pytensor_fastpath.graphs.patterns import op_of, substitute
+from pytensor_fastpath.graphs.patterns import op_name, op_of, substitute
 from pytensor_fastpath.link.op import NativeOp
-from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewrites.framework.origins import nearest_names, user_line
+from pytensor_fastpath.rewrites.framework.remarks import (
+    BY_GRAPH,
+    Declined,
+    Fired,
+    Obstacle,
+    Outcome,
+)
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
@@ -46,6 +54,7 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
         if new := _replacements(partition, nodes, leniency):
             largest = max((x for node in nodes for x in node.outputs[::-1]), key=size)
             yield largest, Fired(list(new.values()), _message(nodes), [largest], replaces=list(new))
+    BY_GRAPH[context.fgraph].obstacles = _obstacles(partition)
     if leniency:
         for new in made_lenient(context.fgraph):
             yield next(iter(new)), Fired(list(new.values()), None, replaces=list(new))
@@ -73,6 +82,18 @@ def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
     for (is_scan, reason), site in sites.items():
         what = "a scan" if is_scan else "a formula"
         yield site, Declined(f"{what} is not fused: {reason}", None, [site])
+
+
+def _obstacles(partition: Partition) -> list[Obstacle]:
+    """One for each kind of operation, those from the user's own lines first."""
+    left = defaultdict(list)
+    for node in partition.order:
+        is_free = isinstance(node.op, NativeOp | MakeSlice) or node.op.view_map
+        if node in partition.fgraph.apply_nodes and (isinstance(node.op, Scan) or not is_free):
+            name, reason = op_name(node.op), partition.refusals.get(node)
+            left[name, None if reason == f"it holds {name}" else reason] += node.outputs
+    found = (Obstacle(*kind, user_line(xs), nearest_names(xs)) for kind, xs in left.items())
+    return sorted(found, key=lambda obstacle: obstacle.location is None)
 
 
 def _message(nodes: Sequence[Apply]) -> str:
