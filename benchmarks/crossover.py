@@ -252,11 +252,30 @@ def one_change(size):
     return recurrence(lambda x, state: state[3].set(pt.tanh(state[3] + x)), size)
 
 
-def stopping_scan(size):
+def stock_scan(size):
     def step(x, state):
-        return pt.exp(-(state[::-1] ** 2)) / pt.exp(state).sum() + x, until(x > 9)
+        return pt.exp(-(pt.sort(state) ** 2)) / pt.exp(state).sum() + x
 
     return recurrence(step, size)
+
+
+def kept_steps(size):
+    def states(start):
+        def step(state):
+            return pt.exp(-(state[::-1] ** 2)) / pt.exp(state).sum(), until(state[0] > 9)
+
+        return pytensor.scan(step, None, [start], n_steps=200, return_updates=False)
+
+    return graph(states, normal(size))
+
+
+def banded_precision(n, width):
+    band = 1.0 * (abs(np.arange(n)[:, None] - np.arange(n)) <= width)
+
+    def log_determinant(a):
+        return pt.log(pt.linalg.cholesky(a * band + n * np.eye(n)).diagonal()).sum()
+
+    return graph(log_determinant, np.array(0.5), gradient=True)
 
 
 def few_lookups(n):
@@ -349,6 +368,8 @@ CROSSOVERS = {
     "gaussian.MAX_DISTINCT_SHARE": (ALL, process_with_gaps, [(128, 2**12), (128, 2**15)]),
     "gaussian.MAX_SORTED": (NUMBA, process_with_gaps, [(2000, 2**12)]),
     "gaussian.MIN_JAX_TOEPLITZ": (JAX, process_with_gaps, [(32, 32), (128, 128)]),
+    "gaussian.MIN_SPARSE_ROWS": (NATIVE, banded_precision, [(14, 1), (24, 1), (48, 1)]),
+    "gaussian.MAX_SPARSE_SHARE": (NATIVE, banded_precision, [(200, 5), (200, 15), (200, 40)]),
     "cumulative.MIN_SIDE": (ALL, risk_sets, [(2000, 16), (16, 2000), (2000, 40), (40, 2000)]),
     "cumulative.MIN_PAIRS": (ALL, delays, [(45,), (100,)]),
     "cumulative.CONVOLVED_VECTORS": (ALL, delays, [(500, 4), (500, 8), (500, 32)]),
@@ -381,10 +402,11 @@ CROSSOVERS = {
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
     "compiler.frontend.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
-    "fusion.PER_KERNEL": (NUMBA, stopping_scan, [(8,), (50,), (200,)]),
-    "fusion.PER_ARRAY": (NUMBA, stopping_scan, [(2,), (8,)]),
-    "fusion.PER_FUNCTION": (NUMBA, stopping_scan, [(20,), (80,)]),
+    "fusion.PER_KERNEL": (NUMBA, stock_scan, [(8,), (50,), (200,)]),
+    "fusion.PER_ARRAY": (NUMBA, stock_scan, [(2,), (8,)]),
+    "fusion.PER_FUNCTION": (NUMBA, stock_scan, [(20,), (80,)]),
     "compiler.frontend.LEAST_READ_IN_PLACE": (NATIVE, few_lookups, [(250,), (2000,)]),
+    "fusion.MOST_RECOUNTED": (NATIVE, kept_steps, [(8,), (64,), (512,)]),
     "fusion.LARGE": (NATIVE, one_write, [(2000,), (50_000,)]),
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),

@@ -12,6 +12,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.rewriting.elemwise import FusionOptimizer
 
 import pytensor_fastpath as fastpath
@@ -66,6 +67,15 @@ def nodes(fgraph):
         yield node
         if hasattr(node.op, "inner_outputs"):
             yield from nodes(node.op.fgraph)
+
+
+def fused_nodes(fn):
+    """Also those that the kernels stand for."""
+    found = list(nodes(fn.maker.fgraph))
+    for node in found:
+        if hasattr(node.op, "subgraph"):
+            found += toposort(node.op.subgraph.graph()[1])
+    return found
 
 
 def ops_in(fn):

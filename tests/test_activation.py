@@ -169,5 +169,5 @@ def test_an_elementwise_op_with_several_outputs_is_passed_over():
 
 def test_the_numba_forms_can_be_imported_first():
     """As by a process that unpickles a kernel."""
-    code = "import pytensor_fastpath.link.numba_dispatch, sys; print(*sys.modules)"
-    assert "pytensor_fastpath.rewrites.strides.numba_forms" in run_python(code).split()
+    code = "import pytensor_fastpath.link.numba_call, sys; print(*sys.modules)"
+    assert "pytensor_fastpath.rewrites.loops.numba_forms" in run_python(code).split()

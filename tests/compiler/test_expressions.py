@@ -3,6 +3,8 @@ import pytest
 
 from pytensor_fastpath.compiler.ir import expressions as ex
 from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, axis, constant, load, variable
+from pytensor_fastpath.compiler.ir.traversal import step_of, substituted, walk
+from pytensor_fastpath.compiler.ir.vectors import across_lanes
 
 x, y = variable("x", "float64"), variable("y", "float64")
 i, j = axis(5), axis(7)
@@ -43,23 +45,23 @@ def test_dtypes_never_mix():
 
 def test_a_scalar_stands_in_every_lane():
     vector = load(Buffer("b", "float64"), i, 8)
-    assert (vector * x).lanes == 8 and ex.across_lanes(Op.ADD, vector).lanes == 1
+    assert (vector * x).lanes == 8 and across_lanes(Op.ADD, vector).lanes == 1
 
 
 def test_strides():
-    assert [ex.step_of(i * 7 - j + 3, index) for index in (i, j, axis(9))] == [7, -1, 0]
-    assert ex.step_of(i * i, i) is None
-    assert ex.step_of(load(Buffer("labels", "int64"), i), i) is None
+    assert [step_of(i * 7 - j + 3, index) for index in (i, j, axis(9))] == [7, -1, 0]
+    assert step_of(i * i, i) is None
+    assert step_of(load(Buffer("labels", "int64"), i), i) is None
 
 
 def test_substitution_simplifies_again():
     buffer = Buffer("b", "float64")
     value = ex.select(i < 2, load(buffer, i * 7 + j), x)
-    assert ex.substituted([value], {i: constant(1)})[0] is load(buffer, j + 7)
+    assert substituted([value], {i: constant(1)})[0] is load(buffer, j + 7)
 
 
 def test_a_long_chain_needs_no_recursion():
     total = x
     for _ in range(5000):
         total = total * y + 1
-    assert len(ex.walk(ex.substituted([total], {x: y}))) == 10_002
+    assert len(walk(substituted([total], {x: y}))) == 10_002

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import operator
+import os
+import sys
 
 import numpy as np
 import pytensor.tensor as pt
@@ -89,7 +91,7 @@ def test_a_load_after_a_store_sees_it():
 def test_too_much_scratch_memory_is_an_error():
     code, out = Builder(), Buffer("out", "float64")
     code.store(out, 0, load(code.allocate("scratch", "float64", 2**57, is_zeroed=True)))
-    with pytest.raises(MemoryError, match="scratch memory"):
+    with pytest.raises(MemoryError, match="allocate its memory"):
         loaded(Kernel([], [Result(out, ())], code.body))()
 
 
@@ -132,6 +134,39 @@ def test_threads_forks_and_other_threads_give_the_same_bits():
     ]
     lines = "\n".join(outputs).split()
     assert len(lines) == 6 and len(set(lines)) == 1
+
+
+@pytest.mark.skipif(os.cpu_count() < 2 or sys.platform != "linux", reason="it counts threads")
+def test_one_pool_serves_every_thread_and_honours_its_limits():
+    code = """
+    import threadpoolctl
+    from pytensor_fastpath.compiler.codegen import threads
+
+    values = rng.normal(size=50), rng.integers(50, size=10**6), rng.random(10**6)
+    kernel = loaded(scheduled(poisson, *values))
+
+    def report():
+        before = len(os.listdir("/proc/self/task"))
+        for _ in range(5):
+            kernel(*values)
+        print(len(os.listdir("/proc/self/task")) - before, flush=True)
+
+    def in_a_fork():
+        if not os.fork():
+            report()
+            os._exit(0)
+        os.wait()
+
+    with threadpoolctl.threadpool_limits(1, "fastpath"):
+        report()
+    (other := threading.Thread(target=report)).start()
+    other.join()
+    for chains in (1, 2):
+        with threads.shared(2, chains):
+            in_a_fork()
+    """
+    printed = run_python(LONG_KERNEL + code, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2")
+    assert printed.split() == ["0", "1", "1", "0"]
 
 
 def test_an_interrupt_ends_a_long_kernel():

@@ -75,7 +75,7 @@ def shifted_write(x):
 def test_the_debug_setting_finds_an_access_out_of_bounds(kernel, ndim, shift, monkeypatch):
     monkeypatch.setenv("PYTENSOR_FASTPATH_CHECK_BOUNDS", "1")
     assert call(kernel, [("float64", ndim)], np.ones(4), shift=3)[0].flat[-1] == 1
-    with pytest.raises(Exception, match="bounds"):
+    with pytest.raises(Exception, match="outside one of its buffers"):
         call(kernel, [("float64", ndim)], np.ones(4), shift=shift)
 
 

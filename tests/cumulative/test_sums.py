@@ -115,12 +115,10 @@ def test_kernels_on_any_layout(axis, any_backend, rng):
 
 
 @pytest.mark.slow("numba")
-def test_in_place_and_other_dtypes(any_backend, rng):
+def test_other_dtypes(any_backend, rng):
     x, counts = pt.ftensor3(), pt.bvector()
     outputs = [fastpath.reverse_cumsum(2 * x, 1), fastpath.reverse_cumsum(counts)]
     fn = compiled([x, counts], outputs, any_backend)
-    in_place = [getattr(n.op, "inplace", None) for n in nodes(fn.maker.fgraph)]
-    assert (True in in_place) == (any_backend != "jax")
     values = rng.normal(size=(2, 4, 3)).astype("float32")
     expected = [from_the_end(2 * values, 1), np.int8([-56, 100])]
     assert_same(fn(values, np.int8([100, 100])), expected)

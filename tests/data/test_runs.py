@@ -11,6 +11,7 @@ import pytest
 from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.integrations import runs
 from pytensor_fastpath.rewrites.framework import remarks
 
 QUIET = {"progressbar": False, "random_seed": 1}
@@ -224,3 +225,14 @@ def test_the_entry_points_still_pickle_and_report_faulty_calls():
 def test_with_the_switch_off_nothing_is_fixed():
     with build(), fastpath.disabled():
         assert not hoists(RUNS["map"])[1]
+
+
+@pytest.mark.compiles
+def test_a_function_that_outlives_its_run_follows_later_data():
+    with pm.Model() as model:
+        x, scale = pm.Data("x", np.zeros(3)), pt.dscalar()
+        with runs.running(runs.data_for_a_run(model), model):
+            fn = pm.pytensorf.compile([scale], scale * pt.exp(x).sum())
+            assert fn(1.0) == 3
+        pm.set_data({"x": np.zeros(5)})
+    assert fn(1.0) == pickle.loads(pickle.dumps(fn))(1.0) == 5

@@ -146,11 +146,11 @@ def test_a_fixed_covariance_is_factorised_once():
 @pytest.mark.compiles
 def test_each_member_of_a_batch_has_its_own_covariance():
     scales = np.array([1e-12, 1.0])[:, None, None] * np.eye(3)
-    drawn = sampler(R.MvNormalRV(), np.ones(3), scales, size=[N, 2])()
+    drawn = sampler(R.MvNormalRV(method="cholesky"), np.ones(3), scales, size=[N, 2])()
     np.testing.assert_allclose(drawn.std(0), [[0] * 3, [1] * 3], atol=0.05)
 
 
 @pytest.mark.parametrize("backend", ["jax"])
 def test_jax_keeps_its_own_draws(backend):
-    fn = sampler(R.MvNormalRV(), np.zeros(3), np.eye(3), backend=backend)
+    fn = sampler(R.MvNormalRV(method="cholesky"), np.zeros(3), np.eye(3), backend=backend)
     assert not fastpath.explain(fn).fired and fn().shape == (3,)

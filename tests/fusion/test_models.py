@@ -71,7 +71,7 @@ def test_explain_names_the_likelihood():
 
 
 def test_explain_says_why_a_formula_is_not_fused():
-    assert "static shapes" in reasons([pt.exp(pt.vector()).sum()], "c")
+    assert "complex128" in reasons([pt.exp(pt.vector() * 1j).sum()], "c")
 
 
 def formula():

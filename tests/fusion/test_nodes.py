@@ -7,7 +7,6 @@ import pytest
 from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
 
-import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
@@ -119,16 +118,9 @@ def test_a_small_factorisation_is_lapacks(last):
 
 x, square, count = pt.vector(shape=(70,)), pt.matrix(shape=(300, 300)), pt.lscalar()
 REFUSED = {
-    "a length is unknown": pt.exp(pt.vector()),
-    "a bound is unknown": x[:count],
-    "a size or a bound is unknown": pt.alloc(x, count, 70),
+    "a bound is unknown": x[: (x > 0).sum()],
     "by a mask": x[x > 0],
-    "an empty array": pt.exp(x[:0]),
-    "a large matrix product": square @ square,
     "multiplies integers": pt.dot(x.astype("int64")[None], x.astype("int64")[:, None]),
-    "a large running sum": pt.cumsum(square, axis=0),
-    "holds a large running sum": fastpath.reverse_cumsum(pt.vector(shape=(10**5,))),
-    "divides whole numbers": x.astype("int64") // count,
     "complex128": x * 1j,
     "Sort": pt.sort(x),
     "a branch of an ifelse": pytensor.ifelse(count > 0, pt.exp(x), pt.log(x)),
@@ -147,8 +139,8 @@ def test_kernels_run_on_both_sides_of_a_stock_node(rng):
 
 
 def test_a_large_array_is_not_copied_for_a_view_or_a_small_change():
-    for out in (square[1:].T, square[0].inc(1)):
-        assert left_to_stock(fused([square], [out]))
+    for out in (square[1:].T, pt.sort(square)[0].inc(1)):
+        assert left_to_stock(fused([square], [out])) - {"SortOp"}
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5])

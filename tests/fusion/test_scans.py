@@ -86,10 +86,7 @@ def test_the_gradient_of_windows_into_a_long_series(rng):
 
 y, count = pt.vector(shape=(60,)), pt.lscalar()
 REFUSED = {
-    "ends on a condition": lambda: scan(lambda a, x: (x + a, until(x > 3)), [y], [y[0]]),
-    "is unknown": lambda: scan(pt.sin, None, [y[0]], n_steps=count),
-    "its state is large": lambda: scan(lambda a, x: pt.sin(x + a), [y], [pt.zeros(2000)]),
-    "a large matrix product": lambda: scan(lambda a, x: x @ x + a, [y], [pt.outer(y[:30], y[:30])]),
+    "keeps its steps": lambda: scan(lambda a, x: (x + a, until(x > 3)), [y], [y[0]]),
     "looks many steps back": lambda: scan(pt.add, [y], [{"initial": y[:40], "taps": [-40]}]),
     "varies in length": lambda: scan(lambda t, y: y[t : t + 5].sum(), [np.arange(60)], None, y),
 }
@@ -114,9 +111,8 @@ def test_a_large_state_of_which_one_entry_changes_stays_in_place(players, rng):
 @pytest.mark.parametrize("size", [5, 3000])
 def test_only_a_large_step_of_a_stock_scan_is_a_kernel_on_numba(size, rng):
     start = like(rng.normal(size=size))
-    states = scan(lambda x: (pt.tanh(x) + x.mean(), until(x[0] > 9)), None, [start], n_steps=9)
-    report = fastpath.explain(states, "NUMBA")
-    assert "ends on a condition" in str(report)
+    states = scan(lambda x: pt.tanh(pt.sort(x)) + x.mean(), None, [start], n_steps=9)
+    assert "it holds SortOp" in str(fastpath.explain(states, "NUMBA"))
     fn = pytensor.function([start], states, mode="NUMBA")
     fn(np.zeros(size))
     [loop] = [node.op for node in fn.maker.fgraph.apply_nodes if isinstance(node.op, Scan)]

@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
 from tests.gaussian.models import check_model, latent, marginal, positive
-from tests.helpers import MODES, assert_same, check, compiled, like, nodes, our_ops, reasons
+from tests.helpers import MODES, assert_same, check, compiled, fused_nodes, like, our_ops, reasons
 
 
 def covariance(rng, n=21):
@@ -17,13 +17,13 @@ def covariance(rng, n=21):
 
 
 def is_pulled_back(fn):
-    solves = (node for node in nodes(fn.maker.fgraph) if "SolveTriangular" in str(node.op))
+    solves = (node for node in fused_nodes(fn) if "SolveTriangular" in str(node.op))
     by_matrix = [node for node in solves if 1 not in node.outputs[0].type.shape[-2:]]
     return "FactorPullback" in our_ops(fn) and not [n for n in by_matrix if n.outputs[0].ndim > 1]
 
 
 def has_dense_cotangent(fn):
-    [node] = (n for n in nodes(fn.maker.fgraph) if type(n.op).__name__ == "FactorPullback")
+    [node] = (n for n in fused_nodes(fn) if type(n.op).__name__ == "FactorPullback")
     return len(node.inputs) == 5
 
 

@@ -4,7 +4,7 @@ import pytensor.tensor as pt
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 
 from pytensor_fastpath.rewrites.framework import remarks
-from tests.helpers import check, like
+from tests.helpers import check, fused_nodes, like
 
 N = 1200
 
@@ -15,7 +15,8 @@ def fired(fn):
 
 
 def longest_axis(fn):
-    shapes = (getattr(x.type, "shape", ()) for x in fn.maker.fgraph.variables)
+    variables = (x for node in fused_nodes(fn) for x in (*node.inputs, *node.outputs))
+    shapes = (getattr(x.type, "shape", ()) for x in variables)
     return max(n or 0 for shape in shapes for n in shape)
 
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_same,
     check,
     compiled,
+    fused_nodes,
     largest_array,
     like,
     nodes,
@@ -291,7 +292,7 @@ def test_draws_stay_the_same_and_are_not_stored(any_backend):
         expected, _ = total_and_function()
     got, fn = total_and_function()
     assert_same(got, expected)
-    assert [node.op.info.n_nit_sot for node in scans(fn)] == [0]
+    assert [n.op.info.n_nit_sot for n in fused_nodes(fn) if isinstance(n.op, Scan)] == [0]
 
 
 @pytest.mark.parametrize("inner", ["all", "earlier"])

@@ -107,7 +107,7 @@ def test_a_set_against_itself_takes_half_the_work(rng):
     x = pt.dmatrix()
     [node] = compiled([x], (gaps(x, x) ** 2).sum(-1), "c").maker.fgraph.apply_nodes
     with patch.object(schedule, "emit") as emit:
-        node.op.kernel(node, host().machine)
+        node.op.source(node).build(node.op.program(node).signature, host().machine)
     assert emit.call_args.args[1].is_symmetric
 
 

@@ -7,13 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.scan import until
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches
+from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
 from pytensor_fastpath.rewrites.products.ops import SparseDot
 from tests.helpers import MODES, compiled
@@ -25,6 +28,26 @@ def gaussian_gradients(scale):
     for times in (np.arange(16.0), np.delete(np.arange(17.0), 5)):
         factor = pt.linalg.cholesky(pt.exp(-abs(times[:, None] - times) / scale))
         yield pt.grad(pt.linalg.solve_triangular(factor, times, lower=True).sum(), scale)
+
+
+def sparse_gradient(scale):
+    band = np.eye(24, k=1) + np.eye(24, k=-1)
+    factor = pt.linalg.cholesky(3 * np.eye(24) - scale * band)
+    return pt.grad(pt.log(factor.diagonal()).sum(), scale)
+
+
+def straight_line(w):
+    """Both solvers are exact for it."""
+    inputs = [pt.dvector(shape=(3,)), pt.dscalar(), pt.dvector(shape=(3,))]
+    w = pt.specify_shape(w, 3)
+    return Integrate(Subgraph.between(inputs, [2 * inputs[2]]), np.arange(3.0))(w, w)
+
+
+def doublings(start):
+    def step(x):
+        return 2 * x, until(x > 9)
+
+    return pytensor.scan(step, None, [start], n_steps=20, return_updates=False)
 
 
 def graph():
@@ -51,6 +74,9 @@ def graph():
         pt.logsumexp(pt.where(w >= w[:, None], w, -np.inf), axis=1),
         Convolution(0, -1, 3)(w, w),
         CovarianceRoot()(X @ X.T + np.eye(3)),
+        sparse_gradient(w[0]),
+        straight_line(w),
+        doublings(w[0]),
     ]
     return [i, w, X, mask], values, outputs
 

@@ -27,8 +27,8 @@ LOAD = """
 @pytest.mark.smoke
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
 def test_released_pickles_load(path):
-    count = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4, "0.3.0": 2 * 19 + 4}[path.stem]
-    assert run_python(LOAD.format(path=str(path))).count("same") == count
+    counts = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4, "0.3.0": 2 * 19 + 4, "0.4.0": 2 * 23 + 3}
+    assert run_python(LOAD.format(path=str(path))).count("same") == counts[path.stem]
 
 
 def test_every_op_is_in_a_stored_pickle():
@@ -36,8 +36,14 @@ def test_every_op_is_in_a_stored_pickle():
         own = {op.__name__} if op.__module__.startswith("pytensor_fastpath") else set()
         return own.union(*map(concrete, op.__subclasses__()))
 
-    bases = {"CompatibleOp", "NativeOp", "LinearMap", "_LabelMap", "_PlainOp", "_Join"}
-    bases |= {"AbstractLinearMap", "NativeOp", "_Launch"}
+    bases = {"CompatibleOp", "NativeOp", "GraphOp", "LinearMap", "AbstractLinearMap"}
+    bases |= {
+        "_LabelMap",
+        "_PlainOp",
+        "_Join",
+        "_OnPattern",
+        "FusedInstructions",
+    }  # once named FusedLoops
     stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
     assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
 

@@ -24,6 +24,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.compiles
 
+UNFUSED = MODES["c"].excluding("fusion")
 LAYOUTS = [
     lambda x: x,
     np.asfortranarray,
@@ -67,7 +68,7 @@ def test_every_layout(name, dtype, native, rng):
     inputs = [pt.tensor(dtype=dtype, shape=(None,) * len(shape)) for shape in shapes(2, 2, 2)]
     fn = compiled(inputs, product(*inputs), native)
     if name != "ger":  # 3.4 has no such Op
-        assert guarded(fn) == (native == "c" or name == "batched" or compat.NUMBA_COPIES_REVERSED)
+        assert guarded(fn) == (native == "c")  # a fused kernel takes any strides by itself
     for size, first, second in itertools.product(SIZES, LAYOUTS, LAYOUTS):
         a, b, z = (rng.normal(size=shape).astype(dtype) for shape in shapes(*size))
         # Numba compiles anew for each layout type, so there all operands are strided.
@@ -84,7 +85,7 @@ def test_wrong_lengths_raise(name):
     product, shapes = PRODUCTS[name]
     inputs = [pt.tensor(shape=(None,) * len(shape)) for shape in shapes(2, 2, 2)]
     a, b, z = np.ones(shapes(3, 4, 2)[0]), *map(np.ones, shapes(3, 5, 2)[1:])
-    with pytest.raises(ValueError, match=r"(?i)mismatch"):
+    with pytest.raises(ValueError, match=r"(?i)mismatch|not aligned"):
         compiled(inputs, product(*inputs), "c")(np.broadcast_to(a[:1], a.shape)[..., ::-1], b, z)
 
 
@@ -95,9 +96,8 @@ def test_gemv_built_by_hand(op, inplace, rng):
         pytest.skip("CGemv needs a BLAS")
     y, a, x = pt.dvector(), pt.dmatrix(), pt.dvector()
     out = op(inplace=inplace)(y, 1.0, a, x, 0.5)
-    fn = pytensor.function(
-        [pytensor.In(y, mutable=inplace), a, x], out, mode=MODES["c"], accept_inplace=True
-    )
+    inputs = [pytensor.In(y, mutable=inplace), a, x]
+    fn = pytensor.function(inputs, out, mode=UNFUSED, accept_inplace=True)
     assert guarded(fn)
     assert fn(np.zeros(2), np.broadcast_to([1.0, 2, 3], (2, 3)), [1, 10, 100]).tolist() == [321] * 2
     matrix, vector = rng.normal(size=(1000, 100)).T[::-1], rng.normal(size=1000)
@@ -122,15 +122,14 @@ def test_without_a_blas():
         m = np.arange(6.0).reshape(2, 3)
         for v in (m, m[::-1], np.broadcast_to(m[0], (2, 3))):
             np.testing.assert_equal(fn(v, m.T, m[1]), [v @ m[1], v @ m.T])
-        print(sum(hasattr(thunk, "cthunk") and "Guard" in str(node.op)
-                  for thunk, node in zip(fn.vm.thunks, fn.vm.nodes)))
+        print(*(type(node.op).__name__ for node in fn.vm.nodes))
     """
     flags = f"blas__ldflags=,base_compiledir={pytensor.config.base_compiledir}"
-    assert run_python(code, PYTENSOR_FLAGS=flags) == "2"
+    assert run_python(code, PYTENSOR_FLAGS=flags) == "FusedLoops"
 
 
 def test_reports_itself():
-    [remark] = fastpath.explain(pt.dmatrix()[::-1] @ np.ones((3, 2)), MODES["c"])
+    [remark] = fastpath.explain(pt.dmatrix()[::-1] @ np.ones((3, 2)), UNFUSED)
     assert (remark.family, remark.fired) == ("strides", True)
 
 

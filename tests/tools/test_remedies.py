@@ -9,7 +9,6 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.rewrites.fusion import rules as fusion_rules
 from tests.helpers import MODES, compiled, our_ops
 
 LABELS = np.arange(1000) % 100
@@ -37,7 +36,7 @@ def factor_gradient(covariance):
 # By the remedy's first words: the backend, the graph that gets it, and those that follow it.
 REMEDIES = {
     "subtract each column's": ("numba", (1e9 + DUMMIES) @ w, [DUMMIES @ w + 1e9 * w.sum()]),
-    "compile fastpath.freeze": ("numba", pytensor.shared(DUMMIES) @ w, [DUMMIES @ w]),
+    "make it a plain array": ("numba", pytensor.shared(DUMMIES) @ w, [DUMMIES @ w]),
     "if they are at most": ("numba", mask @ X, [mask @ pt.specify_shape(X, (None, 4))]),
     "fix them with": (
         "numba",
@@ -67,9 +66,8 @@ REMEDIES = {
         batched_sum(pt.dtensor3()),
         [batched_sum(pt.tensor(shape=(3, 50, 4)))],
     ),
-    "give the inputs": ("numba", pt.exp(w).sum(), [pt.exp(t).sum()]),
     "mask it by": ("numba", pt.tril(DECAY) @ t, [pt.where(t[:, None] > t, DECAY, 0) @ t]),
-    "compile fastpath.freeze(model), or": ("numba", at_risk(t), [at_risk(TIMES)]),
+    "make the times": ("numba", at_risk(t), [at_risk(TIMES)]),
     "declare the operand's": ("numba", DELAY @ X, [DELAY @ pt.specify_shape(X, (None, 2))]),
     "factorise each": ("numba", factor_gradient(COVARIANCES), [factor_gradient(COVARIANCES[0])]),
 }
@@ -106,6 +104,5 @@ def test_every_remedy_is_tried_here():
     given = (x.body if isinstance(x, ast.IfExp) else x for x in given)
     starts = (x.values[0] if isinstance(x, ast.JoinedStr) else x for x in given)
     remedies = [x.value for x in starts if isinstance(x, ast.Constant) and x.value]
-    remedies += fusion_rules._REMEDIES.values()
     assert len(remedies) == len(REMEDIES) + 1
     assert all(text.startswith((*REMEDIES, "call fastpath.equal_pairs")) for text in remedies)

@@ -1,20 +1,31 @@
 """PyMC's JAX samplers make constants of all data, but leave its shapes open and fold it blindly."""
 
-from pytensor.graph.basic import Constant
+from typing import Any
+
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.tensor.variable import TensorConstant
 
 from pytensor_fastpath.integrations.runs import current
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """The constants have no names, but they borrow the data's memory."""
+    return (a.shape, a.strides, a.dtype) == (
+        b.shape,
+        b.strides,
+        b.dtype,
+    ) and a.ctypes.data == b.ctypes.data
 
 
 class FixConstants(GraphRewriter):
     """Treats those constants as the run's fixed data."""
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        named = {x.name: fixed for x, fixed in run.data.items()} if (run := current()) else {}
-        constants = (x for x in fgraph.variables if isinstance(x, Constant) and x.name in named)
-        data = {x: named[x.name]._replace(value=x.data) for x in constants}
+        arrays = [x for x in run.data.values() if x.value.ndim] if (run := current()) else []
+        constants = [x for x in fgraph.variables if isinstance(x, TensorConstant)]
+        data = {x: fixed for fixed in arrays for x in constants if _is_same(x.data, fixed.value)}
         if data and (new := with_fixed_data(fgraph.outputs, data)):
             for n, x in enumerate(new):
                 output = fgraph.get_output_client(n)[0]

@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.link.generators import Cells, drawing
+from pytensor_fastpath.link.launching import launcher
 from pytensor_fastpath.link.op import NativeOp
 
 _programs: WeakKeyDictionary[Apply, GraphProgram] = WeakKeyDictionary()
@@ -46,7 +47,7 @@ class GraphOp(NativeOp):
         if not (subgraph := self.subgraph_of(node)).generators:
             return super().thunk(node, inputs, outputs)
         places = subgraph.generators, subgraph.generator_sources, bool(self.destroy_map)
-        return drawing(self.get_params(node), inputs, outputs, *places)
+        return drawing(launcher(self.program(node)), inputs, outputs, *places)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         self.thunk(node, [[x] for x in inputs], outputs)()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytensor.graph.basic import Apply
 from pytensor.link.c.op import COp
@@ -32,6 +32,15 @@ _CALL = """
 """
 
 
+class _Launch(NamedTuple):
+    """Unlike a launcher it can be pickled, with the linker that makes one module of a graph."""
+
+    node: Apply
+
+    def __call__(self, inputs: Any, outputs: Any) -> None:
+        self.node.op.thunk(self.node, inputs, outputs)()
+
+
 class NativeOp(CompatibleOp, COp):
     """Subclasses give `source`, and a NumPy reference in `perform`."""
 
@@ -54,7 +63,7 @@ class NativeOp(CompatibleOp, COp):
 
     def thunk(self, node: Apply, inputs: Any, outputs: Any) -> Callable[[], None]:
         """Runs the program on the values in some cells, and fills others."""
-        return partial(self.get_params(node), inputs, outputs)
+        return partial(launcher(self.program(node)), inputs, outputs)
 
     def make_c_thunk(self, node: Apply, storage_map: Any, *unused: Any) -> Callable[[], None]:
         """The program is called as it is, so no C is compiled."""
@@ -63,8 +72,8 @@ class NativeOp(CompatibleOp, COp):
         thunk.inputs, thunk.outputs, thunk.lazy = inputs, outputs, False
         return thunk
 
-    def get_params(self, node: Apply) -> Callable[..., None]:
-        return launcher(self.program(node))
+    def get_params(self, node: Apply) -> _Launch:
+        return _Launch(node)
 
     def c_code(
         self, node: Apply, name: str, inputs: Sequence[str], outputs: Sequence[str], sub: Any

@@ -170,7 +170,11 @@ def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
     dispatch.batches_as_declared(node, *args)
     rank = node.op.batch_ndim(node)
     batch = v.common_shape(*(x.shape[:rank] for x in args))
-    require_supported((count := prod(batch)) > 0, "its batch is empty")
+    core_node = node.op._create_dummy_core_node(node.inputs)
+    if not (count := prod(batch)) > 0:  # one member of zeros shows the shapes
+        members = [v.zeros(x.shape[rank:], x.dtype) for x in args]
+        results = translated(core_node.inputs, core_node.outputs, members)
+        return [v.zeros(batch + x.shape, x.dtype) for x in results]
     loop = scans.Steps(count, args)
 
     def member(x: Value) -> Value:
@@ -180,7 +184,6 @@ def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
         return loop.row(v.reshape(v.broadcast(x, batch + core), (count, *core)))
 
     members = list(map(member, args))
-    core_node = node.op._create_dummy_core_node(node.inputs)
     results = translated(core_node.inputs, core_node.outputs, members)
     if count != 1:
         end = loop.end({})

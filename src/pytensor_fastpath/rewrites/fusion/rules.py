@@ -86,7 +86,7 @@ def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
 
 def _obstacles(partition: Partition) -> list[Obstacle]:
     """One for each kind of operation, those from the user's own lines first."""
-    left = defaultdict(list)
+    left = defaultdict[tuple[str, str | None], list[Variable]](list)
     for node in partition.order:
         is_free = isinstance(node.op, NativeOp | MakeSlice) or node.op.view_map
         if node in partition.fgraph.apply_nodes and (isinstance(node.op, Scan) or not is_free):

@@ -71,7 +71,8 @@ def _is_uniform(x: Variable) -> bool:
 
 def _form(node: Apply, forms: dict[Variable, Any]) -> Any:
     op, out = scalar_op_of(node.outputs[0]), node.outputs[0]
-    first, *rest = own = [forms.get(x, 0 if _is_uniform(x) else None) for x in node.inputs]
+    own: list[Any] = [forms.get(x, 0 if _is_uniform(x) else None) for x in node.inputs]
+    first, *rest = own
     if None in own or len(node.outputs) > 1 or len(varying_axes(out)) > 1:
         raise Irregular(_NEEDS_MORE)
     if isinstance(node.op, DimShuffle | SpecifyShape):

@@ -44,7 +44,7 @@ def _pattern(x: Variable, context: Context) -> Walk[Array]:
     if context.walked(is_known, x):
         return value_of(x) != 0
     if isinstance(op, AllocDiag) and x.ndim == 2:
-        return np.eye(*x.type.shape, op.offset, dtype=bool)
+        return np.eye(x.type.shape[0], k=op.offset, dtype=bool)
     if isinstance(op, DimShuffle) and x.ndim == x.owner.inputs[0].ndim == 2:
         return (yield x.owner.inputs[0], context).transpose(op.new_order)
     if isinstance(scalar_op, ps.TrueDiv | ps.Neg | ps.Cast):
