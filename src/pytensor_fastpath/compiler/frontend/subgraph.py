@@ -71,9 +71,9 @@ class Subgraph(NamedTuple):
             first += len(kinds)
         return {n: sources[x] for n, x in enumerate(self.outputs) if x in sources}
 
-    def graph(self) -> tuple[list[Variable], list[Variable]]:
-        """Fresh inputs and outputs."""
-        variables = [kind() for kind in self.inputs]
+    def graph(self, inputs: Sequence[Variable] = ()) -> tuple[list[Variable], list[Variable]]:
+        """Fresh outputs, of their stored types, on these inputs or on fresh ones."""
+        variables = list(inputs) or [kind() for kind in self.inputs]
         variables += [kind.constant_type(kind, data) for kind, data in self.constants]
         for op, operands, kinds in self.steps:
             variables += Apply(op, [variables[n] for n in operands], [k() for k in kinds]).outputs

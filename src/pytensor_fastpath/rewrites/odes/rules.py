@@ -14,7 +14,6 @@ from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported,
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
-from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 
 
@@ -53,7 +52,7 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
     given = [state[:n], *inputs[1:], state[n:]]
     function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs[: 1 + has_sensitivities])
-    slopes = FusedLoops(function)(*given, return_list=True)
+    _, slopes = function.graph(given)
     outputs = [pt.concatenate(slopes).astype("float64")]
     [slope] = translated(
         inputs, outputs, [Value("operand", (), x.type.shape, x.dtype) for x in inputs]
