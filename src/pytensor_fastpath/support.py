@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 import pytensor
 
 PYTENSOR_VERSIONS = ((2, 38), (3, 3), (3, 4))
-PYMC_VERSIONS = ((5, 28), (6, 4), (6, 5))
+PYMC_VERSIONS = ((5, 28), (6, 3), (6, 4), (6, 5))
 LEAST_NUMBA = (0, 62)
 
 

@@ -28,7 +28,7 @@ from pytensor_fastpath.rewrites.framework.remarks import Declined
 TOO_FEW = Declined("there are too few rows or columns for running sums to be faster")
 _TWO_ORDERS = Declined(
     "a mask of two orders, as for delayed entry, is analysed only if its times are constant",
-    "make the times plain arrays or a pm.Data",
+    "make the times plain arrays. If they are a pm.Data, sampling fixes them",
 )
 
 

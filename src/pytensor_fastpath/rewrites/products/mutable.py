@@ -74,5 +74,6 @@ def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
     name = f"matrix {matrix.name!r}" if matrix.name else "matrix"
     return Declined(
         f"the {name} is pm.Data or a shared variable, so it may change",
-        "make it a plain array or a pm.Data, or index by its labels",
+        "make it a plain array, or index by its labels. If it is a pm.Data, sampling fixes it, "
+        "and so does fastpath.freeze(model)",
     )
