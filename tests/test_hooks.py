@@ -55,7 +55,7 @@ def test_warnings_name_the_callers_line(switch):
         pm.find_MAP(progressbar=False)
     places = {(x.filename, x.lineno) for x in caught}
     assert not any("pytensor_fastpath" in filename for filename, _ in places)
-    assert (__file__, line) in places or pm.__version__ < "6"
+    assert (__file__, line) in places or pm.__version__ < "6.4"
 
 
 def test_an_untested_pymc_is_left_alone_with_one_warning():

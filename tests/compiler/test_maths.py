@@ -1,11 +1,14 @@
 import platform
 
 import numpy as np
+import pytensor.tensor as pt
 import pytest
+from scipy.special import betainc, expit
 
 from pytensor_fastpath.compiler.ir.maths import table
 from tests.compiler import accuracy
 from tests.compiler.common import maths
+from tests.fusion.common import fused
 from tests.helpers import run_python
 
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -94,3 +97,16 @@ def test_other_cpus_are_as_accurate(cpu, features):
     """
     error = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert float(error) <= accuracy.POWER_ULP
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float64", 1e-12), ("float32", 2e-7)])
+def test_the_incomplete_beta_function(dtype, tolerance, rng):
+    a, b = np.exp(rng.uniform(-2, 5.5, (2, 20_000)))
+    x = np.r_[rng.beta(a, b)[::2], expit(rng.normal(size=10_000) * 12)]
+    edges = [0, 1, 0.25, 0.5, 100, 1e-300, 1e30, -1, np.inf, np.nan]
+    grid = (points.ravel() for points in np.meshgrid(edges, edges, edges))
+    operands = [np.r_[pair].astype(dtype) for pair in zip((a, b, x), grid, strict=True)]
+    inputs = [pt.vector(dtype=dtype) for _ in operands]
+    [got] = fused(inputs, [pt.betainc(*inputs)])(*operands)
+    exact = betainc(*(values.astype("float64") for values in operands))
+    np.testing.assert_allclose(got, exact, tolerance, 1e9 * np.finfo(dtype).tiny)

@@ -80,7 +80,6 @@ class Translator:
         for x in filter(_is_generator, node.inputs):  # a draw changes it in place
             require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
         results = self._results(node)
-        require_supported(len(results) == len(node.outputs), "it has flags for another kernel")
         for x, value in zip(node.outputs, results, strict=True):
             require_supported(value.dtype == dtype_of(x), "its dtypes do not fit")
             same_shape(value.shape, declared_shape(x))
@@ -96,12 +95,10 @@ class Translator:
         if isinstance(op, RandomVariable):
             return draws.translate(node, *args)
         if hasattr(op, "subgraph_of"):
-            subgraph = op.subgraph_of(node)
-            require_supported(
-                len(subgraph.inputs) == len(args), "it takes flags from another kernel"
-            )
-            inputs, outputs = subgraph.graph()
-            return translated(inputs, outputs, args)
+            inputs, outputs = op.subgraph_of(node).graph()
+            # Flags for bad indices pass between kernels. The new one will set its own.
+            flags = [v.constant(False)] * (len(node.outputs) - len(outputs))
+            return [*translated(inputs, outputs, args[: len(inputs)]), *flags]
         if type(op) is Scan:
             return scans.translate(node, args, inlined, self.clients)
         if isinstance(op, OpFromGraph) and not is_ours(op):

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytensor_fastpath.compiler.ir.expressions import Expr, Op, select, variable, widest
-from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.ir.traversal import serialised, substituted, walk
-
-# What a loop is taken to run for, where work is estimated.
-_TYPICAL_STEPS = 10
+from pytensor_fastpath.compiler.ir.traversal import serialised, substituted
 
 
 class Iteration:
@@ -19,7 +15,6 @@ class Iteration:
 
     def __init__(self, variables: Sequence[Expr], updates: Sequence[Expr]) -> None:
         self.variables, self.updates = variables, updates
-        self.cost = _TYPICAL_STEPS * sum(map(table.cost, walk(updates)))
         self._text = serialised([*variables, *updates])
 
     def __repr__(self) -> str:

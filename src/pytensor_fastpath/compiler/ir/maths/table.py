@@ -1,19 +1,28 @@
 """One row for each maths function. docs/kernels.md gives their measured errors."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 
 from pytensor_fastpath.compiler.ir.expressions import Expr, Op, cast
-from pytensor_fastpath.compiler.ir.maths import arithmetic, exponentials, special, trigonometry
+from pytensor_fastpath.compiler.ir.iterations import Iteration
+from pytensor_fastpath.compiler.ir.maths import (
+    arithmetic,
+    beta,
+    exponentials,
+    special,
+    trigonometry,
+)
 from pytensor_fastpath.compiler.ir.maths.floats import foreign, named
 from pytensor_fastpath.compiler.ir.traversal import rebuilt, walk
 
 # What a call lane by lane costs, in vector instructions.
 LANEWISE = 400
+# What a loop is taken to run for, where work is estimated.
+_TYPICAL_STEPS = 10
 
 
 class Function(NamedTuple):
@@ -42,19 +51,7 @@ _IN_C_LIBRARY = (
 )
 _IN_SCIPY = (
     *("erfinv", "erfcinv", "ndtri_exp", "owens_t", "gammainc", "gammaincc", "gammaincinv"),
-    *(
-        "gammainccinv",
-        "betainc",
-        "betaincinv",
-        "hyp2f1",
-        "i0",
-        "i1",
-        "ive",
-        "kve",
-        "j0",
-        "j1",
-        "jv",
-    ),
+    *("gammainccinv", "betaincinv", "hyp2f1", "i0", "i1", "ive", "kve", "j0", "j1", "jv"),
 )
 LANE_BY_LANE = ("tgamma", *_IN_C_LIBRARY, *_IN_SCIPY)
 
@@ -76,6 +73,7 @@ FUNCTIONS = {
     "erfcx": Function(scipy.special.erfcx, special.erfcx, is_float64_only=True),
     "lgamma": Function(scipy.special.gammaln, special.lgamma, 105, is_float64_only=True),
     "digamma": Function(scipy.special.digamma, special.digamma, 75, is_float64_only=True),
+    "betainc": Function(scipy.special.betainc, beta.betainc, is_float64_only=True),
     "tgamma": _lanewise(scipy.special.gamma, "tgamma"),
     **{name: _lanewise(getattr(np, name), name) for name in _IN_C_LIBRARY},
     **{name: _lanewise(getattr(scipy.special, name), f"scipy.{name}") for name in _IN_SCIPY},
@@ -123,5 +121,10 @@ def cost(x: Expr) -> int:
     if x.op is Op.REMAINDER and x.is_float:
         return LANEWISE
     if x.op is Op.ITERATE:
-        return x.payload.iteration.cost
+        return _cost_of_loop(x.payload.iteration)
     return FUNCTIONS[x.payload].cost if x.op is Op.CALL else _COSTS.get(x.op, 1)
+
+
+@lru_cache(64)
+def _cost_of_loop(iteration: Iteration) -> int:
+    return _TYPICAL_STEPS * sum(map(cost, walk(iteration.updates)))
