@@ -186,3 +186,16 @@ def test_a_shape_that_is_read_early_keeps_its_array_late(rng):
     late = pt.sort(pt.sort(x * 2) + 1) * 3
     early = pt.sort(x + late.shape[0].astype("float64") + late.shape.sum())
     check_fused({x: values}, [late + pt.sort(early * 2)], stock=["SortOp"])
+
+
+@pytest.mark.parametrize("size", [1, 1e-310, 1e308, 0, np.inf])
+def test_columns_that_share_a_divisor(size, rng):
+    divisors = size * rng.uniform(1, 1.5, (600, 1))
+    values = rng.uniform(0, 1, (600, 5)) * (size if 0 < size < np.inf else 1)
+    x, d = like(values), like(divisors)
+    check_fused({x: values, d: divisors}, [(x / d).sum(0)])
+
+
+def test_a_shared_divisor_is_exact_where_a_rounding_could_jump():
+    x, d = like(values := np.full((600, 5), 49.0)), like(divisors := np.full((600, 1), 49.0))
+    check_fused({x: values, d: divisors}, [(x / d).sum(0), pt.floor(x / d).sum(0)])

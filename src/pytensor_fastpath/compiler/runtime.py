@@ -86,4 +86,7 @@ def load(*functions: Any) -> dict[str, int]:
 
 @cache
 def addresses() -> dict[str, int]:
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. A kernel's scratch
+    # memory would else go back to the system after each call, and cost a page fault on every page.
+    np.empty(31 * 2**20, "uint8")
     return load(fastpath_run, fastpath_run_or_raise, fastpath_result)

@@ -26,6 +26,7 @@ from pytensor_fastpath.compiler.ir.statements import Builder
 from pytensor_fastpath.compiler.ir.traversal import stride
 from pytensor_fastpath.compiler.ir.vectors import across_lanes, lane_numbers, pack
 from pytensor_fastpath.compiler.schedule import parallel
+from pytensor_fastpath.compiler.schedule.divisions import with_shared_reciprocals
 from pytensor_fastpath.compiler.schedule.formula import Update, length
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.interrupts import make_interruptible
@@ -49,9 +50,9 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
     axes, entries = plan.axes, size_of(map(length, plan.axes))
     if typical(entries) * typical(repeats) >= _HOT_ENTRIES:
         varying = {index.payload for index in axes}
-        values = table.inlined(
-            [u.value for u in updates], lambda x: bool(axes) and x.sources.isdisjoint(varying)
-        )
+        terms = iter(with_shared_reciprocals([u.value for u in updates if u.op is Op.ADD]))
+        values = [next(terms) if u.op is Op.ADD else u.value for u in updates]
+        values = table.inlined(values, lambda x: bool(axes) and x.sources.isdisjoint(varying))
         updates = [replace(u, value=value) for u, value in zip(updates, values, strict=True)]
     if not axes:
         for u in updates:
