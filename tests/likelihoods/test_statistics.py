@@ -143,3 +143,13 @@ def test_statistics_just_short_of_the_limit_are_accurate():
     value, gradient = fn([5e4 + 0.25, 2])
     assert fired(fn)
     assert_same([np.r_[value, gradient]], [exact_squares(x, y, 5e4 + 0.25, 2)], rtol=1e-10)
+
+
+def test_a_collinear_design_is_not_taken_for_the_response():
+    design = pt.constant(np.c_[X, 2 * X, np.ones(N)])
+
+    def value_and_gradient(a):
+        residuals = Y - design @ a
+        return (residuals**2).sum(), design.T @ residuals[:, None]
+
+    assert longest_axis(checked(value_and_gradient, A[:7], gradient=False)) < 100

@@ -71,10 +71,12 @@ def _integers(draw: Sampler, low: Value, high: Value) -> Value:
 
 
 def _categorical(draw: Sampler, p: Value) -> Value:
+    """The last category takes what `p` leaves of 1, where stock would give one past it."""
     is_below = compare(
         "lt", v.running("add", p, p.ndim - 1), v.reshape(draw("standard_uniform"), (*draw.shape, 1))
     )
-    return v.reshape(v.reduce("add", v.cast(is_below, "int64"), [len(draw.shape)]), draw.shape)
+    passed = v.reshape(v.reduce("add", v.cast(is_below, "int64"), [len(draw.shape)]), draw.shape)
+    return elementwise("minimum", passed, v.constant(p.shape[-1] - 1, "int64"))
 
 
 def _dirichlet(draw: Sampler, alpha: Value) -> Value:

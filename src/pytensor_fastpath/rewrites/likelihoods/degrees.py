@@ -56,13 +56,18 @@ class Polynomials:
         self._terms: dict[Step, list[list[Step | Data]]] = {}
         self.nonlinear: DataSet = 0  # the data in which they are no polynomials
         self.unscaled: DataSet = 0  # the data that some step reads other than as a factor
+        views: set[Step] = set()  # data with its axes in another order
         for step in steps:
             monomials, operands = _monomials(step), step.operands
             self._terms[step] = [[operands[n] for n in term if n in operands] for term in monomials]
             places = {place for term in monomials for place in term}
             self.nonlinear |= union(x for place, x in operands.items() if place not in places)
             alone = (x for place, x in operands.items() if [place] in monomials)
-            self.unscaled |= union(x for x in alone if isinstance(x, Data))
+            data = union(x for x in alone if isinstance(x, Data) or x in views)
+            if data and isinstance(step.node.op, DimShuffle):
+                views.add(step)
+            else:
+                self.unscaled |= data
 
     def of_degree(self, least: int, variables: DataSet) -> DataSet:
         """The variables that take part in a product of at least that degree in them."""
