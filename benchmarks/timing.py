@@ -1,7 +1,13 @@
 """Timers and tables that the benchmarks share."""
 
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytensor
@@ -44,6 +50,29 @@ def microseconds(calls, rounds=5, seconds=0.05):
                 call()
                 best[n] = min(best[n], time.perf_counter() - start)
     return [1e6 * time for time in best]
+
+
+def off_and_on(module, *arguments, runs=1):
+    """What a module's `measure` returns, by side and run. A side's runs share one new cache."""
+    code = f"import {module}; print({module}.measure(*{arguments!r}))"
+    threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+    def in_a_fresh_process(switch, cache):
+        flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}"
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            cwd=Path(__file__).parent,
+            env={**threads, **os.environ, "PYTENSOR_FLAGS": flags, "PYTENSOR_FASTPATH": switch},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    with tempfile.TemporaryDirectory() as off, tempfile.TemporaryDirectory() as on:
+        sides = ("0", off), ("1", on)
+        return [[in_a_fresh_process(*side) for _ in range(runs)] for side in sides]
 
 
 def assert_agree(calls):

@@ -4,8 +4,10 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
+from pytensor.tensor.rewriting.basic import topo_constant_folding
 
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
@@ -37,8 +39,10 @@ FORMULAS = {
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_with_its_gradient(name, dtype, rng):
     x = like(value := rng.normal(size=(60, 4)).astype(dtype))
-    fn = check_fused({x: value}, with_gradient(FORMULAS[name](x), x), 1e-4 * (dtype == "float32"))
-    assert len(kernels(fn)) == 1
+    outputs = with_gradient(FORMULAS[name](x), x)
+    # On 2.38 a join's gradient picks its lengths by an index, until that is folded.
+    outputs = rewrite_graph(outputs, include=(), custom_rewrite=topo_constant_folding)
+    assert len(kernels(check_fused({x: value}, outputs, 1e-4 * (dtype == "float32")))) == 1
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -76,13 +76,8 @@ def _evaluated(x: Value) -> Any:
         case "slice":
             ends = first[tuple(map(slice, x.integers, [None] * x.ndim, x.option))]
             return ends[tuple(map(slice, x.shape))]
-        case "checked":
-            [length] = x.integers
-            is_valid = (type(n) is int and -length <= n < length for n in first.flat)
-            require_supported(type(length) is int and all(is_valid), REASON)
-            return first % length
-        case "gather" if all(type(n) is int for index in rest for n in index.flat):
-            return first[tuple(index.astype(int) for index in rest)]
+        case "gather" if all(index.data is not None for index in x.args[1:]):
+            return first[tuple(index.data for index in x.args[1:])]
         case "reduce" if x.size == 1:
             return reduce(partial(_applied, x.option[0], x.dtype), first.flat)
         case "require":
