@@ -203,3 +203,10 @@ def test_columns_that_share_a_divisor(size, rng):
 def test_a_shared_divisor_is_exact_where_a_rounding_could_jump():
     x, d = like(values := np.full((600, 5), 49.0)), like(divisors := np.full((600, 1), 49.0))
     check_fused({x: values, d: divisors}, [(x / d).sum(0), pt.floor(x / d).sum(0)])
+
+
+@pytest.mark.parametrize("place", [None, 0, 500, 1000])
+def test_any_and_all_stop_once_they_know(place):
+    x = like(flags := np.arange(1001) == place)
+    check_fused({x: flags}, [x.any()])
+    check_fused({x: flags}, [(~x).all()])

@@ -423,3 +423,16 @@ def test_gradient_of_logsumexp_at_an_infinite_maximum(backend, infinity, rng):
     fn = compiled(list(values), [totals, *pt.grad(totals.sum(), [x, y, a])], backend)
     assert "PairMap" in our_ops(fn)
     assert_same(fn(*values.values()), reference(*values.values()))
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_side_that_turns_out_short(backend, rng):
+    x, y = pt.dvectors("x", "y")
+    pairs = pt.sin(x[:, None] * y) - (x[:, None] > y)
+    cost = pt.logsumexp(pairs, axis=1).sum() + pairs.max(0).sum()
+    outputs = [cost, *pt.grad(cost, [x, y])]
+    fn, expected = compiled([x, y], outputs, backend), literal([x, y], outputs)
+    assert "PairMap" in our_ops(fn)
+    for lengths in ((300, 4), (3, 300), (1, 1), (5, 12), (300, 13)):
+        values = [rng.normal(size=n) for n in lengths]
+        assert_same(fn(*values), expected(*values))

@@ -174,6 +174,15 @@ class _NestEmitter:
                 last_step(end, stop - width)
 
     def _step(self, lanes: Lanes, is_new: Expr) -> None:
+        """An `any` or an `all` on its own reads no further once its answer is known."""
+        first, *others = self.updates
+        is_open = TRUE
+        if not others and _is_check(first) and first in self.totals:
+            is_open = ~self.totals[first] if first.op is Op.OR else self.totals[first]
+        with self.code.when(is_open):
+            self._update(lanes, is_new)
+
+    def _update(self, lanes: Lanes, is_new: Expr) -> None:
         writes = []
         for u, value in zip(
             self.updates, lanes.values([u.value for u in self.updates]), strict=True

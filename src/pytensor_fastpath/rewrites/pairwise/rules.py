@@ -16,7 +16,13 @@ from pytensor_fastpath.graphs.patterns import op_name, scalar_op_of, static_byte
 from pytensor_fastpath.graphs.stabilising import late_stabilisations
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
-from pytensor_fastpath.rewrites.pairwise import batches, costs, lengthscales, polarization
+from pytensor_fastpath.rewrites.pairwise import (
+    batches,
+    costs,
+    lengthscales,
+    polarization,
+    translation,  # noqa: F401 (which registers itself)
+)
 from pytensor_fastpath.rewrites.pairwise.contractions import unflattened
 from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
 from pytensor_fastpath.rewrites.pairwise.functions import sqdist

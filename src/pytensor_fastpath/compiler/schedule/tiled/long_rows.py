@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     apply,
     cast,
     identity,
+    load,
     minimum,
     select,
 )
@@ -23,7 +24,9 @@ from pytensor_fastpath.compiler.ir.vectors import across_lanes, lane_numbers
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.lanes import Write, vectorised
 from pytensor_fastpath.compiler.schedule.tiled.nest import INNER
-from pytensor_fastpath.compiler.schedule.tiled.tile import CHUNK, COUNT, IN_TILE, ROWS, C, R, Tile
+from pytensor_fastpath.compiler.schedule.tiled.tile import COUNT, IN_TILE, ROWS, C, R, Tile
+
+_CHUNK = 32  # vectors
 
 
 @contextmanager
@@ -48,21 +51,22 @@ def reduce_inner(tile: Tile, reduction: Expr, into: Buffer) -> None:
     code, lanes, (op, _, length) = tile.code, tile.lanes, reduction.payload
     value = _in_lanes(tile, reduction.args[0])
     [hot], start = table.inlined([value]), identity(op, value.dtype)
-    wide = "float64" if value.is_float else value.dtype
+    results = tile.new(wide := "float64" if value.is_float else value.dtype)
     with _each_entry(tile):
-        result = code.variable("result", identity(op, wide))
-        with code.loop("low", 0, length, CHUNK * lanes) as low:
-            high = minimum(low + CHUNK * lanes, length)
-            paired = high - (high - low) % (2 * lanes)
-            even, odd = (code.variable(name, start, lanes) for name in ("even", "odd"))
-            with hoisting_loop(code, INNER, low, paired, 2 * lanes):
-                code.assign(even, accumulated(op, even, hot))
-                code.assign(odd, accumulated(op, odd, *substituted([hot], {INNER: INNER + lanes})))
-            with code.loop("rest", paired, high, lanes) as rest:
-                code.assign(odd, apply(op, odd, _last_vector(value, op, rest, length)))
-            total = across_lanes(op, apply(op, even, odd))
-            code.assign(result, apply(op, result, cast(total, wide)))
-        code.store(into, tile.place, result)
+        code.store(results, tile.place, identity(op, wide))
+    # Chunk by chunk, the rows stay in the nearest cache for all columns.
+    with code.loop("low", 0, length, _CHUNK * lanes) as low, _each_entry(tile):
+        high = minimum(low + _CHUNK * lanes, length)
+        paired = high - (high - low) % (2 * lanes)
+        even, odd = (code.variable(name, start, lanes) for name in ("even", "odd"))
+        with hoisting_loop(code, INNER, low, paired, 2 * lanes):
+            code.assign(even, accumulated(op, even, hot))
+            code.assign(odd, accumulated(op, odd, *substituted([hot], {INNER: INNER + lanes})))
+        with code.loop("rest", paired, high, lanes) as rest:
+            code.assign(odd, apply(op, odd, _last_vector(value, op, rest, length)))
+        code.store(results, tile.place, cast(across_lanes(op, apply(op, even, odd)), wide), op)
+    with _each_entry(tile):
+        code.store(into, tile.place, load(results, tile.place))
 
 
 def keep_inner(tile: Tile, inner: Expr, writes: Sequence[Write]) -> None:
