@@ -210,3 +210,21 @@ def test_any_and_all_stop_once_they_know(place):
     x = like(flags := np.arange(1001) == place)
     check_fused({x: flags}, [x.any()])
     check_fused({x: flags}, [(~x).all()])
+
+
+class FirstThree(pytensor.graph.Op):
+    """It declares its operand's length for its result, as hand-written gradients often do."""
+
+    def make_node(self, x):
+        return pytensor.graph.Apply(self, [x], [x.type()])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = inputs[0][:3].copy()
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_users_op_that_declares_the_wrong_length(backend):
+    x = pt.dvector(shape=(5,))
+    fn = compiled([x], [pt.exp(FirstThree()(x)).sum()], backend)
+    assert kernels(fn)
+    np.testing.assert_allclose(fn(np.arange(5.0)), [np.exp([0, 1, 2]).sum()])

@@ -125,17 +125,25 @@ def _replacements(
     inputs = boundary(read, is_inside)
     # A kernel takes and returns arrays alone.
     arrays = {x: pt.scalar(dtype=x.dtype) for x in inputs if _is_scalar(x)}
-    kept = {x: x for x in inputs if x not in arrays}
-    results = (
-        substitute(read, {x: pt.scalar_from_tensor(y) for x, y in arrays.items()} | kept)
-        if arrays
-        else read
-    )
+    given = {x: pt.scalar_from_tensor(y) for x, y in arrays.items()}
+    for x in filter(_may_be_mistyped, inputs):
+        given[x] = arrays[x] = x.type.clone(shape=[n if n == 1 else None for n in x.type.shape])()
+    results = substitute(read, {x: x for x in inputs} | given) if given else read
+    results = [
+        pt.specify_shape(new, old.type.shape) if isinstance(old.type, pt.TensorType) else new
+        for old, new in zip(read, results, strict=True)
+    ]
     subgraph = Subgraph.between([arrays.get(x, x) for x in inputs], list(map(_as_array, results)))
     op = FusedLoops(subgraph, leniency)
     op.remarks = tuple(remark for node in nodes for remark in getattr(node.op, "remarks", ()))
     pairs = zip(read, op(*map(_as_array, inputs), return_list=True), strict=True)
     return {old: pt.scalar_from_tensor(x) if _is_scalar(old) else x for old, x in pairs}
+
+
+def _may_be_mistyped(x: Variable) -> bool:
+    """Stock never checks the lengths that a user's Op declares, and some declare wrong ones."""
+    is_users = x.owner and not type(x.owner.op).__module__.startswith(("pytensor", "pymc."))
+    return bool(is_users) and isinstance(x.type, pt.TensorType)
 
 
 def _as_array(x: Variable) -> Variable:
