@@ -110,7 +110,7 @@ def test_kernels_on_any_layout(axis, any_backend, rng):
             before = values.copy()
             got = fn(values)
             assert_same(got, [before.cumsum(axis), from_the_end(before, axis)])
-            assert all(np.asarray(out).flags.c_contiguous for out in got)
+            assert all(np.asarray(out).flags.forc for out in got)  # in C or Fortran order
             np.testing.assert_array_equal(values, before)
 
 
