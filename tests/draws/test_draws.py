@@ -200,3 +200,19 @@ def test_lkj_correlations_have_beta_margins(n):
     assert "Scan" not in {x.operation for x in fastpath.explain(correlations).obstacles}
     drawn, shape = pm.draw(correlations[0, -1], 1000, random_seed=0), 1 + n / 2
     assert stats.kstest(drawn, stats.beta(shape, shape, -1, 2).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_tiny_concentrations_pick_a_corner_in_proportion(backend):
+    drawn = sampler(R.DirichletRV(), [1e-5, 3e-5, 0], size=[N], backend=backend)()
+    np.testing.assert_allclose(drawn.sum(1), 1)
+    np.testing.assert_allclose(drawn.mean(0), [0.25, 0.75, 0], atol=0.03)
+
+
+@pytest.mark.parametrize("backend", ["cvm"])
+def test_a_count_that_would_not_fit_raises(backend):
+    p = pt.dvector()
+    fn = sampler(R.NegBinomialRV(), 1.0, p, inputs=[p], backend=backend)
+    assert fn([1.0, 0.5])[0] == 0
+    with pytest.raises(ValueError, match="p too small"):
+        fn([0.5, 1e-25])

@@ -132,3 +132,15 @@ def test_the_gradient_of_a_tail_is_a_series_in_the_kernel(name, mode):
     if name == "gamma" and compat.VERSION < (3,):  # whose series ends too soon in the tail
         slopes = literal([a, x], pt.grad(log_tail.sum(), a))(shapes, points)
     np.testing.assert_allclose(got[1], slopes, 1e-5, 1e-9)  # stock's series stop at about this
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_running_sum_that_decides_when_to_stop(backend):
+    x = pt.dvector()
+    sums = pytensor.scan(
+        lambda a, s: (s + a, until(s > 3)), [x], [pt.zeros(())], return_updates=False
+    )
+    assert_same(compiled([x], [sums], backend)(np.ones(9)), [np.arange(1.0, 6)])
+    assert compiled([x], [sums[-1]], backend)(np.ones(9)) == [5]
+    slopes = [pt.grad(sums[-1], x)]
+    assert_same(compiled([x], slopes, backend)(np.ones(9)), literal([x], slopes)(np.ones(9)))

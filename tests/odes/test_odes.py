@@ -101,3 +101,12 @@ def test_the_system_is_the_one_that_pymc_compiled():
 def test_what_stays_with_scipy(reason, system, times):
     ode = pm.ode.DifferentialEquation(system, times, n_states=1, n_theta=1)
     assert reason in reasons(ode([1.0], [pt.dscalar()]), "numba")
+
+
+@backends
+def test_one_state_without_a_gradient(mode):
+    rate, times = pt.dscalar(), np.arange(1.0, 4)
+    ode = pm.ode.DifferentialEquation(growth, times, n_states=1, n_theta=1)
+    fn = compiled([rate], [ode([2.0], [rate])], mode)
+    assert not [path for path in op_paths(fn) if "DifferentialEquation" in path]
+    assert_same(fn(-0.5), [2 * np.exp(-0.5 * times)[:, None]], 1e-7)

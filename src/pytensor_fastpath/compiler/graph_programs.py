@@ -1,7 +1,9 @@
 """The native program of a subgraph, which is translated when it meets new shapes or layouts."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property, partial
 from math import prod
 from typing import Any
@@ -46,6 +48,10 @@ from pytensor_fastpath.compiler.schedule.tainting import Tainting
 # second, PyTensor interprets the calls that fit none.
 _MOST_SPECIAL_VERSIONS, _MOST_VERSIONS = 16, 128
 _WRONG_SHAPE = "an array's shape differs from the one that was specified"
+_NOT_COMPILED = (
+    "pytensor-fastpath failed to compile a kernel ({!r}), which now runs slowly in Python."
+    " Please report this. To avoid it, set PYTENSOR_FLAGS=optimizer_excluding=fastpath_fusion."
+)
 
 
 class GraphProgram(NativeProgram):
@@ -57,17 +63,29 @@ class GraphProgram(NativeProgram):
         self._given = [argument(f"x{n}", *x, True) for n, x in enumerate(signature.arguments)]
         self._values_seen = defaultdict[Expr, set[int]](set)
         self._held: Held = {}
+        self._has_failed = False
 
     def results(self, args: Sequence[Value]) -> list[Value]:
         return translated(*self.subgraph.graph(), args)
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
-        if len(self.versions) >= _MOST_VERSIONS:
+        """A fault of the compiler is treated as PyTensor treats one of a rewrite."""
+        if self._has_failed or len(self.versions) >= _MOST_VERSIONS:
             return None
         try:
             program, reorders = self._translated(arguments, takes_fortran_order)
         except Unsupported:
             return None
+        try:
+            return self._compiled(program, reorders)
+        except Exception as fault:
+            if pytensor.config.on_opt_error == "raise":
+                raise
+            self._has_failed = True
+            warnings.warn(_NOT_COMPILED.format(fault), RuntimeWarning, stacklevel=2)
+            return None
+
+    def _compiled(self, program: Program, reorders: bool) -> Version:
         lowered = partial(_kernel, program, self._given, self.leniency, reorders)
         key = program.key, self.signature, self.leniency, reorders
         kinds = [x.option[0] for x in program.values if x.name == "require"]
@@ -109,7 +127,9 @@ class GraphProgram(NativeProgram):
     def _function(self) -> Any:
         with pytensor.config.change_flags(cxx=""):
             options = {"on_unused_input": "ignore", "accept_inplace": True}
-            inputs, outputs = self.subgraph.graph()
+            # A scan keeps the function of its step, which might then keep ours from pickling.
+            steps = tuple((copy(op), args, kinds) for op, args, kinds in self.subgraph.steps)
+            inputs, outputs = self.subgraph._replace(steps=steps).graph()
             mutable = [pytensor.In(x, mutable=True) for x in inputs]
             return pytensor.function(mutable, outputs, mode=Mode("py", None), **options)
 

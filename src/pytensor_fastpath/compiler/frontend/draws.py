@@ -22,6 +22,7 @@ from pytensor_fastpath.compiler.programs import specialise
 
 _COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "bounded_uint64")
 _LARGEST_RATE = 9.2e18  # of a Poisson count that fits 64 bits
+_TINY_WEIGHT = 1e-290
 
 add, sub, mul, div = (partial(elementwise, name) for name in ("add", "sub", "mul", "div"))
 
@@ -80,8 +81,27 @@ def _categorical(draw: Sampler, p: Value) -> Value:
 
 
 def _dirichlet(draw: Sampler, alpha: Value) -> Value:
+    """A gamma variate that is under a tiny bound is that bound times exp(-exponential / alpha).
+
+    So a row that underflows is drawn again in logs. A gamma of shape 0 takes no random numbers.
+    """
     weights = draw("standard_gamma", alpha)
-    return div(weights, v.reduce("add", weights, [weights.ndim - 1]))
+    last = [weights.ndim - 1]
+    if v.is_empty(weights):
+        return weights
+    underflows = compare("lt", v.reduce("maximum", weights, last), _TINY_WEIGHT)
+    logs = div(draw("standard_gamma", v.cast(underflows, "float64")), elementwise("neg", alpha))
+    redrawn = elementwise("exp", sub(logs, v.reduce("maximum", logs, last)))
+    weights = elementwise("select", underflows, redrawn, weights)
+    return div(weights, v.reduce("add", weights, last))
+
+
+def _negative_binomial(draw: Sampler, n: Value, p: Value) -> Value:
+    """It is a Poisson count whose rate is a gamma variate, which must fit as NumPy requires."""
+    rate = mul(div(sub(1, p), p), add(n, mul(10, elementwise("sqrt", n))))
+    fits = elementwise("not", compare("lt", _LARGEST_RATE, rate))
+    n = v.require(n, fits, ValueError, "n too large or p too small", is_waived_on_numba=True)
+    return draw("negative_binomial", n, p)
 
 
 def _located(routine: str, fold: str = "cast") -> Callable[..., Value]:
@@ -100,7 +120,7 @@ LAWS: dict[str, tuple[str, Callable[..., Value] | None]] = {
     **dict.fromkeys(("GumbelRV", "VonMisesRV"), (".0", None)),
     **dict.fromkeys(("ExponentialRV", "WeibullRV"), ("0", None)),
     **{"GammaRV": ("00", None), "WaldRV": ("++", None), "PoissonRV": ("r", None)},
-    **{"GeometricRV": ("p", None), "NegBinomialRV": ("+p", None)},
+    **{"GeometricRV": ("p", None), "NegBinomialRV": ("+p", _negative_binomial)},
     **{"BetaRV": ("++", _beta), "BetaClippedRV": ("++", _clipped_beta)},
     **{"BinomialRV": ("0p", _binomial), "IntegersRV": ("..", _integers)},
     **{"CategoricalRV": (".", _categorical), "DirichletRV": ("0", _dirichlet)},

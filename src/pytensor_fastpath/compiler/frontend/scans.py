@@ -166,6 +166,7 @@ def translate(
     sums |= {state: loop.updates[state] for state in untraced}
     collected = [
         *mapped,
+        *([] if until is None else [until]),
         *(
             after[0 if n < info.n_mit_mot else -1]
             for n, after in enumerate(afters)

@@ -50,7 +50,8 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     n = host.n_states
     state = pt.dvector(shape=(n + n * host.n_p * has_sensitivities,))
     inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
-    given = [state[:n], *inputs[1:], state[n:]]
+    # One kernel may give both slopes, so it needs sensitivities even where none are wanted.
+    given = [state[:n], *inputs[1:], state[n:] if has_sensitivities else pt.zeros(n * host.n_p)]
     function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs[: 1 + has_sensitivities])
     _, slopes = function.graph(given)
     outputs = [pt.concatenate(slopes).astype("float64")]
