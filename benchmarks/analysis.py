@@ -20,8 +20,8 @@ STAGES = ("prior predictive", "start", "draws", "log-likelihood", "posterior pre
 MODELS = """
     eight_schools_noncentered GLM_negative_binomial_regression election88_hierarchical_logistic
     sr14_correlated_varying_effects GLM_ordinal_regression frailty_weibull_aft
-    stochastic_volatility gp_marginal_matern52 nyc_bym_traffic
-    marginalized_gaussian_mixture_model
+    stochastic_volatility gp_marginal_matern52 hsgp_basic_1d
+    dp_mix_old_faithful
 """
 
 

@@ -12,6 +12,7 @@ from pytensor.scan import until
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
@@ -88,6 +89,7 @@ def stored():
     # These are in graphs only, as in one that `model.logp()` returns.
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
     unrewritten.append(FixedData(values[2], "X")())
+    unrewritten.append(FullPrecision([X], [X @ X.T])(X))
     return {
         "function": fn,
         "graph": (inputs, outputs + unrewritten),

@@ -27,7 +27,7 @@ LOAD = """
 @pytest.mark.smoke
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
 def test_released_pickles_load(path):
-    counts = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4, "0.3.0": 2 * 19 + 4, "0.4.0": 2 * 23 + 3}
+    counts = {"0.1.0": 2 * 12 + 2, "0.2.0": 2 * 15 + 4, "0.3.0": 2 * 19 + 4, "0.4.0": 2 * 23 + 4}
     assert run_python(LOAD.format(path=str(path))).count("same") == counts[path.stem]
 
 

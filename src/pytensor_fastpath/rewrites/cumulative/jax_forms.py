@@ -10,6 +10,7 @@ import numpy as np
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.dtypes import wide_dtype
+from pytensor_fastpath.ops.jax_forms import at_full_precision
 from pytensor_fastpath.rewrites.cumulative.kernels import UNEQUAL_STEPS
 from pytensor_fastpath.rewrites.cumulative.ops import (
     Convolution,
@@ -18,6 +19,7 @@ from pytensor_fastpath.rewrites.cumulative.ops import (
     RunningMax,
     cumprod_gradient_at_zeros,
 )
+from pytensor_fastpath.rewrites.framework import gpu
 
 
 @jax_funcify.register(CumprodGradient)
@@ -34,12 +36,25 @@ def _cumprod_gradient(op: CumprodGradient, **kwargs: Any) -> Callable[..., Any]:
     return cumprod_gradient
 
 
+def _prefixes(combine: Callable[..., Any], links: Any, terms: Any, reverse: bool = False) -> Any:
+    """Folds (link, term) pairs. On a GPU each step of a loop is a launch, so there it is a tree."""
+    if gpu.is_in_use():
+        return jax.lax.associative_scan(combine, (links, terms), reverse)[1]
+
+    def step(total: Any, given: Any) -> Any:
+        total = combine((given[0], total), given)[1]
+        return total, total
+
+    start = jnp.zeros(terms.shape[1:], terms.dtype)
+    return jax.lax.scan(step, start, (links, terms), reverse=reverse)[1]
+
+
 @jax_funcify.register(LinearRecurrence)
 def _recurrence(op: LinearRecurrence, **kwargs: Any) -> Callable[..., Any]:
-    def step(total: Any, given: Any) -> Any:
-        term, decay = given
-        total = jnp.where(decay != 0, total, 0) * decay + term
-        return total, total
+    def combine(before: Any, after: Any) -> Any:
+        decay, term = after
+        link, total = (jnp.where(decay != 0, x, 0) * decay for x in before)
+        return link, total + term
 
     def recurrence(x: Any, decays: Any) -> Any:
         if x.shape[op.axis] != len(decays):
@@ -47,8 +62,8 @@ def _recurrence(op: LinearRecurrence, **kwargs: Any) -> Callable[..., Any]:
         wide = jax.dtypes.canonicalize_dtype(wide_dtype(str(x.dtype)))
         terms = jnp.moveaxis(jnp.asarray(x, wide), op.axis, 0)
         links = jnp.roll(jnp.asarray(decays, wide).at[:1].set(0), -op.reverse)
-        start = jnp.zeros(terms.shape[1:], wide)
-        _, totals = jax.lax.scan(step, start, (terms, links), reverse=op.reverse)
+        links = jnp.expand_dims(links, range(1, terms.ndim))
+        totals = _prefixes(combine, links, terms, op.reverse)
         return jnp.moveaxis(totals, 0, op.axis).astype(x.dtype)
 
     return recurrence
@@ -56,14 +71,13 @@ def _recurrence(op: LinearRecurrence, **kwargs: Any) -> Callable[..., Any]:
 
 @jax_funcify.register(RunningMax)
 def _running_max(op: RunningMax, **kwargs: Any) -> Callable[..., Any]:
-    def step(largest: Any, given: Any) -> Any:
-        value, continues = given
-        largest = jnp.where(continues, jnp.maximum(largest, value), value)
-        return largest, largest
+    def combine(before: Any, after: Any) -> Any:
+        continues, value = after
+        return before[0] & continues, jnp.where(continues, jnp.maximum(before[1], value), value)
 
     def running_max(x: Any, continues: Any) -> Any:
-        x = jax.lax.stop_gradient(jnp.asarray(x))
-        return jax.lax.scan(step, jnp.array(-jnp.inf, x.dtype), (x, jnp.asarray(continues)))[1]
+        links = jnp.asarray(continues, bool).at[:1].set(False)
+        return _prefixes(combine, links, jax.lax.stop_gradient(jnp.asarray(x)))
 
     return running_max
 
@@ -90,4 +104,4 @@ def _convolution(op: Convolution, **kwargs: Any) -> Callable[..., Any]:
         rows = rows.reshape(len(starts) * block, *x.shape[1:])
         return jnp.moveaxis(rows[: op.length], 0, op.axis)
 
-    return convolution
+    return at_full_precision(convolution)

@@ -10,6 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from pytensor_fastpath.graphs.patterns import folds
 from pytensor_fastpath.graphs.walks import Walk, walked
+from pytensor_fastpath.rewrites.framework import gpu
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
 
 T = TypeVar("T")
@@ -49,6 +50,10 @@ class Context:
     _states: dict[type, Any] = field(default_factory=dict)
     _walks: dict[Callable[..., Any], dict[Any, Any]] = field(default_factory=dict)
     _analyses: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.backend is Backend.JAX and gpu.is_in_use()
 
     def state(self, kind: type[T]) -> T:
         """The one instance of `kind` that the rules of this pass share."""
@@ -90,6 +95,7 @@ class Rule:
     tracks: tuple[type, ...]
     stages: tuple[Stage, ...]
     transform: Transform
+    suits_gpu: bool = False  # whether it runs there even if memory is no concern
 
 
 @dataclass(frozen=True)
@@ -103,11 +109,11 @@ class GraphRule:
 
 
 def rule(
-    family: str, tracks: Sequence[type], stages: Sequence[Stage]
+    family: str, tracks: Sequence[type], stages: Sequence[Stage], suits_gpu: bool = False
 ) -> Callable[[Transform], Rule]:
     """Make a rule that sees the nodes whose Op is of a type in `tracks`."""
     return lambda transform: Rule(
-        family, transform.__name__, tuple(tracks), tuple(stages), transform
+        family, transform.__name__, tuple(tracks), tuple(stages), transform, suits_gpu
     )
 
 

@@ -32,7 +32,7 @@ def _is_left_to_stock(x: Variable, fgraph: FunctionGraph) -> bool:
     return bool(op) and not (is_ours(op) or op.view_map or isinstance(op, AllocEmpty))
 
 
-def _shape(x: Variable, fgraph: FunctionGraph) -> Shape:
+def inferred_shape(x: Variable, fgraph: FunctionGraph) -> Shape:
     """Its varying axes. Shape inference knows many lengths that the type has lost."""
     inference = getattr(fgraph, "shape_feature", None)
     lengths = (
@@ -52,7 +52,7 @@ class Survey(GraphRewriter):
                 continue
             if (
                 _is_left_to_stock(x, fgraph)
-                and _entries(shape := _shape(x, fgraph)) >= _LEAST_ENTRIES
+                and _entries(shape := inferred_shape(x, fgraph)) >= _LEAST_ENTRIES
             ):
                 # An array and its transpose are one miss.
                 by_shape[tuple(sorted(shape, key=lambda n: n or 0))][x] = shape

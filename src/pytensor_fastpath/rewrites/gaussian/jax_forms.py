@@ -9,6 +9,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
+from pytensor_fastpath.ops.jax_forms import at_full_precision
 from pytensor_fastpath.rewrites.gaussian.ops import (
     Factorise,
     FactoriseToeplitz,
@@ -52,7 +53,7 @@ def _factor_pullback(op: FactorPullback, node: Apply, **kwargs: Any) -> Form:
         )
         return (jnp.tril(whole) - jnp.diag(whole.diagonal() / 2)).T
 
-    return pullback
+    return at_full_precision(pullback)
 
 
 @jax_funcify.register(SumByLabel)
@@ -136,4 +137,4 @@ def _toeplitz_pullback(op: ToeplitzPullback, node: Apply, **kwargs: Any) -> Form
         by_lag = (carried + cotangent(0) + of_generator) / upper[0, 0]
         return by_lag.at[0].set((by_lag[0] - by_lag[1:] @ upper[0, 1:] / upper[0, 0]) / 2)
 
-    return pullback
+    return at_full_precision(pullback)

@@ -146,7 +146,9 @@ def _by_label(node: Apply, context: Context) -> Fired:
     given = {x: pt.constant(all_[..., labelling.first]) for x, all_ in entries.constants.items()}
     [values] = substitute([values], given)
     values = pt.specify_shape(values, len(labelling.first))
-    is_looped = context.backend is not Backend.JAX or n >= costs.MIN_JAX_TOEPLITZ
+    is_looped = context.backend is not Backend.JAX or (
+        n >= costs.MIN_JAX_TOEPLITZ and not context.is_on_gpu
+    )
     is_toeplitz = labelling.is_toeplitz and is_looped
     factorise = _toeplitz if is_toeplitz else _labelled
     new_upper, totals = factorise(values, labelling, [x.owner for x in gradients])

@@ -24,7 +24,7 @@ class _Scans:
     not_vectorisable: dict[Apply, str] = field(default_factory=dict)
 
 
-@rule("loops", tracks=[Scan], stages=[Stage.BEFORE_SCANS])
+@rule("loops", tracks=[Scan], stages=[Stage.BEFORE_SCANS], suits_gpu=True)
 def vectorise_scan(node: Apply, context: Context) -> Outcome:
     """scan(f, xs).sum(0) -> f(xs).sum(0), on all steps at once or on chunks of them"""
     if node in context.state(_Scans).accumulating:

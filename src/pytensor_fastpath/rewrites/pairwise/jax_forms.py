@@ -13,6 +13,8 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.ops.jax_forms import at_full_precision
+from pytensor_fastpath.rewrites.framework import gpu
 from pytensor_fastpath.rewrites.pairwise import algebra, costs, evaluate
 from pytensor_fastpath.rewrites.pairwise.evaluate import is_by_row
 from pytensor_fastpath.rewrites.pairwise.factored import PowerProduct, by_arrays
@@ -31,7 +33,8 @@ from pytensor_fastpath.rewrites.pairwise.terms import (
     walk,
 )
 
-_PAIRS_A_TILE = 2**18
+# On a GPU each tile costs a launch, and there is no cache to stay in.
+_PAIRS_A_TILE, _PAIRS_A_GPU_TILE = 2**18, 2**23
 # XLA vectorises sums written out as additions, and is several times slower at reducing an axis.
 _UNROLLED = 16
 # Each masked branch is computed afresh. Further ones are differentiated as in stock.
@@ -201,7 +204,8 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     dtype = jax.dtypes.canonicalize_dtype(layout.dtype)
     n, m = (layout.length([x.shape for x in inputs], axis) for axis in "ij")
     is_narrow = min(n, m) < costs.JAX_FEW_ROWS
-    step = n if is_narrow else _rows_a_tile(n, max(1, _PAIRS_A_TILE // m))
+    pairs = _PAIRS_A_GPU_TILE if gpu.is_in_use() else _PAIRS_A_TILE
+    step = n if is_narrow else _rows_a_tile(n, max(1, pairs // m))
     across = {
         place: target for place, target in enumerate(layout.targets) if not is_by_row(target.kept)
     }
@@ -260,4 +264,4 @@ def _pair_map(op: PairMap, node: Apply, **kwargs: Any) -> Callable[..., Any]:
 
 @jax_funcify.register(PowerProduct)
 def _power_product(op: PowerProduct, **kwargs: Any) -> Callable[..., Any]:
-    return lambda x, y: by_arrays(jnp, jax.lax.cond, jax.lax.map, x, y, op.power)
+    return at_full_precision(lambda x, y: by_arrays(jnp, jax.lax.cond, jax.lax.map, x, y, op.power))

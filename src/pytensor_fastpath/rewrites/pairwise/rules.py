@@ -71,7 +71,7 @@ def hold_constants(node: Apply, context: Context) -> Outcome:
     return Fired([node.op(*(Held()(x) if varying_axes(x) else x for x in node.inputs))])
 
 
-@rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.CANONICAL])
+@rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.CANONICAL], suits_gpu=True)
 def release_constants(node: Apply, context: Context) -> Outcome:
     """Undo the above. Nothing folds constants between here and `fuse_pairs`."""
     return Fired(node.op.decompose(*node.inputs))
