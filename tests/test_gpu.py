@@ -34,6 +34,12 @@ def test_a_graph_that_may_not_fit_is_rewritten(n):
     assert "PairMap" in our_ops(compiled(*gaussian_sum(n), "jax"))
 
 
+def test_a_graph_that_fits_still_gets_the_right_number_for_a_nan():
+    x, value = pt.vector(shape=(3,)), np.array([0.0, 2, 4])
+    outputs = [pt.tril(1 / (x[:, None] - x), -1).sum(), pt.grad(x.cumprod().sum(), x)]
+    assert_same(compiled([x], outputs, "jax")(value), [1.25, np.array([11.0, 0, 0])])
+
+
 def test_other_backends_are_not_affected():
     assert "PairMap" in our_ops(compiled(*gaussian_sum(1000)))
 

@@ -175,7 +175,7 @@ def cancel_flips(node: Apply, context: Context) -> Outcome:
     return Fired([sliced(sums, index, op.axis, entries)]) if entries else None
 
 
-@rule("cumulative", tracks=[Elemwise], stages=_COMPILING)
+@rule("cumulative", tracks=[Elemwise], stages=_COMPILING, suits_gpu=True)
 def cumprod_gradient(node: Apply, context: Context) -> Outcome:
     """reverse_cumsum(cumprod(x) * g) / x -> the same, but right where x is zero"""
     [out] = node.outputs

@@ -1,8 +1,8 @@
 """What differs when JAX runs on a GPU, or on any other device that is not a CPU.
 
 The rules are priced for a CPU. A GPU runs the literal graph in one or two launches, and most
-cheaper algorithms need more. So there a rule is worth firing only if it saves memory or removes a
-loop.
+cheaper algorithms need more. So there a rule is worth firing only if it saves memory, removes a
+loop, or gives the right number for a NaN.
 """
 
 from collections.abc import Sequence

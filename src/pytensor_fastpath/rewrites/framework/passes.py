@@ -62,19 +62,19 @@ class RulePass(GraphRewriter):
             backend = None
         context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
         record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
-        rules, graph_rules = self.rules, self.graph_rules
-        if context.is_on_gpu and gpu.has_room_for(fgraph):
-            rules, graph_rules = [rule for rule in rules if rule.suits_gpu], []
+        context.fits_gpu = context.is_on_gpu and gpu.has_room_for(fgraph)
         if any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
-            self._offer_nodes(rules, context, record)
-        for rule in graph_rules:
+            self._offer_nodes(context, record)
+        for rule in self.graph_rules:
+            if context.fits_gpu and not rule.suits_gpu:
+                continue
             for site, outcome in rule.transform(context):
                 if isinstance(outcome, Fired):
                     self._replace([site], context, rule, outcome)
                 else:
                     record.remarks.append(make_remark(rule.family, rule.name, outcome, site))
 
-    def _offer_nodes(self, rules: list[Rule], context: Context, record: remarks.Record) -> None:
+    def _offer_nodes(self, context: Context, record: remarks.Record) -> None:
         fgraph = context.fgraph
         # A replacement may make new work for a rule, as a distance that is spelled out does.
         offered: dict[Apply, list[Variable]] = {}
@@ -87,7 +87,7 @@ class RulePass(GraphRewriter):
                     continue
                 if offered.get(node) != node.inputs:
                     offered[node] = list(node.inputs)
-                    if self._rewrite(node, rules, context, refusals):
+                    if self._rewrite(node, context, refusals):
                         changed = True
                         del offered[node]  # it may be an operand that was replaced
         for (node, rule), refusal in refusals.items():
@@ -110,15 +110,13 @@ class RulePass(GraphRewriter):
         return Backend.PYTHON if isinstance(linker, PerformLinker) or FORCED in self.tags else None
 
     def _rewrite(
-        self,
-        node: Apply,
-        rules: list[Rule],
-        context: Context,
-        refusals: dict[tuple[Apply, Rule], Declined],
+        self, node: Apply, context: Context, refusals: dict[tuple[Apply, Rule], Declined]
     ) -> bool:
         if isinstance(node.op, Elemwise) and len(node.outputs) > 1:
             return False  # a fused loop, or an iteration as in the gradient of `gammainc`
-        for rule in rules:
+        for rule in self.rules:
+            if context.fits_gpu and not rule.suits_gpu:
+                continue
             outcome = rule.transform(node, context) if isinstance(node.op, rule.tracks) else None
             if isinstance(outcome, Declined):
                 refusals[node, rule] = outcome

@@ -47,6 +47,7 @@ class Context:
     backend: Backend | None
     version: int = 0  # how often the pass has changed the graph
     runs: Callable[[str], bool] = lambda name: True  # whether the mode has the rule of that name
+    fits_gpu: bool = False  # the graph runs on a GPU that has room for it as written
     _states: dict[type, Any] = field(default_factory=dict)
     _walks: dict[Callable[..., Any], dict[Any, Any]] = field(default_factory=dict)
     _analyses: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict)
@@ -95,7 +96,7 @@ class Rule:
     tracks: tuple[type, ...]
     stages: tuple[Stage, ...]
     transform: Transform
-    suits_gpu: bool = False  # whether it runs there even if memory is no concern
+    suits_gpu: bool = False  # whether it runs even where `Context.fits_gpu`
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class GraphRule:
     name: str
     stages: tuple[Stage, ...]
     transform: GraphTransform
+    suits_gpu: bool = False
 
 
 def rule(
@@ -117,5 +119,7 @@ def rule(
     )
 
 
-def graph_rule(family: str, stage: Stage) -> Callable[[GraphTransform], GraphRule]:
-    return lambda transform: GraphRule(family, transform.__name__, (stage,), transform)
+def graph_rule(
+    family: str, stage: Stage, suits_gpu: bool = False
+) -> Callable[[GraphTransform], GraphRule]:
+    return lambda transform: GraphRule(family, transform.__name__, (stage,), transform, suits_gpu)

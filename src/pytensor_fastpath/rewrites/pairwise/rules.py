@@ -105,7 +105,7 @@ def _inline_any(pairs: PairAnalysis, context: Context) -> Fired | None:
     return None
 
 
-@graph_rule("pairwise", Stage.BEFORE_BLAS)
+@graph_rule("pairwise", Stage.BEFORE_BLAS, suits_gpu=True)
 def fuse_pairs(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """f(x[:, None], y[None]).sum(axis) -> a loop over tiles, which stores no more than it must"""
     # XLA would compute the masked pairs too, and reads stored differences faster than it subtracts.
@@ -115,7 +115,7 @@ def fuse_pairs(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     while version != context.version and (sites := _matrices(context.fgraph)):
         version, refusals = context.version, []
         pairs = PairAnalysis(context, operands, packs=is_native)
-        if fired := _inline_any(pairs, context):
+        if not context.fits_gpu and (fired := _inline_any(pairs, context)):
             yield sites[0], fired
         for site in sites:
             if context.version != version:
@@ -223,6 +223,8 @@ def _gains(region: PairRegion, context: Context) -> bool | Declined:
         return False
     if region.hides_pairs and any(t.op in (Kind.DIV, Kind.LOG, Kind.POW) for t in region.terms):
         return True  # for the right value
+    if context.fits_gpu:
+        return False
     pairs = _known_size(region, "ij")
     if any("k" in term.axes for term in region.terms):
         work = _known_size(region, "ijk")
