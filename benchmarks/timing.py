@@ -52,12 +52,12 @@ def microseconds(calls, rounds=5, seconds=0.05):
     return [1e6 * time for time in best]
 
 
-def off_and_on(module, *arguments, runs=1):
-    """What a module's `measure` returns, by side and run. A side's runs share one new cache."""
+def in_fresh_processes(switch, module, *arguments, runs=1):
+    """What a module's `measure` returns in each run. The runs share one new cache."""
     code = f"import {module}; print({module}.measure(*{arguments!r}))"
     threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
-    def in_a_fresh_process(switch, cache):
+    def run(cache):
         flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}"
         done = subprocess.run(
             [sys.executable, "-c", code],
@@ -70,9 +70,12 @@ def off_and_on(module, *arguments, runs=1):
             sys.exit(done.stderr)
         return json.loads(done.stdout.splitlines()[-1])
 
-    with tempfile.TemporaryDirectory() as off, tempfile.TemporaryDirectory() as on:
-        sides = ("0", off), ("1", on)
-        return [[in_a_fresh_process(*side) for _ in range(runs)] for side in sides]
+    with tempfile.TemporaryDirectory() as cache:
+        return [run(cache) for _ in range(runs)]
+
+
+def off_and_on(module, *arguments, runs=1):
+    return [in_fresh_processes(switch, module, *arguments, runs=runs) for switch in "01"]
 
 
 def assert_agree(calls):

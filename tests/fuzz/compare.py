@@ -100,12 +100,25 @@ def hides_a_nan(case, got, expected, single):
     return "a NaN that should reach the result is lost"
 
 
+def _agrees_with_python(case, got, single):
+    """Stock's Python linker spares most cases the seconds that its compilers take."""
+    stock = outcome(compiled, case)
+    if not isinstance(stock, list):
+        return False
+    if case.is_extreme:
+        return not less_stable(got, stock, case.story[0])
+    return not (difference(got, stock, single) or hides_a_nan(case, got, stock, single))
+
+
 def fault(case, backend):
     """The graph as written is the quick reference. Where it differs or is unstable, stock is."""
     single = any(getattr(x, "dtype", "") in ("float32", "float16") for x in ancestors(case.outputs))
     got = outcome(partial(compiled, backend=backend), case)
     with fastpath.disabled():
+        is_quick = backend != "python" and isinstance(got, list)
         if case.is_extreme:
+            if is_quick and _agrees_with_python(case, got, single):
+                return None
             stock = outcome(partial(compiled, backend=backend), case)
             if isinstance(got, list) and isinstance(stock, list):
                 return less_stable(got, stock, case.story[0])
@@ -113,6 +126,8 @@ def fault(case, backend):
         written = outcome(literal, case)
         is_finite = isinstance(written, Exception) or all(np.isfinite(x).all() for x in written)
         if is_finite and not difference(got, written, single):
+            return None
+        if is_quick and _agrees_with_python(case, got, single):
             return None
         stock = outcome(partial(compiled, backend=backend), case)
         if backend == "jax" and isinstance(got, list) and isinstance(stock, list):

@@ -23,6 +23,7 @@ from pytensor_fastpath.integrations.runs import fixable_data, running
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.framework import remarks
 from tests.fuzz import models
+from tests.fuzz.differences import slope_error
 from tests.helpers import MODES, compiled
 
 TOLERANCE = 1e-10  # of an output's largest magnitude
@@ -54,17 +55,23 @@ def _as_sampled(seed, kinds):
         whole += model.logp(model.observed_RVs[:1], sum=False)
     if seed % 3 == 0:
         whole += model.replace_rvs_by_values(model.deterministics)
+    return model, *with_gradient(model, point, whole), sum(point[x.name].size for x in free)
+
+
+def with_gradient(model, point, whole=()):
+    """One vector of the continuous parameters, and the outputs. A missing gradient is NaN."""
+    free = model.continuous_value_vars
     imputed = make_shared_replacements(point, free, model)
     (logp, *others), joined = join_nonshared_inputs(point, [model.logp(), *whole], free, imputed)
     logp = rewrite_pregrad(logp)
     try:
         others.insert(0, pytensor.grad(logp, joined, disconnected_inputs="ignore"))
     except (NullTypeGradError, NotImplementedError, MethodNotDefined):
-        others.insert(0, joined)
-    return model, joined, [logp, *others], sum(point[x.name].size for x in free)
+        others.insert(0, np.nan * joined)
+    return joined, [logp, *others]
 
 
-def _compile(model, joined, outputs, backend):
+def compile_in_a_run(model, joined, outputs, backend):
     def in_a_run(*arguments, **options):
         with running(fixable_data(model) if fastpath.is_enabled() else {}):
             # With fusion, which the quick "c" mode of other tests leaves out.
@@ -73,7 +80,7 @@ def _compile(model, joined, outputs, backend):
     return compiled([joined], outputs, backend, in_a_run)
 
 
-def _results(fn, point):
+def results_at(fn, point):
     given = point.copy()
     results = [np.array(x) for x in fn(given)]
     assert np.array_equal(given, point), "the input was changed"
@@ -97,7 +104,7 @@ def _jittered(fn, point, rng):
     return [known[x] for x in fgraph.outputs]
 
 
-def _noise(fn, point, expected):
+def rounding_noise(fn, point, expected):
     """How far rounding alone moves each of stock's results."""
     rng = np.random.default_rng(0)
     runs = [_jittered(fn, point, rng) for _ in range(8)]
@@ -128,6 +135,14 @@ def difference(got, expected, noise=None, fired=()):
     return None
 
 
+def gradient_error(fn, point):
+    """By finite differences. None where there is no finite gradient to check."""
+    logp, gradient, *_ = results_at(fn, point)
+    if not (np.isfinite(logp) and np.isfinite(gradient).all()):
+        return None
+    return slope_error(lambda x: float(fn(x)[0]), [point], [gradient], np.random.default_rng(0))
+
+
 def _left_to_stock(fn):
     """The Ops outside the plugin's kernels."""
     ops = [node.op for node in fn.maker.fgraph.apply_nodes]
@@ -140,26 +155,30 @@ def fault(seed, backend, kinds=models.KINDS, counts=None):
     with fastpath.disabled():
         try:
             *graph, size = _as_sampled(seed, kinds)
-            stock = _compile(*graph, "python")
+            stock = compile_in_a_run(*graph, "python")
             points = _points(size, np.random.default_rng(seed))
-            expected = [_results(stock, point) for point in points]
+            expected = [results_at(stock, point) for point in points]
         except Exception as error:  # such as a censored distribution that has no `logcdf`
             counts[f"refused by stock: {error!r:.70}"] += 1
             return None
-    ours, native = _compile(*_as_sampled(seed, kinds)[:3], backend), None
+    ours, native = compile_in_a_run(*_as_sampled(seed, kinds)[:3], backend), None
     fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
     counts.update(["compared", *fired, *_left_to_stock(ours)])
     differs = partial(difference, fired=fired)
     for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
         counts["finite points"] += bool(np.isfinite(wanted[0]))
-        if not differs(got := _results(ours, point), wanted):
+        if not differs(got := results_at(ours, point), wanted):
             continue
         with fastpath.disabled():
-            if not (reason := differs(got, wanted, noise := _noise(stock, point, wanted))):
+            if not (reason := differs(got, wanted, noise := rounding_noise(stock, point, wanted))):
                 continue
-            native = native or _compile(*graph, IN_FULL.get(backend, backend))
-        if differs(got, _results(native, point), noise):
+            native = native or compile_in_a_run(*graph, IN_FULL.get(backend, backend))
+        if differs(got, results_at(native, point), noise):
             return f"at point {n}, {reason}"
+    if (error := gradient_error(ours, points[0])) is not None:
+        counts["finite differences"] += 1
+        if error > 1e-4:
+            print(f"seed {seed}: finite differences are off by {error:.0e}, as in stock")
     return None
 
 

@@ -1,20 +1,21 @@
-"""Random array programs, fused and as written: `python -m tests.fuzz.programs --count 2000`.
-
-Only the kernels are compiled, so a program takes a fraction of a second.
-"""
+"""Random array programs, compiled and as written: `python -m tests.fuzz.programs --count 2000`."""
 
 import argparse
 import warnings
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedInputError, NullTypeGradError
-from pytensor.graph.fg import FunctionGraph
+from pytensor.gradient import DisconnectedInputError, NullTypeGradError, disconnected_grad
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.type import random_generator_type
+from pytensor.tensor.shape import SpecifyShape
 
-from tests.fusion.common import fused, kernels
-from tests.helpers import MODES, assert_same, like, literal
+from tests.fusion.common import fused
+from tests.fuzz.differences import slope_error
+from tests.helpers import MODES, assert_same, compiled, like, literal
 
 # Around the widths of vectors, and the limits of unrolling.
 SHORT, LONG = (1, 2, 3, 4, 5, 7, 8, 9, 12, 13), (16, 33, 47, 48, 50, 67, 130, 601)
@@ -102,8 +103,10 @@ class Program:
         return tuple(entries)
 
     def with_shape(self, x):
-        shape = literal(list(self.values), [x.shape])(*self.values.values())[0]
-        return pt.specify_shape(x, shape.tolist()) if None in x.type.shape else x
+        if None not in x.type.shape:
+            return x
+        [shape] = literal(list(self.values), [x.shape])(*self.values.values())
+        return pt.specify_shape(x, shape.tolist())
 
     def unary(self, x):
         return self.pick(UNARY)(x)
@@ -152,11 +155,18 @@ class Program:
         return x @ self.fitting((x.type.shape[-1], *columns), False) / x.type.shape[-1]
 
     def factor(self, x):
-        k = self.pick((1, 2, 3, 5))
+        k = self.pick((1, 2, 3, 5, 6, 7, 13))
         root = self.given((k, k), is_input=True)
         lower = pt.linalg.cholesky(root @ root.T + np.eye(k, dtype=self.dtype))
         b = self.fitting((k, x.type.shape[0]), False)
         return pt.linalg.solve_triangular(lower, b, lower=True) + pt.log(pt.diag(lower)).sum()
+
+    def draw(self, x):
+        self.values[generator := random_generator_type()] = self.rng.spawn(1)[0]
+        law = self.pick((pt.random.normal, pt.random.laplace, pt.random.gamma))
+        parameter = 1.5 + pt.tanh(pt.constant(self.rng.normal(size=x.type.shape[-1:])))
+        noise = law(parameter, scale=1.5, size=x.type.shape, rng=generator)
+        return x + disconnected_grad(noise)
 
     def scan(self, x):
         state = x.type.shape[1:] if np.prod(x.type.shape[1:]) < 20 else ()
@@ -186,58 +196,106 @@ class Program:
         if x.ndim:
             steps += [self.reduction, self.read, self.write] * 2
             steps += [self.check, self.softmax, self.running, self.transpose, self.reshape]
-            steps += [self.join, self.product, self.factor, self.scan]
+            steps += [self.join, self.product, self.factor, self.scan, self.draw]
         new = self.with_shape(self.pick(steps)(x).astype(self.dtype))
         if np.prod(new.type.shape) <= MOST_ENTRIES and new.ndim <= 4:
             self.pool.append(new)
 
+    def opened(self, outputs):
+        """The same program, with no length in its types but 1."""
+
+        def open_shape(x):
+            return [n if n == 1 else None for n in x.type.shape]
+
+        new = {x: x.type.clone(shape=open_shape(x))() for x in self.values if hasattr(x, "ndim")}
+        for node in toposort(outputs):
+            inputs = [new.get(x, x) for x in node.inputs]
+            if isinstance(node.op, SpecifyShape):
+                new[node.out] = pt.specify_shape(inputs[0], open_shape(node.out))
+                continue
+            for old, x in zip(node.outputs, node.op.make_node(*inputs).outputs, strict=True):
+                new[old] = pt.specify_shape(x, open_shape(old)) if getattr(x, "ndim", 0) else x
+        self.values = {new.get(x, x): value for x, value in self.values.items()}
+        return [new.get(x, x) for x in outputs]
+
+    @property
+    def floats(self):
+        return [x for x in self.values if getattr(x, "dtype", None) == self.dtype]
+
     def outputs(self):
+        """Two arrays, and mostly the gradient of the sum of the first one's sines."""
         for _ in range(self.rng.integers(2, 9)):
             self.grow()
         outputs = [self.pool[-1], self.pick(self.pool[1:] or self.pool)]
-        floats = [x for x in self.values if x.dtype == self.dtype]
+        if self.chance():
+            outputs = self.opened(outputs)
         if self.chance(0.7):
             with suppress(DisconnectedInputError, NullTypeGradError):
                 cost = pt.sin(outputs[0]).sum()
-                outputs += pt.grad(cost, floats, disconnected_inputs="ignore")
-        if self.chance(0.7):
-            fgraph = FunctionGraph(list(self.values), outputs, copy_inputs=False)
-            MODES["python"].excluding("inplace", "InplaceBlasOpt").optimizer.rewrite(fgraph)
-            return fgraph.outputs
+                outputs += pt.grad(cost, self.floats, disconnected_inputs="ignore")
         return outputs
 
+    def with_an_extreme(self):
+        x = self.pick(self.floats)
+        value = self.values[x].copy("K")
+        value.flat[self.rng.integers(value.size)] = self.pick((0, np.inf, -np.inf, np.nan))
+        return self.values | {x: value}
 
-def run(seed):
-    """Returns the number of kernels, and raises if an answer differs."""
-    with warnings.catch_warnings(), pytensor.config.change_flags(cxx="", mode=MODES["python"]):
-        warnings.simplefilter("ignore")
-        program = Program(seed)
-        outputs, inputs = program.outputs(), list(program.values)
-        expected = literal(inputs, outputs)(*program.values.values())
-        fn = fused(inputs, outputs)
-        got = fn(*program.values.values())
+
+def _assert_close(got, expected, dtype):
     # A gradient may cancel to nothing, and is then as large as the rounding of its terms.
-    floor = np.array([1], program.dtype)
+    floor = np.array([1], dtype)
     for pair in zip(got, expected, strict=True):
         assert pair[0].shape == pair[1].shape
         a, b = (np.append(x, floor) for x in pair)
-        assert_same([a], [b], 1e-9 if program.dtype == "float64" else 2e-3)
-    return len(kernels(fn))
+        assert_same([a], [b], 1e-9 if dtype == "float64" else 2e-3)
+
+
+def _slope_error(program, fn, gradients):
+    def cost(*floats):
+        values = program.values | dict(zip(program.floats, floats, strict=True))
+        return np.sin(fn(*values.values())[0]).sum()
+
+    return slope_error(cost, [program.values[x] for x in program.floats], gradients, program.rng)
+
+
+def run(seed):
+    """Raises if an answer differs. Returns what else was checked or seen."""
+    flags = pytensor.config.change_flags(cxx="", mode=MODES["python"])
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), flags:
+        program = Program(seed)
+        outputs, inputs, notes = program.outputs(), list(program.values), []
+        written = literal(inputs, outputs)
+        expected = written(*program.values.values())
+        is_rewritten = program.chance(0.6)
+        fn = compiled(inputs, outputs, "numba") if is_rewritten else fused(inputs, outputs)
+        _assert_close(got := fn(*program.values.values()), expected, program.dtype)
+        if len(got) > 2 and program.dtype == "float64":
+            is_right = _slope_error(program, fn, [np.array(x) for x in got[2:]]) < 1e-5
+            notes.append("finite differences " + ("agree" if is_right else "differ, as in stock"))
+        # Stock's own rewrites move NaNs about, so only the graph as written can be held to them.
+        if not is_rewritten:
+            values = program.with_an_extreme().values()
+            with suppress(np.linalg.LinAlgError):
+                _assert_close(fn(*values)[:2], written(*values)[:2], program.dtype)
+                notes.append("extreme values")
+    return notes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, faults = parser.parse_args(), 0
+    arguments, counts = parser.parse_args(), Counter()
     for seed in range(arguments.seed, arguments.seed + arguments.count):
         try:
-            run(seed)
+            counts.update(run(seed))
         except Exception as error:
-            faults += 1
-            print(f"seed {seed}: {type(error).__name__} {' '.join(str(error).split())[:300]}")
-    print(f"{arguments.count} programs, {faults} faults")
-    return bool(faults)
+            counts["faults"] += 1
+            print(f"seed {seed}: {' '.join(repr(error).split())[:300]}", flush=True)
+    print(*(f"{name}: {count}" for name, count in counts.items()), sep="\n")
+    print(f"{arguments.count} programs, {counts['faults']} faults")
+    return bool(counts["faults"])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pytensor_fastpath.rewrites.analysis import one_hot
 from pytensor_fastpath.rewrites.analysis.relation import Relation
 from pytensor_fastpath.rewrites.loops import mapping, sequences
 from pytensor_fastpath.rewrites.pairwise import scalars
-from tests.fuzz import compare, extremes
+from tests.fuzz import compare, extremes, planted
 from tests.fuzz.compare import difference, fuzz
 from tests.fuzz.graphs import Case, build
 
@@ -46,12 +46,12 @@ FAULTS = {
 @pytest.mark.slow("products", "loops")
 def test_a_planted_fault_is_caught(family):
     owner, name, fault = FAULTS[family]
-    planted = (
+    planting = (
         patch.dict(owner, {name: fault})
         if isinstance(owner, dict)
         else patch.object(owner, name, fault)
     )
-    with planted, pytest.raises(AssertionError, match=r"Case\(seed="):
+    with planting, pytest.raises(AssertionError, match=r"Case\(seed="):
         fuzz(400, "python", families=[family])
 
 
@@ -82,3 +82,8 @@ def test_a_compile_that_swallows_the_timeout_is_still_ended():
 
     with patch.object(compare, "SECONDS", 0.05):
         assert isinstance(compare.outcome(endless, Case({}, [], [], 0)), TimeoutError)
+
+
+def test_each_planted_fault_has_its_place_in_the_source():
+    for file, right, *_ in planted.FAULTS:
+        assert (planted.SOURCE / file).read_text().count(right) == 1, right

@@ -10,15 +10,12 @@ import time
 import warnings
 from contextlib import nullcontext
 
-for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
-    os.environ.setdefault(variable, "1")
+import numpy as np
 
-import numpy as np  # noqa: E402
-
-import pytensor_fastpath as fastpath  # noqa: E402
-from pytensor_fastpath import remarks  # noqa: E402
-from tests.fuzz.graphs import FAMILIES, Builder, finished  # noqa: E402
-from tests.helpers import compiled  # noqa: E402
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.rewrites.framework import remarks
+from tests.fuzz.graphs import FAMILIES, Builder, finished
+from tests.helpers import compiled
 
 # Rows, columns and features.
 SIZES = (
@@ -88,6 +85,7 @@ def main():
     parser.add_argument("--static", action="store_true", help="declare the shapes")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["PYTENSOR_FASTPATH_CHECK_BOUNDS"] = "0"
     ratios, losses = [], 0
     for seed in range(arguments.seed, arguments.seed + arguments.graphs):
         rng = np.random.default_rng(seed)

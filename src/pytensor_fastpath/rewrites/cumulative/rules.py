@@ -131,7 +131,7 @@ def sums_by_lag(node: Apply, context: Context) -> Outcome:
     return Fired([result], message, [matrix], static_bytes(matrix))
 
 
-@rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILING)
+@rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILING, suits_gpu=True)
 def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     """cumsum(x[::-1]) -> reverse_cumsum(x)[::-1], if a flip follows that cancels the new one"""
     [x], [out], op = node.inputs, node.outputs, running_sum_of(node)
@@ -155,7 +155,7 @@ def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     )
 
 
-@rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILING)
+@rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILING, suits_gpu=True)
 def cancel_flips(node: Apply, context: Context) -> Outcome:
     """running_sum[::-1][::-1] -> running_sum"""
     flipped = node.inputs[isinstance(node.op, IncSubtensor)]
