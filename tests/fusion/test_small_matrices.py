@@ -81,3 +81,8 @@ def test_a_kalman_filter_of_two_series_is_one_kernel(solve, backend, rng):
     fn = compiled([noise], outputs, backend)
     assert not left_to_stock(fn)
     assert_same(fn(value), literal([noise], outputs)(value))
+
+
+def test_an_infinite_variance_has_an_infinite_root():
+    a = like(value := np.diag([4.0, np.inf]))
+    assert_same(fused([a], [L.cholesky(a)])(value), [np.diag([2.0, np.inf])])

@@ -42,7 +42,7 @@ class Program:
         self.rng = rng = np.random.default_rng(seed)
         self.dtype = "float32" if rng.random() < 0.1 else "float64"
         self.lengths = [self.pick(SHORT), self.pick(SHORT + LONG), self.pick(LONG)]
-        self.values, self.pool = {}, []
+        self.values, self.pool, self.roots = {}, [], []
         self.pool.append(self.given(self.shape(), is_input=True))
 
     def pick(self, options):
@@ -157,6 +157,7 @@ class Program:
     def factor(self, x):
         k = self.pick((1, 2, 3, 5, 6, 7, 13))
         root = self.given((k, k), is_input=True)
+        self.roots.append(self.values[root])
         lower = pt.linalg.cholesky(root @ root.T + np.eye(k, dtype=self.dtype))
         b = self.fitting((k, x.type.shape[0]), False)
         return pt.linalg.solve_triangular(lower, b, lower=True) + pt.log(pt.diag(lower)).sum()
@@ -236,7 +237,8 @@ class Program:
         return outputs
 
     def with_an_extreme(self):
-        x = self.pick(self.floats)
+        """Not in a covariance: what LAPACK makes of infinite ones varies with the library."""
+        x = self.pick([x for x in self.floats if all(self.values[x] is not r for r in self.roots)])
         value = self.values[x].copy("K")
         value.flat[self.rng.integers(value.size)] = self.pick((0, np.inf, -np.inf, np.nan))
         return self.values | {x: value}
@@ -249,6 +251,17 @@ def _assert_close(got, expected, dtype):
         assert pair[0].shape == pair[1].shape
         a, b = (np.append(x, floor) for x in pair)
         assert_same([a], [b], 1e-9 if dtype == "float64" else 2e-3)
+
+
+def _is_ill_conditioned(program, written, expected):
+    """Whether a few roundings of the inputs already change the result, as in a chaotic scan."""
+    factor = 1 + 8 * np.finfo(program.dtype).eps
+    nudged = {x: np.asarray(program.values[x] * factor, x.dtype) for x in program.floats}
+    try:
+        _assert_close(written(*(program.values | nudged).values()), expected, program.dtype)
+    except AssertionError:
+        return True
+    return False
 
 
 def _slope_error(program, fn, gradients):
@@ -269,7 +282,12 @@ def run(seed):
         expected = written(*program.values.values())
         is_rewritten = program.chance(0.6)
         fn = compiled(inputs, outputs, "numba") if is_rewritten else fused(inputs, outputs)
-        _assert_close(got := fn(*program.values.values()), expected, program.dtype)
+        try:
+            _assert_close(got := fn(*program.values.values()), expected, program.dtype)
+        except AssertionError:
+            if _is_ill_conditioned(program, written, expected):
+                return ["too ill-conditioned to compare"]
+            raise
         if len(got) > 2 and program.dtype == "float64":
             is_right = _slope_error(program, fn, [np.array(x) for x in got[2:]]) < 1e-5
             notes.append("finite differences " + ("agree" if is_right else "differ, as in stock"))

@@ -44,12 +44,9 @@ def cholesky(a: Value, is_lower: bool) -> Value:
         for earlier in columns:
             column = _less_product(column, earlier, _row(earlier, n))
         failures.append(v.compare("le", pivot := _row(column, n), 0))
-        is_below = v.constant(np.arange(size)[:, None] >= n)
-        columns.append(
-            elementwise(
-                "select", is_below, elementwise("div", column, elementwise("sqrt", pivot)), 0
-            )
-        )
+        root, rows = elementwise("sqrt", pivot), np.arange(size)[:, None]
+        below = elementwise("select", v.constant(rows > n), elementwise("div", column, root), 0)
+        columns.append(elementwise("select", v.constant(rows == n), root, below))
     factor = _unless(failures, v.join(columns, -1))
     return factor if is_lower else swapped(factor)
 
