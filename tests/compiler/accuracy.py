@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.schedule import arrays
 from tests.compiler.common import computed, maths
 
-# The exact function, and the most ulp that docs/kernels.md allows.
+# The exact function, and the most ulp that docs/internals/compiler.md allows.
 FUNCTIONS = {
     "exp": (mpmath.exp, 2),
     "expm1": (mpmath.expm1, 3),

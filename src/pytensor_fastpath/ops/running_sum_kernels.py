@@ -1,4 +1,4 @@
-"""Running sums, in the kernel language (docs/kernels.md)."""
+"""Running sums, in the kernel language (docs/internals/compiler.md)."""
 
 from typing import Any
 

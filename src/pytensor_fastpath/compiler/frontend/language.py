@@ -1,4 +1,4 @@
-"""The primitives of the kernel language, a subset of Python. docs/kernels.md describes it.
+"""The primitives of the kernel language, a subset of Python (docs/internals/compiler.md).
 
 Each is defined by what it does to a translation in progress, which kernels do not pass.
 """

@@ -1,4 +1,4 @@
-"""Translates kernels that are written in a subset of Python. docs/kernels.md describes it.
+"""Translates kernels that are written in a subset of Python (docs/internals/compiler.md).
 
 The translation runs the function on expressions. It inlines every call, and takes only the live
 side of a branch whose condition it knows.

@@ -1,4 +1,4 @@
-"""The loops of gather and scatter-add, in the kernel language (docs/kernels.md).
+"""The loops of gather and scatter-add, in the kernel language (docs/internals/compiler.md).
 
 Each sees `x` as (outer, length, inner). With `inner` at 1 it runs a loop over vectors, and
 otherwise one that adds whole rows.

@@ -1,4 +1,4 @@
-"""Finds equal keys through a table, in the kernel language (docs/kernels.md).
+"""Finds equal keys through a table, in the kernel language (docs/internals/compiler.md).
 
 Keys of a modest range address the table directly, and any others are hashed into it. A slot holds
 the position of an indexed key, plus one, or zero if it is empty.

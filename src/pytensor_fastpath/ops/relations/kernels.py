@@ -1,4 +1,4 @@
-"""The loops of the relation Ops, in the kernel language (docs/kernels.md).
+"""The loops of the relation Ops, in the kernel language (docs/internals/compiler.md).
 
 The keys are a and b. A second pair, c and d, must be equal too; with one pair they repeat it.
 """

@@ -1,4 +1,4 @@
-"""Running sums, recurrences and convolutions, in the kernel language (docs/kernels.md)."""
+"""Recurrences and convolutions, in the kernel language (docs/internals/compiler.md)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The loops of the join Ops, in the kernel language (docs/kernels.md)."""
+"""The loops of the join Ops, in the kernel language (docs/internals/compiler.md)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The loop of a sparse product, in the kernel language (docs/kernels.md)."""
+"""The loop of a sparse product, in the kernel language (docs/internals/compiler.md)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""One row for each maths function. docs/kernels.md gives their measured errors."""
+"""One row for each maths function. docs/internals/compiler.md gives their measured errors."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
