@@ -295,7 +295,10 @@ def run(seed):
         if not is_rewritten:
             values = program.with_an_extreme().values()
             with suppress(np.linalg.LinAlgError):
-                _assert_close(fn(*values)[:2], written(*values)[:2], program.dtype)
+                sides = fn(*values)[:2], written(*values)[:2]
+                if program.roots:  # a solve's order decides which infinities meet and give NaN
+                    sides = [[x + 0 * x for x in side] for side in sides]
+                _assert_close(*sides, program.dtype)
                 notes.append("extreme values")
     return notes
 
