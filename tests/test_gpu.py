@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
 
+import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution, LinearRecurrence, RunningMax
 from pytensor_fastpath.rewrites.framework import gpu
 from tests.helpers import assert_same, compiled, literal, our_ops
@@ -27,6 +29,17 @@ def gaussian_sum(n):
 
 def test_a_graph_that_fits_is_left_as_written():
     assert our_ops(compiled(*gaussian_sum(1000), "jax")) == set()
+    assert "fits on the GPU" in fastpath.explain(gaussian_sum(1000)[1], "JAX").verdict
+
+
+def test_a_model_with_dims_is_seen_to_fit(monkeypatch):
+    verdicts, has_room = [], gpu.has_room_for
+    monkeypatch.setattr(gpu, "has_room_for", lambda x: verdicts.append(has_room(x)) or verdicts[-1])
+    with pm.Model(coords={"group": range(10), "feature": range(3)}):
+        slopes = pm.Normal("slopes", dims=("group", "feature"))
+        pm.Normal("y", (slopes[np.arange(300) % 10] ** 2).sum(1), observed=np.ones(300))
+        pm.sample(3, tune=3, chains=1, nuts_sampler="numpyro", compute_convergence_checks=False)
+    assert set(verdicts) == {True}
 
 
 @pytest.mark.parametrize("n", [100_000, None])

@@ -56,3 +56,12 @@ def test_a_model_with_another_node_takes_nutpies_own_way():
     posterior = nutpie.sample(compiled.with_data(centre=np.full(3, 9.0)), **SHORT).posterior
     np.testing.assert_array_equal(posterior["sorted"], np.sort(posterior["x"]))
     assert float(posterior["x"].mean()) == pytest.approx(9, abs=0.3)
+
+
+@pytest.mark.compiles
+def test_a_label_out_of_range_is_reported_in_words():
+    with pm.Model():
+        labels = pm.Data("labels", np.arange(60) % 5 + 1)
+        pm.Normal("y", pm.Normal("level", shape=5)[labels], observed=np.ones(60))
+        with pytest.raises(IndexError, match="out of bounds"):
+            pm.sample(5, tune=5, chains=1, nuts_sampler="nutpie", progressbar=False)

@@ -42,7 +42,10 @@ def test_a_function_and_the_switch():
 
 
 def test_nothing_to_say():
-    assert str(fastpath.explain(pt.dvector() + 1)) == "This graph has nothing that a rule rewrites."
+    assert (
+        str(fastpath.explain(pt.dvector() + 1))
+        == "This graph has nothing that a rule rewrites in this mode."
+    )
 
 
 @pytest.mark.parametrize("target", [None, [], "model", DUMMIES])
@@ -138,3 +141,14 @@ def test_the_verdict_names_the_line_in_the_way_and_what_it_does_not_cover():
     assert "does not run as one native program" in verdict
     assert f"SortOp at test_explain.py:{line}, which reads 'a'" in verdict
     assert "samples 'k'" in verdict and "minibatch" in verdict
+
+
+def test_a_model_without_a_gradient_is_said_to_have_none():
+    with pm.Model():
+        pm.Normal("y", pm.Poisson("count", 3), observed=2.0)
+        assert "has no gradient" in fastpath.explain().verdict
+
+
+def test_outside_a_model_it_says_what_to_pass():
+    with pytest.raises(TypeError, match="inside `with model:`"):
+        fastpath.explain()

@@ -206,3 +206,14 @@ def test_a_draw_that_differs_for_a_seed_is_given_to_both_sides():
     draw = pm.MvNormal.dist(np.zeros(3), cov, method="svd")
     result = fastpath.verify(pt.exp(draw * pt.vector(shape=(3,))).sum(), MODES["c"])
     assert result.agrees and "stock's draws" in " ".join(result.notes)
+
+
+def test_finite_differences_say_when_stocks_gradient_is_the_wrong_one():
+    axes = [np.linspace(0, 1, n)[:, None] for n in (14, 12)]
+    with pm.Model():
+        kernels = [pm.gp.cov.ExpQuad(1, pm.LogNormal(name)) for name in "ab"]
+        y = np.sin(np.arange(14 * 12.0))
+        pm.gp.MarginalKron(cov_funcs=kernels).marginal_likelihood("y", axes, y, sigma=0.3)
+        result = fastpath.verify()
+    assert not result.agrees
+    assert "agree with the plugin's gradient" in str(result)

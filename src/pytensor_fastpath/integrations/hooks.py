@@ -22,7 +22,7 @@ from pytensor_fastpath import support, switch
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.integrations import kronecker
 from pytensor_fastpath.integrations.compiling import compile_in_run, recompiled
-from pytensor_fastpath.integrations.nutpie_models import compiled_for_nutpie
+from pytensor_fastpath.integrations.nutpie_models import compiled_for_nutpie, naming_errors
 from pytensor_fastpath.integrations.runs import (
     current,
     data_for_a_run,
@@ -46,7 +46,12 @@ def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     worth_it = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if worth_it else []
     is_short = original.__name__ == "find_MAP"
-    with running(data, model, is_short), recompiled(steps), _sharing_cores(**arguments):
+    with (
+        running(data, model, is_short),
+        recompiled(steps),
+        _sharing_cores(**arguments),
+        naming_errors(model),
+    ):
         return original(*args, **kwargs)
 
 

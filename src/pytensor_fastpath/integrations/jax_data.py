@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.tensor.variable import TensorConstant
 
-from pytensor_fastpath.integrations.runs import current
+from pytensor_fastpath import compat, switch
+from pytensor_fastpath.integrations.runs import Run, current
+from pytensor_fastpath.integrations.shapes import is_open
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
 
 
@@ -19,14 +23,25 @@ def _is_same(a: Any, b: Any) -> bool:
     ) and a.ctypes.data == b.ctypes.data
 
 
+def _shaped(fgraph: FunctionGraph, run: Run) -> dict[Variable, Variable]:
+    """The graph's inputs are copies of the model's parameters, under the same names."""
+    if run.model is None or not switch.is_enabled() or compat.is_inner_graph(fgraph):
+        return {}
+    parameters = {(x.name, x.type): x for x in run.model.value_vars if is_open(x)}
+    found = {x: parameters.get((x.name, x.type)) for x in fgraph.inputs}
+    shapes = {x: run.shapes.get(own) for x, own in found.items() if own is not None}
+    return {x: pt.specify_shape(x, shape) for x, shape in shapes.items() if shape is not None}
+
+
 class FixConstants(GraphRewriter):
-    """Treats those constants as the run's fixed data."""
+    """Treats those constants as the run's fixed data, and gives the parameters their shapes."""
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        arrays = [x for x in run.data.values() if x.value.ndim] if (run := current()) else []
+        if (run := current()) is None:
+            return
+        arrays = [x for x in run.data.values() if x.value.ndim]
         constants = [x for x in fgraph.variables if isinstance(x, TensorConstant)]
         data = {x: fixed for fixed in arrays for x in constants if _is_same(x.data, fixed.value)}
-        if data and (new := with_fixed_data(fgraph.outputs, data)):
-            for n, x in enumerate(new):
-                output = fgraph.get_output_client(n)[0]
-                fgraph.change_node_input(output, 0, x, reason="fastpath_data", check=False)
+        for n, x in enumerate(with_fixed_data(fgraph.outputs, data, _shaped(fgraph, run)) or ()):
+            output = fgraph.get_output_client(n)[0]
+            fgraph.change_node_input(output, 0, x, reason="fastpath_data", check=False)

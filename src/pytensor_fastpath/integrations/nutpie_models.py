@@ -1,7 +1,8 @@
 """Compiles a model for nutpie 0.16 without Numba, if its functions are wholly native."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -87,6 +88,17 @@ def compiled_for_nutpie(original: Callable[..., Any], **options: Any) -> Any:
     known = {field.name for field in dataclasses.fields(kind)}
     own = {name: value for name, value in fields.items() if name in known}
     return kind(**own, **native, data=data, recipes=recipes)
+
+
+@contextmanager
+def naming_errors(model: Any) -> Iterator[None]:
+    """nutpie hears only that a kernel raised. Called from Python, the kernel says why."""
+    try:
+        yield
+    except RuntimeError as error:
+        if f"ErrorCode({nutpie_calls.RAISED})" in str(error):
+            model.compile_logp(mode="NUMBA")(model.initial_point(random_seed=0))
+        raise
 
 
 def _functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -14,13 +14,13 @@ from pytensor_fastpath import switch
 Shapes = Mapping[Variable, tuple[int, ...]]
 
 
-def _is_open(x: Variable) -> bool:
+def is_open(x: Variable) -> bool:
     return isinstance(x.type, pt.TensorType) and None in x.type.shape
 
 
 def open_shapes(model: Any) -> Shapes:
     """The present shape of each value variable whose type does not give it."""
-    vague = list(filter(_is_open, model.value_vars))
+    vague = list(filter(is_open, model.value_vars))
     with suppress(Exception), switch.set_to(False):  # a faulty model, which PyMC will report
         shapes = model.eval_rv_shapes() if vague else {}
         return {x: tuple(map(int, shapes[x.name])) for x in vague}
@@ -40,7 +40,7 @@ def with_shapes(
     shared = {f"{x.name}_shared": x for x in parameters}
     found = {
         x: shared.get(x.name) if isinstance(x, SharedVariable) else x
-        for x in filter(_is_open, graph_inputs(outputs))
+        for x in filter(is_open, graph_inputs(outputs))
     }
     known = {x: shapes().get(own) for x, own in found.items() if own in parameters}
     return {

@@ -134,7 +134,7 @@ def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
     compiled to machine code. For a compiled function, the report is of the compile that made it.
     Inside `with model:`, the target is that model by default.
     """
-    target = or_current_model(target)
+    target = or_current_model(target, "explain")
     if (function := _compiled_function(target)) is not None:
         if mode is not None:
             raise TypeError("a compiled function has its mode; pass its outputs to try another")
@@ -151,12 +151,14 @@ def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
     if not is_model(target):
         return _explanation("This graph", found, record)
     found = [*map(_naming_variables, found), *_by_likelihood(found, target, resolved)]
-    return _explanation("The model's log-density", found, record, *verdicts.scope(target))
+    scope = verdicts.scope(target, has_gradient=len(fgraph.outputs) > 1)
+    return _explanation("The model's log-density", found, record, *scope)
 
 
 def _explanation(subject: str, found: list[Remark], record: Record, *notes: str) -> Explanation:
     obstacles = None if record.obstacles is None else tuple(record.obstacles)
-    verdict = "\n".join([*verdicts.verdict(subject, obstacles, found), *notes])
+    device = [verdicts.ON_GPU] * record.fits_gpu
+    verdict = "\n".join([*verdicts.verdict(subject, obstacles, found), *device, *notes])
     return Explanation(tuple(found), verdict, obstacles, tuple(record.largest))
 
 
@@ -168,7 +170,7 @@ def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Rema
                 own = remarks.kept(rewritten_for_sampling(model, mode, term))
             for remark in own:
                 if remark.family == "fusion":
-                    message = f"{near([term.name])}taken alone, {remark.message}"
+                    message = f"{near([term.name])}in this likelihood alone, {remark.message}"
                     yield replace(remark, variables=(term.name,), message=message)
 
 

@@ -27,9 +27,13 @@ def is_model(target: Any) -> bool:
     return core is not None and isinstance(target, getattr(core, "BaseModel", core.Model))
 
 
-def or_current_model(target: Any) -> Any:
+def or_current_model(target: Any, tool: str) -> Any:
     core = sys.modules.get("pymc.model.core")
-    return core.Model.get_context(error_if_none=False) if core and target is None else target
+    if target is None and core:
+        target = core.Model.get_context(error_if_none=False)
+    if target is None:
+        raise TypeError(f"{tool} takes a PyMC model or a variable, or goes inside `with model:`")
+    return target
 
 
 def as_variables(target: Any, accepted: str) -> list[Variable]:

@@ -9,10 +9,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor_fastpath.rewrites.framework.remarks import Obstacle, Remark
 
 OFF = "The plugin is off, by the switch or for this mode, or for want of a C++ compiler."
+ON_GPU = "It fits on the GPU as it is written, where most rules would only slow it down."
 _MOST_OBSTACLES = 5
+_NOT_THE_USERS = " in a gradient or a library"
 _ADVICE = (
     "That matters only if these steps take much of the time, or must be compiled. "
-    "To remove one, compute it in NumPy if it depends on no parameter, "
+    "To remove a step of your own, compute it in NumPy if it is the same in every call, "
     "or write it with arithmetic, indexing, sums and matrix products."
 )
 
@@ -26,7 +28,7 @@ def near(names: Sequence[str]) -> str:
 
 
 def _described(obstacle: Obstacle) -> str:
-    place = f" at {Path(obstacle.location).name}" if obstacle.location else ""
+    place = f" at {Path(obstacle.location).name}" if obstacle.location else _NOT_THE_USERS
     names = f", which reads {_listed(obstacle.variables)}" if obstacle.variables else ""
     reason = f", because {obstacle.reason}" if obstacle.reason else ""
     return f"- {obstacle.operation}{place}{names}{reason}."
@@ -38,7 +40,7 @@ def verdict(
     if obstacles is None and any(remark.fired for remark in remarks):
         yield f"{subject} is rewritten as shown below, and the mode's own backend runs it."
     elif obstacles is None:
-        yield f"{subject} has nothing that a rule rewrites."
+        yield f"{subject} has nothing that a rule rewrites in this mode."
     elif not obstacles:
         yield f"{subject} runs as one native program."
     else:
@@ -49,11 +51,14 @@ def verdict(
         yield _ADVICE
 
 
-def scope(model: Any) -> Iterator[str]:
+def scope(model: Any, has_gradient: bool) -> Iterator[str]:
     """What a report on the function that NUTS calls leaves out."""
-    yield "This report covers the log-density and its gradient, as NUTS evaluates them."
+    if has_gradient:
+        yield "This report covers the log-density and its gradient, as NUTS evaluates them."
+    else:
+        yield "The model has no gradient, so NUTS cannot sample it. This report covers its value."
     if discrete := [model.values_to_rvs[x].name for x in model.discrete_value_vars]:
-        yield f"Another step method samples {_listed(discrete)}, with functions that it leaves out."
+        yield f"The report leaves out the step method that samples {_listed(discrete)}."
     data = ancestors([model.rvs_to_values[x] for x in model.observed_RVs])
     if any(x.owner and "Minibatch" in type(x.owner.op).__name__ for x in data):
-        yield "For a minibatch, pm.fit compiles a function of its own, which it leaves out too."
+        yield "The report leaves out the function that pm.fit compiles for the minibatch."

@@ -31,6 +31,7 @@ _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.03, 5
 # Stock runs again on inputs that are larger by these many roundings.
 _NUDGES = (3, 7, 13, 21)
+_STEP = 1e-5  # of a finite difference
 _SAME_DRAWS = "The plugin draws other numbers for a seed, so both sides were given stock's draws."
 _ACCEPTED = "verify takes a PyMC model, a PyTensor tensor or a list of tensors"
 
@@ -83,7 +84,7 @@ def verify(
     input of known shape takes a random one. Stock must be able to run the graph at that size.
     Inside `with model:`, the target is that model by default.
     """
-    target = targets.or_current_model(target)
+    target = targets.or_current_model(target, "verify")
     rng, model = np.random.default_rng(seed), target if targets.is_model(target) else None
     outputs = [] if model else _as_tensors(target)
     resolved, count = as_mode(mode), len(outputs) or 1
@@ -138,6 +139,10 @@ def _compared(
     nearby = zip(*_nearby_results(off, epsilon), strict=True)
     results = zip(on.results, off.results, nearby, strict=True)
     found = [difference(*sides, epsilon) for sides in results]
+    wrong = [x for x in found if x.error > tolerance]
+    notes = list(_notes(off, on, wrong, tolerance))
+    if model and wrong and found[0].error <= tolerance and _is_the_right_gradient(on, off):
+        notes.append("Finite differences agree with the plugin's gradient, and not with stock's.")
     return Verification(
         value_error=max(x.error for x in found[:count]),
         gradient_error=max((x.error for x in found[count:]), default=None),
@@ -147,8 +152,27 @@ def _compared(
         call_seconds=_best_seconds([off, on]),
         compile_seconds=(off.seconds, on.seconds),
         conclusive=any(x.compared for x in found[:count]),
-        notes=tuple(_notes(off, on, [x for x in found if x.error > tolerance], tolerance)),
+        notes=tuple(notes),
     )
+
+
+def _is_the_right_gradient(on: _Side, off: _Side) -> bool:
+    """Judged by the slope of stock's log-density along the line from one gradient to the other."""
+    places = [n for n, x in enumerate(off.arguments) if x.dtype in FLOATS]
+    if len(places) != len(off.results) - 1:
+        return False
+    gaps = [ours - stocks for ours, stocks in zip(on.results[1:], off.results[1:], strict=True)]
+    distance = np.sqrt(sum((gap**2).sum() for gap in gaps))
+    ways = {n: gap / distance for n, gap in zip(places, gaps, strict=True)}
+
+    def value_at(step: float) -> float:
+        moved = enumerate(off.arguments)
+        point = [np.asarray(x + step * ways[n], x.dtype) if n in ways else x for n, x in moved]
+        return float(off.function(*point)[0])
+
+    slope = (value_at(_STEP) - value_at(-_STEP)) / (2 * _STEP)
+    claimed = sum((x * way).sum() for x, way in zip(on.results[1:], ways.values(), strict=True))
+    return bool(abs(slope - claimed) < distance / 100)
 
 
 def _as_tensors(target: Any) -> list[Variable]:

@@ -2,7 +2,7 @@
 
 The rules are priced for a CPU. A GPU runs the literal graph in one or two launches, and most
 cheaper algorithms need more. So there a rule is worth firing only if it saves memory, removes a
-loop, or gives the right number for a NaN.
+loop, or mends a NaN that valid inputs give in stock.
 """
 
 from collections.abc import Sequence

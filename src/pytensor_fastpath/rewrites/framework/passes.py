@@ -63,6 +63,7 @@ class RulePass(GraphRewriter):
         context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
         record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
         context.fits_gpu = context.is_on_gpu and gpu.has_room_for(fgraph)
+        record.fits_gpu = context.fits_gpu
         if any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             self._offer_nodes(context, record)
         for rule in self.graph_rules:

@@ -84,6 +84,7 @@ class Record:
     remarks: list[Remark] = field(default_factory=list)
     largest: list[LargeArray] = field(default_factory=list)
     obstacles: list[Obstacle] | None = None  # None if the mode fuses nothing
+    fits_gpu: bool = False  # in the last pass
 
 
 # Every graph that was rewritten while the switch was on. Kept aside, so that pickles stay stock.
