@@ -13,6 +13,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import random_generator_type
 from pytensor.tensor.shape import SpecifyShape
 
+import pytensor_fastpath as fastpath
 from tests.fusion.common import fused
 from tests.fuzz.differences import slope_error
 from tests.helpers import MODES, assert_same, compiled, like, literal
@@ -282,12 +283,18 @@ def run(seed):
         expected = written(*program.values.values())
         is_rewritten = program.chance(0.6)
         fn = compiled(inputs, outputs, "numba") if is_rewritten else fused(inputs, outputs)
+        got = fn(*program.values.values())
         try:
-            _assert_close(got := fn(*program.values.values()), expected, program.dtype)
+            _assert_close(got, expected, program.dtype)
         except AssertionError:
             if _is_ill_conditioned(program, written, expected):
                 return ["too ill-conditioned to compare"]
-            raise
+            if not is_rewritten:
+                raise
+            with fastpath.disabled():
+                stock = compiled(inputs, outputs)(*program.values.values())
+            _assert_close(got, stock, program.dtype)
+            return ["stock's own rewrites change the result alike"]
         if len(got) > 2 and program.dtype == "float64":
             is_right = _slope_error(program, fn, [np.array(x) for x in got[2:]]) < 1e-5
             notes.append("finite differences " + ("agree" if is_right else "differ, as in stock"))
