@@ -56,15 +56,15 @@ def censored_recurrence(y):
     pm.Censored("y", latent, lower=0, upper=None, observed=y, shape=100)
 
 
-MODELS = (multilevel, counts, gaussian_process, censored_recurrence)
+MODELS = {f.__name__: f for f in (multilevel, counts, gaussian_process, censored_recurrence)}
 
 
-def ranks(build, fits):
+def ranks(build, fits, seed):
     """By fit, for the first entry of each parameter."""
     with pm.Model() as model:
         build(None)
     names = [x.name for x in model.free_RVs if x.name != "y"]
-    prior = pm.sample_prior_predictive(fits, model=model, random_seed=0).prior
+    prior = pm.sample_prior_predictive(fits, model=model, random_seed=seed).prior
     options = {"chains": 1, "progressbar": False, "compute_convergence_checks": False}
     found = {name: [] for name in names}
     for fit in range(fits):
@@ -80,14 +80,16 @@ def ranks(build, fits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fits", type=int, default=200)
-    fits, chances = parser.parse_args().fits, []
+    parser.add_argument("--seed", type=int, default=0, help="of the prior draws")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    arguments, chances = parser.parse_args(), []
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    for build in MODELS:
-        for name, found in ranks(build, fits).items():
+    for model in arguments.models:
+        for name, found in ranks(MODELS[model], arguments.fits, arguments.seed).items():
             histogram, _ = np.histogram(found, BINS, (0, KEPT + 1))
             chances.append(stats.chisquare(histogram).pvalue)
-            print(f"{build.__name__}, {name}: {histogram}, p = {chances[-1]:.3f}", flush=True)
+            print(f"{model}, {name}: {histogram}, p = {chances[-1]:.3f}", flush=True)
     return bool(min(chances) * len(chances) < 0.01)
 
 
