@@ -4,11 +4,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.raise_op import Assert
 from pytensor.tensor.blas import Gemv
 from pytensor.tensor.rewriting.basic import topo_constant_folding
 
+from pytensor_fastpath.compiler.frontend import translation
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import programs
@@ -48,6 +50,16 @@ def test_with_its_gradient(name, dtype, rng):
 @pytest.mark.parametrize("seed", range(25))
 def test_random_programs_agree(seed):
     programs.run(seed)  # which compares with the literal graph
+
+
+def test_an_inner_graph_outlasts_its_entry_in_the_cache(monkeypatch):
+    def forgetting(*arguments, original=translation.translated):
+        translation._bodies.clear()
+        return original(*arguments)
+
+    monkeypatch.setattr(translation, "translated", forgetting)
+    x = pt.vector()
+    check_fused({x: np.arange(3.0)}, [OpFromGraph([x], [pt.sin(x)])(x) + 1])
 
 
 def test_any_layout_of_an_input(rng):

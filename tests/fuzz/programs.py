@@ -155,6 +155,11 @@ class Program:
         columns = self.pick(((), (self.pick(self.lengths),)))
         return x @ self.fitting((x.type.shape[-1], *columns), False) / x.type.shape[-1]
 
+    def blocks(self, x):
+        """A product of any size that runs in blocks of registers."""
+        m, k, n = self.rng.integers(5, 48, 3).tolist()
+        return x + pt.tanh(self.given((m, k), is_input=True) @ self.given((k, n)) / k).mean()
+
     def factor(self, x):
         k = self.pick((1, 2, 3, 5, 6, 7, 13))
         root = self.given((k, k), is_input=True)
@@ -198,7 +203,7 @@ class Program:
         if x.ndim:
             steps += [self.reduction, self.read, self.write] * 2
             steps += [self.check, self.softmax, self.running, self.transpose, self.reshape]
-            steps += [self.join, self.product, self.factor, self.scan, self.draw]
+            steps += [self.join, self.product, self.blocks, self.factor, self.scan, self.draw]
         new = self.with_shape(self.pick(steps)(x).astype(self.dtype))
         if np.prod(new.type.shape) <= MOST_ENTRIES and new.ndim <= 4:
             self.pool.append(new)

@@ -148,14 +148,15 @@ def _in_plain_form(op: Any, args: Sequence[Value]) -> list[Value]:
 def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     """The outputs of an Op's inner graph."""
     require_supported(not has_own_rewrites(getattr(op, "mode", None)), "it has a mode of its own")
-    if op not in _bodies:
+    # Read once: the entry may belong to an equal Op, which can be collected at any moment.
+    if (body := _bodies.get(op)) is None:
         inputs, outputs = compat.fresh_body(op)
         is_final = isinstance(op, compat.FUSIBLE_GRAPHS)
-        _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
-    results = translated(*_bodies[op], args)
+        body = _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
+    results = translated(*body, args)
     given, following = (
         [value for x, value in zip(side, values, strict=True) if _is_generator(x)]
-        for side, values in zip(_bodies[op], (args, results), strict=True)
+        for side, values in zip(body, (args, results), strict=True)
     )
     is_in_order = list(map(draws.origin, given)) == list(map(draws.origin, following))
     require_supported(is_in_order, "it does not hand its generators on")
