@@ -37,7 +37,7 @@ FAULTS = [
         "recurrence.step + 1",
         PROGRAMS,
     ),
-    ("compiler/library/blocked.py", "if whole < m:", "if whole < m - 1:", PROGRAMS),
+    ("compiler/library/blocked.py", "range(whole, m)", "range(whole, m - 1)", PROGRAMS),
     (
         "compiler/frontend/small_matrices.py",
         "for earlier in columns:",
@@ -59,8 +59,8 @@ FAULTS = [
     ),
     (
         "rewrites/loops/totals.py",
-        "pt.dot(a.squeeze(2).T, b.squeeze(1))",
-        "pt.dot(a.squeeze(2).T, b.squeeze(1)[::-1])",
+        "pt.dot(left.T, right)",
+        "pt.dot(left.T, right[::-1])",
         GRAPHS + "loops",
     ),
 ]
