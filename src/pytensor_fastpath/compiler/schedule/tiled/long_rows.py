@@ -26,7 +26,7 @@ from pytensor_fastpath.compiler.schedule.lanes import Write, vectorised
 from pytensor_fastpath.compiler.schedule.tiled.nest import INNER
 from pytensor_fastpath.compiler.schedule.tiled.tile import COUNT, IN_TILE, ROWS, C, R, Tile
 
-_CHUNK = 32  # vectors
+_CHUNK = 64  # vectors; a shorter run of a row is too short for the CPU to prefetch
 
 
 @contextmanager
