@@ -42,6 +42,9 @@ class FixConstants(GraphRewriter):
         arrays = [x for x in run.data.values() if x.value.ndim]
         constants = [x for x in fgraph.variables if isinstance(x, TensorConstant)]
         data = {x: fixed for fixed in arrays for x in constants if _is_same(x.data, fixed.value)}
-        for n, x in enumerate(with_fixed_data(fgraph.outputs, data, _shaped(fgraph, run)) or ()):
+        shaped = _shaped(fgraph, run)
+        if not (data or shaped):
+            return
+        for n, x in enumerate(with_fixed_data(fgraph.outputs, data, shaped) or ()):
             output = fgraph.get_output_client(n)[0]
             fgraph.change_node_input(output, 0, x, reason="fastpath_data", check=False)
