@@ -1,16 +1,14 @@
 """Seconds from a built graph to its first result, each in a fresh process."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from functools import partial
 
 import loops
 import pairwise
 from products import Design
-from timing import compiled_call, heading, row
+from timing import compiled_call, heading, off_and_on, row
+
+import pytensor_fastpath as fastpath
 
 GRAPHS = {
     "one-hot, 12,000 x 400": lambda: Design(12_000, 0, [400]).as_written,
@@ -20,20 +18,11 @@ GRAPHS = {
 }
 
 
-def first_call(name, backend, plugin):
+def measure(name, backend):
     build = GRAPHS[name]()
     start = time.perf_counter()
-    compiled_call(build, backend, plugin)()
+    compiled_call(build, backend, fastpath.is_enabled())()
     return time.perf_counter() - start
-
-
-def cold_and_cached(name, backend, plugin):
-    with tempfile.TemporaryDirectory() as cache:
-        flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}"
-        command = [sys.executable, "-W", "ignore", __file__, name, backend, str(int(plugin))]
-        environment = os.environ | {"PYTENSOR_FLAGS": flags}
-        times = [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
-    return times
 
 
 def run(backends):
@@ -41,9 +30,5 @@ def run(backends):
     heading("Compiling, seconds", *columns)
     for name in GRAPHS:
         for backend in backends:
-            times = (t for plugin in (False, True) for t in cold_and_cached(name, backend, plugin))
-            row(name, backend, *times)
-
-
-if __name__ == "__main__":
-    print(first_call(sys.argv[1], sys.argv[2], sys.argv[3] == "1"))
+            stock, ours = off_and_on("compiling", name, backend, runs=2)
+            row(name, backend, *stock, *ours)
