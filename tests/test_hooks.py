@@ -66,7 +66,7 @@ def test_an_untested_pymc_is_left_alone_with_one_warning():
             warnings.simplefilter("always")
             import pytensor_fastpath, nutpie, pymc.sampling.jax
         print(before == [pm.sample, pm.compile, pm.find_MAP], pytensor_fastpath.is_enabled())
-        print(sum("supports PyMC" in str(x.message) for x in caught))
+        print(sum("supports PyMC" in (m := str(x.message)) and "Kronecker" in m for x in caught))
     """)
     assert printed.split() == ["True", "True", "1"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pytensor_fastpath
-from pytensor_fastpath.activation import FAMILIES
+from pytensor_fastpath.rewrites.families import FAMILIES
 
 ROOT = Path(pytensor_fastpath.__file__).parent
 # From the bottom. The packages of one floor are strangers to each other.

@@ -3,11 +3,13 @@
 import gc
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
+import pytensor.tensor as pt
 import pytest
 
-from tests.helpers import compiled
+from tests.helpers import compiled, run_python
 from tests.stored.examples import graph
 
 
@@ -38,3 +40,31 @@ def test_thousands_of_calls_leak_nothing(backend):
         tracemalloc.stop()
     assert later_references == references
     assert after - before < 3000 * 8
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_dropped_function_frees_its_constants(backend, rng):
+    def compiled_and_dropped():
+        x, data = pt.dvector(), pt.constant(rng.normal(size=(3000, 50)))
+        assert compiled([x], pt.exp(data @ x).sum(), backend)(np.zeros(50)) == 3000
+        return weakref.ref(data.data)
+
+    reference = compiled_and_dropped()
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak in kilobytes")
+def test_room_for_steps_that_are_not_taken_is_not_touched():
+    """Each of the two scans declares 800 MB."""
+    printed = run_python("""
+        import resource, numpy as np, pytensor, pytensor.tensor as pt, pytensor_fastpath
+        from pytensor.scan import until
+        for length, steps in ((10_000, 10_000), (10, 10**7)):
+            x = pt.dvector(shape=(length,))
+            step = lambda level: (level / 2, until(level.max() < 0.1))
+            levels = pytensor.scan(step, None, [x + 1], n_steps=steps, return_updates=False)
+            print(pytensor.function([x], levels.sum(0))(np.zeros(length))[0])
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 700_000)
+    """)
+    assert printed.split() == ["0.96875", "0.96875", "True"]

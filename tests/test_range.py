@@ -94,6 +94,30 @@ def test_a_gradient_that_is_taken_after_the_rewrites_of_a_model():
     assert_same([fn(np.ones(100), np.full(3000, 1e308))], [np.full(100, 1e308)])
 
 
+@pytest.mark.parametrize("backend", ["python", "numba"])
+def test_a_gradient_through_columns_that_a_parameter_scales(backend):
+    w, scale, g = pt.dvectors(3)
+    out = rewrite_graph((pt.eye(100)[LABELS] * scale) @ w)
+    fn = compiled([w, scale, g], pt.grad(None, [w, scale], known_grads={out: g}), backend)
+    assert "ScatterAdd" in our_ops(fn)
+    for size in (1e308, 1.0):
+        small, large = np.full(100, 1e-3), np.full(3000, size)
+        expected = (DUMMIES * small).T @ large
+        assert_same(fn(small, 2 * small, large), [2 * expected, expected])
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_a_sum_over_pairs_that_overflows_before_its_factor(static, any_backend, rng):
+    a, b = 1e3 * rng.normal(size=(70, 2)), 1e3 * rng.normal(size=(80, 2))
+    x, y, shift = like(a, static), like(b, static), pt.dscalar()
+    totals = pt.exp(shift - 1e-7 * ((x[:, None] - y) ** 2).sum(-1)).sum(1)
+    fn = compiled([x, y, shift], [pt.grad(pt.log(totals).sum(), x)], any_backend)
+    assert "RerunUnlessFinite" in our_ops(fn)
+    weights = np.exp(-1e-7 * ((gaps := a[:, None] - b) ** 2).sum(-1, keepdims=True))
+    for size in (0.0, 704.0):
+        assert_same(fn(a, b, size), [-2e-7 * (weights * gaps).sum(1) / weights.sum(1)], 1e-9)
+
+
 @pytest.mark.parametrize("matrix", [CENTRED, DUMMIES * np.linspace(0.1, 0.9, 100)])
 def test_rows_still_collapse(matrix, rng):
     b, scale = like(np.ones(100)), like(np.ones(100))
@@ -153,16 +177,14 @@ def test_far_points_pass_no_gradient_to_a_tiny_scale(size, backend, rng):
     assert_same(fn(rng.normal(size=(6, 2)), [size, 1]), [6.0, np.zeros((6, 2)), np.zeros(2)])
 
 
-# Stock's own elementwise loop on Numba gives NaN for inf ** -2.5.
-@pytest.mark.parametrize("backend", ["python", "c", "jax"])
-def test_a_gradient_through_an_infinite_row_of_a_scan(backend):
+def test_a_gradient_through_an_infinite_row_of_a_scan(any_backend):
     rows = np.array([[1, 2], [np.inf, 3], [4, 5]])
     X, w = pt.dmatrix(), pt.dvector()
     steps = pytensor.scan(
         lambda x: ((z := x * w) ** -1.5 + z**2.5).mean(), [X], return_updates=False
     )
     slopes = (-1.5 * rows**-2.5 + 2.5 * rows**1.5) * rows / 2
-    fn = compiled([X, w], [pt.grad(steps.sum(), w)], backend)
+    fn = compiled([X, w], [pt.grad(steps.sum(), w)], any_backend)
     assert_same(fn(rows, np.ones(2)), [slopes.sum(0)])
 
 

@@ -32,6 +32,7 @@ _import_error: Exception | None = None
 try:
     from pytensor_fastpath import activation
     from pytensor_fastpath.activation import mode
+    from pytensor_fastpath.compiler.codegen import abi
     from pytensor_fastpath.rewrites.cumulative.ops import reverse_cumsum
     from pytensor_fastpath.rewrites.joins.ops import equal_pairs
     from pytensor_fastpath.rewrites.loops.functions import map_sum
@@ -43,6 +44,7 @@ try:
     from pytensor_fastpath.tools.verify import verify
 
     former_modules.install()
+    activation.support_our_ops()
 except Exception as error:
     # With `autoload`, an error here would be one of `import pytensor`.
     _obstacle = _obstacle or f"pytensor-fastpath fails to load with this PyTensor ({error!r})"
@@ -65,14 +67,18 @@ def _start() -> bool:
     wanted = switch.requested()
     if _import_error is not None:
         globals().update({name: _unavailable for name in __all__ if name not in globals()})
-    elif _obstacle is None or wanted:
+    # Only an untested version can be overruled.
+    fatal = _obstacle if _import_error is not None else abi.obstacle()
+    if fatal is None and (_obstacle is None or wanted):
         activation.install()
         if wanted is not False:
             switch.enable()
     if wanted is not False and not is_enabled():
         force = " To force it on, set PYTENSOR_FASTPATH=1 or call pytensor_fastpath.enable()."
         warnings.warn(
-            f"{_obstacle}, so it stays off.{force * (_import_error is None)}", stacklevel=3
+            f"{fatal or _obstacle}, so it stays off. Nothing gets faster, and"
+            f" {support.KRONECKER_LOSS}.{force * (fatal is None)}",
+            stacklevel=3,
         )
     return is_enabled()
 

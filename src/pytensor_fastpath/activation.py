@@ -1,19 +1,16 @@
-"""Gives each pass its place, and hooks Numba, JAX and PyMC once they are imported."""
+"""Gives each pass its place among PyTensor's rewrites."""
 
 from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
 
 from pytensor.compile.mode import Mode, get_mode, optdb
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from wrapt import register_post_import_hook
 
+from pytensor_fastpath.compiler.codegen import abi
 from pytensor_fastpath.integrations import hooks
 from pytensor_fastpath.integrations.jax_data import FixConstants
-from pytensor_fastpath.link import choosing
 from pytensor_fastpath.ops.labels import translation  # noqa: F401 (which registers itself)
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
+from pytensor_fastpath.rewrites.families import RULES
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
 from pytensor_fastpath.rewrites.framework.passes import (
     FORCED,
@@ -23,28 +20,6 @@ from pytensor_fastpath.rewrites.framework.passes import (
 )
 from pytensor_fastpath.rewrites.framework.rule import Stage
 from pytensor_fastpath.rewrites.framework.survey import Survey
-
-# A family is a package with `rules.RULES` and, if it has Ops, `jax_forms`.
-# The first rule that fires wins.
-FAMILIES = (
-    "loops",
-    "cumulative",
-    "joins",
-    "products",
-    "pairwise",
-    "gaussian",
-    "strides",
-    "likelihoods",
-    "draws",
-    "odes",
-    "fusion",
-)
-
-RULES = [
-    rule
-    for family in FAMILIES
-    for rule in import_module(f"{__package__}.rewrites.{family}.rules").RULES
-]
 
 # Stock: scans at 0.05, canonicalize at 1, stabilize at 1.5, scans again up to 1.62, BLAS at 1.7,
 # specialize at 2, and in-place rewrites from 50 to 70.
@@ -86,46 +61,24 @@ def mode(base: Mode | str | None = None) -> Mode:
 
 
 @cache  # once, even if the package is reloaded
+def support_our_ops() -> None:
+    """A graph may hold our Ops whatever the switch, the tags and the versions are."""
+    always = ("fast_run", "fast_compile", "minimum_compile")
+    optdb.register("fastpath_decompose", Decompose(), *always, position=0.01)
+    hooks.install(is_for_our_ops=True)
+
+
+@cache
 def install() -> None:
+    """The passes, and the hooks that they need."""
+    if reason := abi.obstacle():
+        raise RuntimeError(f"{reason}, so it cannot run")
     for stage, position in POSITIONS.items():
         name = f"fastpath_{stage.name.lower()}"
         optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
     for name, (kind, place) in PASSES.items():
         optdb.register(f"fastpath_{name}", kind(), "fast_run", "fastpath", position=place)
-    # A graph may hold our Ops whatever the switch and the tags say, so this ignores both.
-    always = ("fast_run", "fast_compile", "minimum_compile")
-    optdb.register("fastpath_decompose", Decompose(), *always, position=0.01)
     # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
     # Without a mode's tags, this runs only where canonicalize is asked for by name.
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))
-    register_post_import_hook(_hook_pymc, "pymc.logprob.rewriting")
-    hooks.install()
-    choosing.install()
-    register_post_import_hook(_hook_numba, "pytensor.link.numba.dispatch")
-    register_post_import_hook(_hook_jax, "pytensor.link.jax.dispatch")
-
-
-def _hook_pymc(module: ModuleType) -> None:
-    if not hooks.pymc_is_supported():
-        return
-    # PyMC's canonicalize is a snapshot, which lacks our pass if PyMC was imported first.
-    rewrites = RulePass(Stage.MODEL, RULES)
-    module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)
-
-
-def _hook_numba(_: ModuleType) -> None:
-    import_module(f"{__package__}.link.numba_call")
-    for package in ("rewrites.loops", "stored"):
-        import_module(f"{__package__}.{package}.numba_forms")
-
-
-def _hook_jax(_: ModuleType) -> None:
-    for package in (
-        *(f"rewrites.{name}" for name in FAMILIES),
-        "stored",
-        "ops",
-        "ops.labels",
-        "ops.relations",
-    ):
-        if find_spec(name := f"{__package__}.{package}.jax_forms"):
-            import_module(name)
+    hooks.install(is_for_our_ops=False)

@@ -1,15 +1,24 @@
-"""Which versions of PyTensor, Numba and PyMC the plugin runs on. It imports on any."""
+"""Which versions of its hosts the plugin runs on. This module imports on any."""
 
 import re
 import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-import pytensor
+import pytensor  # noqa: F401 (so that its own `__version__` counts)
 
-PYTENSOR_VERSIONS = ((2, 38), (3, 3), (3, 4))
-PYMC_VERSIONS = ((5, 28), (6, 3), (6, 4), (6, 5))
+# `pyproject.toml` admits just these.
+TESTED = {
+    "PyTensor": ((2, 38), (3, 3), (3, 4)),
+    "PyMC": ((5, 28), (6, 3), (6, 4), (6, 5)),
+    "nutpie": ((0, 16),),
+}
 LEAST_NUMBA = (0, 62)
+
+KRONECKER_LOSS = "KroneckerNormal and gp.MarginalKron keep PyMC's gradient, which can be wrong"
+JAX_DISPATCH = "pytensor.link.jax.dispatch"
+# The hosts' modules whose hooks have failed: see `integrations/hooks.py`.
+unhooked: set[str] = set()
 
 
 def release(text: str) -> tuple[int, ...]:
@@ -25,21 +34,19 @@ def _installed(package: str) -> str | None:
     return None
 
 
-def _untested(name: str, found: str, tested: tuple[tuple[int, int], ...]) -> str | None:
+def untested(package: str) -> str | None:
+    """A message, unless the host's installed version is one that the plugin was tested with."""
+    [(name, tested)] = (row for row in TESTED.items() if row[0].lower() == package)
     listed = ", ".join(f"{major}.{minor}" for major, minor in tested)
-    message = f"pytensor-fastpath supports {name} {listed}, not {found}"
-    return None if release(found) in tested else message
+    installed = _installed(package) or "an unknown version"
+    message = f"pytensor-fastpath supports {name} {listed}, not {installed}"
+    return None if release(installed) in tested else message
 
 
 def obstacle() -> str | None:
-    """What is unsupported in this environment, if anything."""
-    if untested := _untested("PyTensor", pytensor.__version__, PYTENSOR_VERSIONS):
-        return untested
+    """Which version keeps the whole plugin off, if any."""
+    if message := untested("pytensor"):
+        return message
     if (numba := _installed("numba")) and release(numba) < LEAST_NUMBA:
         return "pytensor-fastpath needs Numba {}.{} or later, not {}".format(*LEAST_NUMBA, numba)
     return None
-
-
-def pymc_obstacle() -> str | None:
-    """The hooks rely on PyMC's internals, so they need a version that was tested."""
-    return _untested("PyMC", _installed("pymc") or "an unknown version", PYMC_VERSIONS)

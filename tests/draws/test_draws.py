@@ -87,11 +87,60 @@ def test_a_generator_that_is_not_updated_stays_as_it_was(backend):
     np.testing.assert_allclose([fn(), fn()], [expected] * 2)
 
 
-@pytest.mark.parametrize("backend", ["cvm"])
-def test_a_parameter_out_of_range_raises_where_stock_does(backend):
-    scale = pt.dscalar()
-    with pytest.raises(ValueError, match="normal distribution is out of range"):
-        sampler(R.NormalRV(), 0, scale, inputs=[scale], backend=backend)(-1)
+EXTREMES = (-np.inf, -1.0, -0.0, 0.0, 0.5, 1.0, 2.0, 1e19, np.inf, np.nan)
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except (ValueError, OverflowError) as error:
+        return type(error)
+
+
+@pytest.mark.compiles
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
+def test_an_impossible_parameter_raises_as_in_numpy_and_scipy(kind):
+    usual = [np.asarray(x) for x in CASES[kind][0]]
+    if kind not in (R.IntegersRV, R.BinomialRV):
+        usual = [x.astype(float) for x in usual]
+    inputs = [pt.tensor(dtype=x.dtype.name, shape=x.shape) for x in usual]
+    fn = sampler(kind(), *inputs, size=[3], inputs=inputs, backend="cvm")
+    for n, parameter in enumerate(usual):
+        for extreme in EXTREMES if parameter.dtype == float else (-9, 0, 99):
+            values = [*usual[:n], np.full_like(parameter, extreme), *usual[n + 1 :]]
+            expected = error_of(kind().rng_fn, np.random.default_rng(0), *values, (3,))
+            assert error_of(fn, *values) is expected, values
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "op, usual, bad",
+    [
+        (R.BetaRV(), [1.0], -0.0),
+        (R.GeometricRV(), [], 0.0),
+        (R.NegBinomialRV(), [3.0], 0.0),
+        (R.WaldRV(), [1.0], 0.0),
+    ],
+)
+def test_on_numba_it_raises_where_stock_raises_or_hangs(op, usual, bad):
+    x = pt.dscalar()
+    with pytest.raises(ValueError, match=f"{op.name} distribution is out of range"):
+        sampler(op, *usual, x, inputs=[x])(bad)
+
+
+@pytest.mark.compiles
+def test_on_numba_it_draws_where_stock_does():
+    x, n = pt.dscalar(), pt.lscalar()
+    assert sampler(R.NormalRV(), 0, x, inputs=[x])(-2) == -2 * np.random.default_rng(0).normal()
+    assert sampler(R.IntegersRV(), 3, n, inputs=[n])(3) == 3
+
+
+@pytest.mark.compiles
+def test_a_dirichlet_weight_of_zero_draws_zero():
+    alpha = pt.dmatrix()
+    drawn = sampler(R.DirichletRV(), alpha, inputs=[alpha], backend="cvm")([[0, 0], [0, 2]])
+    assert drawn.tolist() == [[0, 0], [0, 1]]
 
 
 @pytest.mark.compiles

@@ -136,7 +136,6 @@ x, square, count = pt.vector(shape=(70,)), pt.matrix(shape=(300, 300)), pt.lscal
 REFUSED = {
     "a bound is unknown": x[: (x > 0).sum()],
     "by a mask": x[x > 0],
-    "multiplies integers": pt.dot(x.astype("int64")[None], x.astype("int64")[:, None]),
     "complex128": x * 1j,
     "Sort": pt.sort(x),
     "a branch of an ifelse": pytensor.ifelse(count > 0, pt.exp(x), pt.log(x)),

@@ -5,8 +5,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from tests.fusion.common import check_fused
-from tests.helpers import like, with_gradient
+from tests.fusion.common import check_fused, left_to_stock
+from tests.helpers import assert_same, compiled, like, with_gradient
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -39,3 +39,39 @@ def test_a_constant_transition_in_a_scan(n, rng):
         return_updates=False,
     )
     check_fused({start: values}, with_gradient(states[-1], start))
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+@pytest.mark.parametrize(
+    "dtype, largest",
+    [
+        ("bool", 1),
+        ("int8", 127),
+        ("int64", 99),
+        ("int64", 10**7),
+        ("int64", 2**62),
+        ("uint64", 2**63),
+    ],
+)
+def test_products_of_integers_are_exact(dtype, largest, backend, rng):
+    a, b = pt.matrix(dtype=dtype), pt.matrix(dtype=dtype)
+    fn = compiled([a, b], a @ b.T, backend)
+    assert not left_to_stock(fn)
+    for rows, inner, columns in [(50, 61, 70), (1, 300, 90), (3, 2, 2), (60, 0, 60)]:
+        x, y = (
+            rng.integers(largest, size=(n, inner), endpoint=True, dtype="uint64")
+            for n in (rows, columns)
+        )
+        x, y = x.astype(dtype), np.asfortranarray(y.astype(dtype))
+        x[::2] = -x[::2] if dtype[0] == "i" else x[::2] * (y[:1] > 0)
+        assert_same([fn(x, y)], [x @ y.T])
+
+
+@pytest.mark.compiles
+def test_a_row_pitch_past_32_bits(rng):
+    """The pages between the rows are never touched."""
+    pitch, b = 2**31 + 8, rng.normal(size=(600, 60)).astype("float32")
+    a = np.lib.stride_tricks.as_strided(np.zeros(pitch + 600, "float32"), (2, 600), (4 * pitch, 4))
+    a[:] = rng.normal(size=a.shape)
+    x, y = pt.fmatrices(2)
+    assert_same([compiled([x, y], x @ y, "numba")(a, b)], [a.copy() @ b])

@@ -2,15 +2,13 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from copy import copy
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import pytensor
-from pytensor.compile.mode import Mode
 
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
@@ -36,7 +34,9 @@ from pytensor_fastpath.compiler.ir.kernels import (
 )
 from pytensor_fastpath.compiler.ir.lengths import LONG
 from pytensor_fastpath.compiler.ir.program import Held, Program
+from pytensor_fastpath.compiler.ir.statements import Exit, Status
 from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.ir.traversal import serialised
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.programs import Arrays, NativeProgram, Version, program_of
 from pytensor_fastpath.compiler.schedule import flat
@@ -44,14 +44,21 @@ from pytensor_fastpath.compiler.schedule.lowering import ArgumentOrder, Leniency
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tainting import Tainting
 
-# After the first number of versions, a new one fixes no short length and no layout. After the
-# second, PyTensor interprets the calls that fit none.
+# After the first number of versions, a new one fixes no short length and no layout, and serves
+# every range of lengths that has been seen. After the second, PyTensor interprets the other calls.
 _MOST_SPECIAL_VERSIONS, _MOST_VERSIONS = 16, 128
 _WRONG_SHAPE = "an array's shape differs from the one that was specified"
 _NOT_COMPILED = (
-    "pytensor-fastpath failed to compile a kernel ({!r}), which now runs slowly in Python."
+    "pytensor-fastpath failed to compile a kernel ({!r}), so that part runs more slowly."
     " Please report this. To avoid it, set PYTENSOR_FLAGS=optimizer_excluding=fastpath_fusion."
 )
+
+
+def report_fault(fault: Exception) -> None:
+    """Warns of a fault in the compiler, or raises it where PyTensor would raise a rewrite's."""
+    if pytensor.config.on_opt_error == "raise":
+        raise fault
+    warnings.warn(_NOT_COMPILED.format(fault), RuntimeWarning, stacklevel=2)
 
 
 class GraphProgram(NativeProgram):
@@ -69,21 +76,40 @@ class GraphProgram(NativeProgram):
         return translated(*self.subgraph.graph(), args)
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
-        """A fault of the compiler is treated as PyTensor treats one of a rewrite."""
-        if self._has_failed or len(self.versions) >= _MOST_VERSIONS:
+        for kind, x in zip(self.subgraph.inputs, arguments, strict=False):
+            declared = zip(getattr(kind, "shape", ()), x.shape, strict=True)
+            if any(n not in (None, length) for n, length in declared):
+                raise AssertionError(_WRONG_SHAPE)
+        if len(self.versions) >= _MOST_VERSIONS:
+            return None
+        return self._unless_faulty(self._new_version, arguments, takes_fortran_order)
+
+    def _unless_faulty(self, make: Callable[..., Version], *arguments: Any) -> Version | None:
+        if self._has_failed:
             return None
         try:
-            program, reorders = self._translated(arguments, takes_fortran_order)
-        except Unsupported:
-            return None
-        try:
-            return self._compiled(program, reorders)
+            return make(*arguments)
         except Exception as fault:
-            if pytensor.config.on_opt_error == "raise":
-                raise
+            report_fault(fault)
             self._has_failed = True
-            warnings.warn(_NOT_COMPILED.format(fault), RuntimeWarning, stacklevel=2)
             return None
+
+    def _new_version(self, arguments: Arrays, takes_fortran_order: bool) -> Version:
+        guards = self._new_guards()
+        try:
+            return self._compiled(*self._translated(arguments, takes_fortran_order, guards))
+        except Unsupported:
+            return self._refusing(list(guards.conditions))
+
+    def _new_guards(self) -> Guards:
+        return Guards(self._values_seen, len(self.versions) < _MOST_SPECIAL_VERSIONS)
+
+    def _refusing(self, guards: Sequence[Expr]) -> Version:
+        """Calls that pass the guards would be refused again, so they are not translated again."""
+        kernel = Kernel(self._given, (), [Exit(Status.REFUSED)], guards)
+        version = Version((self.signature, serialised(guards)), lambda machine: kernel)
+        version.refuses = True
+        return version
 
     def _compiled(self, program: Program, reorders: bool) -> Version:
         lowered = partial(_kernel, program, self._given, self.leniency, reorders)
@@ -100,21 +126,21 @@ class GraphProgram(NativeProgram):
         if self.leniency and any(x.option or program.has_effects for x in checks):
             return version(Tainting)
         first = version(Lowering)
-        first.tracking = partial(version, Tainting) if self.leniency else None
+        first.tracking = partial(self._unless_faulty, version, Tainting) if self.leniency else None
         return first
 
     def kernel_for(self, arguments: Arrays, machine: Machine) -> Kernel:
         """What a call would compile, for `ir.printer.show`."""
-        program, reorders = self._translated(arguments, False)
+        program, reorders = self._translated(arguments, False, self._new_guards())
         return _kernel(program, self._given, self.leniency, reorders, Lowering, machine)
 
-    def _translated(self, arguments: Arrays, takes_fortran_order: bool) -> tuple[Program, bool]:
-        is_special = len(self.versions) < _MOST_SPECIAL_VERSIONS
-        guards = Guards(self._values_seen if is_special else None)
+    def _translated(
+        self, arguments: Arrays, takes_fortran_order: bool, guards: Guards
+    ) -> tuple[Program, bool]:
         args = []
         for n, (given, kind) in enumerate(zip(self._given, self.subgraph.inputs, strict=False)):
             shape = _traced_shape(given, arguments[n], getattr(kind, "shape", ()), guards)
-            args.append(_argument(n, given, arguments[n], shape, guards, is_special))
+            args.append(_argument(n, given, arguments[n], shape, guards))
         orders = [x.option.order for x in args if x.option.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
@@ -125,13 +151,7 @@ class GraphProgram(NativeProgram):
 
     @cached_property
     def _function(self) -> Any:
-        with pytensor.config.change_flags(cxx=""):
-            options = {"on_unused_input": "ignore", "accept_inplace": True}
-            # A scan keeps the function of its step, which might then keep ours from pickling.
-            steps = tuple((copy(op), args, kinds) for op, args, kinds in self.subgraph.steps)
-            inputs, outputs = self.subgraph._replace(steps=steps).graph()
-            mutable = [pytensor.In(x, mutable=True) for x in inputs]
-            return pytensor.function(mutable, outputs, mode=Mode("py", None), **options)
+        return self.subgraph.interpreter(may_overwrite=True)
 
     def interpreted(self, arguments: Arrays) -> Arrays:
         """PyTensor raises here, in its own words, for shapes that do not fit."""
@@ -165,26 +185,22 @@ def _callee(call: Value) -> int:
 
 def _traced_shape(given: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:
     """A long length stays out of the code even if its type has it. Then the block holds it."""
-    if any(n not in (None, own) for n, own in zip(declared, x.shape, strict=True)):
-        raise AssertionError(_WRONG_SHAPE)
     lengths = [Traced(n, own, guards, 0) for n, own in zip(given.lengths, x.shape, strict=True)]
     for n, known in zip(lengths, declared, strict=True):
-        if known is None and n >= LONG:
+        if known is None and guards.range_of(n).least >= LONG and n >= LONG:
             n.least = LONG
     pairs = zip(lengths, declared, strict=True)
     return [as_length(n) if known is None else same(n, known) for n, known in pairs]
 
 
-def _argument(
-    number: int, given: Argument, x: Any, shape: Sequence[Any], guards: Guards, is_special: bool
-) -> Value:
+def _argument(number: int, given: Argument, x: Any, shape: Sequence[Any], guards: Guards) -> Value:
     steps = zip(given.strides or (), x.strides, strict=True)
     strides: Any = [Traced(stride, own // x.itemsize, guards) for stride, own in steps]
     may_be_a_shape = x.dtype.kind in "iub" and x.ndim <= 1 and x.size <= integers.MOST_ENTRIES
     order: Any = None
     if may_be_a_shape:  # guards may read it, which is before anything is copied
         order = tuple(range(x.ndim))
-    elif is_special and x.size >= costs.LEAST_READ_IN_PLACE:
+    elif guards.is_special and x.size >= costs.LEAST_READ_IN_PLACE:
         order, strides = _in_place(shape, strides)
     value = Value(
         "argument", (), shape, x.dtype.name, ArgumentOrder(number, order), strides if order else ()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytensor_fastpath.compiler import runtime
-from pytensor_fastpath.compiler.codegen import loading
+from pytensor_fastpath.compiler.codegen import abi, loading
 from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.frontend.subset import traced_kernel
 from pytensor_fastpath.compiler.ir.kernels import (
@@ -28,10 +28,6 @@ Arrays = Sequence[np.ndarray[Any, Any]]
 # The errors of all kernels in the process. A kernel's own stand side by side.
 _errors: list[Error] = []
 _first_errors: dict[tuple[Error, ...], int] = {}
-
-
-def _words(address: int, count: int) -> Any:
-    return (ctypes.c_int64 * count).from_address(address)
 
 
 def _array(address: int, dtype: str, shape: Sequence[int], strides: Any = None) -> Any:
@@ -69,7 +65,8 @@ class Version:
             _errors.extend(errors)
         words = 0, 0, addresses["kernel"], _first_errors[errors], 0, *block
         self.words = (ctypes.c_int64 * len(words))(*words)
-        self.tracking: Callable[[], Version] | None = None  # makes the one for bad indices
+        self.refuses = False  # it only recognises the calls that no kernel serves
+        self.tracking: Callable[[], Version | None] | None = None  # makes the one for bad indices
 
 
 class NativeProgram:
@@ -90,18 +87,20 @@ class NativeProgram:
 
     def __call__(self, request: int) -> int:
         """Answers `runtime.ask` with the address of a version, or 0 if the results are written."""
-        status, link, given, wanted = _words(request, 4)
+        status, link, given, wanted = abi.words(request, 4)
         if status > 0:
             kind, message = _errors[status - runtime.SHARED_ERRORS]
             raise kind(message)
         arguments = self._arguments(given)
         with loading.lock:
-            if linked := _words(link, 1)[0]:  # by another thread
+            if linked := abi.words(link, 1)[0]:  # by another thread
                 return linked
-            if status == Status.BAD_INDEX:
+            if status == Status.REFUSED:
+                version = None
+            elif status == Status.BAD_INDEX:
                 version = self.versions[link - 8 * runtime.TRACKING].tracking()  # type: ignore[misc]
             else:
-                header = _words(wanted, FIRST_RESULT)
+                header = abi.words(wanted, FIRST_RESULT)
                 version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
             if version is not None:
                 return self._linked(version, link)
@@ -113,17 +112,17 @@ class NativeProgram:
         with loading.lock:
             if not self.versions and (version := self.version_for(arguments, False)):
                 self._linked(version, self.address)
-        return bool(self.versions)
+        return any(not version.refuses for version in self.versions.values())
 
     def _linked(self, version: Version, link: int) -> int:
         self.versions[address := ctypes.addressof(version.words)] = version
-        _words(link, 1)[0] = address
+        abi.words(link, 1)[0] = address
         return address
 
     def _arguments(self, address: int) -> Arrays:
         arrays = []
         for dtype, ndim in self.signature.arguments:
-            data, *layout = _words(address, 1 + 2 * ndim)
+            data, *layout = abi.words(address, 1 + 2 * ndim)
             arrays.append(_array(data, dtype, layout[:ndim], layout[ndim:] or None))
             address += 8 * (1 + 2 * ndim)
         return arrays

@@ -41,7 +41,7 @@ def fastpath_run(program: int, arguments: int, results: int) -> Any:
     """Tries the program's versions in turn, and has Python compile one if none serves."""
     status = DECLINED
     version = program
-    while status < RAISED:  # declined, or a bad index
+    while status < RAISED:  # another version may serve, or else Python
         link = version + 8 * (NEXT if status == DECLINED else TRACKING)
         version = memory_at(link)[0]
         if version == 0:

@@ -1,118 +1,149 @@
-"""The hooks by which a sampling run fixes its model's data. Nothing else changes PyMC or nutpie.
+"""The table of all hooks into PyTensor, PyMC and nutpie, and their installation.
 
-A run's entry point says which data cannot change. PyMC's `compile`, which all its samplers and
-nutpie call, then hands PyTensor the graph with that data fixed. The model is left as it was.
+A hook is installed once its host's module is imported. It first checks that its target is as
+expected. If not, that hook alone stays off, and a warning says what is lost.
 """
 
-import inspect
-import sys
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cache, partial
-from importlib.metadata import version
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import pytensor.tensor as pt
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath import support, switch
-from pytensor_fastpath.compiler.codegen import threads
-from pytensor_fastpath.integrations import kronecker
-from pytensor_fastpath.integrations.compiling import compile_in_run, recompiled
-from pytensor_fastpath.integrations.nutpie_models import compiled_for_nutpie, naming_errors
-from pytensor_fastpath.integrations.runs import (
-    current,
-    data_for_a_run,
-    running,
-    step_methods,
-    takes_user_callbacks,
+from pytensor_fastpath.integrations import kronecker, nutpie_models
+from pytensor_fastpath.integrations.compiling import compile_in_run
+from pytensor_fastpath.integrations.sampling import as_one_run, within_support
+from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
+from pytensor_fastpath.link import choosing
+from pytensor_fastpath.rewrites.families import FAMILIES, RULES
+from pytensor_fastpath.rewrites.framework.passes import RulePass
+from pytensor_fastpath.rewrites.framework.rule import Stage
+
+
+class Hook(NamedTuple):
+    module: str  # where the target is defined: with `autoload`, its package is half imported
+    install: Callable[[ModuleType], None]  # which raises if the target is not as expected
+    loss: str  # what users lose while the hook is off
+    is_for_our_ops: bool = False  # the public functions need it, even where no rule may fire
+
+    @property
+    def host(self) -> str:
+        return self.module.partition(".")[0]
+
+
+def _wrapping(name: str, hook: Callable[..., Any], parameters: str) -> Callable[[ModuleType], None]:
+    def install(module: ModuleType) -> None:
+        require_parameters(getattr(module, name), parameters)
+        wrap(module, name, hook)
+
+    return install
+
+
+def _hand_over(linker: str, module: ModuleType) -> None:
+    require_parameters(getattr(module, linker).accept, "self fgraph no_recycling profile")
+    choosing.take_over(getattr(module, linker))
+
+
+def _add_model_rules(module: ModuleType) -> None:
+    # PyMC's canonicalize is a snapshot, which lacks our pass if PyMC was imported first.
+    rewrites = RulePass(Stage.MODEL, RULES)
+    module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)
+
+
+def _add_numba_forms(_: ModuleType) -> None:
+    for name in ("link.numba_call", "rewrites.loops.numba_forms", "stored.numba_forms"):
+        import_module(f"pytensor_fastpath.{name}")
+
+
+def _add_jax_forms(_: ModuleType) -> None:
+    families = (f"rewrites.{name}" for name in FAMILIES)
+    for package in (*families, "stored", "ops", "ops.labels", "ops.relations"):
+        if find_spec(name := f"pytensor_fastpath.{package}.jax_forms"):
+            import_module(name)
+
+
+_REREADS = "{} computes what depends on the data alone at every step".format
+
+HOOKS = (
+    Hook(
+        "pytensor.link.numba.linker",
+        partial(_hand_over, "NumbaLinker"),
+        "functions wait for Numba's compiler",
+    ),
+    Hook("pytensor.link.vm", partial(_hand_over, "VMLinker"), "functions wait for the C compiler"),
+    Hook(
+        "pytensor.link.numba.dispatch",
+        _add_numba_forms,
+        "Numba calls the plugin's Ops through Python",
+        is_for_our_ops=True,
+    ),
+    Hook(support.JAX_DISPATCH, _add_jax_forms, "no rule fires on JAX", is_for_our_ops=True),
+    Hook("pymc.distributions.multivariate", kronecker.register, support.KRONECKER_LOSS),
+    Hook("pymc.logprob.rewriting", _add_model_rules, "one-hot matrices may be built in full"),
+    Hook(
+        "pymc.pytensorf",
+        _wrapping("compile", compile_in_run, "inputs outputs random_seed mode"),
+        _REREADS("every sampler"),
+    ),
+    Hook(
+        "pymc.sampling.mcmc", _wrapping("sample", as_one_run, "*, model step"), _REREADS("sample")
+    ),
+    Hook(
+        "pymc.smc.sampling",
+        _wrapping("sample_smc", as_one_run, "*, model kernel"),
+        _REREADS("sample_smc"),
+    ),
+    Hook(
+        "pymc.tuning.starting", _wrapping("find_MAP", as_one_run, "*, model"), _REREADS("find_MAP")
+    ),
+    Hook(
+        "pymc.variational.inference",
+        _wrapping("fit", as_one_run, "*, model method"),
+        _REREADS("fit"),
+    ),
+    Hook(
+        "pymc.smc.kernels",
+        _wrapping("_logp_forw", within_support, "point out_vars"),
+        "SMC may raise IndexError where a discrete parameter is an index",
+    ),
+    Hook("nutpie.compile_pymc", nutpie_models.register, "nutpie waits for Numba's compiler"),
 )
-from pytensor_fastpath.integrations.wrapping import wrap
-
-# Unless it is told otherwise, PyMC runs no more chains than this at once.
-_MOST_DEFAULT_CORES = 4
 
 
-def _one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
-        model = sys.modules["pymc"].modelcontext(arguments.get("model"))
-        data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
-    except (TypeError, AttributeError):  # a faulty call, which PyMC reports in its own words
-        data, arguments, model = {}, {}, None
-    worth_it = not all(fixed.is_length for fixed in data.values())
-    steps = step_methods(arguments.get("step")) if worth_it else []
-    is_short = original.__name__ == "find_MAP"
-    with (
-        running(data, model, is_short),
-        recompiled(steps),
-        _sharing_cores(**arguments),
-        naming_errors(model),
-    ):
-        return original(*args, **kwargs)
-
-
-def _sharing_cores(
-    blas_cores: Any = "auto", cores: Any = None, chains: Any = None, **others: Any
-) -> AbstractContextManager[None]:
-    """PyMC applies `blas_cores` itself only where it does not fork. By default it is `cores`."""
-    total = cores if isinstance(blas_cores, str) else blas_cores
-    at_once = cores if isinstance(cores, int) else _MOST_DEFAULT_CORES
-    at_once = min(at_once, chains) if isinstance(chains, int) else at_once
-    return threads.shared(total if isinstance(total, int) else None, at_once)
-
-
-def _compile_for_nutpie(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    is_known = version("nutpie").startswith("0.16.") and not args  # we read its internals
-    return compiled_for_nutpie(original, **options) if is_known else original(*args, **options)
-
-
-def _within_support(
-    original: Callable[..., Any], point: Any, out_vars: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """SMC evaluates the likelihood apart from the prior, and so at impossible indices too."""
-    model = run.model if (run := current()) else None
-    if model is not None and model.discrete_value_vars:
-        prior = model.logp([model.values_to_rvs[x] for x in model.discrete_value_vars])
-        out_vars = [pt.where(pt.isneginf(prior), -np.inf, x) for x in out_vars]
-    return original(point, out_vars, *args, **kwargs)
+def _warn(cause: str, hooks: list[Hook], remedy: str = "") -> None:
+    if switch.requested() is not False:
+        losses = "; ".join(hook.loss for hook in hooks)
+        warnings.warn(f"{cause}. So {losses}.{remedy}", stacklevel=2)
 
 
 @cache  # so that it warns once
-def pymc_is_supported() -> bool:
-    obstacle, wanted = support.pymc_obstacle(), switch.requested()
-    if obstacle and wanted is None:
-        warnings.warn(
-            f"{obstacle}, so it does not hook into PyMC, and models gain less."
-            " To force it to, set PYTENSOR_FASTPATH=1.",
-            stacklevel=2,
-        )
-    return obstacle is None or bool(wanted)
+def _is_tested(host: str) -> bool:
+    """A hook can check a target's signature, but not how the host uses that target."""
+    if host == "pytensor" or switch.requested() or not (obstacle := support.untested(host)):
+        return True
+    remedy = " To force the hooks on, set PYTENSOR_FASTPATH=1."
+    _warn(f"{obstacle}, and does not hook into it", [x for x in HOOKS if x.host == host], remedy)
+    return False
 
 
-def _install(name: str, hook: Callable[..., Any], module: ModuleType) -> None:
-    if pymc_is_supported():
-        wrap(module, name, hook)
+def _install(hook: Hook, module: ModuleType) -> None:
+    try:
+        if _is_tested(hook.host):
+            hook.install(module)
+    except Warning:
+        raise  # the user has made warnings errors
+    except Exception as error:
+        support.unhooked.add(hook.module)
+        _warn(f"pytensor-fastpath cannot hook into {hook.module} ({error!r})", [hook])
 
 
-def _register_densities(module: ModuleType) -> None:
-    if pymc_is_supported():
-        kronecker.register(module)
-
-
-def install() -> None:
-    """Where each is defined: with `autoload`, the package itself is still half imported."""
-    for module, name, hook in (
-        ("pymc.pytensorf", "compile", compile_in_run),
-        ("pymc.sampling.mcmc", "sample", _one_run),
-        ("pymc.smc.sampling", "sample_smc", _one_run),
-        ("pymc.smc.kernels", "_logp_forw", _within_support),
-        ("pymc.tuning.starting", "find_MAP", _one_run),
-        ("pymc.variational.inference", "fit", _one_run),
-        ("nutpie.compile_pymc", "_compile_pymc_model_numba", _compile_for_nutpie),
-    ):
-        register_post_import_hook(partial(_install, name, hook), module)
-    register_post_import_hook(_register_densities, "pymc.distributions.multivariate")
+@cache  # once, even if the package is reloaded
+def install(is_for_our_ops: bool) -> None:
+    for hook in HOOKS:
+        if hook.is_for_our_ops == is_for_our_ops:
+            register_post_import_hook(partial(_install, hook), hook.module)

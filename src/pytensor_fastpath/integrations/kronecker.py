@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import compat, switch
+from pytensor_fastpath.integrations.wrapping import require_parameters
 
 
 def _transformed(x: Variable, matrices: Sequence[Variable]) -> Variable:
@@ -66,4 +67,5 @@ def _log_density(
 
 def register(multivariate: ModuleType) -> None:
     kind, densities = multivariate.KroneckerNormalRV, multivariate._logprob
+    require_parameters(multivariate.KroneckerNormal.logp, "value rng size mu sigma covs")
     densities.register(kind, partial(_log_density, densities.dispatch(kind)))

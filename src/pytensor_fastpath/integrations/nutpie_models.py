@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,15 @@ from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
+from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
+
+# Those of nutpie's compiled model, and the ones among them that nutpie 0.16.8 lacks.
+_NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
+_FIELDS = _NEWER_FIELDS | {
+    *("compiled_logp_func", "compiled_expand_func", "logp_func", "expand_func", "user_data"),
+    *("initial_point_func", "shared_data", "n_expanded", "shape_info", "dims"),
+    *("_n_dim", "_shapes", "_coords"),
+}
 
 
 def _snapshot(value: Any, dtype: Any = None) -> Any:
@@ -53,10 +63,21 @@ def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str,
     }
 
 
-def compiled_for_nutpie(original: Callable[..., Any], **options: Any) -> Any:
-    """Stands in for `_compile_pymc_model_numba`."""
-    from nutpie import compile_pymc as host
+def register(host: ModuleType) -> None:
+    """Wraps nutpie's compile, if all its private parts that we use are as expected."""
+    require_parameters(host._compile_pymc_model_numba, "model pymc_initial_point_fn var_names")
+    arguments = "model *, mode compute_grad join_expanded pymc_initial_point_fn var_names"
+    require_parameters(host._make_functions, arguments)
+    require_parameters(host._prepare_dims_and_coords, "model shape_info")
+    fields = dataclasses.fields(host.CompiledPyMCModel)
+    required = {field.name for field in fields if field.default is dataclasses.MISSING}
+    if changed := (required - _FIELDS) | (_FIELDS - _NEWER_FIELDS - {x.name for x in fields}):
+        raise TypeError(f"the fields of CompiledPyMCModel have changed: {sorted(changed)}")
+    wrap(host, "_compile_pymc_model_numba", partial(_compiled, host))
 
+
+def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    options |= zip(("model", "pymc_initial_point_fn", "var_names"), args, strict=False)
     model, outer = options["model"], current()
     data = data_for_a_run(model) if outer is None else outer.data
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial, update_wrapper, wraps
+from inspect import signature
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -24,6 +25,14 @@ def _called_from(caller: FrameType, function: Callable[..., Any]) -> Callable[..
         "__warningregistry__": caller.f_globals.setdefault("__warningregistry__", {}),
     }
     return update_wrapper(partial(FunctionType(code, names), function), function)
+
+
+def require_parameters(function: Callable[..., Any], names: str) -> None:
+    """Its parameters must begin with those before a `*,`, and include those after it."""
+    leading, _, anywhere = (part.split() for part in names.partition("*,"))
+    parameters = list(signature(function).parameters)
+    if parameters[: len(leading)] != leading or not set(anywhere) <= set(parameters):
+        raise TypeError(f"the parameters of {function.__name__} have changed")
 
 
 def wrap(module: ModuleType, name: str, hook: Callable[..., Any]) -> None:

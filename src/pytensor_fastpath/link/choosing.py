@@ -5,8 +5,6 @@ from typing import Any
 
 from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.fg import FunctionGraph
-from pytensor.link.numba.linker import NumbaLinker
-from pytensor.link.vm import VMLinker
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.link.interpreting import can_interpret
@@ -34,17 +32,14 @@ def _is_ours(linker: Any, profile: object) -> bool:
     )
 
 
-def _handing_over(accept: Any) -> Any:
+def take_over(kind: Any) -> None:
+    """Modes hold their linkers from the moment that they are made, so the class must hand over."""
+    accept = kind.accept
+
     @wraps(accept)
     def hand_over(self: Any, fgraph: Any, no_recycling: Any = None, profile: Any = None) -> Any:
         linker = accept(self, fgraph, no_recycling, profile)
-        is_plain = type(linker) in (NumbaLinker, VMLinker)
-        return NativeLinker(linker) if is_plain and _is_ours(linker, profile) else linker
+        is_ours = type(linker) is kind and _is_ours(linker, profile)
+        return NativeLinker(linker) if is_ours else linker
 
-    return hand_over
-
-
-def install() -> None:
-    """Modes hold their linkers from the moment that they are made, so the classes must do this."""
-    for kind in (NumbaLinker, VMLinker):
-        kind.accept = _handing_over(kind.accept)
+    kind.accept = hand_over

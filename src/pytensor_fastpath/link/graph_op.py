@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 from uuid import uuid4
@@ -13,11 +14,9 @@ from pytensor_fastpath.compiler.frontend.calls import signature_of
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
-from pytensor_fastpath.link.generators import Cells, drawing
-from pytensor_fastpath.link.launching import launcher
+from pytensor_fastpath.link.generators import drawing
+from pytensor_fastpath.link.launching import Cells, launcher
 from pytensor_fastpath.link.op import NativeOp
-
-_programs: WeakKeyDictionary[Apply, GraphProgram] = WeakKeyDictionary()
 
 
 class GraphOp(NativeOp):
@@ -27,11 +26,18 @@ class GraphOp(NativeOp):
     def subgraph_of(self, node: Apply) -> Subgraph:
         raise NotImplementedError
 
+    @cached_property
+    def _programs(self) -> WeakKeyDictionary[Apply, GraphProgram]:
+        return WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_programs"}
+
     def program(self, node: Apply) -> GraphProgram:
-        if node not in _programs:
+        if node not in self._programs:
             described = self.subgraph_of(node), signature_of(node), self.leniency
-            _programs[node] = type(self).program_type(*described)
-        return _programs[node]
+            self._programs[node] = type(self).program_type(*described)
+        return self._programs[node]
 
     def program_key(self, node: Apply) -> str:
         digest = sha256()
@@ -43,14 +49,24 @@ class GraphOp(NativeOp):
         digest.update(pickled)
         return digest.hexdigest()
 
-    def thunk(self, node: Apply, inputs: Cells, outputs: Cells) -> Callable[[], None]:
+    def thunk(self, node: Apply, *cells: Cells) -> Callable[[], Any]:
         if not (subgraph := self.subgraph_of(node)).generators:
-            return super().thunk(node, inputs, outputs)
+            return super().thunk(node, *cells)
         places = subgraph.generators, subgraph.generator_sources, bool(self.destroy_map)
-        return drawing(launcher(self.program(node)), inputs, outputs, *places)
+        return drawing(launcher(self.program(node)), cells, *places)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         self.thunk(node, [[x] for x in inputs], outputs)()
 
     def c_code_cache_version(self) -> tuple[int, ...]:
         return ()  # C's cache would keep a pickle of the Op, with all its constants
+
+
+class TranslatedOp(GraphOp):
+    """Its program is compiled from its own translation, as that of a fused kernel would be."""
+
+    def subgraph_of(self, node: Apply) -> Subgraph:
+        inputs = [x.type() for x in node.inputs]
+        return Subgraph.between(
+            inputs, Apply(self, inputs, [x.type() for x in node.outputs]).outputs
+        )

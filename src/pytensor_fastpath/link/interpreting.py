@@ -88,13 +88,16 @@ def cost(thunk: Any) -> float:
     return 1 + entries / _ENTRIES_PER_CALL
 
 
-def thunk_of(node: Apply, cells: dict[Any, list[Any]]) -> Callable[[], None]:
+def thunk_of(node: Apply, cells: dict[Any, list[Any]]) -> Callable[[], Any]:
+    """No other thread may use the cells, since a long kernel releases the GIL."""
+    inputs, outputs = ([cells[x] for x in side] for side in (node.inputs, node.outputs))
     if isinstance(node.op, NativeOp):
-        return node.op.make_c_thunk(node, cells)
-    plain = _plain(node).clone()  # as an Op may leave a local function in a node's tag
-    own = {x: cells.get(x) or [x.data] for x in plain.inputs}
-    own |= {x: cells[outer] for x, outer in zip(plain.outputs, node.outputs, strict=True)}
-    thunk = plain.op.make_thunk(plain, own, {x: [True] for x in own}, [], impl="py")
-    thunk.inputs, thunk.outputs = ([cells[x] for x in side] for side in (node.inputs, node.outputs))
-    thunk.is_view = bool(plain.op.view_map)
+        thunk: Any = node.op.thunk(node, inputs, outputs, [])
+    else:
+        plain = _plain(node).clone()  # as an Op may leave a local function in a node's tag
+        storage = {x: cells.get(x) or [x.data] for x in plain.inputs}
+        storage |= zip(plain.outputs, outputs, strict=True)
+        thunk = plain.op.make_thunk(plain, storage, {x: [True] for x in storage}, [], impl="py")
+        thunk.is_view = bool(plain.op.view_map)
+    thunk.inputs, thunk.outputs = inputs, outputs
     return thunk

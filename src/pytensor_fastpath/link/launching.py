@@ -3,27 +3,38 @@
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from pytensor_fastpath.compiler import runtime
-from pytensor_fastpath.compiler.codegen.symbols import capsule_address
+from pytensor_fastpath.compiler.codegen.abi import (
+    ALIGNED,
+    ARRAY_TYPE,
+    DATA,
+    DESCRIPTOR,
+    FLAGS,
+    FORCE_CAST,
+    FROM_ANY,
+    LENGTHS,
+    NDIM,
+    NEW_FROM_DESCRIPTOR,
+    STRIDES,
+    TYPE,
+    numpy_functions,
+)
 from pytensor_fastpath.compiler.frontend.language import Array, c_call, clear, memory_at
 from pytensor_fastpath.compiler.ir.kernels import (
     ALLOCATE,
     CONTEXT,
     FIRST_RESULT,
+    MAY_RELEASE_GIL,
     TAKES_FORTRAN_ORDER,
 )
 from pytensor_fastpath.compiler.programs import NativeProgram
 
-# NumPy's ABI: the words of an array object, its flags, and the places in its table of functions.
-TYPE = object.__basicsize__ // 8 - 1
-DATA, NDIM, LENGTHS, STRIDES, _, DESCRIPTOR, FLAGS = range(TYPE + 1, TYPE + 8)
-ALIGNED, FORCE_CAST = 0x100, 0x10
-ARRAY_TYPE, FROM_ANY, NEW_FROM_DESCRIPTOR = 2, 69, 94
+Cells = list[list[Any]]
+
 _FAST_CALL = 0x80  # Python's convention for a built-in function
 
 # The words of a plan. A descriptor and a number of axes follow for each input, then each output.
@@ -83,8 +94,18 @@ def _describe_inputs(own: Any, plan: Array, cells: Any, held: Array, words: Arra
     return True
 
 
+def _values_in(cells: Any) -> Any:
+    """A new list, or 0 after an error."""
+    values = c_call("PyList_New", c_call("PyList_Size", cells))
+    for n in range(c_call("PyList_Size", values) if values else 0):
+        value = c_call("PyList_GetItem", c_call("PyList_GetItem", cells, n), 0)
+        c_call("Py_IncRef", value)
+        c_call("PyList_SetItem", values, n, value)
+    return values
+
+
 def fastpath_launch(own: int, given: int, count: int) -> Any:
-    """Takes two lists of cells: those that hold the inputs, and those for the outputs."""
+    """The built-in function that `launcher` describes."""
     plan = memory_at(c_call("PyBytes_AsString", c_call("PyTuple_GetItem", own, 0)))
     inputs, outputs = plan[INPUTS], plan[OUTPUTS]
     first_result = 1 + inputs + outputs
@@ -93,7 +114,7 @@ def fastpath_launch(own: int, given: int, count: int) -> Any:
     held, results, arguments = words[1:], words[first_result:], words[first_argument:]
     words[0] = plan.address
     results[ALLOCATE], results[CONTEXT] = plan[NEW_ARRAY], words.address
-    results[TAKES_FORTRAN_ORDER] = True
+    results[TAKES_FORTRAN_ORDER], results[MAY_RELEASE_GIL] = True, count > 2
     is_done = _describe_inputs(own, plan, memory_at(given)[0], held, arguments) and (
         c_call("fastpath_run_or_raise", plan[PROGRAM], arguments.address, results.address) == 0
     )
@@ -104,6 +125,8 @@ def fastpath_launch(own: int, given: int, count: int) -> Any:
         c_call("Py_DecRef", held[n])
     if not is_done:
         return 0
+    if count > 2:
+        return _values_in(memory_at(given)[2])
     none = c_call("PyTuple_GetItem", own, 3)
     c_call("Py_IncRef", none)
     return none
@@ -126,16 +149,20 @@ def _loaded() -> tuple[_MethodDefinition, int]:
     return definition, found["fastpath_new_array"]
 
 
-def launcher(program: NativeProgram) -> Callable[[list[list[Any]], list[list[Any]]], None]:
-    """A cell is a list of one value, as PyTensor's storage is."""
+def launcher(program: NativeProgram) -> Callable[..., Any]:
+    """A function that runs the program on a list of input cells, and fills a list of output cells.
+
+    A cell is a list of one value, as PyTensor's storage is. Threads that call one `Function` share
+    its cells, so the program keeps the GIL. A caller that is safe from that passes a third list of
+    cells, and gets their values back before any other thread can change them.
+    """
     program.launcher = program.launcher or _new_launcher(program)
     return program.launcher
 
 
 def _new_launcher(program: NativeProgram) -> Any:
     (arguments, results), (definition, new_array) = program.signature, _loaded()
-    api = capsule_address(import_module("numpy._core._multiarray_umath")._ARRAY_API)
-    plan = [program.address, api, new_array, len(arguments), len(results)]
+    plan = [program.address, numpy_functions(), new_array, len(arguments), len(results)]
     plan.append(sum(1 + 2 * ndim for _, ndim in arguments))
     plan += [word for dtype, ndim in (*arguments, *results) for word in (id(np.dtype(dtype)), ndim)]
     message = "an input has another number of axes than its type"
@@ -150,5 +177,4 @@ def _new_launcher(program: NativeProgram) -> Any:
 
 def run(program: NativeProgram, *arguments: Any) -> list[Any]:
     cells = [[None] for _ in program.signature.results]
-    launcher(program)([[x] for x in arguments], cells)
-    return [x for [x] in cells]
+    return launcher(program)([[x] for x in arguments], cells, cells)

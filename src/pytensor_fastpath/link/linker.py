@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from threading import RLock
 from typing import Any
 
 from pytensor.graph.basic import Apply
@@ -10,6 +11,7 @@ from pytensor.link.basic import Container, Linker
 from pytensor.link.utils import gc_helper, map_storage
 
 from pytensor_fastpath.link import interpreting
+from pytensor_fastpath.link.launching import Cells
 from pytensor_fastpath.link.op import NativeOp
 
 
@@ -21,7 +23,7 @@ class NativeLinker(Linker):
         self.stock, self.fgraph = stock, stock.fgraph
 
     def accept_var_updates(self, updated: object) -> None:
-        """`Function` makes the updates."""
+        """The graph's `update_mapping` says the same."""
 
     def make_thunk(
         self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
@@ -30,15 +32,25 @@ class NativeLinker(Linker):
         inputs, outputs, cells = map_storage(
             fgraph, nodes, input_storage, output_storage, storage_map
         )
-        thunks = [interpreting.thunk_of(node, cells) for node in nodes]
-        if len(nodes) == 1 and isinstance(nodes[0].op, NativeOp):
-            vm: Any = _OneCall(thunks[0])
+        if _is_one_call(fgraph, nodes):
+            sides = ([cells[x] for x in side] for side in (nodes[0].inputs, nodes[0].outputs))
+            vm: Any = _OneCall(nodes[0].op.thunk(nodes[0], *sides, outputs))
+            vm.storage_map, vm.thunks = cells, [interpreting.thunk_of(nodes[0], cells)]
         else:
-            vm = _NodeByNode(fgraph, nodes, thunks, cells)
-        vm.link_stock = partial(self.stock.make_thunk, input_storage=inputs, output_storage=outputs)
-        vm.nodes, vm.thunks, vm.storage_map, vm.allow_gc = nodes, thunks, cells, self._allow_gc
-        given = list(map(Container, fgraph.inputs, inputs))
-        return vm, given, list(map(partial(Container, readonly=True), fgraph.outputs, outputs))
+            vm = _NodeByNode(fgraph, nodes, cells)
+        storage = ([vm.storage_map[x] for x in side] for side in (fgraph.inputs, fgraph.outputs))
+        vm.link_stock = partial(self.stock.make_thunk, *storage)
+        vm.nodes, vm.allow_gc = nodes, self._allow_gc
+        arguments = list(map(Container, fgraph.inputs, inputs))
+        return vm, arguments, list(map(partial(Container, readonly=True), fgraph.outputs, outputs))
+
+
+def _is_one_call(fgraph: FunctionGraph, nodes: Sequence[Apply]) -> bool:
+    """Whether the function is one program, whose calls neither draw nor update anything."""
+    if len(nodes) != 1 or fgraph.update_mapping or not isinstance(nodes[0].op, NativeOp):
+        return False
+    is_random = not all(hasattr(x.type, "dtype") for x in nodes[0].inputs)
+    return not is_random and set(fgraph.outputs) <= set(nodes[0].outputs)
 
 
 class _NativeVM:
@@ -46,6 +58,7 @@ class _NativeVM:
 
     link_stock: Callable[[], Sequence[Any]]
     position_of_error = 0
+    need_update_inputs = False
 
     @cached_property
     def stock(self) -> Any:
@@ -58,46 +71,65 @@ class _NativeVM:
 
 
 class _OneCall(_NativeVM, partial):
-    """Calling it runs no Python code."""
+    """Calling it runs no Python code, so the calls of several threads cannot mix."""
 
 
 class _NodeByNode(_NativeVM):
+    """Threads take turns. The nodes work in cells of their own, as `Function` fills and clears
+    its cells for one thread while another is still running."""
+
     def __init__(
-        self,
-        fgraph: FunctionGraph,
-        nodes: Sequence[Apply],
-        thunks: Sequence[Callable[[], None]],
-        cells: dict[Any, list[Any]],
+        self, fgraph: FunctionGraph, nodes: Sequence[Apply], cells: dict[Any, list[Any]]
     ) -> None:
+        updates = (fgraph.update_mapping or {}).items()
+        self._updates = [(n, cells[fgraph.inputs[place]]) for n, place in updates]
+        updated = {fgraph.inputs[place] for _, place in updates}
+        passed = [x for x in fgraph.inputs if x not in updated]
         computed, last_reader = gc_helper(nodes)
-        self._nodes = nodes
-        # Some Ops would write into the array that they find there, which the caller may have kept.
-        self._results = [cells[x] for x in fgraph.outputs if x in computed]
-        self._steps = []
-        for node, thunk in zip(nodes, thunks, strict=True):
+        private: dict[Any, list[Any]] = {x: [None] for x in (*passed, *computed)}
+        self._passed = [cells[x] for x in passed]
+        self._inputs = [private[x] for x in passed]
+        self._results = [(cells[x], private[x]) for x in {*fgraph.outputs} & computed]
+        self.storage_map = cells = cells | private
+        self._outputs = [cells[x] for x in fgraph.outputs]
+        self.thunks = [interpreting.thunk_of(node, cells) for node in nodes]
+        self._steps: list[tuple[Any, Cells, bool]] = []
+        for node, thunk in zip(nodes, self.thunks, strict=True):
             spent = [x for x in node.inputs if x in computed and last_reader[x] is node]
             spent += [x for x in node.outputs if x not in last_reader]
-            self._steps.append((thunk, [cells[x] for x in spent if x not in fgraph.outputs]))
-        self._compiled = set(filter(interpreting.gains_from_compiling, nodes))
+            freed = [cells[x] for x in spent if x not in fgraph.outputs]
+            self._steps.append((thunk, freed, interpreting.gains_from_compiling(node)))
         self._budget = interpreting.budget(nodes)
+        self._turn = RLock()
 
-    def __call__(self) -> Any:
-        if self._budget < 0:
-            return self._call_stock()
-        for cell in self._results:
-            cell[0] = None
-        for n, (thunk, spent) in enumerate(self._steps):
+    def __call__(self) -> list[Any]:
+        arguments = [cell[0] for cell in self._passed]
+        with self._turn:
+            for cell, value in zip(self._inputs, arguments):  # noqa: B905 (a keyword is slow)
+                cell[0] = value
+            results = self._interpret() if self._budget >= 0 else self._call_stock()
+            for n, cell in self._updates:
+                cell[0] = results[n]
+            # Some Ops would write into an array that stayed in their cell, and the caller holds it.
+            for shown, cell in self._results:
+                shown[0], cell[0] = cell[0], None
+            for cell in self._inputs:
+                cell[0] = None
+        return results
+
+    def _interpret(self) -> list[Any]:
+        for n, (thunk, freed, counts) in enumerate(self._steps):
             self.position_of_error = n
             thunk()
-            if self._nodes[n] in self._compiled:
+            if counts:
                 self._budget -= interpreting.cost(thunk)
-            for cell in spent:
+            for cell in freed:
                 cell[0] = None
-        return None
+        return [cell[0] for cell in self._outputs]
 
-    def _call_stock(self) -> Any:
+    def _call_stock(self) -> list[Any]:
         try:
-            return self.stock()
+            return self.stock() or [cell[0] for cell in self._outputs]
         except Exception:
             self.position_of_error = max(getattr(self.stock, "position_of_error", 0), 0)
             raise

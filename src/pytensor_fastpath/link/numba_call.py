@@ -121,8 +121,8 @@ def _launcher(name: str, signature: Signature) -> Any:
         words = [w for kind, x, (d, _) in given for w in _described(context, builder, kind, x, d)]
         records = [_in_memory(builder, [*map(_WORD, [0, x.ndim, *[0] * x.ndim])]) for x in kinds]
         allocate = builder.ptrtoint(_allocator(context, builder.module), _WORD)
-        # The results' types promise C order.
-        header = [allocate, _in_memory(builder, records), _WORD(0)]
+        # The results' types promise C order, and Numba's code may be running without the GIL.
+        header = [allocate, _in_memory(builder, records), _WORD(0), _WORD(0)]
         results = _in_memory(builder, header + [_WORD(0)] * 2 * len(kinds))
         cell = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _WORD, name)
         call = builder.load(cell), _in_memory(builder, words), results

@@ -11,7 +11,7 @@ from pytensor.link.c.type import Generic
 from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.frontend.calls import signature_of
 from pytensor_fastpath.compiler.programs import KernelSource, NativeProgram, program_of
-from pytensor_fastpath.link.launching import launcher
+from pytensor_fastpath.link.launching import Cells, launcher
 
 _CALL = """
 {{
@@ -61,9 +61,9 @@ class NativeOp(CompatibleOp, COp):
         """Equal, in any process, only for nodes whose programs compute the same."""
         return repr((self.source(node).key, signature_of(node)))
 
-    def thunk(self, node: Apply, inputs: Any, outputs: Any) -> Callable[[], None]:
-        """Runs the program on the values in some cells, and fills others."""
-        return partial(launcher(self.program(node)), inputs, outputs)
+    def thunk(self, node: Apply, *cells: Cells) -> Callable[[], Any]:
+        """Runs the program on the lists of cells that `launcher` describes."""
+        return partial(launcher(self.program(node)), *cells)
 
     def make_c_thunk(self, node: Apply, storage_map: Any, *unused: Any) -> Callable[[], None]:
         """The program is called as it is, so no C is compiled."""

@@ -1,4 +1,4 @@
-"""The running sum and full precision in JAX."""
+"""The Ops of this folder in JAX."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.fg import FunctionGraph
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.ops.precision import FullPrecision
+from pytensor_fastpath.ops.rerun import RerunUnlessFinite, mended
 from pytensor_fastpath.ops.running_sum import RunningSum
 
 
@@ -33,3 +35,16 @@ def _running_sum(op: RunningSum, **kwargs: Any) -> Callable[..., Any]:
         return jax.lax.cumsum(jnp.asarray(x), op.axis, reverse=op.reverse)
 
     return running_sum
+
+
+@jax_funcify.register(RerunUnlessFinite)
+def _rerun(op: RerunUnlessFinite, **kwargs: Any) -> Callable[..., Any]:
+    safe = jax_funcify(FunctionGraph(*op.safe.graph(), clone=False))
+
+    def rerun(fast: Any, *operands: Any) -> Any:
+        def again() -> Any:
+            return mended(jnp, fast, safe(*operands)[0].astype(fast.dtype))
+
+        return jax.lax.cond(jnp.isfinite(fast).all(), lambda: fast, again)
+
+    return rerun

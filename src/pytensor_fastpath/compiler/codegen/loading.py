@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.compiler.codegen import abi, threads
 from pytensor_fastpath.compiler.codegen.cache import cached
 from pytensor_fastpath.compiler.codegen.render import render
 from pytensor_fastpath.compiler.codegen.symbols import scipy_address
@@ -36,7 +36,7 @@ def environment() -> str:
     package = Path(__file__).parents[2]
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
     code = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-    return repr((code, host(), llvmlite.__version__))
+    return repr((code, host(), llvmlite.__version__, abi.NAME))
 
 
 def _file_name(key: object) -> str:
@@ -44,6 +44,7 @@ def _file_name(key: object) -> str:
 
 
 def _load(code: bytes, names: Iterable[str]) -> dict[str, int]:
+    abi.require_fit()
     # llvmlite's memory manager keeps the code near its constants. It must start afresh for each
     # object, as it leaves no room for the addresses of foreign functions but the rest of a page.
     machine = host().llvm_machine()

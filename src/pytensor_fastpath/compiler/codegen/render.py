@@ -155,7 +155,8 @@ class _FunctionRenderer(ValueRenderer):
             case st.Call():
                 self._call(statement)
             case st.ReleaseGil():
-                self.call("fastpath_release_gil", "void", ("ptr", self.owner(st.ReleaseGil)))
+                saved = self.call("PyEval_SaveThread", "ptr")
+                self.lines.append(f"store ptr {saved}, ptr {self.owner(st.ReleaseGil)}")
             case st.CheckSignals():
                 self._pass_on(self.call("fastpath_check_signals", "i64"))
                 if self.is_step:  # only the main thread hears of Ctrl-C

@@ -7,11 +7,8 @@ declare ptr @malloc(i64)
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-declare ptr @PyGILState_GetThisThreadState()
-declare i32 @PyGILState_Check()
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
-declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
 declare $ulong @PyThread_get_thread_ident()
@@ -81,23 +78,6 @@ define i64 @fastpath_copy(ptr %to, ptr %words, i64 %axes, i64 %size) {
   %strides = getelementptr i64, ptr %lengths, i64 %axes
   %end = call ptr @copy(ptr %to, ptr %data, i64 %axes, ptr %lengths, ptr %strides, i64 %size)
   ret i64 0
-}
-
-; nutpie's threads are not Python's, and hold no GIL.
-define void @fastpath_release_gil(ptr %owner) {
-  %state = call ptr @PyGILState_GetThisThreadState()
-  %is_foreign = icmp eq ptr %state, null
-  br i1 %is_foreign, label %done, label %ask
-ask:
-  %answer = call i32 @PyGILState_Check()
-  %holds = icmp ne i32 %answer, 0
-  br i1 %holds, label %release, label %done
-release:
-  %saved = call ptr @PyEval_SaveThread()
-  store ptr %saved, ptr %owner
-  br label %done
-done:
-  ret void
 }
 
 define void @fastpath_regain_gil(ptr %saved) {

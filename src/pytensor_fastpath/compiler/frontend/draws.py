@@ -1,13 +1,13 @@
 """Random variables in the tensor IR. A generator is the address of its state.
 
-For a seed, the draws are those of PyTensor's Numba backend. Its C backend raises for a parameter
-that is out of range, and so do the kernels for it.
+For a seed, the draws are those of PyTensor's Numba backend. A kernel raises for an impossible
+parameter where the backend that it stands in for does.
 """
 
 from collections.abc import Callable
 from functools import partial
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply
@@ -53,12 +53,21 @@ class Sampler:
 
 
 def _beta(draw: Sampler, a: Value, b: Value) -> Value:
-    """NumPy's loop would never end for a negative parameter."""
-    return draw("beta", *(elementwise("select", compare("lt", x, 0), np.nan, x) for x in (a, b)))
+    """A kernel raises only at its end, and NumPy's loop never ends for a negative parameter."""
+    return draw("beta", *(elementwise("select", compare("le", x, 0), np.nan, x) for x in (a, b)))
 
 
 def _clipped_beta(draw: Sampler, a: Value, b: Value) -> Value:
     return elementwise("clip", _beta(draw, a, b), np.nextafter(0, 1), np.nextafter(1, 0))
+
+
+def _uniform(draw: Sampler, low: Value, high: Value) -> Value:
+    is_finite = compare("lt", elementwise("abs", width := sub(high, low)), inf)
+    width = v.require(
+        width, v.by_backend(is_finite, True), OverflowError, "high - low is not finite"
+    )
+    is_ordered = v.by_backend(_has_no_minus_sign(width), True)
+    return draw("uniform", low, v.require(width, is_ordered, ValueError, "high - low < 0"))
 
 
 def _binomial(draw: Sampler, n: Value, p: Value) -> Value:
@@ -67,8 +76,12 @@ def _binomial(draw: Sampler, n: Value, p: Value) -> Value:
 
 
 def _integers(draw: Sampler, low: Value, high: Value) -> Value:
-    checked = v.require(low, compare("lt", low, high), ValueError, "low >= high")
-    return draw("bounded_uint64", checked, sub(sub(high, low), 1))
+    """Stock's Numba code lets equal bounds pass, and gives that number."""
+    is_ordered = v.by_backend(compare("lt", low, high), compare("le", low, high))
+    low = v.require(low, is_ordered, ValueError, "low >= high")
+    return draw(
+        "bounded_uint64", low, sub(sub(high, low), v.cast(compare("lt", low, high), "int64"))
+    )
 
 
 def _categorical(draw: Sampler, p: Value) -> Value:
@@ -93,14 +106,15 @@ def _dirichlet(draw: Sampler, alpha: Value) -> Value:
     logs = div(draw("standard_gamma", v.cast(underflows, "float64")), elementwise("neg", alpha))
     redrawn = elementwise("exp", sub(logs, v.reduce("maximum", logs, last)))
     weights = elementwise("select", underflows, redrawn, weights)
-    return div(weights, v.reduce("add", weights, last))
+    shares = div(weights, v.reduce("add", weights, last))
+    return elementwise("select", compare("eq", alpha, 0), 0, shares)
 
 
 def _negative_binomial(draw: Sampler, n: Value, p: Value) -> Value:
     """It is a Poisson count whose rate is a gamma variate, which must fit as NumPy requires."""
     rate = mul(div(sub(1, p), p), add(n, mul(10, elementwise("sqrt", n))))
     fits = elementwise("not", compare("lt", _LARGEST_RATE, rate))
-    n = v.require(n, fits, ValueError, "n too large or p too small", is_waived_on_numba=True)
+    n = v.require(n, v.by_backend(fits, True), ValueError, "n too large or p too small")
     return draw("negative_binomial", n, p)
 
 
@@ -112,49 +126,81 @@ def _located(routine: str, fold: str = "cast") -> Callable[..., Value]:
     return law
 
 
-# By the name of the Op's class: what its parameters must be, and how it is drawn, unless by NumPy's
-# routine of the Op's own name. A parameter is anything (.), not negative (0), positive (+), a
-# probability (p) or a Poisson rate (r).
-LAWS: dict[str, tuple[str, Callable[..., Value] | None]] = {
-    **dict.fromkeys(("NormalRV", "LogNormalRV", "LogisticRV", "LaplaceRV"), (".0", None)),
-    **dict.fromkeys(("GumbelRV", "VonMisesRV"), (".0", None)),
-    **dict.fromkeys(("ExponentialRV", "WeibullRV"), ("0", None)),
-    **{"GammaRV": ("00", None), "WaldRV": ("++", None), "PoissonRV": ("r", None)},
-    **{"GeometricRV": ("p", None), "NegBinomialRV": ("+p", _negative_binomial)},
-    **{"BetaRV": ("++", _beta), "BetaClippedRV": ("++", _clipped_beta)},
-    **{"BinomialRV": ("0p", _binomial), "IntegersRV": ("..", _integers)},
-    **{"CategoricalRV": (".", _categorical), "DirichletRV": ("0", _dirichlet)},
-    "UniformRV": ("..", lambda draw, low, high: draw("uniform", low, sub(high, low))),
-    "HalfNormalRV": (".0", _located("standard_normal", "abs")),
-    "CauchyRV": (".0", _located("standard_cauchy")),
-    "HalfCauchyRV": (".0", _located("standard_cauchy", "abs")),
-    "StudentTRV": ("+.0", _located("standard_t")),
-    "InvGammaRV": ("+0", lambda draw, shape, scale: div(1, draw("gamma", shape, div(1, scale)))),
-    "BernoulliRV": (
-        "p",
-        lambda draw, p: elementwise("not", compare("lt", p, draw("standard_uniform"))),
-    ),
-    "ParetoRV": (
-        "+0",
-        lambda draw, b, scale: mul(
-            elementwise("pow", sub(1, draw("standard_uniform")), div(-1, b)), scale
-        ),
-    ),
+def _bernoulli(draw: Sampler, p: Value) -> Value:
+    return elementwise("not", compare("lt", p, draw("standard_uniform")))
+
+
+def _inverse_gamma(draw: Sampler, shape: Value, scale: Value) -> Value:
+    return div(1, draw("gamma", shape, div(1, scale)))
+
+
+def _pareto(draw: Sampler, shape: Value, scale: Value) -> Value:
+    return mul(elementwise("pow", sub(1, draw("standard_uniform")), div(-1, shape)), scale)
+
+
+def _has_no_minus_sign(x: Value) -> Value:
+    """NumPy refuses -0.0 too, whose reciprocal shows its sign."""
+    return elementwise("not", compare("lt", elementwise("minimum", x, div(1, x)), 0))
+
+
+def _between(least: float, most: float) -> Callable[[Value], Value]:
+    return lambda x: elementwise("and", compare("le", least, x), compare("le", x, most))
+
+
+# A letter for each check of a parameter. NaN passes the first four, and fails the others.
+_CHECKS: dict[str, Callable[[Value], Value]] = {
+    "0": _has_no_minus_sign,
+    "+": lambda x: elementwise("not", compare("le", x, 0)),
+    "d": lambda x: elementwise("not", compare("lt", x, 0)),
+    "z": lambda x: compare("neq", x, 0),
+    "n": _between(-inf, inf),  # any number
+    "s": _between(0, inf),  # a scale
+    "S": lambda x: compare("lt", 0, x),  # a shape
+    "p": _between(0, 1),  # a probability
+    "P": lambda x: elementwise("and", compare("lt", 0, x), compare("le", x, 1)),
+    "r": _between(0, _LARGEST_RATE),  # the rate of a Poisson count
 }
 
 
-def _holds(kind: str, x: Value) -> Value:
-    if kind in "0+":  # as in NumPy, NaN passes
-        return elementwise("not", compare("lt" if kind == "0" else "le", x, 0))
-    most = {"p": 1, "r": _LARGEST_RATE}.get(kind, inf)
-    return elementwise("and", compare("le", 0, x), compare("le", x, most))
+class Law(NamedTuple):
+    checks_on_c: str  # a letter of `_CHECKS` for each parameter, or "." for none
+    checks_on_numba: str = ""  # where stock's Numba code raises, or never returns
+    draw: Callable[..., Value] | None = None  # by default, NumPy's routine of the Op's own name
+
+
+# By the name of the Op's class.
+LAWS = {
+    **dict.fromkeys(("NormalRV", "LogNormalRV", "LogisticRV", "LaplaceRV"), Law(".0")),
+    **dict.fromkeys(("ExponentialRV", "WeibullRV"), Law("0")),
+    "BernoulliRV": Law("p", draw=_bernoulli),
+    "BetaRV": Law("++", "++", _beta),
+    "BetaClippedRV": Law("SS", "++", _clipped_beta),
+    "BinomialRV": Law("0p", draw=_binomial),
+    "CategoricalRV": Law(".", draw=_categorical),
+    "CauchyRV": Law(".s", draw=_located("standard_cauchy")),
+    "DirichletRV": Law("d", draw=_dirichlet),
+    "GammaRV": Law("00"),
+    "GeometricRV": Law("P", "z"),
+    "GumbelRV": Law(".s"),
+    "HalfCauchyRV": Law(".s", ".s", _located("standard_cauchy", "abs")),
+    "HalfNormalRV": Law(".s", draw=_located("standard_normal", "abs")),
+    "IntegersRV": Law("..", draw=_integers),
+    "InvGammaRV": Law("00", "zz", _inverse_gamma),
+    "NegBinomialRV": Law("SP", "nz", _negative_binomial),
+    "ParetoRV": Law("Ss", "z", _pareto),
+    "PoissonRV": Law("r"),
+    "StudentTRV": Law("S.s", "z", _located("standard_t")),
+    "UniformRV": Law("..", draw=_uniform),
+    "VonMisesRV": Law(".0"),
+    "WaldRV": Law("++", "zz"),
+}
 
 
 def translate(node: Apply, generator: Value, size: Value | None, *args: Value) -> list[Value]:
     op, name = node.op, type(node.op).__name__
     module = "pymc." if name == "BetaClippedRV" else "pytensor."
     require_supported(name in LAWS and type(op).__module__.startswith(module), f"it holds {name}")
-    (kinds, law), rank = LAWS[name], op.batch_ndim(node)
+    law, rank = LAWS[name], op.batch_ndim(node)
     wide = "int64" if name == "IntegersRV" else "float64"
     given = [
         v.with_axes(v.cast(x, wide), rank + n) for x, n in zip(args, op.ndims_params, strict=True)
@@ -168,13 +214,12 @@ def translate(node: Apply, generator: Value, size: Value | None, *args: Value) -
         for length, own in zip(shape, x.shape, strict=False):
             require_at_most(0, length)
             same(own, 1 if own == 1 else length)
-        if kinds[n] != ".":
-            message = f"a parameter of the {op.name} distribution is out of range"
-            given[n] = v.require(
-                x, _holds(kinds[n], x), ValueError, message, is_waived_on_numba=True
-            )
+        message = f"a parameter of the {op.name} distribution is out of range"
+        letters = (checks[n : n + 1] for checks in (law.checks_on_c, law.checks_on_numba))
+        holds = [_CHECKS[letter](x) if letter in _CHECKS else True for letter in letters]
+        given[n] = v.require(x, v.by_backend(*holds), ValueError, message)
     draw = Sampler(generator, (*shape, *given[0].shape[rank : rank + op.ndim_supp]))
-    drawn = law(draw, *given) if law else draw(op.name, *given)
+    drawn = law.draw(draw, *given) if law.draw else draw(op.name, *given)
     return [draw.generator, v.cast(drawn, node.outputs[1].dtype)]
 
 

@@ -10,6 +10,10 @@ from typing import Any
 from pytensor_fastpath.compiler.frontend.language import primitive
 from pytensor_fastpath.compiler.frontend.operands import converted
 from pytensor_fastpath.compiler.ir.expressions import address, cast, load
+from pytensor_fastpath.compiler.ir.statements import Error
+
+LARGEST_INTEGER = 2**31 - 1
+_TOO_LARGE = Error(OverflowError, "a matrix has 2**31 rows or columns, more than BLAS can take")
 
 # Fortran's one-letter options.
 LEFT = LOWER = ord("L")
@@ -23,6 +27,8 @@ def _routine(library: str, name: str, kinds: str) -> Callable[..., Any]:
 
     def call(tracer: Any, *arguments: Any) -> Any:
         code, dtype = tracer.code, arguments[kinds.index("a")].dtype.name
+        for x in (x for x, kind in zip(arguments, kinds, strict=True) if kind == "i"):
+            code.require(converted(x, "int64") <= LARGEST_INTEGER, _TOO_LARGE)
         dtypes = {"c": "uint8", "i": "int32", "f": dtype}
         addresses = [
             x.address

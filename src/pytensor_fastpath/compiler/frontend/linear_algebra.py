@@ -24,21 +24,33 @@ from pytensor_fastpath.compiler.ir.guards import (
 )
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.blocked import blocked_product
-from pytensor_fastpath.compiler.library.products import sparse_product, stacked_product
+from pytensor_fastpath.compiler.library.products import (
+    integer_product,
+    sparse_product,
+    stacked_product,
+)
 from pytensor_fastpath.compiler.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
 
 @translates(Dot, Dot22, BatchedDot, is_batched=True)
 def _dot(node: Apply, op: Any, a: Value, b: Value) -> Value:
-    require_supported(
-        (dtype := node.outputs[0].dtype) in FLOATS and min(a.ndim, b.ndim) >= 2,
-        "it multiplies integers",
-    )
+    require_supported(min(a.ndim, b.ndim) >= 2, "it multiplies vectors")
     batches_as_declared(node, a, b)
     if isinstance(op, BatchedDot):
         same(a.shape[0], b.shape[0])
-    return matrix_product(v.cast(a, dtype), v.cast(b, dtype))
+    if (dtype := node.outputs[0].dtype) in FLOATS:
+        return matrix_product(v.cast(a, dtype), v.cast(b, dtype))
+    # Narrower integers wrap to the same numbers, and a boolean product is a count that is not 0.
+    return v.cast(_integer_product(v.cast(a, "int64"), v.cast(b, "int64")), dtype)
+
+
+def _integer_product(a: Value, b: Value) -> Value:
+    *_, rows, columns = v.product_shape(a, b)
+    is_thin = 1 in (rows, columns) or costs.is_worth_fusing(rows, a.shape[-1], columns)
+    if v.is_empty(a) or v.is_empty(b) or is_thin:
+        return v.product(a, b)
+    return call_on_stacks(specialise(integer_product), 2, [a, b], ((rows, columns), "int64"))[0]
 
 
 def matrix_product(a: Value, b: Value) -> Value:

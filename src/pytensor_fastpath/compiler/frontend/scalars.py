@@ -17,6 +17,7 @@ from pytensor_fastpath.compiler.ir.expressions import Expr, cast, constant, vari
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.iterations import Iteration
+from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import Value
 
 T = TypeVar("T")
@@ -41,6 +42,11 @@ def name_of(op: Any) -> str:
         type(op).__module__ in (ps.Add.__module__, special.__name__), f"it holds {name}"
     )
     return _RENAMED.get(name, name.lower())
+
+
+def is_maths_function(op: Any) -> bool:
+    name = type(op).__name__
+    return _RENAMED.get(name, name.lower()) in FUNCTIONS
 
 
 def evaluated(
@@ -119,7 +125,7 @@ def _iteration(op: Any, counter: str) -> Iteration:
 
 def _iterated(op: Any, count: Value, *args: Value) -> list[Value]:
     """Where there are no steps, stock's C says that `until` held. Below none, its Numba raises."""
-    is_on_c, zero = Value("is_strict", (), (), "bool"), v.constant(0, count.dtype)
+    is_on_c, zero = v.by_backend(True, False), v.constant(0, count.dtype)
     if not op.is_while:
         holds = v.elementwise("or", v.compare("ge", count, zero), is_on_c)
         count = v.require(count, holds, ValueError, "ScalarLoop has no termination condition")

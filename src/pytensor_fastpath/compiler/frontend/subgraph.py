@@ -1,9 +1,12 @@
 """Part of a graph as plain data, which pickles without recursion."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
+import pytensor
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
@@ -78,6 +81,16 @@ class Subgraph(NamedTuple):
         for op, operands, kinds in self.steps:
             variables += Apply(op, [variables[n] for n in operands], [k() for k in kinds]).outputs
         return variables[: len(self.inputs)], [variables[n] for n in self.outputs]
+
+    def interpreter(self, may_overwrite: bool = False) -> Callable[..., list[Any]]:
+        """A function that runs each step as it stands, in Python."""
+        # A scan keeps the function of its step, which might then keep ours from pickling.
+        steps = tuple((copy(op), operands, kinds) for op, operands, kinds in self.steps)
+        inputs, outputs = self._replace(steps=steps).graph()
+        arguments = [pytensor.In(x, mutable=may_overwrite) for x in inputs]
+        options = {"on_unused_input": "ignore", "accept_inplace": True}
+        with pytensor.config.change_flags(cxx=""):
+            return pytensor.function(arguments, outputs, mode=Mode("py", None), **options)
 
 
 def boundary(outputs: Sequence[Variable], is_inside: Callable[[Variable], bool]) -> list[Variable]:

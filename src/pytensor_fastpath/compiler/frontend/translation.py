@@ -94,7 +94,7 @@ class Translator:
         args = list(map(self.value_of, node.inputs))
         if isinstance(op, RandomVariable):
             return draws.translate(node, *args)
-        if hasattr(op, "subgraph_of"):
+        if hasattr(op, "subgraph_of") and not dispatch.translation_of(op):
             inputs, outputs = op.subgraph_of(node).graph()
             # Flags for bad indices pass between kernels. The new one will set its own.
             flags = [v.constant(False)] * (len(node.outputs) - len(outputs))

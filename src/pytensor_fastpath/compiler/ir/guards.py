@@ -8,7 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable
 from math import inf
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pytensor_fastpath.compiler.ir.expressions import TRUE, Expr, constant, equal, variable
 from pytensor_fastpath.compiler.ir.lengths import LONG, Length
@@ -33,22 +33,54 @@ def require_supported(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+class LengthRange(NamedTuple):
+    least: int
+    end: float
+    typical: int
+
+
+# One kernel serves each range of lengths. In the second, arrays fit the stack and maths functions
+# are not worth inlining. Only the last needs code for threads.
+_RANGES = (
+    LengthRange(2, LONG, 8),
+    LengthRange(LONG, 2**9, 2**7),
+    LengthRange(2**9, 2**14, 2**11),
+    LengthRange(2**14, inf, 2**15),
+)
+
+
 class Guards:
-    def __init__(self, values_seen: defaultdict[Expr, set[int]] | None = None) -> None:
-        """`values_seen` is shared by a graph's kernels. Without it, no short length is fixed."""
+    def __init__(
+        self, values_seen: defaultdict[Expr, set[int]] | None = None, is_special: bool = False
+    ) -> None:
+        """`values_seen` holds the lengths of the calls that a graph's kernels were compiled for.
+
+        A special kernel is fitted to its call. Any other is as general as those calls ask for.
+        """
         self.conditions: dict[Expr, None] = {}
-        self._values_seen = values_seen
+        self._values_seen = defaultdict(set) if values_seen is None else values_seen
+        self.is_special = is_special
 
     def add(self, condition: Expr, holds: bool = True) -> bool:
         if (true := condition if holds else ~condition) is not TRUE:
             self.conditions[true] = None
         return holds
 
-    def is_worth_fixing(self, n: "Traced") -> bool:
-        if n.hint >= LONG or self._values_seen is None:
-            return n.hint < 2
+    def _seen(self, n: "Traced") -> set[int]:
         (seen := self._values_seen[n.expr]).add(n.hint)
-        return n.hint < 2 or len(seen) <= _MOST_VALUES
+        return seen
+
+    def is_worth_fixing(self, n: "Traced") -> bool:
+        if n.hint >= LONG or not self.is_special:
+            return n.hint < 2
+        return n.hint < 2 or sum(2 <= x < LONG for x in self._seen(n)) <= _MOST_VALUES
+
+    def range_of(self, n: Length) -> LengthRange:
+        """The lengths that the kernel will take in the place of this one. It leaves no guard."""
+        seen = self._seen(n) if isinstance(n, Traced) else {n}
+        values = [hint(n)] if self.is_special else [x for x in seen if x >= 2] or [2]
+        first, last = (next(r for r in _RANGES if x < r.end) for x in (min(values), max(values)))
+        return last._replace(least=first.least)
 
 
 def _expr(n: Length) -> Expr:

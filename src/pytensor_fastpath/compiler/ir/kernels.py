@@ -42,7 +42,8 @@ BLOCK, ARGUMENTS, RESULTS = (Buffer(name, INDEX) for name in ("block", "argument
 # The word before the block has a bit for each speculated check that failed in the last call.
 LAST_OUTCOMES = -1
 # The header of the results. `ALLOCATE(context, number, lengths, bytes, is_fortran)` gives memory.
-ALLOCATE, CONTEXT, TAKES_FORTRAN_ORDER, FIRST_RESULT = range(4)
+# A caller sets `MAY_RELEASE_GIL` only if it holds the GIL, since Python cannot reliably be asked.
+ALLOCATE, CONTEXT, TAKES_FORTRAN_ORDER, MAY_RELEASE_GIL, FIRST_RESULT = range(5)
 
 ArrayType = tuple[str, int]  # a dtype, and a number of axes
 
@@ -99,7 +100,7 @@ def invoke(
     """Calls the program at an address, and gives its status. The results must lie in C order."""
     given = code.words([word for x in arguments for word in x.description])
     places = [word for x in results for word in (x.address, x.size * x.dtype.itemsize)]
-    wanted = code.words([*[0] * FIRST_RESULT, *places])
+    wanted = code.words([*[0] * MAY_RELEASE_GIL, load(RESULTS, MAY_RELEASE_GIL), *places])
     writes = [x.buffer for x in results]
     return code.call("fastpath_run", program, address(given), address(wanted), writes=writes)
 

@@ -4,7 +4,6 @@ Long lengths, offsets, most scalars and the addresses of constant arrays move to
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from math import inf, isfinite
 from typing import Any
 
@@ -25,11 +24,6 @@ from pytensor_fastpath.compiler.ir.lengths import (
 from pytensor_fastpath.compiler.ir.tensors import Value, inverse, postorder
 from pytensor_fastpath.compiler.ir.traversal import rebuilt, serialised, walk
 
-# One kernel serves each range of lengths. In the second, arrays fit the stack and maths functions
-# are not worth inlining. Only the last needs code for threads.
-_RANGES = list(pairwise((2, LONG, 2**9, 2**14, inf)))
-_TYPICAL = (8, 2**7, 2**11, 2**15)
-
 # Contiguous copies of constants by their fingerprints, which the kernels of a graph share.
 Held = dict[Any, np.ndarray[Any, Any]]
 
@@ -49,7 +43,7 @@ class Program:
         self._integers: dict[Any, Expr] = {}
         self._values: dict[Any, Value] = {}
         order = postorder(roots)
-        self._lengths = self._symbols([n for x in order for n in x.shape])
+        self._lengths = self._symbols([n for x in order for n in x.shape], guards)
         new: dict[Value, Value] = {}
         for x in order:
             new[x] = self._general(x, [new[arg] for arg in x.args])
@@ -110,17 +104,15 @@ class Program:
         self.bindings[new := symbol(Symbol(len(self.bindings), *described))] = meaning
         return new
 
-    def _symbols(self, lengths: Sequence[Length]) -> dict[Length, Length]:
+    def _symbols(self, lengths: Sequence[Length], guards: Guards) -> dict[Length, Length]:
         """Lengths that are equal in this call share a symbol, as looking them up guards them."""
         distinct = dict.fromkeys(sorted(lengths, key=lambda n: isinstance(n, Traced)))
         found: dict[Length, Length] = {n: n for n in distinct if isinstance(n, int) and n < LONG}
         ranks = sorted(hint(n) for n in distinct if n not in found)
         for n in (n for n in distinct if n not in found):
-            which = next(k for k, (_, end) in enumerate(_RANGES) if end == inf or n < end)
-            least, end = _RANGES[which]
-            assert n >= least  # which guards it too
-            typical = _TYPICAL[which] + ranks.index(hint(n))
-            found[n] = self._bound("length", n, least, end - 1, typical)
+            least, end, typical = guards.range_of(n)
+            assert n >= least and (end == inf or n < end)  # which leaves the guards
+            found[n] = self._bound("length", n, least, end - 1, typical + ranks.index(hint(n)))
         return found
 
     def _integer(self, n: Length) -> Length:

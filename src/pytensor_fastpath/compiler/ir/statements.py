@@ -36,6 +36,7 @@ class Status(IntEnum):
     RAISED = -1  # Python's exception is set, as after Ctrl-C
     DECLINED = -2  # the call needs another version
     BAD_INDEX = -3  # it needs the version that finds out whether the index changes a result
+    REFUSED = -4  # no kernel serves such a call, so Python computes its results
 
 
 @dataclass(frozen=True)

@@ -316,11 +316,14 @@ def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
     return take_along(totals, axis, None, None, step)
 
 
-def require(
-    x: Value, holds: Value, kind: type[Exception], message: str, is_waived_on_numba: bool = False
-) -> Value:
-    name = "require_if_strict" if is_waived_on_numba else "require"
-    return Value(name, (x, holds), x.shape, x.dtype, (kind, message))
+def by_backend(on_c: Any, on_numba: Any) -> Value:
+    """One of two conditions, where stock's backends differ. A plain boolean will do."""
+    sides = (x if isinstance(x, Value) else constant(x) for x in (on_c, on_numba))
+    return elementwise("select", Value("is_strict", (), (), "bool"), *sides)
+
+
+def require(x: Value, holds: Value, kind: type[Exception], message: str) -> Value:
+    return Value("require", (x, holds), x.shape, x.dtype, (kind, message))
 
 
 def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]]) -> list[Value]:

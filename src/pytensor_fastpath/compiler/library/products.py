@@ -6,18 +6,29 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
+    check_signals,
     clear,
     flat,
     result,
     simd_range,
     with_unit_stride,
 )
-from pytensor_fastpath.compiler.frontend.lapack import PLAIN, TRANSPOSED, gemm, gemv
+from pytensor_fastpath.compiler.frontend.lapack import (
+    LARGEST_INTEGER,
+    PLAIN,
+    TRANSPOSED,
+    gemm,
+    gemv,
+)
+
+# A row of a product that takes this many terms is worth a check for Ctrl-C.
+_LONG_ROW_OF_WORK = 2**20
 
 
 def _is_by_rows(x: Array) -> Any:
     rows, columns = x.shape
-    return ((x.strides[1] == 1) | (columns == 1)) & ((x.strides[0] >= columns) | (rows == 1))
+    has_pitch = (x.strides[0] >= columns) & (x.strides[0] <= LARGEST_INTEGER)
+    return ((x.strides[1] == 1) | (columns == 1)) & (has_pitch | (rows == 1))
 
 
 def for_blas(x: Array) -> Any:
@@ -89,6 +100,49 @@ def stacked_product(a: Array, b: Array) -> None:
 def _add_multiple(factor: Any, x: Array, total: Array) -> None:
     for j in simd_range(total.size):
         total[j] += factor * x[j]
+
+
+def _largest_magnitude(x: Array) -> Any:
+    largest = 0.0
+    for i in simd_range(x.size):
+        largest = max(largest, abs(np.float64(x[i])))
+    return largest
+
+
+def _convert(source: Array, target: Array) -> None:
+    for i in simd_range(source.size):
+        target[i] = target.dtype(source[i])
+
+
+def _product_in(dtype: Any, a: Array, b: Array, out: Array) -> None:
+    left, right, product = (
+        np.empty(a.shape, dtype),
+        np.empty(b.shape, dtype),
+        np.empty(out.shape, dtype),
+    )
+    _convert(flat(a), flat(left))
+    _convert(flat(b), flat(right))
+    matmul_into(left, right, product)
+    _convert(flat(product), flat(out))
+
+
+def integer_product(a: Array, b: Array) -> None:
+    """Of two stacks of int64 matrices. BLAS does the work if floats hold every sum exactly."""
+    out = result(0, (a.shape[0], a.shape[1], b.shape[2]))
+    for s in range(a.shape[0]):
+        left, right = np.ascontiguousarray(a[s]), np.ascontiguousarray(b[s])
+        bound = _largest_magnitude(flat(left)) * _largest_magnitude(flat(right)) * a.shape[2]
+        if bound < 2.0**24:
+            _product_in(np.float32, left, right, out[s])
+        elif bound < 2.0**53:
+            _product_in(np.float64, left, right, out[s])
+        else:
+            clear(out[s])
+            for i in range(a.shape[1]):
+                for k in range(a.shape[2]):
+                    _add_multiple(left[i, k], right[k], out[s, i])
+                if b.shape[1] * b.shape[2] > _LONG_ROW_OF_WORK:
+                    check_signals()
 
 
 def sparse_product(starts: Array, columns: Array, values: Array, x: Array) -> None:

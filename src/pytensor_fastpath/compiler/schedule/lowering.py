@@ -139,9 +139,8 @@ class Lowering:
                 return reductions.product(*args)
             case "running":
                 return reductions.running(args[0], Op(option[0]), option[1])
-            case "require" | "require_if_strict":
-                if x.name == "require" or self.is_strict:
-                    arrays.require(args[1], Error(*option))
+            case "require":
+                arrays.require(args[1], Error(*option))
                 return first
             case "call":
                 given = [a for a in args if isinstance(a, Array)]

@@ -20,6 +20,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     select,
     variable,
 )
+from pytensor_fastpath.compiler.ir.kernels import MAY_RELEASE_GIL, RESULTS
 from pytensor_fastpath.compiler.ir.lengths import Symbol, symbol
 from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals, Point, ReleaseGil
 from pytensor_fastpath.compiler.schedule.interrupts import WORK_BETWEEN_SIGNALS
@@ -36,7 +37,8 @@ _numbers = count(-1, -1)  # of symbols, apart from a program's own
 
 
 def release_gil(code: Builder, work: Operand) -> None:
-    with code.when(as_expr(work) >= _WORK_WITHOUT_GIL):
+    with code.when((as_expr(work) >= _WORK_WITHOUT_GIL) & (load(RESULTS, MAY_RELEASE_GIL) > 0)):
+        code.store(RESULTS, MAY_RELEASE_GIL, 0)  # for the programs that this kernel calls
         code.add(ReleaseGil())
 
 

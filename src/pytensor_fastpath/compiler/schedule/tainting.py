@@ -110,7 +110,7 @@ class Tainting(Lowering):
             return None
         taints = list(map(self._of, x.args))
         match name:
-            case "widen" | "require" | "require_if_strict" | "checked_always":
+            case "widen" | "require" | "checked_always":
                 return taints[0]
             case "map":
                 return elementwise(partial(_of_function, option, x.dtype), "bool", *args, *taints)

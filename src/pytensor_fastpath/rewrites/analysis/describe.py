@@ -76,17 +76,22 @@ def _scaled(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
             return found
         rows = others.where(lambda factor: axes[0] in varying_axes(factor))
         columns = others.where(lambda factor: axes[0] not in varying_axes(factor))
-        scaled = Scaled(found, rows.map(squeezed), columns.map(squeezed))
-        return None if _awaits_gradient(scaled, use.context) else scaled
+        scaled = Scaled(
+            found,
+            rows.map(squeezed),
+            columns.map(squeezed),
+            awaits_gradient=use.context.stage is Stage.MODEL,
+        )
+        return None if _can_wait(scaled, use.context) else scaled
     return None
 
 
-def _awaits_gradient(scaled: Scaled, context: Context) -> bool:
-    """The gradient of a rewritten product would have no headroom for its own sums.
+def _can_wait(scaled: Scaled, context: Context) -> bool:
+    """Whether the product is better rewritten later, together with its gradient.
 
     Scales that hold parameters cannot wait, as their gradient would need the whole matrix.
     """
-    if context.stage is not Stage.MODEL or not any(map(scaled.scales_sums, (0, 1))):
+    if not scaled.awaits_gradient or not any(map(scaled.scales_sums, (0, 1))):
         return False
     return all(context.walked(is_data, x) for x in scaled.rows * scaled.columns)
 

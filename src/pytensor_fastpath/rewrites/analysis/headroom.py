@@ -1,13 +1,17 @@
 """Keeps a sum from overflowing when the factor that shrinks its terms is applied after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, vars_between
 
-from pytensor_fastpath.graphs.patterns import scalar_value, unshuffled
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend.subgraph import boundary
+from pytensor_fastpath.graphs.patterns import scalar_value, substitute, unshuffled
 from pytensor_fastpath.rewrites.framework.factors import Factors
 
 # So many of the largest floats can be added up. More would push more small ones to underflow.
@@ -44,3 +48,24 @@ def with_headroom(
     # Stock would regroup plain products, and move this factor back out of a sum.
     result = linear(pt.switch(is_large, x * down, x))
     return result / pt.switch(is_large, down, np.ones_like(down))
+
+
+def with_headroom_in_gradient(out: Variable, operands: Sequence[Variable]) -> Variable:
+    """The same result, whose gradient by the operands scales a cotangent near overflow down."""
+    inside = {x for x in vars_between(operands, [out]) if x not in operands}
+    inside = {x for x in inside if not set(operands).isdisjoint(ancestors([x], operands))}
+    arguments = boundary([out], inside.__contains__)
+    inputs = [x.type() for x in arguments]
+    [body] = substitute([out], dict(zip(arguments, inputs, strict=True)))
+
+    def pullback(
+        values: Sequence[Variable], _: object, cotangents: Sequence[Variable]
+    ) -> list[Any]:
+        [y] = substitute([body], dict(zip(inputs, values, strict=True)))
+
+        def slope(x: Variable, g: Variable) -> Variable:
+            return pt.grad(None, x, known_grads={y: g}, disconnected_inputs="ignore")
+
+        return [with_headroom(partial(slope, x), cotangents[0]) for x in values]
+
+    return compat.with_pullback(inputs, [body], pullback)(*arguments)

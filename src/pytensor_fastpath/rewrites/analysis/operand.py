@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.graphs.patterns import along
-from pytensor_fastpath.rewrites.analysis.headroom import may_shrink, with_headroom
+from pytensor_fastpath.rewrites.analysis.headroom import (
+    may_shrink,
+    with_headroom,
+    with_headroom_in_gradient,
+)
 from pytensor_fastpath.rewrites.framework.factors import Factors
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.framework.rule import Context
@@ -122,6 +126,8 @@ class Scaled(Operand):
     base: Operand
     rows: Factors
     columns: Factors
+    # PyTensor may yet differentiate its products.
+    awaits_gradient: bool = field(default=False, kw_only=True)
 
     @property
     def summary(self) -> str:
@@ -135,11 +141,14 @@ class Scaled(Operand):
         def scale(y: Variable, factors: Factors) -> Variable:
             return factors.map(lambda factor: along(factor, axis, y.ndim)).times(y)
 
-        return with_headroom(
+        product = with_headroom(
             lambda y: scale(self.base.times(y, axis), self.rows),
             scale(x, self.columns),
             self.scales_sums(0),
         )
+        if self.awaits_gradient and self.scales_sums(1):
+            return with_headroom_in_gradient(product, [x, *self.rows, *self.columns])
+        return product
 
     def adds_up(self, axis: int) -> bool:
         return self.base.adds_up(axis)
@@ -149,7 +158,7 @@ class Scaled(Operand):
         return self.adds_up(axis) and may_shrink(self.columns if axis else self.rows)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
-        return Scaled(self.base.T, self.columns, self.rows).times(x, axis)
+        return replace(self, base=self.base.T, rows=self.columns, columns=self.rows).times(x, axis)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.compat import CompatibleOp
+from pytensor_fastpath.graphs.retention import note_held
 
 
 class FixedData(CompatibleOp):
@@ -17,6 +18,7 @@ class FixedData(CompatibleOp):
 
     def __init__(self, value: np.ndarray[Any, Any], data_name: str | None) -> None:
         self.value, self.data_name = value, data_name
+        note_held(value.nbytes)
 
     def __str__(self) -> str:
         return f"FixedData{{{self.data_name}}}"

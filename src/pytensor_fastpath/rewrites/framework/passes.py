@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import pytensor
@@ -17,8 +18,10 @@ from pytensor.link.basic import JITLinker, Linker, PerformLinker
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 
-from pytensor_fastpath import compat, switch
+from pytensor_fastpath import compat, support, switch
+from pytensor_fastpath.compiler.codegen import abi
 from pytensor_fastpath.graphs.patterns import op_of
+from pytensor_fastpath.graphs.retention import release_held
 from pytensor_fastpath.link import choosing
 from pytensor_fastpath.rewrites.framework import gpu, remarks
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, make_remark
@@ -98,9 +101,10 @@ class RulePass(GraphRewriter):
 
     def _backend(self, fgraph: FunctionGraph) -> Backend | None:
         # Tags first: JAX samplers and inner graphs run a mode's rewrites outside any compile.
-        for backend in (Backend.JAX, Backend.NUMBA):
-            if backend.value in self.tags:
-                return backend
+        if Backend.JAX.value in self.tags:
+            return Backend.JAX if _has_jax_forms() else None
+        if Backend.NUMBA.value in self.tags:
+            return Backend.NUMBA
         linker = compat.active_mode(fgraph).linker
         if isinstance(linker, JITLinker):
             # One of ours without its tag is a default mode, seen from outside a compile.
@@ -159,9 +163,10 @@ class RulePass(GraphRewriter):
 
 
 class Claim(RulePass):
-    """Marks a function's graph for our own linker."""
+    """The last pass. It marks a function's graph for our own linker."""
 
     def apply(self, fgraph: FunctionGraph) -> None:
+        release_held()
         is_on = switch.is_enabled() or FORCED in self.tags
         if (
             is_on
@@ -191,9 +196,18 @@ def _awaits_logprob_inference(node: Apply) -> bool:
     return logprob is not None and logprob.check_potential_measurability(node.inputs)
 
 
+def _has_jax_forms() -> bool:
+    import_module(support.JAX_DISPATCH)  # whose hook adds them, or fails to
+    return support.JAX_DISPATCH not in support.unhooked
+
+
 def is_foreign(linker: Linker) -> bool:
-    """Whether our Ops have no form on its backend."""
-    return isinstance(linker, JITLinker) and {"numba", "jax"}.isdisjoint(linker.required_rewrites)
+    """Whether our Ops cannot run on its backend."""
+    if not isinstance(linker, JITLinker):
+        return bool(abi.obstacle())
+    if "jax" in linker.required_rewrites:
+        return not _has_jax_forms()
+    return "numba" not in linker.required_rewrites or bool(abi.obstacle())
 
 
 def rewrites_data(mode: Mode) -> bool:

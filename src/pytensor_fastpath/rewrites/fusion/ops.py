@@ -11,6 +11,7 @@ from pytensor.tensor.exceptions import ShapeError
 from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
+from pytensor_fastpath.graphs.retention import note_held
 from pytensor_fastpath.link.graph_op import GraphOp
 
 
@@ -19,6 +20,7 @@ class FusedLoops(GraphOp):
 
     def __init__(self, subgraph: Subgraph, leniency: Leniency | None = None) -> None:
         self.subgraph, self.leniency = subgraph, leniency
+        note_held(sum(getattr(data, "nbytes", 0) for _, data in subgraph.constants))
 
     def __str__(self) -> str:
         return f"FusedLoops{{{len(self.subgraph.steps)} nodes}}"

@@ -9,14 +9,18 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.subtensor import IncSubtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.dispatch import trial
 from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
+from pytensor_fastpath.compiler.graph_programs import report_fault
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.graphs.patterns import op_of
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 
@@ -55,6 +59,9 @@ class Partition:
                 self.values.update(zip(node.outputs, translator.translate(node), strict=True))
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
+            except Exception as fault:
+                report_fault(fault)
+                self.refusals[node] = f"the compiler failed on it ({fault!r})"
 
     def operand(self, x: Variable) -> Value:
         shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
@@ -92,13 +99,25 @@ class Partition:
             return False
         return all(part.name in _VIEWS for part in v.postorder([self.values[x]]))
 
+    def is_empty_buffer(self, x: Variable) -> bool:
+        """Whether it is large and mostly unwritten, as a scan's buffer is before the first step.
+
+        Stock never touches the rest of that memory, but a kernel would fill it to hand it on.
+        """
+        if x not in self.values or size(x) < costs.LARGE:
+            return False
+        while isinstance(op_of(x), IncSubtensor):
+            x = x.owner.inputs[0]
+        return isinstance(op_of(x), AllocEmpty)
+
     def _leave_to_stock(self) -> None:
         for node in self.order:
             if node in self.members and self._changes_little(node):
                 self.members.remove(node)
-        for node in reversed(self.order):
+        for node in filter(self.members.__contains__, reversed(self.order)):
             readers = (x for x in self.clients(node) if not isinstance(x.op, Output))
-            if self._is_large_view(node) and not self.members.issuperset(readers):
+            is_free_in_stock = self._is_large_view(node) or self.is_empty_buffer(node.outputs[0])
+            if is_free_in_stock and not self.members.issuperset(readers):
                 self.members.remove(node)
 
     def _is_large_view(self, node: Apply) -> bool:

@@ -28,6 +28,7 @@ from pytensor_fastpath.rewrites.framework.remarks import (
 )
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
 from pytensor_fastpath.rewrites.fusion import costs
+from pytensor_fastpath.rewrites.fusion.bounds import exact_at_bounds
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from pytensor_fastpath.rewrites.fusion.regions import Partition, size
@@ -120,7 +121,8 @@ def _replacements(
         return {}
 
     def is_inside(x: Variable) -> bool:
-        return x.owner in own or partition.is_view(x) or isinstance(op_of(x), MakeSlice)
+        is_cheap_to_repeat = partition.is_view(x) or partition.is_empty_buffer(x)
+        return x.owner in own or is_cheap_to_repeat or isinstance(op_of(x), MakeSlice)
 
     inputs = boundary(read, is_inside)
     # A kernel takes and returns arrays alone.
@@ -164,4 +166,4 @@ def draw_in_place(node: Apply, context: Context) -> Outcome:
     return Fired(op.make_node(*node.inputs).outputs)
 
 
-RULES = [fuse_loops, draw_in_place]
+RULES = [exact_at_bounds, fuse_loops, draw_in_place]

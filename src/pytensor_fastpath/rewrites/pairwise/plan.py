@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from math import prod
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
@@ -10,6 +11,7 @@ from pytensor.tensor.basic import Eye
 
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import op_of
+from pytensor_fastpath.ops.rerun import rerun_unless_finite
 from pytensor_fastpath.rewrites.pairwise import algebra, costs
 from pytensor_fastpath.rewrites.pairwise.factored import as_matrix_product
 from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
@@ -45,6 +47,7 @@ class LiveOut:
     reduction: str = "sum"
     needs_pairs: bool = False
     factors: tuple[algebra.Factor, ...] = ()  # applied after the sum
+    unfactored: "LiveOut | None" = None  # the same with those factors inside the sum
     level: int = 1  # how many passes run before it is known, its own included
 
     @property
@@ -125,13 +128,19 @@ class PairRegion:
                 x, formula, "".join(sorted(formula.axes)), reduction.kind, reduction.needs_pairs
             )
             if reduction.kind == "sum":
-                found = self._with_factors_outside(found)
+                factored = self._with_factors_outside(found)
+                if _may_shrink(factored.factors):
+                    factored = replace(factored, unfactored=self._with_masks_hidden(found))
+                found = factored
         elif self.pairs.stored(x) and not isinstance(op_of(x), Eye):
             formula = self.pairs.formulas[x]
             found = LiveOut(x, formula, "".join(sorted(formula.axes)))
         else:
             return None
-        term = as_number(found.formula.term)
+        return self._with_masks_hidden(found)
+
+    def _with_masks_hidden(self, found: LiveOut) -> LiveOut:
+        formula, term = found.formula, as_number(found.formula.term)
         if found.kept == PACKED:
             term = where(self.pairs.mask(formula), term)
         term = spanning(term, formula, "ijk" if "k" in found.kept else "ij")
@@ -209,7 +218,7 @@ class PairRegion:
             lengths = merged(*(live_out.formula.lengths for live_out in current.live_outs))
             outputs = fuse(targets, dtype, lengths, current.runs)
             for live_out, output in zip(current.live_outs, outputs, strict=False):
-                results[live_out.variable] = _finished(live_out, output)
+                results[live_out.variable] = _guarded(live_out, _finished(live_out, output), dtype)
             for term, output in zip(kept, outputs[len(current.live_outs) :], strict=True):
                 _remember(known, term, output)
         order = sorted((live_out.variable for live_out in self.live_outs), key=self._level)
@@ -307,6 +316,20 @@ def _target(live_out: LiveOut) -> Target:
     return Target(
         live_out.formula.term, live_out.kept, live_out.reduction, dtype, live_out.needs_pairs
     )
+
+
+def _may_shrink(factors: Iterable[algebra.Factor]) -> bool:
+    """A factor that is not a constant counts as tiny."""
+    sizes = (abs(x.value) ** (-1 if divides else 1) if x.value else 0.0 for x, divides in factors)
+    return prod(sizes) < 1
+
+
+def _guarded(live_out: LiveOut, result: Variable, dtype: str) -> Variable:
+    """A sum may overflow before the factors that would have shrunk its terms are applied."""
+    if (plain := live_out.unfactored) is None or result.dtype not in FLOATS:
+        return result
+    [total] = fuse([_target(plain)], dtype, plain.formula.lengths, plain.formula.runs)
+    return rerun_unless_finite(result, _finished(plain, total), total.owner.inputs)
 
 
 def _finished(live_out: LiveOut, total: Variable) -> Variable:

@@ -1,0 +1,30 @@
+"""Makes PyTensor's rewriters let go of Ops that hold data.
+
+Each rewriter remembers, for good, every Op that it has been offered. Stock's Ops are small, but
+some of ours hold a model's constants, which would then outlive their function.
+"""
+
+import gc
+
+from pytensor.graph.rewriting.basic import OpToRewriterTracker
+
+# Finding the rewriters takes some milliseconds, so it waits until this much may be freed.
+_LEAST_BYTES = 2**20
+
+_held_bytes = 0
+
+
+def note_held(size: int) -> None:
+    """An Op has been made that holds so many bytes."""
+    global _held_bytes
+    _held_bytes += size
+
+
+def release_held() -> None:
+    """Called after a graph's last rewrite."""
+    global _held_bytes
+    if _held_bytes >= _LEAST_BYTES:
+        _held_bytes = 0
+        for tracker in gc.get_referrers(OpToRewriterTracker):
+            if isinstance(tracker, OpToRewriterTracker) and hasattr(tracker, "get_trackers"):
+                tracker.get_trackers.cache_clear()

@@ -1,0 +1,68 @@
+"""Makes a call of one of PyMC's samplers a run, during which the model's data is fixed.
+
+The entry point says which data cannot change. PyMC's `compile`, which all its samplers and nutpie
+call, then hands PyTensor the graph with that data fixed. The model is left as it was.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.integrations.compiling import recompiled
+from pytensor_fastpath.integrations.nutpie_models import naming_errors
+from pytensor_fastpath.integrations.runs import (
+    current,
+    data_for_a_run,
+    running,
+    step_methods,
+    takes_user_callbacks,
+)
+
+# Unless it is told otherwise, PyMC runs no more chains than this at once.
+_MOST_DEFAULT_CORES = 4
+
+
+def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments | kwargs
+        model = sys.modules["pymc"].modelcontext(arguments.get("model"))
+        data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
+    except (TypeError, AttributeError):  # a faulty call, which PyMC reports in its own words
+        data, arguments, model = {}, {}, None
+    worth_it = not all(fixed.is_length for fixed in data.values())
+    steps = step_methods(arguments.get("step")) if worth_it else []
+    is_short = original.__name__ == "find_MAP"
+    with (
+        running(data, model, is_short),
+        recompiled(steps),
+        _sharing_cores(**arguments),
+        naming_errors(model),
+    ):
+        return original(*args, **kwargs)
+
+
+def _sharing_cores(
+    blas_cores: Any = "auto", cores: Any = None, chains: Any = None, **others: Any
+) -> AbstractContextManager[None]:
+    """PyMC applies `blas_cores` itself only where it does not fork. By default it is `cores`."""
+    total = cores if isinstance(blas_cores, str) else blas_cores
+    at_once = cores if isinstance(cores, int) else _MOST_DEFAULT_CORES
+    at_once = min(at_once, chains) if isinstance(chains, int) else at_once
+    return threads.shared(total if isinstance(total, int) else None, at_once)
+
+
+def within_support(
+    original: Callable[..., Any], point: Any, out_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """SMC evaluates the likelihood apart from the prior, and so at impossible indices too."""
+    model = run.model if (run := current()) else None
+    if model is not None and model.discrete_value_vars:
+        prior = model.logp([model.values_to_rvs[x] for x in model.discrete_value_vars])
+        out_vars = [pt.where(pt.isneginf(prior), -np.inf, x) for x in out_vars]
+    return original(point, out_vars, *args, **kwargs)

@@ -1,0 +1,85 @@
+"""The Op that computes a result again, by a safer formula, where a faster one has overflowed."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply, Constant, Variable
+
+from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.language import (
+    Array,
+    flat,
+    result,
+    run_program,
+    simd_range,
+)
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.link.graph_op import TranslatedOp
+
+
+class RerunUnlessFinite(TranslatedOp):
+    """Inputs: the fast formula's result, and then the inputs of the safe formula.
+
+    The safe formula is compiled and run only if an entry of the fast one is not finite.
+    """
+
+    def __init__(self, safe: Subgraph) -> None:
+        self.safe = safe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"safe": self.safe}
+
+    def make_node(self, fast: Variable, *operands: Variable) -> Apply:
+        return Apply(self, [fast, *operands], [fast.type()])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [shapes[0]]
+
+    @cached_property
+    def safe_program(self) -> GraphProgram:
+        sides = self.safe.inputs, self.safe.output_types
+        return GraphProgram(self.safe, Signature(*(tuple(map(array_type, x)) for x in sides)))
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        fast, *operands = inputs
+        safe = fast if np.isfinite(fast).all() else self.safe.interpreter()(*operands)[0]
+        outputs[0][0] = mended(np, fast, safe)
+
+
+def mended(xp: Any, fast: Any, safe: Any) -> Any:
+    """A NaN of the safe formula says less than an infinity of the fast one."""
+    return xp.where(xp.isfinite(fast) | xp.isnan(safe), fast, safe)
+
+
+def rerun_unless_finite(fast: Variable, safe: Variable, operands: Sequence[Variable]) -> Variable:
+    """`safe` is the same array as `fast`, as a function of the operands and of constants."""
+    inputs = [x for x in dict.fromkeys(operands) if not isinstance(x, Constant)]
+    return RerunUnlessFinite(Subgraph.between(inputs, [safe]))(fast, *inputs)
+
+
+def _kernel(program: Array, fast: Array, *operands: Array) -> None:
+    out = result(0, fast.shape)
+    source, target = flat(fast), flat(out)
+    zero = 0.0  # x - x is NaN unless x is finite
+    for n in simd_range(source.size):
+        target[n] = source[n]
+        zero += source[n] - source[n]
+    if zero != 0:
+        if not run_program(program.item(), operands, (out,)):
+            raise MemoryError("a kernel could not allocate its memory")
+        for n in range(source.size):
+            if source[n] - source[n] == 0 or target[n] != target[n]:
+                target[n] = source[n]
+
+
+@translates(RerunUnlessFinite)
+def _rerun(node: Apply, op: RerunUnlessFinite, fast: v.Value, *operands: v.Value) -> list[v.Value]:
+    address = v.constant(op.safe_program.address, "int64")
+    return v.call(specialise(_kernel), [address, fast, *operands], [(fast.shape, fast.dtype)])
