@@ -8,7 +8,8 @@ from scipy import linalg
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.translation import translated
-from pytensor_fastpath.compiler.ir.tensors import Value, postorder
+from pytensor_fastpath.compiler.ir.operations import Invoke
+from pytensor_fastpath.compiler.ir.tensors import placeholder, postorder
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.helpers import assert_same, compiled, like, literal, with_gradient
 
@@ -89,8 +90,10 @@ def test_open_lengths_and_layouts(rng):
 
 def test_a_shared_factor_takes_one_solve():
     a, b = pt.matrix(shape=(9, 9)), pt.tensor(shape=(100, 9, 2))
-    args = [Value("operand", (), x.type.shape, x.dtype) for x in (a, b)]
-    calls = [x for x in postorder(translated([a, b], [L.solve(a, b)], args)) if x.name == "call"]
+    args = [placeholder(x.type.shape, x.dtype) for x in (a, b)]
+    calls = [
+        x for x in postorder(translated([a, b], [L.solve(a, b)], args)) if isinstance(x.op, Invoke)
+    ]
     assert {x.shape[0] for call in calls for x in call.args} == {1}
 
 

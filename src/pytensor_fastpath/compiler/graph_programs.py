@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir import integers
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.expressions import Expr, cast, differs, load
 from pytensor_fastpath.compiler.ir.guards import (
     Guards,
@@ -38,9 +39,15 @@ from pytensor_fastpath.compiler.ir.statements import Exit, Status
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.ir.traversal import serialised
 from pytensor_fastpath.compiler.library import draws
-from pytensor_fastpath.compiler.programs import Arrays, NativeProgram, Version, program_of
+from pytensor_fastpath.compiler.programs import (
+    Arrays,
+    NativeProgram,
+    Version,
+    checks_bounds,
+    program_of,
+)
 from pytensor_fastpath.compiler.schedule import flat
-from pytensor_fastpath.compiler.schedule.lowering import ArgumentOrder, Leniency, Lowering
+from pytensor_fastpath.compiler.schedule.lowering import Leniency, Lowering
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tainting import Tainting
 
@@ -114,16 +121,18 @@ class GraphProgram(NativeProgram):
     def _compiled(self, program: Program, reorders: bool) -> Version:
         lowered = partial(_kernel, program, self._given, self.leniency, reorders)
         key = program.key, self.signature, self.leniency, reorders
-        kinds = [x.option[0] for x in program.values if x.name == "require"]
+        kinds = [x.op.error for x in program.values if isinstance(x.op, o.Require)]
 
         def version(lowering: type[Lowering]) -> Version:
             return Version(
                 (key, lowering.__name__), partial(lowered, lowering), program.block, kinds
             )
 
-        checks = (x for x in program.values if x.name == "checked")
+        checks = (x.op for x in program.values if isinstance(x.op, o.CheckIndices))
         # Where every call has a bad index, or none may run twice.
-        if self.leniency and any(x.option or program.has_effects for x in checks):
+        if self.leniency and any(
+            (op.is_known_bad or program.has_effects) and not op.is_strict for op in checks
+        ):
             return version(Tainting)
         first = version(Lowering)
         first.tracking = partial(self._unless_faulty, version, Tainting) if self.leniency else None
@@ -141,11 +150,13 @@ class GraphProgram(NativeProgram):
         for n, (given, kind) in enumerate(zip(self._given, self.subgraph.inputs, strict=False)):
             shape = _traced_shape(given, arguments[n], getattr(kind, "shape", ()), guards)
             args.append(_argument(n, given, arguments[n], shape, guards))
-        orders = [x.option.order for x in args if x.option.order]
+        orders = [x.op.order for x in args if isinstance(x.op, o.Input) and x.op.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
         )
         program = Program(self.results(args), guards, self._held, _callee)
+        if checks_bounds():
+            o.verify(program.values)
         program.has_effects = bool(self.subgraph.generators)
         return program, reorders
 
@@ -178,9 +189,11 @@ def _kernel(
 
 
 def _callee(call: Value) -> int:
-    sides = ([x for x in call.args if (x.name == "place") == is_result] for is_result in (0, 1))
+    assert isinstance(call.op, o.Invoke)
+    results = [x for x in call.args if isinstance(x.op, o.ResultMemory)]
+    sides = call.args[: -len(results)], results
     signature = Signature(*(tuple((x.dtype, x.ndim) for x in side) for side in sides))
-    return program_of(call.option, signature).address
+    return program_of(call.op.callee, signature).address
 
 
 def _traced_shape(given: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:
@@ -202,9 +215,7 @@ def _argument(number: int, given: Argument, x: Any, shape: Sequence[Any], guards
         order = tuple(range(x.ndim))
     elif guards.is_special and x.size >= costs.LEAST_READ_IN_PLACE:
         order, strides = _in_place(shape, strides)
-    value = Value(
-        "argument", (), shape, x.dtype.name, ArgumentOrder(number, order), strides if order else ()
-    )
+    value = Value(o.Input(number, order, tuple(strides) if order else ()), (), shape, x.dtype.name)
     if may_be_a_shape:
         places = (load(given.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))
         entries = [

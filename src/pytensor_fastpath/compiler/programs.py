@@ -40,6 +40,11 @@ def _array(address: int, dtype: str, shape: Sequence[int], strides: Any = None) 
     )
 
 
+def checks_bounds() -> bool:
+    """The tests ask for this. Then the IR is verified too."""
+    return os.environ.get("PYTENSOR_FASTPATH_CHECK_BOUNDS", "0") not in ("", "0")
+
+
 class Version:
     """A kernel's machine code, with the words of its block."""
 
@@ -58,7 +63,7 @@ class Version:
             lambda: {"kernel": entry_point(build(host().machine))},
             kinds,
             is_optimised,
-            checks_bounds=os.environ.get("PYTENSOR_FASTPATH_CHECK_BOUNDS", "0") not in ("", "0"),
+            checks_bounds(),
         )
         if errors not in _first_errors:
             _first_errors[errors] = runtime.SHARED_ERRORS + len(_errors) - 1

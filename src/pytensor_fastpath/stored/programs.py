@@ -8,6 +8,7 @@ from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.link.graph_op import GraphOp
 
@@ -22,25 +23,31 @@ class Instruction(NamedTuple):
     option: Any = None
 
 
+_WITHOUT_ATTRIBUTES = {
+    **{"widen": o.Widen, "reshape": o.Reshape, "broadcast": o.Broadcast, "gather": o.Take},
+    **{"product": o.MatMul, "row": o.LoopRow, "carry": o.LoopState, "end": o.LoopEnd},
+    **{"last": o.LastState, "history": o.History, "total": o.StepTotal, "loop": o.LoopStart},
+}
+_WITH_ONE = {
+    **{"constant": o.Literal, "map": o.Map, "transpose": o.Transpose, "join": o.Concatenate},
+    **{"checked": o.CheckIndices, "scatter": o.Scatter},
+}
+_WITH_SEVERAL = {"ramp": o.Ramp, "reduce": o.Reduce, "running": o.Accumulate, "require": o.Require}
+
+
+def _operation(name: str, option: Any) -> o.Operation:
+    if name in ("slice", "patch"):
+        ranges = option if name == "slice" else option[0]
+        spans = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
+        return o.Slice(*spans) if name == "slice" else o.UpdateSlice(*spans, option[1])
+    if name in _WITHOUT_ATTRIBUTES:
+        return _WITHOUT_ATTRIBUTES[name]()
+    return _WITH_ONE[name](option) if name in _WITH_ONE else _WITH_SEVERAL[name](*option)
+
+
 def _value(x: Instruction, args: Sequence[Value]) -> Value:
-    name, shape, dtype = x.name, x.shape, x.dtype
-    option: Any = x.option
-    integers: Sequence[int] = ()
-    match name:
-        case "constant":
-            name = "literal"
-        case "ramp":
-            option, integers = None, (option[0], *option[1])
-        case "slice":
-            option, integers = tuple(r.step for r in option), [r.start for r in option]
-        case "patch":
-            integers = [r.start for r in option[0]]
-            option = tuple(r.step for r in option[0]), option[1]
-        case "checked":
-            option, integers = False, [option]
-        case "loop":
-            option, shape = None, (x.option,)
-    return Value(name, args, shape, dtype, option, integers)
+    shape = (x.option,) if x.name == "loop" else x.shape
+    return Value(_operation(x.name, x.option), args, shape, x.dtype)
 
 
 class _InstructionProgram(GraphProgram):

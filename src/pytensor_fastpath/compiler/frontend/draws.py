@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pytensor.graph.basic import Apply
 
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.integers import static_ints
@@ -225,7 +226,7 @@ def translate(node: Apply, generator: Value, size: Value | None, *args: Value) -
 
 def origin(generator: Value) -> Value:
     """The generator that this is a later state of."""
-    while generator.name in ("output", "last"):
+    while isinstance(generator.op, o.CallResult | o.LastState):
         first, second = generator.args
-        generator = first.args[0] if generator.name == "output" else second.args[1]
+        generator = first.args[0] if isinstance(generator.op, o.CallResult) else second.args[1]
     return generator

@@ -17,6 +17,7 @@ from pytensor_fastpath.compiler.frontend.dispatch import (
     translates,
 )
 from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, swapped
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported, same
 from pytensor_fastpath.compiler.ir.lengths import Length
@@ -71,7 +72,9 @@ def _called(
     shared = [k for k in range(rank) if a.shape[k] == 1 and b.shape[k] != 1]
     own = [k for k in range(rank) if k not in shared]
     # Where the kernel has the choice, the solution lies in memory as `b` does.
-    options.setdefault("is_by_columns", bool(shared) or b.shape[-1] == 1 or b.name == "transpose")
+    options.setdefault(
+        "is_by_columns", bool(shared) or b.shape[-1] == 1 or isinstance(b.op, o.Transpose)
+    )
     axes = [*own, *shared, *([rank + 1, rank] if options["is_by_columns"] else [rank, rank + 1])]
     b = v.transpose(b, axes)
     core = b.shape[len(own) :]
@@ -207,7 +210,7 @@ def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
 @translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
 def _pivots_to_permutation(node: Apply, op: Any, pivots: Value) -> Value:
     require_supported(pivots.dtype[0] in "iu", "its dtypes do not fit")
-    return _permutation(v.normalize_indices(pivots, pivots.shape[-1], "checked_always"), op.inverse)
+    return _permutation(v.normalize_indices(pivots, pivots.shape[-1], is_strict=True), op.inverse)
 
 
 @translates(ArgSortOp, is_batched=True)

@@ -10,6 +10,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import (
     require_at_most,
@@ -29,17 +30,17 @@ class Steps:
     """A loop. It stands in any other loop that one of its operands comes from."""
 
     def __init__(self, count: Length, operands: Sequence[Value]) -> None:
-        self.start = Value("loop", operands, (count,), "")
+        self.start = Value(o.LoopStart(), operands, (count,), "")
         [self.count] = self.start.shape
         self.updates: dict[Value, Value] = {}
 
     def row(self, sequence: Value, first: int = 0) -> Value:
         require_at_most(first + self.count, sequence.shape[0])
         rows = v.take(sequence, Span(first, 1, self.count))
-        return Value("row", (self.start, rows), sequence.shape[1:], sequence.dtype)
+        return Value(o.LoopRow(), (self.start, rows), sequence.shape[1:], sequence.dtype)
 
     def carry(self, initial: Value) -> Value:
-        return Value("carry", (self.start, initial), initial.shape, initial.dtype)
+        return Value(o.LoopState(), (self.start, initial), initial.shape, initial.dtype)
 
     def window(self, buffer: Value, depth: int) -> list[Value]:
         require_supported(0 < depth <= costs.MOST_TAPS, "it looks many steps back")
@@ -57,12 +58,12 @@ class Steps:
             # Unlike an "or", this remembers that an earlier step's answer came from a bad index.
             carried = {stops: v.elementwise("xor", stops, v.cast(until, "bool")), **carried}
         pairs = (x for pair in carried.items() for x in pair)
-        return Value("end", (self.start, *pairs), (), "", until is not None)
+        return Value(o.LoopEnd(until is not None), (self.start, *pairs), (), "")
 
 
 def history(end: Value, value: Value, steps: Length) -> Value:
     """The value in each of the last steps."""
-    return Value("history", (end, value), (steps, *value.shape), value.dtype)
+    return Value(o.History(), (end, value), (steps, *value.shape), value.dtype)
 
 
 def _like(state: Value, value: Value) -> Value:
@@ -71,17 +72,15 @@ def _like(state: Value, value: Value) -> Value:
 
 
 def _summands(x: Value) -> list[Value]:
-    is_sum = (
-        x.name == "map"
-        and x.option == "add"
-        and all((arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in x.args)
+    is_sum = x.op == o.Map("add") and all(
+        (arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in x.args
     )
     return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
 
 
 def _changes_little(state: Value, after: Value) -> bool:
     changed = 0
-    while after.name in ("scatter", "patch"):
+    while isinstance(after.op, o.Scatter | o.UpdateSlice):
         after, changed = after.args[0], changed + after.args[1].size
     return after is state and changed > 0 and state.size > changed * costs.MOST_COPIED_PER_CHANGE
 
@@ -183,8 +182,8 @@ def translate(
 
     def last(state: Value) -> Value:
         if state not in terms:
-            return Value("last", (end, state), state.shape, state.dtype)
-        total = Value("total", (end, *terms[state]), state.shape, state.dtype)
+            return Value(o.LastState(), (end, state), state.shape, state.dtype)
+        total = Value(o.StepTotal(), (end, *terms[state]), state.shape, state.dtype)
         return v.elementwise("add", state.args[1], total)
 
     outputs = []

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import (
     UNKNOWN,
@@ -47,14 +48,13 @@ def by_step(x: Value) -> Any:
     """A whole number's value in each step of a scan, if all are known."""
     if x.data is not None and x.size == 1:
         return x.data.astype(object).reshape(1)
-    if x.name == "row" and x.size == 1 and (data := x.args[1].data) is not None:
+    if isinstance(x.op, o.LoopRow) and x.size == 1 and (data := x.args[1].data) is not None:
         return data.astype(object).ravel()
-    is_plain = x.name == "reshape" or (
-        x.name == "map" and x.option in ("cast", "add", "sub", "mul")
-    )
+    function = x.op.function if isinstance(x.op, o.Map) else None
+    is_plain = isinstance(x.op, o.Reshape) or function in ("cast", "add", "sub", "mul")
     require_supported(is_plain and x.dtype == "int64", "a bound is unknown")
     first, *others = map(by_step, x.args)
-    return reduce(getattr(operator, x.option), others, first) if others else first
+    return reduce(getattr(operator, str(function)), others, first) if others else first
 
 
 def _moving_window(bounds: Sequence[Any], length: Length) -> Value:
@@ -104,7 +104,7 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
     slices: list[Any] = [slice(None)] * x.ndim
     arrays, numbers, windows = {}, [], 0
     # Stock checks a basic index on every backend, even one that cannot change a result.
-    check = "checked_always" if isinstance(node.op, Subtensor | IncSubtensor) else "checked"
+    is_strict = isinstance(node.op, Subtensor | IncSubtensor)
     for axis, entry in enumerate(entries):
         if isinstance(entry, slice):
             bounds = [
@@ -119,7 +119,7 @@ def _subscript(node: Apply, x: Value, value_of: Lookup) -> _Subscript:
             slices[axis] = span
             numbers.append(axis)
         else:
-            arrays[axis] = v.normalize_indices(entry, x.shape[axis], check)
+            arrays[axis] = v.normalize_indices(entry, x.shape[axis], is_strict)
     require_supported(not windows or len(arrays) == 1, "a bound is unknown")
     others = [axis for axis in range(x.ndim) if axis not in arrays]
     spans = v.spans_of(x.shape, slices)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.guards import (
     UNKNOWN,
     Traced,
@@ -32,7 +33,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _ON_BOOLEANS: dict[str, Callable[..., Any]] = {"and": min, "or": max, "not": operator.not_}
 
 
-def _applied(name: str, dtype: str, *operands: Length) -> Length:
+def _applied(name: Any, dtype: str, *operands: Length) -> Length:
     known = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
     require_supported(name in known, REASON)
     if any(n is UNKNOWN for n in operands):
@@ -57,30 +58,27 @@ def require_small(x: Value) -> None:
 def _evaluated(x: Value) -> Any:
     require_small(x)
     first, *rest = [*map(static_ints, x.args)] or [None]
-    match x.name:
-        case "constant":
-            return x.data.astype("int64")
-        case "integer":
-            return x.integers[0]
-        case "ramp":
-            return [x.integers[0] + n * x.integers[1] for n in range(x.size)]
-        case "map":
-            function = partial(_applied, x.option, x.dtype)
-            return np.frompyfunc(function, len(x.args), 1)(first, *rest)
-        case "reshape":
+    match x.op:
+        case o.KnownArray(data):
+            return data.astype("int64")
+        case o.Ramp(start, steps):
+            return [start + n * steps[0] for n in range(x.size)] if steps else start
+        case o.Map(function):
+            return np.frompyfunc(partial(_applied, function, x.dtype), len(x.args), 1)(first, *rest)
+        case o.Reshape():
             return first
-        case "broadcast":
+        case o.Broadcast():
             return np.broadcast_to(first, x.shape)
-        case "join":
-            return np.concatenate([first, *rest], x.option)
-        case "slice":
-            ends = first[tuple(map(slice, x.integers, [None] * x.ndim, x.option))]
+        case o.Concatenate(axis):
+            return np.concatenate([first, *rest], axis)
+        case o.Slice(starts, steps):
+            ends = first[tuple(map(slice, starts, [None] * x.ndim, steps))]
             return ends[tuple(map(slice, x.shape))]
-        case "gather" if all(index.data is not None for index in x.args[1:]):
+        case o.Take() if all(index.data is not None for index in x.args[1:]):
             return first[tuple(index.data for index in x.args[1:])]
-        case "reduce" if x.size == 1:
-            return reduce(partial(_applied, x.option[0], x.dtype), first.flat)
-        case "require":
+        case o.Reduce(combine) if x.size == 1:
+            return reduce(partial(_applied, combine, x.dtype), first.flat)
+        case o.Require():
             for holds in rest[0].flat:
                 require_at_most(1, holds)
             return first
@@ -103,7 +101,7 @@ def static_int(x: Value | int | None) -> Length:
 
 def is_from_shapes(x: Value) -> bool:
     """Whether it is a number that no argument's entries have a part in."""
-    names = ("constant", "integer", "map", "reshape", "slice", "join")
+    plain = o.KnownArray, o.Ramp, o.Map, o.Reshape, o.Slice, o.Concatenate
     with suppress(Unsupported):
-        return all(part.name in names for part in postorder([x])) and static_int(x) is not None
+        return all(isinstance(y.op, plain) for y in postorder([x])) and static_int(x) is not None
     return False

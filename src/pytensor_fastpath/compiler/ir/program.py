@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytensor_fastpath import blocks
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.expressions import Expr, Op, load
 from pytensor_fastpath.compiler.ir.guards import Guards, Traced, hint
 from pytensor_fastpath.compiler.ir.kernels import BLOCK
@@ -34,7 +35,7 @@ class Program:
     def __init__(
         self, roots: Sequence[Value], guards: Guards, held: Held, address_of: Callable[[Value], int]
     ) -> None:
-        """`address_of` gives the program that a "call" runs."""
+        """`address_of` gives the program that an `Invoke` runs."""
         self.block: list[int] = []
         self.has_effects = False  # such as a random draw, so that it must not run twice
         self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
@@ -68,17 +69,15 @@ class Program:
     def key(self) -> str:
         numbers = {x: n for n, x in enumerate(self.values)}
 
-        def named(lengths: Sequence[Length]) -> list[Any]:
-            return [(n.payload.number,) if isinstance(n, Expr) else n for n in lengths]
+        def named(n: Length) -> Any:
+            return (n.payload.number,) if isinstance(n, Expr) else n
 
         steps = [
             (
-                x.name,
+                x.op.with_lengths(named),
                 [numbers[a] for a in x.args],
-                named(x.shape),
+                [*map(named, x.shape)],
                 x.dtype,
-                x.option,
-                named(x.integers),
             )
             for x in self.values
         ]
@@ -123,31 +122,21 @@ class Program:
         return self._integers[key]
 
     def _add(
-        self,
-        name: str,
-        args: Sequence[Value],
-        shape: Sequence[Length],
-        dtype: str,
-        option: Any = None,
-        integers: Sequence[Length] = (),
+        self, op: o.Operation, args: Sequence[Value], shape: Sequence[Length], dtype: str
     ) -> Value:
-        shape, integers = (*map(self._lengths.get, shape),), (*map(self._integer, integers),)
-        value = Value(name, args, shape, dtype, option, integers)
-        # Two of these that look alike are still two, with memory of their own.
-        key = (
-            value
-            if name in ("loop", "carry", "place")
-            else (name, *args, shape, dtype, option, integers)
-        )
+        value = Value(op.with_lengths(self._integer), args, [*map(self._lengths.get, shape)], dtype)
+        key = value if op.is_unique else (value.op, *args, value.shape, dtype)
         return self._values.setdefault(key, value)
 
     def _general(self, x: Value, args: Sequence[Value]) -> Value:
-        if x.name == "constant":
-            return self._constant(x.data)
-        if x.name == "stored":
-            return self._in_memory(x.option, x.dtype, [])
-        option = self._slot("address", self._address_of(x)) if x.name == "call" else x.option
-        return self._add(x.name, args, x.shape, x.dtype, option, x.integers)
+        match op := x.op:
+            case o.ArrayInMemory(data):
+                return self._in_memory(data, x.dtype, [])
+            case o.KnownArray(data):
+                return self._constant(data)
+            case o.Invoke():
+                op = o.Invoke(self._slot("address", self._address_of(x)))
+        return self._add(op, args, x.shape, x.dtype)
 
     def _constant(self, data: Any) -> Value:
         dtype, bits = data.dtype.name, data.view(f"u{data.itemsize}")
@@ -156,9 +145,9 @@ class Program:
         if dtype != "int64" or data.min() < -(2**31) or data.max() >= 2**31:
             return self._in_memory(data, dtype, unrolled_axes(data.shape, COPIES))
         if steps := _steps(data):
-            return self._add("ramp", (), data.shape, dtype, None, (int(data.flat[0]), *steps))
+            return self._add(o.Ramp(int(data.flat[0]), steps), (), data.shape, dtype)
         narrow = self._in_memory(data, "int32", unrolled_axes(data.shape, COPIES))
-        return self._add("widen", [narrow], data.shape, dtype)
+        return self._add(o.Widen(), [narrow], data.shape, dtype)
 
     def _scalar(self, scalar: Any, shape: Sequence[int]) -> Value:
         """Only the numbers that simplify a formula go into the code."""
@@ -167,9 +156,9 @@ class Program:
             word = int(np.float64(number).view("int64"))
         elif isinstance(number, int) and abs(number) >= LONG:
             word = int(scalar.astype("int64"))
-        else:  # as text, NaN equals itself, and -0.0 differs from 0.0
-            return self._add("literal", (), shape, dtype, repr(number))
-        return self._add("scalar", (), shape, dtype, self._slot("scalar", word))
+        else:
+            return self._add(o.Literal(repr(number)), (), shape, dtype)
+        return self._add(o.BlockScalar(self._slot("scalar", word)), (), shape, dtype)
 
     def _in_memory(self, data: Any, dtype: str, outermost: Sequence[int]) -> Value:
         """Vectors run along the longest axis of a thin matrix, and else along the memory."""
@@ -183,10 +172,11 @@ class Program:
         if key not in self._held:
             self._held[key] = np.ascontiguousarray(data.transpose(order), dtype)
         array = self._held[key]
-        held = self._add("held", (), array.shape, dtype, self._slot("address", array.ctypes.data))
+        slot = self._slot("address", array.ctypes.data)
+        held = self._add(o.BlockArray(slot), (), array.shape, dtype)
         if order == sorted(order):
             return held
-        return self._add("transpose", [held], data.shape, dtype, tuple(inverse(order)))
+        return self._add(o.Transpose(tuple(inverse(order))), [held], data.shape, dtype)
 
 
 def _steps(data: Any) -> tuple[int, ...] | None:

@@ -1,15 +1,16 @@
-"""The tensor IR: the few array operations to which PyTensor's many Ops are translated.
+"""The functions that make the values of the tensor IR, which `operations.py` explains.
 
-A length is an int or `Traced`. `schedule/lowering.py` gives each operation its meaning.
+They check shapes, fold constants, and leave out operations that change nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce as fold
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.expressions import Op, identity
 from pytensor_fastpath.compiler.ir.guards import (
     UNKNOWN,
@@ -22,6 +23,7 @@ from pytensor_fastpath.compiler.ir.guards import (
     same_shape,
 )
 from pytensor_fastpath.compiler.ir.lengths import Length, Shape
+from pytensor_fastpath.compiler.ir.operations import Value as Value
 
 DTYPES = frozenset(
     (
@@ -31,39 +33,6 @@ DTYPES = frozenset(
         *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
     )
 )
-
-
-class Value:
-    """`integers` are the operation's own, such as the starts of a slice."""
-
-    __slots__ = ("args", "dtype", "entries", "integers", "name", "option", "shape")
-
-    def __init__(
-        self,
-        name: str,
-        args: Sequence["Value"],
-        shape: Sequence[Length],
-        dtype: str,
-        option: Any = None,
-        integers: Sequence[Length] = (),
-    ) -> None:
-        self.name, self.args, self.dtype, self.option = name, tuple(args), dtype, option
-        self.shape: Shape = tuple(map(as_length, shape))
-        self.integers = tuple(integers)
-        self.entries: Callable[[], Any] | None = None  # see `integers.py`
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Length:
-        return prod(self.shape)
-
-    @property
-    def data(self) -> Any:
-        """Its entries, if it is a constant."""
-        return self.option if self.name == "constant" else None
 
 
 def postorder(roots: Sequence[Value]) -> list[Value]:
@@ -79,24 +48,28 @@ def postorder(roots: Sequence[Value]) -> list[Value]:
     return list(seen)
 
 
+def placeholder(shape: Sequence[Length], dtype: str, source: Any = None) -> Value:
+    return Value(o.Placeholder(source), (), shape, dtype)
+
+
 def constant(data: Any, dtype: str | None = None) -> Value:
     """Of an array, a number or a length."""
     if isinstance(data, Traced):
-        return cast(Value("integer", (), (), "int64", integers=[data]), dtype or "int64")
+        return cast(Value(o.Ramp(data, ()), (), (), "int64"), dtype or "int64")
     array = np.asarray(data, dtype)
-    return Value("constant", (), array.shape, array.dtype.name, array)
+    return Value(o.KnownArray(array), (), array.shape, array.dtype.name)
 
 
 def literal(x: Value) -> Value:
     """A constant of one entry, made part of the code so that formulas simplify with it."""
     is_single = x.data is not None and x.size == 1
-    return Value("literal", (), x.shape, x.dtype, repr(x.data.item())) if is_single else x
+    return Value(o.Literal(repr(x.data.item())), (), x.shape, x.dtype) if is_single else x
 
 
 def _filled(number: Any, shape: Shape, dtype: str, *operands: Value) -> Value:
     """The operands are there for the checks in them."""
     scalar = constant(np.full((1,) * len(shape), number, dtype))
-    return Value("broadcast", (scalar, *operands), shape, dtype)
+    return Value(o.Broadcast(), (scalar, *operands), shape, dtype)
 
 
 def _unless_empty(x: Value) -> Value:
@@ -127,7 +100,7 @@ def elementwise(function: Any, *operands: Any, dtype: str | None = None) -> Valu
     own = [x.dtype for x in operands if isinstance(x, Value)][-1]
     args = align_ranks([x if isinstance(x, Value) else constant(x, own) for x in operands])
     shape = common_shape(*(x.shape for x in args))
-    return _unless_empty(Value("map", args, shape, dtype or own, function))
+    return _unless_empty(Value(o.Map(function), args, shape, dtype or own))
 
 
 def compare(function: str, a: Any, b: Any) -> Value:
@@ -142,7 +115,7 @@ def cast(x: Value, dtype: str) -> Value:
 
 
 def arange(count: Length, first: Length = 0, step: Length = 1) -> Value:
-    return _unless_empty(Value("ramp", (), (count,), "int64", integers=(first, step)))
+    return _unless_empty(Value(o.Ramp(first, (step,)), (), (count,), "int64"))
 
 
 def reshape(x: Value, shape: Sequence[Length]) -> Value:
@@ -153,10 +126,10 @@ def reshape(x: Value, shape: Sequence[Length]) -> Value:
         x.data.flags.c_contiguous or x.data.squeeze().shape == tuple(n for n in shape if n != 1)
     ):
         return x if x.shape == tuple(shape) else constant(x.data.reshape(shape))
-    source = x.args[0] if x.name == "reshape" else x
+    source = x.args[0] if isinstance(x.op, o.Reshape) else x
     if source.shape == tuple(shape):
         return source
-    return _unless_empty(Value("reshape", [source], shape, x.dtype))
+    return _unless_empty(Value(o.Reshape(), [source], shape, x.dtype))
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -165,7 +138,7 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     if x.data is not None:
         return constant(x.data.transpose(order))
     return _unless_empty(
-        Value("transpose", [x], [x.shape[n] for n in order], x.dtype, tuple(order))
+        Value(o.Transpose(tuple(order)), [x], [x.shape[n] for n in order], x.dtype)
     )
 
 
@@ -177,7 +150,7 @@ def broadcast(x: Value, shape: Sequence[Length]) -> Value:
     x = with_axes(x, len(shape))
     shape = same_shape(shape, [None if n == 1 else n for n in x.shape])
     is_grown = any(own == 1 and n != 1 for own, n in zip(x.shape, shape, strict=True))
-    return _unless_empty(Value("broadcast", [x], shape, x.dtype)) if is_grown else x
+    return _unless_empty(Value(o.Broadcast(), [x], shape, x.dtype)) if is_grown else x
 
 
 def zeros(shape: Sequence[Length], dtype: str) -> Value:
@@ -225,7 +198,7 @@ def take(x: Value, *parts: slice | Span) -> Value:
     if x.data is not None and not any(isinstance(n, Traced) for n in (*starts, *shape)):
         data = x.data[tuple(map(slice, starts, [None] * x.ndim, steps))]
         return constant(data[tuple(map(slice, shape))])
-    return _unless_empty(Value("slice", [x], shape, x.dtype, steps, starts))
+    return _unless_empty(Value(o.Slice(starts, steps), [x], shape, x.dtype))
 
 
 def take_along(x: Value, axis: int, start: Length, stop: Length, step: int = 1) -> Value:
@@ -238,7 +211,7 @@ def patch(x: Value, parts: Sequence[slice | Span], values: Value, op: str | None
     return (
         x
         if is_empty(values)
-        else Value("patch", (x, values), x.shape, x.dtype, (steps, op), starts)
+        else Value(o.UpdateSlice(starts, steps, op), (x, values), x.shape, x.dtype)
     )
 
 
@@ -248,17 +221,17 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     shape = (*others[:axis], sum(x.shape[axis] for x in parts), *others[axis + 1 :])
     if len(filled := [x for x in parts if not is_empty(x)]) == 1:
         return filled[0]
-    return _unless_empty(Value("join", filled, shape, parts[0].dtype, axis))
+    return _unless_empty(Value(o.Concatenate(axis), filled, shape, parts[0].dtype))
 
 
-def normalize_indices(indices: Value, length: Length, check: str = "checked") -> Value:
+def normalize_indices(indices: Value, length: Length, is_strict: bool = False) -> Value:
     """Indices as NumPy reads them. Unless they are known to be valid, each call checks them."""
     if is_empty(indices):
         return cast(indices, "int64")
     require_at_most(1, length)
     is_bad = False
-    if indices.name == "ramp":
-        first, step = indices.integers
+    if isinstance(indices.op, o.Ramp) and indices.ndim == 1:
+        first, [step] = indices.op.first, indices.op.steps
         if all(0 <= n < length for n in (first, first + step * (indices.size - 1))):
             return indices
     elif (data := indices.data) is not None:
@@ -267,14 +240,14 @@ def normalize_indices(indices: Value, length: Length, check: str = "checked") ->
         if not is_bad and (low >= 0 or isinstance(length, int)):
             wide = data.astype("int64", copy=False)
             return constant(wide if low >= 0 else wide % length)
-    return Value(check, [indices], indices.shape, "int64", is_bad, [length])
+    return Value(o.CheckIndices(length, is_strict, is_bad), [indices], indices.shape, "int64")
 
 
 def gather(x: Value, indices: Sequence[Value]) -> Value:
     """`x[*indices]`, for indices that are normalized."""
     indices = align_ranks(indices)
     shape = common_shape(*(i.shape for i in indices)) + x.shape[len(indices) :]
-    return _unless_empty(Value("gather", (x, *indices), shape, x.dtype))
+    return _unless_empty(Value(o.Take(), (x, *indices), shape, x.dtype))
 
 
 def scatter(x: Value, indices: Sequence[Value], values: Value, op: str | None) -> Value:
@@ -285,14 +258,14 @@ def scatter(x: Value, indices: Sequence[Value], values: Value, op: str | None) -
         own, rest = shape[: indices[0].ndim], x.shape[len(indices) :]
         indices = [reshape(broadcast(i, own), (prod(own),)) for i in indices]
         values = reshape(values, (prod(own), *rest))
-    return Value("scatter", (x, values, *indices), x.shape, x.dtype, op)
+    return Value(o.Scatter(op), (x, values, *indices), x.shape, x.dtype)
 
 
 def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     """The reduced axes are kept, with length 1."""
     shape = tuple(1 if n in axes else length for n, length in enumerate(x.shape))
     if not is_empty(x):
-        return Value("reduce", [x], shape, x.dtype, (op, tuple(sorted(axes))))
+        return Value(o.Reduce(op, tuple(sorted(axes))), [x], shape, x.dtype)
     if op in ("maximum", "minimum") and any(x.shape[n] == 0 for n in axes):
         raise ShapeMismatch
     return _filled(identity(Op(op), x.dtype).value, shape, x.dtype, x)
@@ -306,32 +279,32 @@ def product_shape(a: Value, b: Value) -> Shape:
 def product(a: Value, b: Value) -> Value:
     if is_empty(a) or is_empty(b):
         return _filled(0, product_shape(a, b), a.dtype, a, b)
-    return Value("product", (a, b), product_shape(a, b), a.dtype)
+    return Value(o.MatMul(), (a, b), product_shape(a, b), a.dtype)
 
 
 def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
     step = -1 if is_reversed else 1
     source = take_along(x, axis, None, None, step)
-    totals = _unless_empty(Value("running", [source], x.shape, x.dtype, (op, axis)))
+    totals = _unless_empty(Value(o.Accumulate(op, axis), [source], x.shape, x.dtype))
     return take_along(totals, axis, None, None, step)
 
 
 def by_backend(on_c: Any, on_numba: Any) -> Value:
     """One of two conditions, where stock's backends differ. A plain boolean will do."""
     sides = (x if isinstance(x, Value) else constant(x) for x in (on_c, on_numba))
-    return elementwise("select", Value("is_strict", (), (), "bool"), *sides)
+    return elementwise("select", Value(o.IsStrict(), (), (), "bool"), *sides)
 
 
 def require(x: Value, holds: Value, kind: type[Exception], message: str) -> Value:
-    return Value("require", (x, holds), x.shape, x.dtype, (kind, message))
+    return Value(o.Require(kind, message), (x, holds), x.shape, x.dtype)
 
 
 def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]]) -> list[Value]:
     """Runs the kernel of a `KernelSource`, whose results have these shapes and dtypes."""
     args = [
-        Value("stored", (), x.shape, x.dtype, x.data) if x.ndim and x.data is not None else x
+        Value(o.ArrayInMemory(x.data), (), x.shape, x.dtype) if x.ndim and x.data is not None else x
         for x in args
     ]
-    places = [Value("place", (), shape, dtype) for shape, dtype in results]
-    done = Value("call", (*args, *places), (), "", source)
-    return [Value("output", (done, x), x.shape, x.dtype) for x in places]
+    places = [Value(o.ResultMemory(), (), shape, dtype) for shape, dtype in results]
+    done = Value(o.Invoke(source), (*args, *places), (), "")
+    return [Value(o.CallResult(), (done, x), x.shape, x.dtype) for x in places]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.expressions import (
     FALSE,
     Expr,
@@ -34,7 +35,7 @@ def _absorbs(op: str, x: Expr, taint: Expr) -> Expr:
     return ~taint & x if op == "or" and x.dtype == "bool" else FALSE
 
 
-def _of_function(name: str, dtype: str, *operands: Expr) -> Expr:
+def _of_function(name: Any, dtype: str, *operands: Expr) -> Expr:
     values, taints = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     if name == "select":
         can_differ = taints[1] | taints[2] | differs(*(cast(x, dtype) for x in values[1:]))
@@ -82,8 +83,8 @@ class Tainting(Lowering):
 
     def lower(self, x: Value, *args: Any) -> Any:
         self.taints[x] = self._taint(x, args)
-        if x.name == "checked":
-            return indexing.clamped(args[0], x.integers[0])
+        if isinstance(x.op, o.CheckIndices) and not x.op.is_strict:
+            return indexing.clamped(args[0], x.op.length)
         return super().lower(x, *args)
 
     def finish(self) -> list[Array]:
@@ -97,45 +98,46 @@ class Tainting(Lowering):
         return self.taints[x] or arrays.full(self.formula, x.shape, FALSE)
 
     def _taint(self, x: Value, args: Sequence[Any]) -> Array | None:
-        name, shape, option = x.name, x.shape, x.option
-        if name == "argument":
+        op, shape = x.op, x.shape
+        if isinstance(op, o.Input):
             pairs = zip(self.leniency.suspects, self.flags, strict=True)
-            flags = [_anywhere(flag, len(shape)) for n, flag in pairs if n == option.number]
+            flags = [_anywhere(flag, len(shape)) for n, flag in pairs if n == op.number]
             return arrays.broadcast(_either(*flags), shape) if flags else None
         if args and isinstance(args[0], Loop):
             return self._in_recurrence(x, args[0])
-        if name == "checked":
-            return _either(indexing.is_out_of_range(args[0], x.integers[0]), self._of(x.args[0]))
-        if name == "loop" or not any(map(self.taints.get, x.args)):
+        if isinstance(op, o.CheckIndices) and not op.is_strict:
+            return _either(indexing.is_out_of_range(args[0], op.length), self._of(x.args[0]))
+        if isinstance(op, o.LoopStart) or not any(map(self.taints.get, x.args)):
             return None
         taints = list(map(self._of, x.args))
-        match name:
-            case "widen" | "require" | "checked_always":
+        match op:
+            case o.Widen() | o.Require() | o.CheckIndices():
                 return taints[0]
-            case "map":
-                return elementwise(partial(_of_function, option, x.dtype), "bool", *args, *taints)
-            case "patch":
-                return indexing.patched(taints[0], spans(x), taints[1], option[1] and Op.OR, True)
-            case "gather":
+            case o.Map(function):
+                return elementwise(partial(_of_function, function, x.dtype), "bool", *args, *taints)
+            case o.UpdateSlice():
+                either = Op.OR if op.combine else None
+                return indexing.patched(taints[0], spans(op, x.args[1]), taints[1], either, True)
+            case o.Take():
                 taken = indexing.gathered(taints[0], args[1:])
                 return _either(taken, _by_rows(taints[1:], len(shape)))
-            case "scatter":
-                return self._of_scatter(args, taints, option)
-            case "reduce":
-                absorbs = elementwise(partial(_absorbs, option[0]), "bool", args[0], taints[0])
-                found = (reductions.reduced(a, Op.OR, option[1]) for a in (taints[0], absorbs))
-                return elementwise(lambda taint, absorbed: taint & ~absorbed, "bool", *found)
-            case "product":
+            case o.Scatter(combine):
+                return self._of_scatter(args, taints, combine)
+            case o.Reduce(combine, axes):
+                absorbs = elementwise(partial(_absorbs, combine), "bool", args[0], taints[0])
+                reduced = (reductions.reduced(a, Op.OR, axes) for a in (taints[0], absorbs))
+                return elementwise(lambda taint, absorbed: taint & ~absorbed, "bool", *reduced)
+            case o.MatMul():
                 left, right = map(_counted, map(_may_count, args, taints))
                 sides = (_counted(taints[0]), right), (left, _counted(taints[1]))
                 return _either(*(_is_positive(reductions.product(*side)) for side in sides))
-            case "running":
-                return reductions.running(taints[0], Op.OR, option[1])
-            case "call":
+            case o.Accumulate(axis=axis):
+                return reductions.running(taints[0], Op.OR, axis)
+            case o.Invoke():
                 return _either(*(_anywhere(t) for t in map(self.taints.get, x.args) if t))
-            case "output":
+            case o.CallResult():
                 return arrays.broadcast(_anywhere(taints[0], len(shape)), shape)
-        assert name in ("transpose", "reshape", "broadcast", "slice", "join")
+        assert isinstance(op, o.Transpose | o.Reshape | o.Broadcast | o.Slice | o.Concatenate)
         return super().lower(x, *taints)
 
     def _of_scatter(self, args: Sequence[Array], taints: Sequence[Array], op: str | None) -> Array:
@@ -148,11 +150,11 @@ class Tainting(Lowering):
 
     def _in_recurrence(self, x: Value, loop: Loop) -> Array | None:
         taints = list(map(self._of, x.args[1:]))
-        if x.name == "total":
+        if isinstance(x.op, o.StepTotal):
             terms = [(_counted(taint), lambda index: index) for taint in taints]
             taint = _is_positive(loop.total(x.shape, terms))
         else:
             taint = self._in_loop(x, loop, *taints)
-        if (end := x.args[0]).name == "end" and end.option:  # it may have stopped elsewhere
+        if (end := x.args[0]).op == o.LoopEnd(may_stop=True):  # it may have stopped elsewhere
             taint = _either(taint, _anywhere(loop.last(self._of(end.args[1])), len(x.shape)))
-        return None if x.name == "end" else taint
+        return None if isinstance(x.op, o.LoopEnd) else taint

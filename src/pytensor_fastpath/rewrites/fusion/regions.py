@@ -17,6 +17,7 @@ from pytensor_fastpath.compiler.frontend.dispatch import trial
 from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
 from pytensor_fastpath.compiler.graph_programs import report_fault
 from pytensor_fastpath.compiler.ir import integers
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value
@@ -24,7 +25,7 @@ from pytensor_fastpath.graphs.patterns import op_of
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 
-_VIEWS = ("operand", "constant", "transpose", "reshape", "slice", "broadcast")
+_VIEWS = o.Placeholder, o.KnownArray, o.Transpose, o.Reshape, o.Slice, o.Broadcast
 
 
 def size(x: Variable, unknown: int = hint(UNKNOWN)) -> int:
@@ -65,16 +66,16 @@ class Partition:
 
     def operand(self, x: Variable) -> Value:
         shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
-        operand = Value("operand", (), shape, dtype_of(x) or "", x)
-        operand.entries = partial(self._entries, operand)
+        operand = v.placeholder(shape, dtype_of(x) or "")
+        operand.entries = partial(self._entries, operand, x)
         return operand
 
-    def _entries(self, x: Value) -> object:
+    def _entries(self, x: Value, source: Variable) -> object:
         """A kernel can work out sizes from its arguments, but not from what its loops compute."""
         integers.require_small(x)
         require_supported(x.ndim <= 1, integers.REASON)
-        if x.option in self.values:
-            integers.static_ints(self.values[x.option])
+        if source in self.values:
+            integers.static_ints(self.values[source])
         return [UNKNOWN] * x.size
 
     def _eager(self) -> set[Apply]:
@@ -97,7 +98,7 @@ class Partition:
         """Whether a kernel can read it from its source at no cost."""
         if x not in self.values:
             return False
-        return all(part.name in _VIEWS for part in v.postorder([self.values[x]]))
+        return all(isinstance(part.op, _VIEWS) for part in v.postorder([self.values[x]]))
 
     def is_empty_buffer(self, x: Variable) -> bool:
         """Whether it is large and mostly unwritten, as a scan's buffer is before the first step.

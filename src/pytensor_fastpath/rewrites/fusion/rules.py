@@ -13,6 +13,7 @@ from pytensor.tensor.type_other import MakeSlice
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph, boundary
 from pytensor_fastpath.compiler.frontend.translation import declared_shape
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import postorder
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
@@ -66,7 +67,7 @@ def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
     saved = 0
     for x in (x for node in nodes for x in node.outputs):
         parts = postorder([partition.values[x]])
-        calls = sum(part.name == "map" and part.option in FUNCTIONS for part in parts)
+        calls = sum(isinstance(part.op, o.Map) and part.op.function in FUNCTIONS for part in parts)
         saved += costs.PER_ARRAY * bool(declared_shape(x)) + costs.PER_FUNCTION * calls * size(x, 1)
     return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 

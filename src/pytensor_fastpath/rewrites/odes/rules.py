@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
-from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.ir.tensors import placeholder
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.odes.ops import Integrate
@@ -55,9 +55,7 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs[: 1 + has_sensitivities])
     _, slopes = function.graph(given)
     outputs = [pt.concatenate(slopes).astype("float64")]
-    [slope] = translated(
-        inputs, outputs, [Value("operand", (), x.type.shape, x.dtype) for x in inputs]
-    )
+    [slope] = translated(inputs, outputs, [placeholder(x.type.shape, x.dtype) for x in inputs])
     same_shape(slope.shape, state.type.shape)
     return Integrate(Subgraph.between(inputs, outputs), times)
 
