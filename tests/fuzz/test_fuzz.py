@@ -36,7 +36,7 @@ def rounds_powers(base, exponent, original=scalars._power):
 FAULTS = {
     "products": (one_hot, "WrapLabels", lambda clamps: lambda labels, size: labels.astype("int64")),
     "cumulative": (levels, "_ordered_levels", ignores_strictness),
-    "pairwise": (scalars._ON_NUMBERS, scalars.ps.Pow, rounds_powers),
+    "pairwise": (scalars._SPELLINGS, "pow", rounds_powers),
     "joins": (Relation, "T", property(lambda self: self)),
     "loops": (sequences.Counter, "rows", forgets_flips),
 }

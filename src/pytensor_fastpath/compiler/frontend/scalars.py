@@ -44,6 +44,12 @@ def name_of(op: Any) -> str:
     return _RENAMED.get(name, name.lower())
 
 
+@cache
+def scalar_op_named(name: str) -> Any:
+    ops = (x for module in (ps.basic, special) for x in vars(module).values())
+    return next(x for x in ops if isinstance(x, ps.ScalarOp) and name_of(x) == name)
+
+
 def is_maths_function(op: Any) -> bool:
     name = type(op).__name__
     return _RENAMED.get(name, name.lower()) in FUNCTIONS
@@ -69,7 +75,8 @@ def evaluated(
 
 
 @cache
-def _check(name: str, operands: tuple[str, ...], dtype: str) -> None:
+def require_function(name: str, operands: tuple[str, ...], dtype: str) -> None:
+    """Raises `Unsupported` unless the IR has it for these dtypes."""
     applied(name, [variable("x", own) for own in operands], dtype)
 
 
@@ -93,7 +100,7 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
         args = [args[0], v.literal(args[1])]
     if name in ("floor_divide", "remainder") and dtype[0] != "f":  # stock raises for a zero
         require_supported(_is_positive(args[1]), "it divides whole numbers")
-    _check(name, tuple(x.dtype for x in args), dtype)
+    require_function(name, tuple(x.dtype for x in args), dtype)
     return [v.elementwise(name, *args, dtype=dtype)]
 
 

@@ -41,6 +41,7 @@ _ON_FLOATS: dict[str, Callable[..., Expr]] = {
         name: partial(apply, Op(name)) for name in ("div", "sqrt", "floor", "ceil", "trunc", "rint")
     },
     "reciprocal": lambda x: 1 / x,
+    "to_single": lambda x: cast(cast(x, "float32"), x.dtype),
 }
 
 

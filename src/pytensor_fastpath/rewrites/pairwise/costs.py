@@ -1,10 +1,11 @@
 """The thresholds of the pairwise rules. `benchmarks/crossover.py` measures them."""
 
 from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir.operations import Map
 
 # The functions that run lane by lane, no faster than in stock, and those that gain from vectors.
-LIBRARY_CALLS = frozenset(table.LANE_BY_LANE)
-VECTOR_CALLS = frozenset(table.FUNCTIONS) - LIBRARY_CALLS
+LIBRARY_CALLS = frozenset(map(Map, (*table.LANE_BY_LANE, "remainder")))
+VECTOR_CALLS = frozenset(map(Map, {*table.FUNCTIONS} - {"sign", "round_away"})) - LIBRARY_CALLS
 
 # Below this many pairs, times features, setting up the loop costs more than it saves.
 MIN_WORK = 2**12

@@ -1,42 +1,26 @@
 """Evaluates a formula on whole arrays, a tile of rows at a time, with NumPy or with JAX."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir import readings
 from pytensor_fastpath.rewrites.pairwise.layout import MISMATCH, Layout
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    FEATURE_SUM,
     IDENTITIES,
+    NUMBER,
     OVER_FEATURES,
     PACKED,
     RUNS,
-    Kind,
+    PairValue,
     Target,
-    Term,
 )
 
 # About this many values of the largest term are alive at once.
 _NUMPY_TILE = 2**18
-
-
-def operations(xp: Any) -> dict[Kind, Callable[..., Any]]:
-    """The elementwise ops that are not in the maths table, in one array library."""
-    arithmetic = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.NEG, Kind.LT, Kind.LE, Kind.EQ, Kind.XOR)
-    rounding = (Kind.FLOOR, Kind.CEIL, Kind.TRUNC, Kind.RINT)
-    return {
-        **{op: getattr(operator, op) for op in arithmetic},
-        **{
-            op: getattr(xp, op)
-            for op in (*rounding, Kind.ABS, Kind.SQRT, Kind.MAXIMUM, Kind.MINIMUM)
-        },
-        **{Kind.DIV: operator.truediv, Kind.NEQ: operator.ne, Kind.SQR: xp.square},
-        **{Kind.AND: operator.and_, Kind.OR: operator.or_, Kind.NOT: operator.invert},
-        Kind.SWITCH: xp.where,
-        Kind.SINGLE: lambda x: x.astype("float32").astype(x.dtype),
-    }
 
 
 class RowBlock:
@@ -46,36 +30,37 @@ class RowBlock:
     """
 
     xp: Any = np
-    functions = operations(np) | {Kind(name): f.meaning for name, f in table.FUNCTIONS.items()}
+    functions = readings.in_numpy()
 
     def __init__(self, layout: Layout, inputs: Sequence[Any], rows: Any, dtype: Any) -> None:
         self.layout, self.inputs, self.rows, self.dtype = layout, inputs, rows, dtype
         self.shape = len(rows), layout.length([x.shape for x in inputs], "j")
         self.values: dict[Any, Any] = {}
 
-    def value(self, term: Term, k: int | None = None) -> Any:
+    def value(self, term: PairValue, k: int | None = None) -> Any:
         key = term, k if "k" in term.axes else None
         if key not in self.values:
             self.values[key] = self.compute(*key)
         return self.values[key]
 
-    def compute(self, term: Term, k: int | None) -> Any:
+    def compute(self, term: PairValue, k: int | None) -> Any:
         xp = self.xp
-        if term.op is Kind.CONSTANT:
+        if term.value is not None:
             return xp.asarray(term.value, self.dtype)
-        if term.op is Kind.INDEX:
-            index = self.rows[:, None] if term.payload == "i" else np.arange(self.shape[1])
+        if isinstance(term.op, o.Ramp):
+            index = self.rows[:, None] if "i" in term.axes else np.arange(self.shape[1])
             return index.astype(self.dtype)
-        if term.op is Kind.LEAF:
-            return self.operand(term.payload.source, term.payload.axes.replace(PACKED, "ij"), k)
+        if term.leaf:
+            return self.operand(term.leaf.source, term.leaf.axes.replace(PACKED, "ij"), k)
         if term.op in OVER_FEATURES:
-            return self.over_features(term.args[0], term.op.removeprefix("feature_"))
+            return self.over_features(term.args[0], "sum" if term.op == FEATURE_SUM else "max")
         return self.apply(term, [self.value(arg, k) for arg in term.args])
 
-    def apply(self, term: Term, args: list[Any]) -> Any:
-        return (
-            args[0].astype(self.dtype) if term.op is Kind.NUMBER else self.functions[term.op](*args)
-        )
+    def apply(self, term: PairValue, args: list[Any]) -> Any:
+        assert isinstance(term.op, o.Map)
+        if term.op == NUMBER:
+            return args[0].astype(self.dtype)
+        return self.functions[str(term.op.function)](*args)
 
     def operand(self, n: int, axes: str, k: int | None) -> Any:
         x = self.inputs[n].astype(self.dtype)
@@ -83,11 +68,11 @@ class RowBlock:
             x = x.T if k is None else x[..., k]
         return x[(..., *(slice(None) if axis in axes else None for axis in "ij"))]
 
-    def over_features(self, summand: Term, reduction: str) -> Any:
+    def over_features(self, summand: PairValue, reduction: str) -> Any:
         if count := self.layout.unrolled(summand):
             total = self.value(summand, 0)
             for k in range(1, count):
-                total = self.functions[Kind.ADD if reduction == "sum" else Kind.MAXIMUM](
+                total = self.functions["add" if reduction == "sum" else "maximum"](
                     total, self.value(summand, k)
                 )
             return total

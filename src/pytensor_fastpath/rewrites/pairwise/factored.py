@@ -21,8 +21,8 @@ from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.walks import Walk, each, walked
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.pairwise import costs, layout
-from pytensor_fastpath.rewrites.pairwise.ops import arranged
-from pytensor_fastpath.rewrites.pairwise.terms import Kind, Term
+from pytensor_fastpath.rewrites.pairwise.graphs import arranged
+from pytensor_fastpath.rewrites.pairwise.values import FEATURE_SUM, MUL, SQR, PairValue
 
 MISMATCH = layout.MISMATCH.format("features")
 _MAX_FACTORS, _MAX_POWER = 8, 64
@@ -132,35 +132,33 @@ class PowerProduct(NativeOp):
         return specialise(power_product, dtype=dtype, power=self.power, least=least, most=most)
 
 
-def _as_power(term: Term) -> Walk[tuple[Term, int]]:
-    if term.op is Kind.SQR:
+def _as_power(term: PairValue) -> Walk[tuple[PairValue, int]]:
+    if term.op == SQR:
         base, power = yield (term.args[0],)
         return base, 2 * power
-    if term.op is Kind.MUL:
+    if term.op == MUL:
         (base, power), (other, more) = yield from each(term.args)
         if base is other:
             return base, power + more
     return term, 1
 
 
-def _factors(term: Term) -> Walk[list[Term]]:
-    if term.op is not Kind.MUL:
+def _factors(term: PairValue) -> Walk[list[PairValue]]:
+    if term.op != MUL:
         return [term]
     left, right = yield from each(term.args)
     return left + right if len(left + right) <= _MAX_FACTORS else [term]
 
 
-def as_matrix_product(term: Term, dtype: str) -> Variable | None:
+def as_matrix_product(term: PairValue, dtype: str) -> Variable | None:
     """The matrix that `term` stands for, if BLAS can compute it."""
-    if term.op is not Kind.FEATURE_SUM:
+    if term.op != FEATURE_SUM:
         return None
     base, power = walked(_as_power, term.args[0])
     factors = walked(_factors, base)
     if power > _MAX_POWER:
         return None
-    if not all(
-        f.op is Kind.LEAF and f.payload.axes in ("ik", "ki", "jk", "kj", "k") for f in factors
-    ):
+    if not all(f.leaf and f.leaf.axes in ("ik", "ki", "jk", "kj", "k") for f in factors):
         return None
     sides = []
     for axes, own in (
@@ -169,7 +167,7 @@ def as_matrix_product(term: Term, dtype: str) -> Variable | None:
     ):
         if not any(axes[0] in factor.axes for factor in own):
             return None
-        sides.append(reduce(pt.mul, (arranged(f.payload, axes).astype(dtype) for f in own)))
+        sides.append(reduce(pt.mul, (arranged(f.leaf, axes).astype(dtype) for f in own)))
     x, y = sides
     if any(
         n is not None and n < costs.MIN_FEATURES_FOR_BLAS

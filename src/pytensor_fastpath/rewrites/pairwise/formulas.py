@@ -17,10 +17,12 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, Subtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.ir import readings
+from pytensor_fastpath.compiler.ir.operations import Map
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.graphs.patterns import is_whole, is_zeros, scalar_value, varying_axes
 from pytensor_fastpath.graphs.walks import Walk, each, walked
-from pytensor_fastpath.rewrites.framework.rule import Context
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context
 from pytensor_fastpath.rewrites.pairwise import analysis, costs, scalars
 from pytensor_fastpath.rewrites.pairwise.algebra import feature_sum
 from pytensor_fastpath.rewrites.pairwise.operands import (
@@ -32,13 +34,17 @@ from pytensor_fastpath.rewrites.pairwise.operands import (
     spanned_axes,
     spanning,
 )
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    ADD,
     COLUMN,
+    EQ,
+    FEATURE_MAX,
     OVER_FEATURES,
     PACKED,
     ROW,
-    Kind,
-    Term,
+    SINGLE,
+    SUB,
+    PairValue,
     as_number,
     constant,
     has_features,
@@ -68,6 +74,7 @@ class PairAnalysis:
     def __init__(self, context: Context, operands: Operands, packs: bool) -> None:
         self.packs = packs  # whether to read a triangle's indices as a mask
         self.fgraph, self.will_fold, self.operands = context.fgraph, context.will_fold, operands
+        self._is_for_jax = context.backend is Backend.JAX
         self.order = self.fgraph.toposort()
         self.places = {node: n for n, node in enumerate(self.order)}
         self._constant_terms: dict[Any, bool] = {}
@@ -146,10 +153,10 @@ class PairAnalysis:
 
     def _rounded(self, formula: PairFormula, x: Variable) -> PairFormula:
         """Among float64 values, a float32 one must be rounded before it is compared."""
-        if x.dtype != "float32" or formula.term.op is Kind.SINGLE:
+        if x.dtype != "float32" or formula.term.op == SINGLE:
             return formula
         if any(_compares(client, self.fgraph) for client, _ in self.fgraph.clients[x]):
-            return replace(formula, term=Term(Kind.SINGLE, formula.term))
+            return replace(formula, term=PairValue(SINGLE, formula.term))
         return formula
 
     def _elemwise(self, node: Apply) -> PairFormula | None:
@@ -167,6 +174,9 @@ class PairAnalysis:
         ):
             return self._wide_integers(op, args, roles)
         if (term := scalars.as_term(op, terms, out.dtype)) is None:
+            return None
+        function = term.op.function if isinstance(term.op, Map) else "cast"
+        if self._is_for_jax and function not in ("cast", *readings.in_jax()):
             return None
         formula = _combined(term, roles, args, known)
         if not set(formula.axes) <= {PACKED, *formula.lengths}:
@@ -225,16 +235,14 @@ class PairAnalysis:
 
     def _wide_integers(self, op: Any, args: list[PairFormula], roles: Roles) -> PairFormula | None:
         """Compare 64-bit integers by their halves, which floats hold exactly."""
-        if not isinstance(op, ps.LogicalComparison) or any(
-            a.term.op is not Kind.LEAF for a in args
-        ):
+        if not isinstance(op, ps.LogicalComparison) or any(a.term.leaf is None for a in args):
             return None
-        sources = [arg.term.payload for arg in args]
+        sources = [arg.term.leaf for arg in args]
         if any(source.dtype != "int64" for source, *_ in sources):
             return None
-        high = Term(Kind.SUB, *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
-        low = Term(Kind.SUB, *(leaf(x % 2**32, axes) for x, axes, _ in sources))
-        term = scalars.as_term(op, [Term(Kind.ADD, high, low), constant(0)], "bool")
+        high = PairValue(SUB, *(leaf((x // 2**32) * 2.0**32, axes) for x, axes, _ in sources))
+        low = PairValue(SUB, *(leaf(x % 2**32, axes) for x, axes, _ in sources))
+        term = scalars.as_term(op, [PairValue(ADD, high, low), constant(0)], "bool")
         return None if term is None else _combined(term, roles, args, (0, 1))
 
     def _is_better_folded(self, formula: PairFormula) -> bool:
@@ -260,7 +268,7 @@ class PairAnalysis:
             term = spanning(term, formula, "k")
             if kind != "sum" and not (needs_pairs and kind == "max"):
                 return None
-            term = feature_sum(term) if kind == "sum" else Term(Kind.FEATURE_MAX, term)
+            term = feature_sum(term) if kind == "sum" else PairValue(FEATURE_MAX, term)
             result = replace(result, term=term)
             if self._is_better_folded(result):
                 return None
@@ -307,7 +315,7 @@ class PairAnalysis:
         offset = scalar_value(node.inputs[2])
         if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
             return None
-        mask = Term(Kind.EQ, Term(Kind.ADD, ROW, constant(offset)) if offset else ROW, COLUMN)
+        mask = PairValue(EQ, PairValue(ADD, ROW, constant(offset)) if offset else ROW, COLUMN)
         known = [scalar_value(n) for n in node.inputs[:2]]
         lengths = {
             r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
@@ -355,7 +363,7 @@ class PairAnalysis:
         runs = analysis.runs_of_index([x.data for x in index], shape)
         return None if runs is None else self.operands.interned(runs)
 
-    def mask(self, formula: PairFormula) -> Term:
+    def mask(self, formula: PairFormula) -> PairValue:
         assert formula.runs is not None
         return self.operands.runs_mask(np.asarray(formula.runs.data))
 
@@ -391,13 +399,13 @@ class PairAnalysis:
         if node.op.set_instead_of_inc or old.value == 0:
             term = where(mask, formula.term, old)
         else:
-            term = Term(Kind.ADD, old, where(mask, formula.term))
+            term = PairValue(ADD, old, where(mask, formula.term))
         return PairFormula(term, ("i", "j"), bases[0].lengths, None, runs)
 
 
-def _is_constant(term: Term) -> Walk[bool]:
-    if term.op is Kind.LEAF:
-        return isinstance(term.payload.source, Constant)
+def _is_constant(term: PairValue) -> Walk[bool]:
+    if term.leaf:
+        return isinstance(term.leaf.source, Constant)
     return all((yield from each(term.args)))
 
 
@@ -414,7 +422,7 @@ def _precedence(formula: PairFormula) -> tuple[bool, int, bool]:
 
 
 def _combined(
-    term: Term, roles: Roles, args: list[PairFormula], known: scalars.Range | None
+    term: PairValue, roles: Roles, args: list[PairFormula], known: scalars.Range | None
 ) -> PairFormula:
     runs = _first_runs(args)
     return PairFormula(term, roles, merged(*(arg.lengths for arg in args)), known, runs)

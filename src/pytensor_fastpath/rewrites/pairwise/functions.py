@@ -8,7 +8,7 @@ from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_fastpath.dtypes import require_numbers
 from pytensor_fastpath.rewrites.pairwise.ops import Slot, polynomial_sum
-from pytensor_fastpath.rewrites.pairwise.terms import Kind, Term, leaf
+from pytensor_fastpath.rewrites.pairwise.values import SQR, SUB, PairValue, leaf
 
 
 def sqdist(x: Any, y: Any = None) -> Variable:
@@ -36,5 +36,5 @@ def sqdist(x: Any, y: Any = None) -> Variable:
 
 
 def _matrix(x: Variable, y: Variable, dtype: str) -> Variable:
-    difference = Term(Kind.SUB, leaf(Slot(x), "ik"), leaf(Slot(y), "jk"))
-    return polynomial_sum(Term(Kind.SQR, difference), "ij", dtype)
+    difference = PairValue(SUB, leaf(Slot(x), "ik"), leaf(Slot(y), "jk"))
+    return polynomial_sum(PairValue(SQR, difference), "ij", dtype)

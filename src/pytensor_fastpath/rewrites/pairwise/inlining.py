@@ -28,7 +28,7 @@ from pytensor_fastpath.rewrites.pairwise.contractions import (
     unrolled,
 )
 from pytensor_fastpath.rewrites.pairwise.operands import PairFormula, size_of
-from pytensor_fastpath.rewrites.pairwise.terms import PACKED, PAIR, has_features, leaves
+from pytensor_fastpath.rewrites.pairwise.values import PACKED, PAIR, has_features, leaves
 
 OPAQUE = (
     OpFromGraph,

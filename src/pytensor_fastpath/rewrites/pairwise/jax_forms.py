@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.ir import readings
 from pytensor_fastpath.ops.jax_forms import at_full_precision
 from pytensor_fastpath.rewrites.framework import gpu
 from pytensor_fastpath.rewrites.pairwise import algebra, costs, evaluate
@@ -20,16 +19,22 @@ from pytensor_fastpath.rewrites.pairwise.evaluate import is_by_row
 from pytensor_fastpath.rewrites.pairwise.factored import PowerProduct, by_arrays
 from pytensor_fastpath.rewrites.pairwise.layout import Layout
 from pytensor_fastpath.rewrites.pairwise.ops import PairMap
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    ADD,
     CONDITIONS,
+    DIV,
     IDENTITIES,
+    MUL,
     OVER_FEATURES,
     PACKED,
     PAIR,
+    POW,
     RUNS,
-    Kind,
+    SQR,
+    SUB,
+    SWITCH,
+    PairValue,
     Target,
-    Term,
     walk,
 )
 
@@ -39,16 +44,8 @@ _PAIRS_A_TILE, _PAIRS_A_GPU_TILE = 2**18, 2**23
 _UNROLLED = 16
 # Each masked branch is computed afresh. Further ones are differentiated as in stock.
 _MAX_MASKS = 16
-_PRODUCTS = (Kind.MUL, Kind.SQR, Kind.DIV)
-_ARITHMETIC = (*_PRODUCTS, Kind.ADD, Kind.SUB)
-
-
-def _maths_functions() -> dict[Kind, Callable[..., Any]]:
-    """JAX's namesakes of their meanings in NumPy and SciPy."""
-    names = {Kind(name): getattr(f.meaning, "__name__", "") for name, f in table.FUNCTIONS.items()}
-    found = {op: getattr(special, n, None) or getattr(jnp, n, None) for op, n in names.items()}
-    found[Kind("softplus")] = lambda x: jnp.logaddexp(x, 0)
-    return {op: function for op, function in found.items() if function}
+_PRODUCTS = (MUL, SQR, DIV)
+_ARITHMETIC = (*_PRODUCTS, ADD, SUB)
 
 
 def _frozen_unless(condition: Any, x: Any) -> Any:
@@ -66,11 +63,11 @@ def _power_by_root(x: Any, p: float) -> Any:
     return x ** int(p) * jnp.sqrt(x) if p > 0 else x ** int(p) / jnp.sqrt(x)
 
 
-def _may_fuse(term: Term) -> bool:
-    return term.op not in (*_ARITHMETIC, Kind.CONSTANT)
+def _may_fuse(term: PairValue) -> bool:
+    return term.op not in _ARITHMETIC and term.value is None
 
 
-def _is_given(term: Term) -> bool:
+def _is_given(term: PairValue) -> bool:
     return "k" not in term.axes or not term.args
 
 
@@ -79,32 +76,30 @@ class _Tile(evaluate.RowBlock):
     masked branch pass no gradient outside the mask."""
 
     xp = jnp
-    functions = evaluate.operations(jnp) | _maths_functions()
+    functions = readings.in_jax()
     mask: Any = None
     unmasked: "_Tile"
     is_narrow = False  # it holds all pairs, of which one side has few
-    masks: list[Term]  # those that its branches have a tile for, shared with them
+    masks: list[PairValue]  # those that its branches have a tile for, shared with them
 
     @property
     def wide(self) -> Any:
         return jax.dtypes.canonicalize_dtype(np.float64)
 
-    def compute(self, term: Term, k: int | None) -> Any:
+    def compute(self, term: PairValue, k: int | None) -> Any:
         if self.mask is not None and (term.op in (*OVER_FEATURES, *CONDITIONS) or not term.args):
             value = self.unmasked.value(term, k)
             return (
-                _frozen_unless(self.mask, value)
-                if term.op in (Kind.LEAF, *OVER_FEATURES)
-                else value
+                _frozen_unless(self.mask, value) if term.leaf or term.op in OVER_FEATURES else value
             )
-        if term.op is Kind.SWITCH and term.args[0].axes == PAIR:
+        if term.op == SWITCH and term.args[0].axes == PAIR:
             condition = self.value(term.args[0])
             a, b = term.args[1:]
-            if b.op is Kind.CONSTANT:
+            if b.value is not None:
                 return jnp.where(
                     condition, self._within(condition, term.args[0]).value(a, k), self.value(b)
                 )
-            if a.op is Kind.CONSTANT:
+            if a.value is not None:
                 return jnp.where(
                     condition, self.value(a), self._within(~condition, term).value(b, k)
                 )
@@ -113,8 +108,8 @@ class _Tile(evaluate.RowBlock):
             return _frozen_unless(self.value(algebra.OFF_DIAGONAL), value)
         return value
 
-    def apply(self, term: Term, args: list[Any]) -> Any:
-        if term.op is Kind.POW and (p := term.args[1].value) in (-2.5, -1.5, 1.5, 2.5):
+    def apply(self, term: PairValue, args: list[Any]) -> Any:
+        if term.op == POW and (p := term.args[1].value) in (-2.5, -1.5, 1.5, 2.5):
             value = _power_by_root(args[0], p)
             return _rounded(value) if term in self.layout.compared else value
         if term not in self.layout.compared or term.op in CONDITIONS:
@@ -127,7 +122,7 @@ class _Tile(evaluate.RowBlock):
         value = super().apply(term, args)
         return _rounded(value) if term.op in _PRODUCTS else value
 
-    def over_features(self, summand: Term, reduction: str) -> Any:
+    def over_features(self, summand: PairValue, reduction: str) -> Any:
         if self.layout.unrolled(summand):
             return super().over_features(summand, reduction)
         return self._contracted(summand, "k", reduction)
@@ -136,7 +131,7 @@ class _Tile(evaluate.RowBlock):
         sums = self._contracted(target.term, "i" if "j" in target.kept else "j", "sum")
         return sums.sum(0, dtype=self.wide) if target.kept == "k" else sums
 
-    def _contracted(self, summand: Term, axis: str, reduction: str) -> Any:
+    def _contracted(self, summand: PairValue, axis: str, reduction: str) -> Any:
         """Reduce one axis of three. The other two remain, in order."""
         features = self.layout.length([x.shape for x in self.inputs], "k", summand)
         lengths = dict(zip("ijk", (*self.shape, features), strict=True))
@@ -150,7 +145,7 @@ class _Tile(evaluate.RowBlock):
             }
 
         def summand_at(given: dict[int, Any], apply: Callable[..., Any] = self.apply) -> Any:
-            values: dict[Term, Any] = {}
+            values: dict[PairValue, Any] = {}
             for n, term in enumerate(parts):
                 values[term] = (
                     given[n] if n in given else apply(term, [values[a] for a in term.args])
@@ -188,7 +183,7 @@ class _Tile(evaluate.RowBlock):
         )
         return jax.lax.scan(step, total, stacks, length=chunks)[0].astype(self.dtype)
 
-    def _within(self, mask: Any, key: Term) -> "_Tile":
+    def _within(self, mask: Any, key: PairValue) -> "_Tile":
         if key not in self.values and len(self.masks) >= _MAX_MASKS:
             return self
         if key not in self.values:

@@ -5,15 +5,17 @@ from functools import cached_property
 from typing import Any
 
 from pytensor_fastpath.rewrites.pairwise import costs
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    EQ,
+    FEATURE_MAX,
     OVER_FEATURES,
     PACKED,
     RUNS,
-    Kind,
+    PairValue,
     Target,
-    Term,
     feature_leaves,
     leaf,
+    spelled,
     substituted,
     walk,
 )
@@ -30,7 +32,7 @@ class Layout:
 
     def __init__(
         self,
-        targets: list[Target],
+        targets: Sequence[Target],
         dtype: str,
         shapes: Sequence[Sequence[Any]],
         twins: Sequence[int],
@@ -38,28 +40,32 @@ class Layout:
         self.targets, self.dtype, self.shapes = targets, dtype, shapes
         self.twins = twins  # for each input, the first that is the same variable
         self.terms = walk(target.term for target in targets)
-        self.leaves = sorted((t for t in self.terms if t.op is Kind.LEAF), key=lambda t: t.payload)
-        self.axes = [part.payload.axes for part in self.leaves]
+        self.leaves = sorted((t for t in self.terms if t.leaf), key=lambda t: t.leaf)
+        self.axes = [part.leaf.axes for part in self.leaves]
         self.axes += [RUNS] * (len(shapes) - len(self.axes))
         # A formula may hold several sets of features, each with a number of its own.
         self.summands = [term.args[0] for term in self.terms if term.op in OVER_FEATURES]
         self.summands += [target.term for target in targets if "k" in target.kept]
 
     @cached_property
-    def compared(self) -> set[Term]:
+    def text(self) -> str:
+        return spelled(self.targets)
+
+    @cached_property
+    def compared(self) -> set[PairValue]:
         """The terms whose every bit counts, as a maximum is found again by equality."""
         roots = [target.term for target in self.targets if target.reduction != "sum"]
-        return set(walk(roots + [t for t in self.terms if t.op in (Kind.EQ, Kind.FEATURE_MAX)]))
+        return set(walk(roots + [t for t in self.terms if t.op in (EQ, FEATURE_MAX)]))
 
-    def by_variable(self, term: Term) -> Term:
+    def by_variable(self, term: PairValue) -> PairValue:
         """The term with one source for all inputs that are the same variable."""
-        sources = {p: leaf(self.twins[p.payload.source], p.payload.axes) for p in self.leaves}
+        sources = {p: leaf(self.twins[p.leaf.source], p.leaf.axes) for p in self.leaves}
         return substituted(term, sources.get)
 
-    def places(self, axis: str, summand: Term | None = None) -> list[Place]:
+    def places(self, axis: str, summand: PairValue | None = None) -> list[Place]:
         """All that have the length of i or j, or of a summand's k. One of known length is first."""
         parts = feature_leaves(summand) if summand and axis == "k" else self.leaves
-        found = [(n, axes.index(axis)) for n, axes, _ in (p.payload for p in parts) if axis in axes]
+        found = [(n, axes.index(axis)) for n, axes, _ in (p.leaf for p in parts) if axis in axes]
         return sorted(found, key=lambda place: self.shapes[place[0]][place[1]] is None)
 
     def agreements(self) -> list[tuple[str, tuple[Place, ...]]]:
@@ -74,7 +80,7 @@ class Layout:
         """The places whose length must not be zero."""
         strict = [target for target in self.targets if target.needs_pairs]
         found = [self.places(axis) for target in strict for axis in "ij" if axis not in target.kept]
-        found += [self.places("k", t.args[0]) for t in self.terms if t.op is Kind.FEATURE_MAX]
+        found += [self.places("k", t.args[0]) for t in self.terms if t.op == FEATURE_MAX]
         return [places[0] for places in found]
 
     def check(self, shapes: Sequence[Sequence[int]]) -> None:
@@ -85,12 +91,12 @@ class Layout:
             raise ValueError(NO_PAIRS)
 
     def length(
-        self, shapes: Sequence[Sequence[Any]], axis: str, summand: Term | None = None
+        self, shapes: Sequence[Sequence[Any]], axis: str, summand: PairValue | None = None
     ) -> Any:
         n, place = self.places(axis, summand)[0]
         return shapes[n][place]
 
-    def unrolled(self, summand: Term) -> int:
+    def unrolled(self, summand: PairValue) -> int:
         """The number of features, if they are few enough to need no loop. Otherwise 0."""
         count = self.length(self.shapes, "k", summand)
         return count if count is not None and count <= costs.UNROLLED_FEATURES else 0

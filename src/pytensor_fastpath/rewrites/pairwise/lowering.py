@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from pytensor_fastpath.compiler.ir import expressions as ir
+from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir.elementwise import applied
 from pytensor_fastpath.compiler.ir.expressions import INDEX, Buffer, Expr, Op, cast, constant, load
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
-from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tiled import schedule
@@ -21,7 +22,7 @@ from pytensor_fastpath.compiler.schedule.tiled.nest import (
 )
 from pytensor_fastpath.rewrites.pairwise import algebra, costs
 from pytensor_fastpath.rewrites.pairwise.layout import MISMATCH, NO_PAIRS, Layout
-from pytensor_fastpath.rewrites.pairwise.terms import PACKED, RUNS, Kind, Target, Term
+from pytensor_fastpath.rewrites.pairwise.values import PACKED, RUNS, Leaf, PairValue, Target
 
 _AXES = {"i": ROW, "j": COLUMN, "k": INNER}
 _REDUCTIONS = {"sum": Op.ADD, "max": Op.MAXIMUM, "min": Op.MINIMUM}
@@ -62,9 +63,9 @@ class _Lowering:
             )
             if axes != "ij" and (axes != "jk" or long is not ir.FALSE):
                 self.arguments[n] = self.arguments[n]._replace(strides=None)
-        self.values: dict[Term, Expr] = {}
+        self.values: dict[PairValue, Expr] = {}
 
-    def _length(self, axis: str, summand: Term | None = None) -> Expr:
+    def _length(self, axis: str, summand: PairValue | None = None) -> Expr:
         return self.layout.length(self.shapes, axis, summand)
 
     def _require(self, condition: Expr, message: str) -> None:
@@ -111,29 +112,19 @@ class _Lowering:
             return load(buffer, self._offset(axes, self.shapes[n]))
         return load(buffer, sum(_AXES[a] * step for a, step in zip(axes, strides, strict=True)))
 
-    def _value(self, term: Term) -> Expr:
+    def _value(self, term: PairValue) -> Expr:
         dtype, args = self.layout.dtype, [self.values[arg] for arg in term.args]
         match term.op:
-            case Kind.CONSTANT:
+            case o.Literal():
                 return constant(term.value, dtype)
-            case Kind.INDEX:
-                return cast(_AXES[term.payload], dtype)
-            case Kind.LEAF:
-                return cast(self._entry(term.payload.source, term.payload.axes), dtype)
-            case Kind.FEATURE_SUM | Kind.FEATURE_MAX:
-                op = _REDUCTIONS[term.op.removeprefix("feature_")]
-                return reduced(op, args[0], self._length("k", term.args[0]))
-            case Kind.NUMBER:
-                return ir.select(args[0], constant(1, dtype), 0)
-            case Kind.SINGLE:
-                return cast(cast(args[0], "float32"), dtype)
-            case Kind.SQR:
-                return args[0] * args[0]
-            case Kind.SWITCH:
-                return ir.select(args[0], args[1], args[2])
-        if term.op in table.FUNCTIONS:
-            return table.call(term.op.value, *args)
-        return ir.apply(Op(term.op), *args)
+            case o.Ramp():
+                return cast(_AXES[min(term.axes)], dtype)
+            case o.Placeholder(Leaf(number, axes)):
+                return cast(self._entry(number, axes), dtype)
+            case o.Reduce(combine):
+                return reduced(Op(combine), args[0], self._length("k", term.args[0]))
+        assert isinstance(term.op, o.Map)
+        return applied(term.op.function, args, "bool" if term.dtype == "bool" else dtype)
 
     def _output(self, target: Target, packed: int | None) -> Output:
         lengths = [
@@ -174,6 +165,6 @@ class _Lowering:
             ),
         )
 
-    def _condition(self, guard: Term) -> Expr:
+    def _condition(self, guard: PairValue) -> Expr:
         """It is a term of the formula, or the negation of one."""
         return self.values[guard] if guard in self.values else self._value(guard)

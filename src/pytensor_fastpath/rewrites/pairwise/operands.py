@@ -14,19 +14,25 @@ from pytensor.tensor.basic import Alloc, ARange
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Shape_i
 
+from pytensor_fastpath.compiler.ir.operations import Map
 from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, scalar_value, varying_axes
 from pytensor_fastpath.graphs.walks import Walk, each, walked
 from pytensor_fastpath.rewrites.analysis.runs import find_runs
 from pytensor_fastpath.rewrites.pairwise import analysis, differences, scalars
 from pytensor_fastpath.rewrites.pairwise.algebra import OFF_DIAGONAL
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    ABS,
+    ADD,
+    AND,
     COLUMN,
+    LE,
+    LT,
     ONE,
     OVER_FEATURES,
     PACKED,
+    SUB,
     ZERO,
-    Kind,
-    Term,
+    PairValue,
     as_condition,
     as_number,
     constant,
@@ -48,7 +54,7 @@ Lengths = dict[str, Any]  # by role: a number, or a scalar variable
 class PairFormula:
     """A variable as a formula. Each axis has a role: i, j, k, PACKED, or None if it broadcasts."""
 
-    term: Term
+    term: PairValue
     roles: Roles
     lengths: Lengths = field(default_factory=dict)
     range: scalars.Range | None = None  # of whole numbers
@@ -65,18 +71,18 @@ class PairFormula:
         return replace(self, term=transposed(self.term), roles=roles, lengths=lengths)
 
 
-def spanning(term: Term, formula: PairFormula, roles: Iterable[str]) -> Term:
+def spanning(term: PairValue, formula: PairFormula, roles: Iterable[str]) -> PairValue:
     """`term`, plus zeros along any of the roles that no leaf gives the length of."""
     spanned = {
         axis
         for part in walk([term], lambda part: part.op in OVER_FEATURES)
-        if part.op is Kind.LEAF
-        for axis in part.payload.axes
+        if part.leaf
+        for axis in part.leaf.axes
     }
-    spanned |= {axis for part in leaves([term]) for axis in part.payload.axes if axis != "k"}
+    spanned |= {axis for part in leaves([term]) for axis in part.leaf.axes if axis != "k"}
     for role in roles:
         if role not in spanned:
-            term = Term(Kind.ADD, term, leaf(pt.zeros((formula.lengths[role],), "float32"), role))
+            term = PairValue(ADD, term, leaf(pt.zeros((formula.lengths[role],), "float32"), role))
     return term
 
 
@@ -133,9 +139,9 @@ class Operands:
     def __init__(self, recovers_points: bool) -> None:
         self._recovers_points = recovers_points
         self._constants: dict[Any, Variable] = {}
-        self._structures: dict[tuple[Variable, str], Term | None] = {}
+        self._structures: dict[tuple[Variable, str], PairValue | None] = {}
         self._squeezed: dict[Variable, Variable] = {}
-        self._features: dict[Any, Term] = {}
+        self._features: dict[Any, PairValue] = {}
 
     def formula(self, x: Variable, roles: Roles) -> PairFormula | None:
         source, source_roles, lengths = core(x, roles)
@@ -160,20 +166,20 @@ class Operands:
             self._constants[key] = pt.constant(data)
         return self._constants[key]
 
-    def runs_mask(self, runs: Any) -> Term:
+    def runs_mask(self, runs: Any) -> PairValue:
         starts, stops = (leaf(self.interned(column.astype("int32")), "i") for column in runs.T)
-        return Term(Kind.AND, Term(Kind.LE, starts, COLUMN), Term(Kind.LT, COLUMN, stops))
+        return PairValue(AND, PairValue(LE, starts, COLUMN), PairValue(LT, COLUMN, stops))
 
-    def at_feature(self, term: Term, feature: int, count: int) -> Term:
+    def at_feature(self, term: PairValue, feature: int, count: int) -> PairValue:
         """The term for one of its `count` features."""
         return walked(self._at_feature, term, feature, count, known=self._features)
 
-    def _at_feature(self, term: Term, feature: int, count: int) -> Walk[Term]:
+    def _at_feature(self, term: PairValue, feature: int, count: int) -> Walk[PairValue]:
         if "k" not in term.axes:
             return term
-        if term.op is not Kind.LEAF:
+        if term.leaf is None:
             return term.rebuilt((yield from each(term.args, feature, count)))
-        x, axes, _ = term.payload
+        x, axes, _ = term.leaf
         index = (slice(None),) * axes.index("k") + (feature,)
         if isinstance(x, Constant):
             return self._structure(x.data[index], axes.replace("k", ""))  # type: ignore[return-value]
@@ -187,12 +193,12 @@ class Operands:
             self._squeezed[x] = x if len(axes) == x.ndim else x.dimshuffle(axes)
         return self._squeezed[x]
 
-    def _constant(self, x: Constant, axes: str) -> Term | None:
+    def _constant(self, x: Constant, axes: str) -> PairValue | None:
         if (x, axes) not in self._structures:
             self._structures[x, axes] = self._structure(np.asarray(x.data).squeeze(), axes)
         return self._structures[x, axes]
 
-    def _structure(self, data: Any, axes: str) -> Term | None:
+    def _structure(self, data: Any, axes: str) -> PairValue | None:
         if not axes:
             return constant(data)
         if not {"i", "j"} <= set(axes) or data.size == 0:
@@ -204,7 +210,7 @@ class Operands:
             return found
         return leaf(self.interned(data), "ij", has_zeros=0 in (analysis.two_values(data) or ()))
 
-    def _mask(self, matrix: Any) -> Term | None:
+    def _mask(self, matrix: Any) -> PairValue | None:
         if (values := analysis.two_values(matrix)) is None:
             return None
         low, high = (constant(value + 0) for value in values)  # a folded mask may hold -0.0
@@ -222,7 +228,7 @@ class Operands:
             )
         return None
 
-    def _region(self, mask: Any) -> Term | None:
+    def _region(self, mask: Any) -> PairValue | None:
         if mask.diagonal().all() and np.count_nonzero(mask) == min(mask.shape):
             return negation(OFF_DIAGONAL)
         if (runs := find_runs(mask)) is not None:
@@ -230,7 +236,7 @@ class Operands:
         runs = find_runs(mask.T)
         return None if runs is None else transposed(self.runs_mask(runs))
 
-    def _gaps(self, data: Any) -> Term | None:
+    def _gaps(self, data: Any) -> PairValue | None:
         found = []
         for layer in [data] if data.ndim == 2 else np.moveaxis(data, 2, 0):
             if (gaps := analysis.find_gaps(layer)) is None:
@@ -241,10 +247,10 @@ class Operands:
             return None
         extra = "k" * (data.ndim - 2)
         a, b = (self.interned(np.stack(side, -1) if extra else side[0]) for side in (rows, columns))
-        difference = Term(Kind.SUB, leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
-        return Term(Kind.ABS, difference) if absolute[0] else difference
+        difference = PairValue(SUB, leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
+        return PairValue(ABS, difference) if absolute[0] else difference
 
-    def _differences(self, data: Any) -> Term | None:
+    def _differences(self, data: Any) -> PairValue | None:
         # A gradient negates the constant, and a Gaussian halves it. Both are exact.
         # An array and its negation get the same points, so a loop subtracts them only once.
         sign = np.copysign(1.0, data.flat[(data != 0).argmax()])
@@ -255,8 +261,8 @@ class Operands:
             return None
         points, function = found
         parts = list(map(leaf, map(self.interned, points), ("ik", "jk") * 2))
-        difference = Term(Kind.ADD, Term(Kind.SUB, *parts[:2]), Term(Kind.SUB, *parts[2:]))
-        term = Term(Kind(function), difference) if function else difference
+        difference = PairValue(ADD, PairValue(SUB, *parts[:2]), PairValue(SUB, *parts[2:]))
+        term = PairValue(Map(function), difference) if function else difference
         return term if factor == 1 else times(constant(factor), term)
 
 

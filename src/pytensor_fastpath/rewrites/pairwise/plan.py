@@ -15,16 +15,16 @@ from pytensor_fastpath.ops.rerun import rerun_unless_finite
 from pytensor_fastpath.rewrites.pairwise import algebra, costs
 from pytensor_fastpath.rewrites.pairwise.factored import as_matrix_product
 from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
+from pytensor_fastpath.rewrites.pairwise.graphs import arranged
 from pytensor_fastpath.rewrites.pairwise.operands import PairFormula, merged, size_of, spanning
-from pytensor_fastpath.rewrites.pairwise.ops import arranged, fuse
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.ops import fuse
+from pytensor_fastpath.rewrites.pairwise.values import (
     CONDITIONS,
     OVER_FEATURES,
     PACKED,
     PAIR,
-    Kind,
+    PairValue,
     Target,
-    Term,
     as_number,
     feature_leaves,
     leaf,
@@ -66,7 +66,7 @@ class Pass:
     live_outs: list[LiveOut]
 
     @property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[PairValue]:
         return walk(live_out.formula.term for live_out in self.live_outs)
 
     @property
@@ -102,7 +102,7 @@ class PairRegion:
     @property
     def dtype(self) -> str:
         """float32, if that holds every value exactly that is not a float32 itself."""
-        sources = [term.payload.source for term in self.terms if term.op is Kind.LEAF]
+        sources = [term.leaf.source for term in self.terms if term.leaf]
         inputs = [x for member in self.members for x in member.owner.inputs]
         wide = {x.dtype for x in (*self.members, *inputs) if hasattr(x, "dtype")} & {"float64"}
         whole = [x for x in sources if x.dtype in ("int32", "int64", "uint32", "uint64")]
@@ -116,8 +116,8 @@ class PairRegion:
             self.levels[x] = max(map(self._level, x.owner.inputs), default=0) if is_new else 0
         return self.levels[x]
 
-    def _latest(self, term: Term) -> int:
-        return max((self._level(part.payload.source) for part in leaves([term])), default=0)
+    def _latest(self, term: PairValue) -> int:
+        return max((self._level(part.leaf.source) for part in leaves([term])), default=0)
 
     def _live_out(self, x: Variable) -> LiveOut | None:
         if x not in self.members:
@@ -150,9 +150,9 @@ class PairRegion:
         self.hides_pairs |= hidden is not term or algebra.OFF_DIAGONAL in walk([term])
         return replace(found, formula=replace(formula, term=hidden), level=self._latest(hidden) + 1)
 
-    def _is_structural(self, condition: Term) -> bool:
+    def _is_structural(self, condition: PairValue) -> bool:
         """A comparison of floats fails at a NaN, which a product with it must still show."""
-        sources = (part.payload.source for part in leaves([condition]))
+        sources = (part.leaf.source for part in leaves([condition]))
         return all(x.dtype not in FLOATS or self.pairs.will_fold(x) for x in sources)
 
     def _with_factors_outside(self, found: LiveOut) -> LiveOut:
@@ -160,17 +160,13 @@ class PairRegion:
         term = as_number(found.formula.term)
 
         def pulled(kept: str, lateness: int) -> LiveOut:
-            def movable(part: Term) -> bool:
-                if part.op is Kind.CONSTANT:  # rows and columns then share their coefficients
+            def movable(part: PairValue) -> bool:
+                if part.value is not None:  # rows and columns then share their coefficients
                     return "k" in kept and 2**-20 < abs(part.value or 0) < 2**20
                 # In the loop, these might overflow before they meet a coefficient of zero.
                 if "k" in kept and algebra.is_part_of_inverse(part):
                     return part.axes <= set(kept)
-                return (
-                    part.op is Kind.LEAF
-                    and part.axes <= set(kept)
-                    and self._latest(part) > lateness
-                )
+                return part.leaf and part.axes <= set(kept) and self._latest(part) > lateness
 
             factors, rest = algebra.pull(term, movable)
             formula = replace(found.formula, term=rest)
@@ -186,7 +182,7 @@ class PairRegion:
 
     @property
     def touches_matrices(self) -> bool:
-        reads = any(term.op is Kind.LEAF and term.axes == PAIR for term in self.terms)
+        reads = any(term.leaf and term.axes == PAIR for term in self.terms)
         return reads or any(live_out.is_stored for live_out in self.live_outs)
 
     @property
@@ -199,7 +195,7 @@ class PairRegion:
         """The new variables, late ones first: the others' replacements must reach into them."""
         keeps_small = is_native and self.touches_matrices
         dtype, passes = self.dtype, _passes(self.live_outs)
-        known: dict[Term, Term] = {}
+        known: dict[PairValue, PairValue] = {}
         if any(live_out.is_stored for live_out in self.live_outs):
             products = {term: as_matrix_product(term, dtype) for term in self.terms}
             for term, product in products.items():
@@ -225,7 +221,7 @@ class PairRegion:
         return {x: results[x] for x in reversed(order)}
 
 
-def _remember(known: dict[Term, Term], term: Term, matrix: Variable) -> None:
+def _remember(known: dict[PairValue, PairValue], term: PairValue, matrix: Variable) -> None:
     known[term] = leaf(matrix, "ij")
     known.setdefault(transposed(term), leaf(matrix, "ji"))
 
@@ -241,7 +237,7 @@ def _connected(pairs: PairAnalysis, start: Variable) -> dict[Variable, None]:
     return members
 
 
-def _pair_terms(terms: Iterable[Term]) -> set[Term]:
+def _pair_terms(terms: Iterable[PairValue]) -> set[PairValue]:
     """Those that tie a formula to one set of rows and one of columns."""
     return {t for t in terms if t.axes >= PAIR and t.all_axes}
 
@@ -276,7 +272,9 @@ def _along_longer_side(current: Pass) -> Pass:
     return Pass([live_out.T for live_out in current.live_outs]) if turns else current
 
 
-def _worth_keeping(current: Pass, later: list[Pass], dtype: str, keeps_small: bool) -> list[Term]:
+def _worth_keeping(
+    current: Pass, later: list[Pass], dtype: str, keeps_small: bool
+) -> list[PairValue]:
     """The expensive matrices of this pass that a later one would compute again."""
     size = size_of(current.live_outs[0].formula, "ij")
     stored = {
@@ -286,21 +284,21 @@ def _worth_keeping(current: Pass, later: list[Pass], dtype: str, keeps_small: bo
     }
 
     # One that stays in the cache is read faster than any formula with an `exp` or a `log` in it.
-    with_calls: set[Term] = set()
+    with_calls: set[PairValue] = set()
     for term in current.terms if keeps_small and (size or costs.HUGE) <= costs.CACHED_PAIRS else ():
         if (term.op in costs.VECTOR_CALLS and term.axes == PAIR) or with_calls.intersection(
             term.args
         ):
             with_calls.add(term)
 
-    def is_expensive(term: Term) -> bool:
+    def is_expensive(term: PairValue) -> bool:
         if term in with_calls and term.op not in CONDITIONS:
             return True
         if term.op in costs.LIBRARY_CALLS:
             return size is None or size < costs.HUGE
         if term.op not in OVER_FEATURES:
             return False
-        sources = (part.payload for part in feature_leaves(term.args[0]))
+        sources = (part.leaf for part in feature_leaves(term.args[0]))
         lengths = [source.type.shape[axes.index("k")] for source, axes, _ in sources]
         many = not any(n is not None and n <= costs.UNROLLED_FEATURES for n in lengths)
         return many and (term in stored or (size is not None and size <= costs.KEPT_PAIRS))
@@ -336,11 +334,9 @@ def _finished(live_out: LiveOut, total: Variable) -> Variable:
     """The live_out's variable from its target's result."""
     old, result = live_out.variable, total
     for factor, divides in live_out.factors:
-        value = (
-            factor.value if factor.op is Kind.CONSTANT else arranged(factor.payload, live_out.kept)
-        )
+        value = factor.value if factor.value is not None else arranged(factor.leaf, live_out.kept)
         result = result / value if divides else result * value
-    if any(factor.op is Kind.LEAF for factor, _ in live_out.factors):
+    if any(factor.leaf for factor, _ in live_out.factors):
         # An infinite factor must not meet the zero of a sum over no pairs at all.
         lengths = [
             n for role, n in live_out.formula.lengths.items() if role in PAIR - set(live_out.kept)

@@ -21,7 +21,6 @@ from pytensor_fastpath.rewrites.pairwise import (
     costs,
     lengthscales,
     polarization,
-    translation,  # noqa: F401 (which registers itself)
 )
 from pytensor_fastpath.rewrites.pairwise.contractions import unflattened
 from pytensor_fastpath.rewrites.pairwise.formulas import PairAnalysis
@@ -31,7 +30,7 @@ from pytensor_fastpath.rewrites.pairwise.inlining import OPAQUE, inlined
 from pytensor_fastpath.rewrites.pairwise.operands import Operands, PairFormula, size_of
 from pytensor_fastpath.rewrites.pairwise.ops import PairPolynomial
 from pytensor_fastpath.rewrites.pairwise.plan import PairRegion
-from pytensor_fastpath.rewrites.pairwise.terms import Kind, has_features
+from pytensor_fastpath.rewrites.pairwise.values import DIV, LOG, POW, has_features
 
 _UNFOLDED = (Stage.MODEL, Stage.BEFORE_FOLDING)
 
@@ -221,7 +220,7 @@ def _suits_flat_loops(region: PairRegion) -> bool:
 def _gains(region: PairRegion, context: Context) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
-    if region.hides_pairs and any(t.op in (Kind.DIV, Kind.LOG, Kind.POW) for t in region.terms):
+    if region.hides_pairs and any(t.op in (DIV, LOG, POW) for t in region.terms):
         return True  # for the right value
     if context.fits_gpu:
         return False

@@ -1,6 +1,6 @@
-"""PyTensor's scalar Ops as terms."""
+"""Applies PyTensor's scalar Ops to formulas, in the few forms that the algebra knows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from math import inf
 from typing import Any
@@ -9,13 +9,26 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 
+from pytensor_fastpath.compiler.frontend.scalars import name_of, require_function
+from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir.elementwise import ASSOCIATIVE
+from pytensor_fastpath.compiler.ir.guards import Unsupported
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.rewrites.pairwise.terms import (
+from pytensor_fastpath.rewrites.pairwise.values import (
+    ABS,
+    DIV,
+    EQ,
+    LE,
+    LT,
+    NEQ,
+    NUMBER,
     ONE,
     PAIR,
-    ZERO,
-    Kind,
-    Term,
+    POW,
+    SQR,
+    SQRT,
+    SUB,
+    PairValue,
     as_condition,
     as_number,
     constant,
@@ -32,118 +45,85 @@ _MAX_POWER = 64
 Range = tuple[float, float]
 
 
-def _power(base: Term, exponent: Term) -> Term:
+def _power(base: PairValue, exponent: PairValue) -> PairValue:
     """As stock does, this multiplies out whole powers, and takes a plain root for 1/2."""
     p = exponent.value
     if p is None or not abs(p) <= _MAX_POWER or (p % 1 and abs(p) != 0.5):
-        return Term(Kind.POW, base, exponent)
+        return PairValue(POW, base, exponent)
     if p % 1:
-        root = Term(Kind.SQRT, base)
-        return root if p > 0 else Term(Kind.DIV, ONE, root)
+        root = PairValue(SQRT, base)
+        return root if p > 0 else PairValue(DIV, ONE, root)
     if p < 0:
-        return _power(Term(Kind.DIV, ONE, base), constant(-p))
+        return _power(PairValue(DIV, ONE, base), constant(-p))
     if p <= 1:
         return base if p else ONE
-    square = Term(Kind.SQR, _power(base, constant(p // 2)))
+    square = PairValue(SQR, _power(base, constant(p // 2)))
     return times(square, base) if p % 2 else square
 
 
-def _divided(a: Term, b: Term) -> Term:
+def _divided(a: PairValue, b: PairValue) -> PairValue:
     if "k" not in a.axes | b.axes or b.args or b.axes >= PAIR or not a.axes >= PAIR:
-        return Term(Kind.DIV, a, b)
+        return PairValue(DIV, a, b)
     # A division for each pair and feature would take ten times as long as all else.
-    if b.op is Kind.LEAF:
+    if b.leaf:
         # The inverse of a subnormal divisor would overflow, so a power of two is kept apart.
-        source, axes, _ = b.payload
+        source, axes, _ = b.leaf
         divisor, single = source.astype("float64"), source.dtype == "float32"
         is_tiny = (abs(divisor) < np.finfo("float32" if single else "float64").tiny).any()
         lift = pt.switch(is_tiny, np.float64(2.0 ** (32 if single else 64)), 1)
         inverse = 1 / (divisor * lift)
         inverse.tag.fastpath_divides = lift.tag.fastpath_divides = True
         return times(times(a, leaf(inverse, axes)), leaf(lift, ""))
-    return times(a, constant(1 / b.value)) if b.value else Term(Kind.DIV, a, b)
+    return times(a, constant(1 / b.value)) if b.value else PairValue(DIV, a, b)
 
 
-def _difference(a: Term, b: Term) -> Term:
-    if a is ONE and b.op is Kind.NUMBER:
+def _difference(a: PairValue, b: PairValue) -> PairValue:
+    if a is ONE and b.op == NUMBER:
         return as_number(negation(b.args[0]))
-    return Term(Kind.SUB, a, b)
+    return PairValue(SUB, a, b)
 
 
-def _sign(x: Term) -> Term:
-    return where(Term(Kind.LT, ZERO, x), ONE, where(Term(Kind.LT, x, ZERO), constant(-1), x))
+def _clipped(x: PairValue, low: PairValue, high: PairValue) -> PairValue:
+    return where(PairValue(LT, x, low), low, where(PairValue(LT, high, x), high, x))
 
 
-def _modulo(a: Term, b: Term) -> Term:
-    rest = Term(Kind("fmod"), a, b)
-    differs = Term(Kind.XOR, Term(Kind.LT, rest, ZERO), Term(Kind.LT, b, ZERO))
-    return where(Term(Kind.AND, differs, as_condition(rest)), Term(Kind.ADD, rest, b), rest)
-
-
-def _rounded_away(x: Term) -> Term:
-    whole = Term(Kind.TRUNC, x)
-    rounds_up = Term(Kind.LE, constant(0.5), Term(Kind.ABS, Term(Kind.SUB, x, whole)))
-    return where(rounds_up, Term(Kind.ADD, whole, _sign(x)), whole)
-
-
-def _named(name: str) -> Callable[..., Term]:
-    return partial(Term, Kind(name))
-
-
-def _chained(pair: Callable[[Term, Term], Term]) -> Callable[..., Term]:
-    return lambda *args: reduce(pair, args)
-
-
-_SAME_NAME = (
-    *(ps.Neg, ps.Abs, ps.Sqr, ps.Sqrt, ps.Exp, ps.Log, ps.Log1p, ps.Softplus),
-    *(ps.Sin, ps.Cos, ps.Tan, ps.Sinh, ps.Cosh, ps.Tanh, ps.Erf, ps.Erfc),
-    *(ps.Exp2, ps.Expm1, ps.Log2, ps.Log10, ps.Floor, ps.Ceil, ps.Trunc),
-    *(ps.LT, ps.LE, ps.EQ, ps.NEQ),
-)
-_INVERSES = (ps.ArcSin, ps.ArcCos, ps.ArcTan, ps.ArcSinh, ps.ArcCosh, ps.ArcTanh, ps.ArcTan2)
-_ON_NUMBERS: dict[type, Callable[..., Term]] = {
-    **{op: _named(op.__name__.lower()) for op in _SAME_NAME},
-    **{op: _named(op.__name__.lower().replace("arc", "a")) for op in _INVERSES},
-    **dict.fromkeys((ps.Identity, ps.Real, ps.Conj, ps.Cast), lambda x: x),
-    ps.Add: _chained(_named(Kind.ADD)),
-    ps.Mul: _chained(times),
-    ps.Maximum: _chained(_named(Kind.MAXIMUM)),
-    ps.Minimum: _chained(_named(Kind.MINIMUM)),
-    ps.Sub: _difference,
-    ps.TrueDiv: _divided,
-    ps.Pow: _power,
-    ps.Mod: _modulo,
-    ps.Sign: _sign,
-    ps.Gamma: _named("tgamma"),
-    ps.GammaLn: _named("lgamma"),
-    ps.RoundHalfToEven: _named(Kind.RINT),
-    ps.RoundHalfAwayFromZero: _rounded_away,
-    ps.Reciprocal: lambda x: Term(Kind.DIV, ONE, x),
-    ps.Sigmoid: _named("sigmoid"),
-    ps.GT: lambda a, b: Term(Kind.LT, b, a),
-    ps.GE: lambda a, b: Term(Kind.LE, b, a),
-    ps.IsNan: lambda x: Term(Kind.NEQ, x, x),
-    ps.IsInf: lambda x: Term(Kind.EQ, Term(Kind.ABS, x), constant(inf)),
-    ps.Second: lambda _, x: x,
-    ps.Switch: lambda c, a, b: where(as_condition(c), a, b),
-    ps.Clip: lambda x, low, high: where(
-        Term(Kind.LT, x, low), low, where(Term(Kind.LT, high, x), high, x)
-    ),
-}
-_ON_CONDITIONS: dict[type, Callable[..., Term]] = {
-    **dict.fromkeys((ps.AND, ps.Mul, ps.Minimum), _chained(_named(Kind.AND))),
-    **dict.fromkeys((ps.OR, ps.Add, ps.Maximum), _chained(_named(Kind.OR))),
-    ps.XOR: _named(Kind.XOR),
-    ps.Invert: negation,
-    ps.Cast: lambda x: x,
+# The functions that are spelled with others. Any other in the compiler's table stays as it is.
+_SPELLINGS: dict[str, Any] = {
+    "cast": lambda *args: args[-1],
+    "mul": lambda *args: reduce(times, args),
+    "sub": _difference,
+    "div": _divided,
+    "pow": _power,
+    "reciprocal": lambda x: PairValue(DIV, ONE, x),
+    "gt": lambda a, b: PairValue(LT, b, a),
+    "ge": lambda a, b: PairValue(LE, b, a),
+    "isnan": lambda x: PairValue(NEQ, x, x),
+    "isinf": lambda x: PairValue(EQ, PairValue(ABS, x), constant(inf)),
+    "select": lambda condition, a, b: where(as_condition(condition), a, b),
+    "clip": _clipped,
 }
 
 
-def as_term(op: Any, args: Sequence[Term], dtype: str) -> Term | None:
-    if dtype == "bool" and type(op) in _ON_CONDITIONS:
-        return _ON_CONDITIONS[type(op)](*map(as_condition, args))
-    build = _ON_NUMBERS.get(type(op))
-    return None if build is None else build(*map(as_number, args))
+def as_term(op: Any, args: Sequence[PairValue], dtype: str) -> PairValue | None:
+    """None if the compiler has no such function of floats."""
+    try:
+        name = name_of(op)
+        if dtype == "bool" and name in (*ASSOCIATIVE, "not", "cast"):
+            return _of_conditions(name, [as_condition(x) for x in args])
+        require_function(name, ("float64",) * len(args), "float64")
+    except Unsupported:
+        return None
+    numbers = [as_number(x) for x in args]
+    if name in _SPELLINGS:
+        return _SPELLINGS[name](*numbers)
+    function = partial(PairValue, o.Map(name))
+    return reduce(function, numbers) if name in ASSOCIATIVE else function(*numbers)
+
+
+def _of_conditions(name: str, args: Sequence[PairValue]) -> PairValue:
+    if name in ASSOCIATIVE:
+        return reduce(partial(PairValue, o.Map(ASSOCIATIVE[name])), args)
+    return negation(args[0]) if name == "not" else args[-1]
 
 
 def dtype_range(dtype: str) -> Range | None:

@@ -47,7 +47,7 @@ def _lanewise(meaning: Callable[..., Any], routine: str) -> Function:
 
 _IN_C_LIBRARY = (
     *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("exp2", "log2", "log10", "fmod"),
+    *("exp2", "log2", "log10"),
 )
 _IN_SCIPY = (
     *("erfinv", "erfcinv", "ndtri_exp", "owens_t", "gammainc", "gammaincc", "gammaincinv"),
