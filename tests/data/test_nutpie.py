@@ -65,3 +65,13 @@ def test_a_label_out_of_range_is_reported_in_words():
         pm.Normal("y", pm.Normal("level", shape=5)[labels], observed=np.ones(60))
         with pytest.raises(IndexError, match="out of bounds"):
             pm.sample(5, tune=5, chains=1, nuts_sampler="nutpie", progressbar=False)
+
+
+@pytest.mark.slow
+def test_the_graphs_of_a_model_with_a_foreign_node_are_built_once():
+    with pm.Model() as model, patch.object(model, "logp", wraps=model.logp) as logp:
+        pm.Normal("y", pt.sort(pm.Normal("x", shape=2)).sum(), 0.1, observed=[3.0])
+        compiled = nutpie.compile_pymc_model(model)
+    assert logp.call_count == 1
+    draws = nutpie.sample(compiled, **SHORT).posterior["x"].values
+    assert draws.sum(-1).mean() == pytest.approx(3, abs=0.1)

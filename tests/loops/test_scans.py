@@ -11,6 +11,7 @@ from pytensor.raise_op import Assert
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 from pytensor.scan.views import reduce
+from threadpoolctl import threadpool_limits
 
 import pytensor_fastpath as fastpath
 from tests.helpers import (
@@ -355,3 +356,17 @@ def test_the_gradient_of_fewer_steps_than_rows(rng):
     values = {like(x, False): x for x in (rng.normal(size=(7, 3)), rng.normal(size=(3, 2)))}
     X, W = values
     check(values, with_gradient(scan(lambda r: r @ W, [X], n_steps=4).sum(0), X, W))
+
+
+@pytest.mark.parametrize("backend", ["numba"])
+def test_chunks_are_a_loop_of_the_kernel(backend, rng):
+    X, w = pt.dmatrix(), pt.dvector()
+    steps = pytensor.scan(lambda row: pt.tanh(row * w).max() * row, [X], return_updates=False)
+    fn = compiled([X, w], [steps.sum(0), steps[:, 0]], backend)
+    assert "Chunked" in our_ops(fn) and len(fn.maker.fgraph.apply_nodes) == 1
+    chunk = 2**19 // 64
+    for count in (0, 3, chunk, 3 * chunk, 2 * chunk + 77):
+        rows, weights = rng.normal(size=(count, 64)), rng.normal(size=64)
+        expected = np.tanh(rows * weights).max(1, keepdims=True) * rows
+        with threadpool_limits(2, "fastpath"):
+            assert_same(fn(rows, weights), [expected.sum(0), expected[:, 0]])

@@ -78,6 +78,7 @@ def graph():
         sparse_gradient(w[0]),
         straight_line(w),
         doublings(w[0]),
+        pt.grad(pt.log(pt.exp(-fastpath.sqdist(X)).sum(1)).sum(), X),
     ]
     return [i, w, X, mask], values, outputs
 

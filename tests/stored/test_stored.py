@@ -1,12 +1,14 @@
 """What was pickled with any release loads, in a process that has not imported the plugin."""
 
+import io
 import pickle
+from pathlib import Path
 
 import pytest
 from pytensor.graph.op import Op
 
 from tests.helpers import compiled, our_ops, run_python
-from tests.stored.examples import FOLDER, graph
+from tests.stored.examples import FOLDER, graph, stored
 
 LOAD = """
     import pickle, sys
@@ -31,21 +33,24 @@ def test_released_pickles_load(path):
     assert run_python(LOAD.format(path=str(path))).count("same") == counts[path.stem]
 
 
+@pytest.mark.compiles
 def test_every_op_is_in_a_stored_pickle():
+    """Since the last release, an Op may instead be in the pickle that the next one will store."""
+    loaded = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            loaded.add(found := super().find_class(module, name))
+            return found
+
     def concrete(op):
-        own = {op.__name__} if op.__module__.startswith("pytensor_fastpath") else set()
+        is_base = op.make_node is Op.make_node or op.__name__.startswith("_")
+        own = {op} if op.__module__.startswith("pytensor_fastpath") and not is_base else set()
         return own.union(*map(concrete, op.__subclasses__()))
 
-    bases = {"CompatibleOp", "NativeOp", "GraphOp", "LinearMap", "AbstractLinearMap"}
-    bases |= {
-        "_LabelMap",
-        "_PlainOp",
-        "_Join",
-        "_OnPattern",
-        "FusedInstructions",
-    }  # once named FusedLoops
-    stored = b"".join(path.read_bytes() for path in FOLDER.glob("*.pickle"))
-    assert [name for name in concrete(Op) - bases if name.encode() not in stored] == []
+    for content in (*map(Path.read_bytes, FOLDER.glob("*.pickle")), pickle.dumps(stored())):
+        Recording(io.BytesIO(content)).load()
+    assert concrete(Op) - loaded == set()
 
 
 @pytest.mark.parametrize("backend", ["numba", "jax"])
@@ -53,6 +58,6 @@ def test_compiled_functions_load(backend, tmp_path):
     inputs, values, outputs = graph()
     fn = compiled(inputs, [outputs[n] for n in (0, 5, 7, 10)], backend)
     assert {"PairMap", "RelationCount", "Chunked"} <= our_ops(fn)
-    stored = {"function": fn, "values": values, "expected": fn(*values)}
-    (path := tmp_path / "function").write_bytes(pickle.dumps(stored))
+    content = {"function": fn, "values": values, "expected": fn(*values)}
+    (path := tmp_path / "function").write_bytes(pickle.dumps(content))
     assert run_python(LOAD.format(path=str(path))).count("same") == 4

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,8 @@ _FIELDS = _NEWER_FIELDS | {
     *("initial_point_func", "shared_data", "n_expanded", "shape_info", "dims"),
     *("_n_dim", "_shapes", "_coords"),
 }
+# The functions that we have made for a model, while nutpie compiles them in its own way.
+_made: ContextVar[Any] = ContextVar("fastpath_nutpie_functions", default=None)
 
 
 def _snapshot(value: Any, dtype: Any = None) -> Any:
@@ -74,6 +77,7 @@ def register(host: ModuleType) -> None:
     if changed := (required - _FIELDS) | (_FIELDS - _NEWER_FIELDS - {x.name for x in fields}):
         raise TypeError(f"the fields of CompiledPyMCModel have changed: {sorted(changed)}")
     wrap(host, "_compile_pymc_model_numba", partial(_compiled, host))
+    wrap(host, "_make_functions", lambda make, *args, **named: _made.get() or make(*args, **named))
 
 
 def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -83,13 +87,19 @@ def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: An
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
     with running(data):
-        length, expanded, *functions, initial_point, shape_info, _ = parts = _functions(
-            host, options
-        )
+        parts = _functions(host, options)
+        # The names of the transformed variables follow, except from nutpie 0.16.8.
+        length, expanded, *functions, initial_point, shape_info = parts[:6]
+        names = parts[6:]
         native, recipes = _native(functions, {}), list(map(recipe_of, functions))
-    if native is None:  # outside a run its data stays live, so that nutpie's `with_data` works
+        if native is None and (outer is not None or not data):
+            token = _made.set(parts)
+            try:
+                return original(**options)
+            finally:
+                _made.reset(token)
+    if native is None:  # Outside a run the data must stay live, so that nutpie's `with_data` works.
         return original(**options)
-    names = [] if parts[-1] is None else [parts[-1]]
     dims, coords = host._prepare_dims_and_coords(model, shape_info, *names)
     fields = {
         **dict(
@@ -103,7 +113,7 @@ def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: An
         **{"_n_dim": length, "n_expanded": expanded, "initial_point_func": initial_point},
         **{"dims": dims, "_coords": coords, "shape_info": shape_info},
         "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
-        **{"reparameterized_names": parts[-1], "shared_var_keys": {}},
+        **{"reparameterized_names": next(iter(names), None), "shared_var_keys": {}},
     }
     kind: Any = _native_model(host.CompiledPyMCModel)
     known = {field.name for field in dataclasses.fields(kind)}
@@ -123,12 +133,10 @@ def naming_errors(model: Any) -> Iterator[None]:
 
 
 def _functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The last is the names of the transformed variables, which nutpie 0.16.8 does not give."""
     given = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
-    parts = host._make_functions(
+    return host._make_functions(
         options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **given
     )
-    return (*parts, None)[:7]
 
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:

@@ -66,6 +66,11 @@ def history(end: Value, value: Value, steps: Length) -> Value:
     return Value(o.History(), (end, value), (steps, *value.shape), value.dtype)
 
 
+def total(end: Value, terms: Sequence[Value]) -> Value:
+    """The sum of the terms over all steps."""
+    return Value(o.StepTotal(), (end, *terms), terms[0].shape, terms[0].dtype)
+
+
 def _like(state: Value, value: Value) -> Value:
     same_shape(value.shape, state.shape)
     return v.cast(value, state.dtype)
@@ -183,8 +188,7 @@ def translate(
     def last(state: Value) -> Value:
         if state not in terms:
             return Value(o.LastState(), (end, state), state.shape, state.dtype)
-        total = Value(o.StepTotal(), (end, *terms[state]), state.shape, state.dtype)
-        return v.elementwise("add", state.args[1], total)
+        return v.elementwise("add", state.args[1], total(end, terms[state]))
 
     outputs = []
     for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):

@@ -58,7 +58,9 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
         for u in updates:
             code.store(u.buffer, u.offset, u.value, u.op)
         return
-    parts = _part_count(code, updates, plan) if repeats == 1 else constant(1)
+    # Within a recurrence, code for threads is worth compiling only if a step is likely to be long.
+    may_split = repeats == 1 or typical(plan.work) >= parallel.PART_WORK
+    parts = _part_count(code, updates, plan) if may_split else constant(1)
     shared = _shared_between_parts(updates, axes[0]) if parts.value != 1 else {}
     replicas = dict.fromkeys(shared, constant(1))
     for u in updates:

@@ -1,5 +1,6 @@
 """The Op that runs a vectorised body on a chunk of steps at a time."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,10 +10,12 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
 from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.scans import Steps, history, total
 from pytensor_fastpath.compiler.frontend.translation import inlined
-from pytensor_fastpath.compiler.ir.guards import require_supported
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import as_length
 from pytensor_fastpath.compiler.ir.integers import static_int
-from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.ir.tensors import Span, Value
 
 
 class Chunked(OpFromGraph):
@@ -90,11 +93,36 @@ class Stepwise(Chunked):
 
 
 @translates(Chunked, Stepwise)
-def _without_chunks(node: Apply, op: Chunked, *args: Value) -> list[Value]:
-    """Lengths that became known after the rule fired may show that no loop is needed."""
-    is_static = all(type(n) is int for x in args for n in x.shape)
-    require_supported(is_static and type(step := static_int(args[0])) is int, "it runs in chunks")
-    if isinstance(op, Stepwise) and step == 0:
-        return list(args[-len(node.outputs) :])
-    require_supported(args[1].shape[0] <= step, "it runs in chunks")
-    return inlined(op, args)
+def _as_loop(node: Apply, op: Chunked, size: Value, *args: Value) -> list[Value]:
+    """A loop over the whole chunks, and then the steps that are left."""
+    sequences, rest = args[: op.n_sequences], args[op.n_sequences :]
+    step, count = as_length(static_int(size)), sequences[0].shape[0]
+    if isinstance(op, Stepwise):
+        if step == 0:
+            return list(args[-len(node.outputs) :])
+        step = 1
+
+    def body(rows: Iterable[Value]) -> list[Value]:
+        return inlined(op, [size, *rows, *rest])
+
+    if count <= step:
+        return body(sequences)
+    loop = Steps(count // step, args)
+    whole = loop.count * step
+    chunks = (
+        v.reshape(v.take(x, Span(0, 1, whole)), (loop.count, step, *x.shape[1:])) for x in sequences
+    )
+    parts, end = body(map(loop.row, chunks)), loop.end({})
+    results = [
+        total(end, [x])
+        if n < op.n_sums
+        else v.reshape(history(end, x, loop.count), (whole, *x.shape[1:]))
+        for n, x in enumerate(parts)
+    ]
+    if count == whole:
+        return results
+    left = body(v.take(x, Span(whole, 1, as_length(count - whole))) for x in sequences)
+    return [
+        v.elementwise("add", x, y) if n < op.n_sums else v.join([x, y], 0)
+        for n, (x, y) in enumerate(zip(results, left, strict=True))
+    ]
