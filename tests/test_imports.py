@@ -15,7 +15,10 @@ FLOORS = [
     {"graphs", "compiler.ir"},
     {"compiler.schedule"},
     {"compiler.codegen"},
-    {"compiler.frontend", "compiler.library"},
+    {"compiler.subset"},
+    {"compiler.runtime"},
+    {"compiler.library"},
+    {"compiler.frontend"},
     {"link"},
     {"ops", "stored"},
     {"rewrites.framework"},
@@ -25,8 +28,6 @@ FLOORS = [
     {"tools"},
 ]
 PACKAGES = {name: height for height, floor in enumerate(FLOORS) for name in floor}
-# The front end calls the library's kernels, which are written in its language.
-ALLOWED = {("compiler.frontend", "compiler.library"), ("compiler.library", "compiler.frontend")}
 
 
 def text_of(folder):
@@ -37,6 +38,7 @@ def test_every_package_has_its_floor():
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.rglob("*/__init__.py")}
     placed = {name for name in found if any(f"{name}.".startswith(f"{x}.") for x in PACKAGES)}
     assert found - placed == {"compiler", "rewrites"}
+    assert [path.name for path in ROOT.glob("compiler/*.py")] == ["__init__.py"]
 
 
 @pytest.mark.parametrize("package", sorted(PACKAGES))
@@ -44,8 +46,7 @@ def test_a_package_imports_only_from_below(package):
     text = text_of(ROOT.joinpath(*package.split(".")))
     paths = re.findall(r"from pytensor_fastpath([\w.]*) import \(?\s*(\w+)", text)
     imported = {x for x in PACKAGES for path in paths if ".".join([*path, ""]).startswith(f".{x}.")}
-    others = {x for x in imported - {package} if (package, x) not in ALLOWED}
-    assert not {x for x in others if PACKAGES[x] >= PACKAGES[package]}
+    assert not {x for x in imported - {package} if PACKAGES[x] >= PACKAGES[package]}
 
 
 def test_no_class_name_stands_twice():

@@ -6,7 +6,7 @@ from uuid import uuid4
 from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.kernels import Signature, argument
 from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.programs import KernelSource, program_of
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, program_of
 from pytensor_fastpath.compiler.schedule import arrays, flat
 from pytensor_fastpath.compiler.schedule.formula import BufferView, Formula
 from pytensor_fastpath.compiler.schedule.machine import Machine

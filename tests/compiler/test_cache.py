@@ -9,9 +9,9 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.raise_op import CheckAndRaise
 
-from pytensor_fastpath.compiler import programs
 from pytensor_fastpath.compiler.codegen import cache, loading
-from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.compiler.runtime import programs
+from pytensor_fastpath.compiler.runtime.programs import KernelSource
 from pytensor_fastpath.link.launching import run
 from tests.compiler.common import loaded, signature_of
 from tests.compiler.test_llvm import row_sums

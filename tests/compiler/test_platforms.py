@@ -8,12 +8,12 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from pytensor_fastpath.compiler import runtime
 from pytensor_fastpath.compiler.codegen.loading import assembly_runtime
 from pytensor_fastpath.compiler.codegen.render import render
 from pytensor_fastpath.compiler.codegen.targets import Platform
 from pytensor_fastpath.compiler.ir.kernels import entry_point
 from pytensor_fastpath.compiler.ir.maths import table
+from pytensor_fastpath.compiler.runtime import running
 from pytensor_fastpath.compiler.schedule import arrays, flat
 from pytensor_fastpath.compiler.schedule.formula import Formula
 from pytensor_fastpath.link import launching
@@ -73,7 +73,7 @@ def test_no_outside_symbol_is_reached_by_a_short_relocation(triple):
     # On Windows, llvmlite asks for ELF objects, as LLVM's loader has trouble with COFF.
     target = Platform(f"{triple}-elf" if "windows" in triple else triple)
     found = set()
-    between = render(runtime.routines(runtime.fastpath_run, launching.fastpath_launch)).text
+    between = render(running.routines(running.fastpath_run, launching.fastpath_launch)).text
     for text in (assembly_runtime(long_bytes), between, kernels(target)):
         found |= outside_relocations(target.object_code(text))
     assert {"malloc", "free", "atan", "fastpath_result", "Py_DecRef"} <= {name for name, _ in found}

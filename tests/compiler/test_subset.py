@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pytensor_fastpath.compiler.frontend.language import KernelParams, result, simd_range
 from pytensor_fastpath.compiler.ir.kernels import Signature
-from pytensor_fastpath.compiler.programs import program_of, specialise
+from pytensor_fastpath.compiler.runtime.programs import program_of, specialise
+from pytensor_fastpath.compiler.subset.language import KernelParams, result, simd_range
 from pytensor_fastpath.link.launching import run
 
 

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.compiler import graph_programs
+from pytensor_fastpath.compiler.frontend import graph_programs
 from tests.fusion.common import fused, kernels, left_to_stock
 from tests.helpers import assert_same, compiled, literal, no_new_machine_code, with_gradient
 

@@ -8,8 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pytensor_fastpath.compiler import graph_programs
-from pytensor_fastpath.compiler.frontend import nodes
+from pytensor_fastpath.compiler.frontend import graph_programs, nodes
 
 pytestmark = pytest.mark.compiles
 

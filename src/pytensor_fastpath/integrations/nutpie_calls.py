@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_fastpath.compiler import runtime
-from pytensor_fastpath.compiler.frontend.language import Array, c_call, clear, memory_at, simd_range
 from pytensor_fastpath.compiler.ir.kernels import FIRST_RESULT
-from pytensor_fastpath.compiler.programs import NativeProgram
+from pytensor_fastpath.compiler.runtime import running
+from pytensor_fastpath.compiler.runtime.programs import NativeProgram
+from pytensor_fastpath.compiler.subset.language import Array, c_call, clear, memory_at, simd_range
 
 # nutpie's codes. After a positive one it goes on, and a negative one ends the run.
 RAISED, GRADIENT_NOT_FINITE, VALUE_NOT_FINITE, WRONG_LENGTH, NOT_EXPANDED = 1, 3, 4, -1, -2
@@ -61,8 +61,8 @@ class CFunction(NamedTuple):
 
 @cache
 def entry_points() -> list[CFunction]:
-    runtime.addresses()
-    found = runtime.load(fastpath_log_density, fastpath_expand)
+    running.addresses()
+    found = running.load(fastpath_log_density, fastpath_expand)
     size, array, data = ctypes.c_uint64, ctypes.POINTER(ctypes.c_double), ctypes.c_void_p
     parameters: Any = (size, array, array, array, data), (size, size, array, array, data)
     pairs = zip(found.values(), parameters, strict=True)

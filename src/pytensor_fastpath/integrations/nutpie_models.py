@@ -13,8 +13,8 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.integrations import nutpie_calls

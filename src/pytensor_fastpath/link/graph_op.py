@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from pytensor.graph.basic import Apply
 
 from pytensor_fastpath.compiler.frontend.calls import signature_of
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.link.generators import drawing
 from pytensor_fastpath.link.launching import Cells, launcher

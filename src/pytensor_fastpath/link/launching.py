@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler import runtime
 from pytensor_fastpath.compiler.codegen.abi import (
     ALIGNED,
     ARRAY_TYPE,
@@ -23,7 +22,6 @@ from pytensor_fastpath.compiler.codegen.abi import (
     TYPE,
     numpy_functions,
 )
-from pytensor_fastpath.compiler.frontend.language import Array, c_call, clear, memory_at
 from pytensor_fastpath.compiler.ir.kernels import (
     ALLOCATE,
     CONTEXT,
@@ -31,7 +29,9 @@ from pytensor_fastpath.compiler.ir.kernels import (
     MAY_RELEASE_GIL,
     TAKES_FORTRAN_ORDER,
 )
-from pytensor_fastpath.compiler.programs import NativeProgram
+from pytensor_fastpath.compiler.runtime import running
+from pytensor_fastpath.compiler.runtime.programs import NativeProgram
+from pytensor_fastpath.compiler.subset.language import Array, c_call, clear, memory_at
 
 Cells = list[list[Any]]
 
@@ -143,8 +143,8 @@ class _MethodDefinition(ctypes.Structure):
 
 @cache
 def _loaded() -> tuple[_MethodDefinition, int]:
-    runtime.addresses()
-    found = runtime.load(fastpath_launch, fastpath_new_array)
+    running.addresses()
+    found = running.load(fastpath_launch, fastpath_new_array)
     definition = _MethodDefinition(b"launch", found["fastpath_launch"], _FAST_CALL, None)
     return definition, found["fastpath_new_array"]
 

@@ -19,7 +19,7 @@ from pytensor.link.numba.dispatch.compile_ops import numba_deepcopy
 
 from pytensor_fastpath.compiler.codegen import loading
 from pytensor_fastpath.compiler.ir.kernels import Signature
-from pytensor_fastpath.compiler.programs import NativeProgram
+from pytensor_fastpath.compiler.runtime.programs import NativeProgram
 from pytensor_fastpath.link.graph_op import GraphOp
 from pytensor_fastpath.link.op import NativeOp
 

@@ -10,7 +10,7 @@ from pytensor.link.c.type import Generic
 
 from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.frontend.calls import signature_of
-from pytensor_fastpath.compiler.programs import KernelSource, NativeProgram, program_of
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, NativeProgram, program_of
 from pytensor_fastpath.link.launching import Cells, launcher
 
 _CALL = """

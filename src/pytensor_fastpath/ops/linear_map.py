@@ -14,7 +14,7 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from pytensor_fastpath.compat import CompatibleOp
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.link.op import NativeOp
 

@@ -9,18 +9,18 @@ from pytensor.graph.basic import Apply, Constant, Variable
 
 from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.dispatch import translates
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.runtime.programs import specialise
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     flat,
     result,
     run_program,
     simd_range,
 )
-from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
-from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.kernels import Signature
-from pytensor_fastpath.compiler.programs import specialise
 from pytensor_fastpath.link.graph_op import TranslatedOp
 
 

@@ -11,7 +11,7 @@ from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
-from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.compiler.runtime.programs import KernelSource
 from pytensor_fastpath.dtypes import require_numbers, wide_dtype
 from pytensor_fastpath.ops import running_sum_kernels as kernels
 from pytensor_fastpath.ops.linear_map import LinearMap

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.link.graph_op import GraphOp

@@ -1,1 +1,1 @@
-"""Translates PyTensor's graphs and the Python subset into the IR."""
+"""Translates PyTensor's graphs into the tensor IR, and makes programs of them."""

@@ -21,7 +21,7 @@ from pytensor_fastpath.compiler.ir.guards import (
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.convolutions import convolve
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
 

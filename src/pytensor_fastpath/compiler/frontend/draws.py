@@ -19,7 +19,7 @@ from pytensor_fastpath.compiler.ir.integers import static_ints
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
 from pytensor_fastpath.compiler.library import draws
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 
 _COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "bounded_uint64")
 _LARGEST_RATE = 9.2e18  # of a Poisson count that fits 64 bits

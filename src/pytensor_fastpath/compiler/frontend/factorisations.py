@@ -23,7 +23,7 @@ from pytensor_fastpath.compiler.ir.guards import require_supported, same
 from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library import factorisations as kernels
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import core_op_of
 

@@ -29,7 +29,7 @@ from pytensor_fastpath.compiler.library.products import (
     sparse_product,
     stacked_product,
 )
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
 

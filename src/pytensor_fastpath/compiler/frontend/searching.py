@@ -15,7 +15,7 @@ from pytensor_fastpath.compiler.ir.elementwise import associative
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.searching import search_sorted
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 
 
 @translates(Argmax)

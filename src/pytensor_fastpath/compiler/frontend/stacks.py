@@ -6,7 +6,7 @@ from math import prod
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.tensors import Value
-from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.compiler.runtime.programs import KernelSource
 
 
 def swapped(x: Value) -> Value:

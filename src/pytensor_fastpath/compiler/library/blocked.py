@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array, KernelParams, primitive, result
 from pytensor_fastpath.compiler.ir.expressions import Operand, constant, load, muladd
 from pytensor_fastpath.compiler.ir.statements import Builder
 from pytensor_fastpath.compiler.ir.strided import StridedArray
+from pytensor_fastpath.compiler.subset.language import Array, KernelParams, primitive, result
 
 # These hold the operands of a block, and the other registers its sums.
 _SPARE_REGISTERS, _MOST_VECTORS = 4, 3

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.library.products import for_blas, pitch
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,
@@ -16,7 +17,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
     with_unit_stride,
 )
-from pytensor_fastpath.compiler.frontend.lapack import (
+from pytensor_fastpath.compiler.subset.lapack import (
     LEFT,
     LOWER,
     NON_UNIT,
@@ -32,7 +33,6 @@ from pytensor_fastpath.compiler.frontend.lapack import (
     trsm,
     trsv,
 )
-from pytensor_fastpath.compiler.library.products import for_blas, pitch
 
 # LAPACK's workspace, for each row.
 _WORK = 64

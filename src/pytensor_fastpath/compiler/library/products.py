@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     check_signals,
     clear,
@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
     with_unit_stride,
 )
-from pytensor_fastpath.compiler.frontend.lapack import (
+from pytensor_fastpath.compiler.subset.lapack import (
     LARGEST_INTEGER,
     PLAIN,
     TRANSPOSED,

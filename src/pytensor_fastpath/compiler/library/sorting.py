@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import Array
+from pytensor_fastpath.compiler.subset.language import Array
 
 
 def _merge_runs(source: Array, width: int, target: Array) -> None:

@@ -12,7 +12,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.graphs.patterns import scalar_value, shape_of
 from pytensor_fastpath.link.op import NativeOp

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.library.sorting import sort_in_place
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,
@@ -17,7 +18,6 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
     with_length,
 )
-from pytensor_fastpath.compiler.library.sorting import sort_in_place
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"

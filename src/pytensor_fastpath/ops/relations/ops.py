@@ -9,7 +9,7 @@ from pytensor import config
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, wide_dtype
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.linear_map import LinearMap

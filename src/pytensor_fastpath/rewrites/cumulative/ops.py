@@ -12,7 +12,7 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import sparse_product

@@ -7,9 +7,9 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
-from pytensor_fastpath.compiler.frontend.language import Array, clear, result
-from pytensor_fastpath.compiler.frontend.lapack import UPPER, VECTORS, potrf, syev
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.subset.language import Array, clear, result
+from pytensor_fastpath.compiler.subset.lapack import UPPER, VECTORS, potrf, syev
 from pytensor_fastpath.link.op import NativeOp
 
 _NOT_SQUARE = "a covariance matrix must be square"

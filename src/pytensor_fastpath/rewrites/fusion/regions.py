@@ -14,8 +14,8 @@ from pytensor.tensor.subtensor import IncSubtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.dispatch import trial
+from pytensor_fastpath.compiler.frontend.graph_programs import report_fault
 from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
-from pytensor_fastpath.compiler.graph_programs import report_fault
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,
@@ -15,7 +15,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.compiler.frontend.lapack import (
+from pytensor_fastpath.compiler.subset.lapack import (
     LEFT,
     LOWER,
     PLAIN,

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.patterns import scalar_value
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.gaussian import costs, kernels

@@ -10,8 +10,8 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
-from pytensor_fastpath.compiler.frontend.language import Array, flat, result
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.subset.language import Array, flat, result
 from pytensor_fastpath.link.op import NativeOp
 
 

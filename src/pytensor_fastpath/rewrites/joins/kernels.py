@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,

@@ -14,7 +14,7 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.exceptions import ShapeError
 
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, NUMBERS
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.portable import first_true, positions

@@ -13,7 +13,7 @@ from pytensor.link.numba.dispatch.basic import (
     register_funcify_and_cache_key,
 )
 
-from pytensor_fastpath.compiler import runtime
+from pytensor_fastpath.compiler.runtime import running
 from pytensor_fastpath.link import numba_call  # whole, as it may still be loading
 from pytensor_fastpath.rewrites.loops.ops import Chunked, Stepwise
 
@@ -55,7 +55,7 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any
         results=", ".join(f"out{n}" for n in outputs),
     )
     namespace: dict[str, Any] = {"__name__": __name__, "np": np, "body": body}
-    runtime.addresses()  # which `check_signals` calls into
+    running.addresses()  # which `check_signals` calls into
     namespace["check_signals"] = numba_call.check_signals
     exec(source, namespace)
     return numba_njit(namespace["chunked"]), key and sha256((key + source).encode()).hexdigest()

@@ -11,12 +11,12 @@ from scipy.integrate import odeint
 
 from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.ir.lengths import LONG
-from pytensor_fastpath.compiler.programs import PythonProgram, specialise
+from pytensor_fastpath.compiler.runtime.programs import PythonProgram, specialise
 from pytensor_fastpath.link.launching import launcher
 from pytensor_fastpath.rewrites.odes import kernels
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.library.products import matmul_into
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     check_signals,
@@ -16,8 +18,6 @@ from pytensor_fastpath.compiler.frontend.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.compiler.library.products import matmul_into
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.walks import Walk, each, walked
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.pairwise import costs, layout

@@ -16,7 +16,7 @@ from pytensor_fastpath.compiler.ir.guards import require_supported, same
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Signature
 from pytensor_fastpath.compiler.ir.lengths import SHORT
 from pytensor_fastpath.compiler.ir.tensors import Value
-from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.compiler.runtime.programs import KernelSource
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.graphs.patterns import shape_of
 from pytensor_fastpath.link.op import NativeOp

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     check_signals,
     flat,

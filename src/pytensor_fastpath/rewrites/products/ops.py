@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
-from pytensor_fastpath.compiler.programs import KernelSource
+from pytensor_fastpath.compiler.runtime.programs import KernelSource
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
 from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap

@@ -7,10 +7,10 @@ address of its first entry, and the first one decides the precision. LAPACK's `i
 from collections.abc import Callable
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.language import primitive
-from pytensor_fastpath.compiler.frontend.operands import converted
 from pytensor_fastpath.compiler.ir.expressions import address, cast, load
 from pytensor_fastpath.compiler.ir.statements import Error
+from pytensor_fastpath.compiler.subset.language import primitive
+from pytensor_fastpath.compiler.subset.operands import converted
 
 LARGEST_INTEGER = 2**31 - 1
 _TOO_LARGE = Error(OverflowError, "a matrix has 2**31 rows or columns, more than BLAS can take")

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.operands import converted, promoted
 from pytensor_fastpath.compiler.ir import expressions as ir
 from pytensor_fastpath.compiler.ir.expressions import INDEX, Buffer, Expr, Op
 from pytensor_fastpath.compiler.ir.kernels import Result, allocate_result, invoke
 from pytensor_fastpath.compiler.ir.lengths import size_of
 from pytensor_fastpath.compiler.ir.statements import CheckSignals, Point
 from pytensor_fastpath.compiler.ir.strided import StridedArray, contiguous
+from pytensor_fastpath.compiler.subset.operands import converted, promoted
 
 Array = Any
 

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_fastpath.compiler import runtime
 from pytensor_fastpath.compiler.codegen import abi, loading
 from pytensor_fastpath.compiler.codegen.targets import host
-from pytensor_fastpath.compiler.frontend.subset import traced_kernel
 from pytensor_fastpath.compiler.ir.kernels import (
     FIRST_RESULT,
     TAKES_FORTRAN_ORDER,
@@ -21,7 +19,9 @@ from pytensor_fastpath.compiler.ir.kernels import (
     entry_point,
 )
 from pytensor_fastpath.compiler.ir.statements import NO_MEMORY, Error, Status
+from pytensor_fastpath.compiler.runtime import running
 from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.compiler.subset.tracing import traced_kernel
 
 Arrays = Sequence[np.ndarray[Any, Any]]
 
@@ -57,7 +57,7 @@ class Version:
         is_optimised: bool = False,
     ) -> None:
         """The `repr` of the key must tell the kernel from all others."""
-        runtime.addresses()
+        running.addresses()
         addresses, errors = loading.compiled(
             key,
             lambda: {"kernel": entry_point(build(host().machine))},
@@ -66,7 +66,7 @@ class Version:
             checks_bounds(),
         )
         if errors not in _first_errors:
-            _first_errors[errors] = runtime.SHARED_ERRORS + len(_errors) - 1
+            _first_errors[errors] = running.SHARED_ERRORS + len(_errors) - 1
             _errors.extend(errors)
         words = 0, 0, addresses["kernel"], _first_errors[errors], 0, *block
         self.words = (ctypes.c_int64 * len(words))(*words)
@@ -76,7 +76,7 @@ class Version:
 
 class NativeProgram:
     def __init__(self, signature: Signature) -> None:
-        runtime.addresses()
+        running.addresses()
         self.signature = signature
         self.versions: dict[int, Version] = {}  # by address
         self.launcher: Any = None  # which `link/launching.py` makes
@@ -91,10 +91,10 @@ class NativeProgram:
         raise NotImplementedError
 
     def __call__(self, request: int) -> int:
-        """Answers `runtime.ask` with the address of a version, or 0 if the results are written."""
+        """Answers `running.ask` with the address of a version, or 0 if the results are written."""
         status, link, given, wanted = abi.words(request, 4)
         if status > 0:
-            kind, message = _errors[status - runtime.SHARED_ERRORS]
+            kind, message = _errors[status - running.SHARED_ERRORS]
             raise kind(message)
         arguments = self._arguments(given)
         with loading.lock:
@@ -103,7 +103,7 @@ class NativeProgram:
             if status == Status.REFUSED:
                 version = None
             elif status == Status.BAD_INDEX:
-                version = self.versions[link - 8 * runtime.TRACKING].tracking()  # type: ignore[misc]
+                version = self.versions[link - 8 * running.TRACKING].tracking()  # type: ignore[misc]
             else:
                 header = abi.words(wanted, FIRST_RESULT)
                 version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
@@ -134,7 +134,7 @@ class NativeProgram:
 
     def _hand_over(self, results: Arrays, wanted: int) -> None:
         prototype = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
-        allocate = prototype(runtime.addresses()["fastpath_result"])
+        allocate = prototype(running.addresses()["fastpath_result"])
         for n, (x, (dtype, _)) in enumerate(zip(results, self.signature.results, strict=True)):
             shape = np.array(np.shape(x), "int64")
             size = np.dtype(dtype).itemsize

@@ -17,15 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend import language
-from pytensor_fastpath.compiler.frontend.operands import (
-    binary,
-    converted,
-    indexed,
-    merged,
-    promoted,
-    truth,
-)
 from pytensor_fastpath.compiler.ir.expressions import (
     INDEX,
     TRUE,
@@ -50,6 +41,15 @@ from pytensor_fastpath.compiler.ir.statements import (
 from pytensor_fastpath.compiler.ir.strided import StridedArray
 from pytensor_fastpath.compiler.schedule.lanes import vector_loop
 from pytensor_fastpath.compiler.schedule.machine import Machine
+from pytensor_fastpath.compiler.subset import language
+from pytensor_fastpath.compiler.subset.operands import (
+    binary,
+    converted,
+    indexed,
+    merged,
+    promoted,
+    truth,
+)
 
 _MOST_UNROLLED = 8
 

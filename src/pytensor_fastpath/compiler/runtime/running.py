@@ -7,10 +7,10 @@ import numpy as np
 
 from pytensor_fastpath.compiler.codegen import loading
 from pytensor_fastpath.compiler.codegen.targets import host
-from pytensor_fastpath.compiler.frontend.language import c_call, memory_at
-from pytensor_fastpath.compiler.frontend.subset import traced_routine
 from pytensor_fastpath.compiler.ir.kernels import ALLOCATE, CONTEXT, FIRST_RESULT
 from pytensor_fastpath.compiler.ir.statements import Routine, Status
+from pytensor_fastpath.compiler.subset.language import c_call, memory_at
+from pytensor_fastpath.compiler.subset.tracing import traced_routine
 
 RAISED, DECLINED = int(Status.RAISED), int(Status.DECLINED)
 

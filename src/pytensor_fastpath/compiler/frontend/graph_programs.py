@@ -39,7 +39,7 @@ from pytensor_fastpath.compiler.ir.statements import Exit, Status
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.ir.traversal import serialised
 from pytensor_fastpath.compiler.library import draws
-from pytensor_fastpath.compiler.programs import (
+from pytensor_fastpath.compiler.runtime.programs import (
     Arrays,
     NativeProgram,
     Version,
