@@ -1,4 +1,7 @@
 import pickle
+import signal
+import time
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -6,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.raise_op import CheckAndRaise
 from scipy.integrate import solve_ivp
 
 import pytensor_fastpath as fastpath
@@ -110,3 +114,96 @@ def test_one_state_without_a_gradient(mode):
     fn = compiled([rate], [ode([2.0], [rate])], mode)
     assert not [path for path in op_paths(fn) if "DifferentialEquation" in path]
     assert_same(fn(-0.5), [2 * np.exp(-0.5 * times)[:, None]], 1e-7)
+
+
+@backends
+@pytest.mark.parametrize("dose, rate", [(2e-9, 0.25), (1e-200, 0.25), (1.0, 1.5)])
+def test_a_small_state_is_accurate_and_the_same_with_a_gradient(dose, rate, mode):
+    times, theta = np.array([1.0, 4, 12, 24]), pt.dvector()
+    ode = pm.ode.DifferentialEquation(growth, times, n_states=1, n_theta=1)
+    [level] = compiled([theta], [ode([dose], theta)], mode)([-rate])
+    np.testing.assert_allclose(level[:, 0], dose * np.exp(-rate * times), rtol=1e-7)
+    np.testing.assert_array_equal(solver(growth, times, 1, 1, mode)([dose], [-rate])[0], level)
+
+
+@backends
+def test_a_tank_that_runs_dry_is_right_until_then(mode):
+    times, theta = np.array([1.0, 5, 10, 20]), pt.dvector()
+    ode = pm.ode.DifferentialEquation(lambda y, t, p: -p * y**0.5, times, n_states=1, n_theta=1)
+    [level] = compiled([theta], [ode([1.0], theta)], mode)([0.15])
+    np.testing.assert_allclose(level[:3, 0], (1 - 0.075 * times[:3]) ** 2, rtol=1e-6)
+
+
+def checked(y):
+    return CheckAndRaise(ZeroDivisionError, "the tank is empty")(y, y[0] > 0)
+
+
+@pytest.mark.parametrize("guarded", [lambda y: pt.sqrt(y) * y**0.5, checked], ids=["NaN", "error"])
+def test_a_trial_step_outside_the_domain_is_shortened(guarded):
+    fn = solver(lambda y, t, p: p * guarded(y), [1.0], 1, 1)
+    with patch.object(ops, "odeint", side_effect=AssertionError):
+        assert 0 < fn([1.0], [-250.0])[0].item() < 1e-50
+
+
+@pytest.mark.parametrize("times", [np.linspace(0, 9, 5000), np.repeat(-np.arange(99) / 11, 3)])
+def test_close_output_times_are_interpolated(times):
+    fn = solver(oscillator, times, 2, 1)
+    with patch.object(ops, "odeint", side_effect=AssertionError):
+        position = fn([0.0, 0.0], [3.0])[0][:, 0]
+    np.testing.assert_allclose(position, np.cos(times) - np.cos(2 * times), atol=1e-8)
+
+
+@pytest.mark.parametrize("states, rate", [(1, -1e7), (64, -1.0)], ids=["stiff", "large"])
+def test_scipy_gets_the_problem_that_stock_gives_it(states, rate):
+    start, theta = np.full(states, 1e-9), pt.dvector()
+    ode = pm.ode.DifferentialEquation(lambda y, t, p: p[0] * y, [1.0], n_states=states, n_theta=1)
+    with patch.object(ops, "odeint", wraps=ops.odeint) as odeint:
+        got = compiled([theta], [ode(start, theta)], "numba")([rate])
+    assert odeint.call_args.args[1].size == states + ode._sens_ic.size
+    np.testing.assert_allclose(got[0], ode._simulate(start, [rate])[0], rtol=1e-9, atol=1e-18)
+
+
+@backends
+@pytest.mark.parametrize(
+    "system, error",
+    [
+        (lambda y, t, p: p + 0.5 * checked(y), ZeroDivisionError),
+        (lambda y, t, p: p * y * pt.arange(3.0)[t.astype("int64")], IndexError),
+    ],
+    ids=["check", "index"],
+)
+def test_an_error_in_the_system_arrives_as_itself(system, error, mode):
+    fn = solver(system, [1.0, 5.0], 1, 1, mode)
+    for start in (1.0, -1.0):
+        with pytest.raises(error):
+            fn([start], [-1.0])
+
+
+@contextmanager
+def interrupted_soon():
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    began = time.process_time()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert time.process_time() - began < 1
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+@pytest.mark.parametrize("mode", ["numba", "cvm", "stock numba", "stock cvm"])
+@pytest.mark.slow("stock numba", "stock cvm")
+@pytest.mark.parametrize("is_stiff", [False, True])
+def test_ctrl_c_ends_a_solve_with_many_output_times(is_stiff, mode):
+    def rotation(y, t, p):
+        return [p[0] * y[1], -p[0] * y[0], -p[1] * y[2]]
+
+    fn = solver(rotation, np.arange(1.0, 100_000), 3, 2, mode)
+    fn([1.0, 0, 1], [0.0, 0])
+    with patch.object(ops, "odeint", wraps=ops.odeint) as odeint, interrupted_soon():
+        fn([1.0, 0, 1], [20.0, 1e6 * is_stiff])
+    assert odeint.called == is_stiff
+    assert_same(fn([1.0, 0, 1], [0.0, 0])[:1], [np.tile([1.0, 0, 1], (99_999, 1))])

@@ -1,12 +1,13 @@
-"""Dormand and Prince's Runge-Kutta pair of orders 5 and 4, with a step to each output time.
+"""Dormand and Prince's Runge-Kutta method of order 8, with its interpolant of order 7.
 
-The test for stiffness is that of Hairer and Wanner, Solving Ordinary Differential Equations II.
+The error estimate and the test for stiffness follow Hairer, Nørsett and Wanner, Solving Ordinary
+Differential Equations.
 """
 
 from typing import Any
 
 import numpy as np
-from scipy.integrate import RK45
+from scipy.integrate import DOP853
 
 from pytensor_fastpath.compiler.subset.language import (
     Array,
@@ -17,68 +18,135 @@ from pytensor_fastpath.compiler.subset.language import (
     simd_range,
 )
 
-# A row for each stage. The last is the new state, whose slope begins the next step.
-_STAGES = 7
-_WEIGHTS = (*map(tuple, RK45.A.tolist()), tuple(RK45.B.tolist()))
-_TIMES, _ERRORS = (*RK45.C.tolist(), 1.0), tuple(RK45.E.tolist())
-# Relative and absolute, for each entry. It is a quarter of what `odeint` allows.
-_TOLERANCE = 2.0**-28
+# Each stage has a row. Stage `_END` is the new state, whose slope begins the next step, and the
+# stages after it serve only the interpolant.
+_END, _STAGES = 12, 16
+_WEIGHTS = tuple(tuple(row.tolist()) for row in (*DOP853.A, DOP853.B, *DOP853.A_EXTRA))
+_TIMES = (*DOP853.C.tolist(), 1.0, *DOP853.C_EXTRA.tolist())
+_FIFTH_ORDER, _THIRD_ORDER = tuple(DOP853.E5.tolist()), tuple(DOP853.E3.tolist())
+_INTERPOLANT = tuple(map(tuple, DOP853.D.tolist()))
+# `odeint` allows each entry an error of 2**-26 times one plus its size. A step here is allowed
+# these parts of the entry's size and of its peak so far. They leave room for a jump in the slope,
+# across which the error can be 35 times its estimate.
+_OF_SIZE, _OF_PEAK = 2.0**-32, 2.0**-36
+# The peak of an entry that starts at zero begins at the first number. None exceeds the second.
+_PEAK_OF_ZERO, _LARGEST_PEAK = 2.0**-8, 2.0**8
+# Each step also aims for this part of the size alone, which serves an entry far below its peak.
+_AIM = 2.0**-28
+# No step is short enough to give relative accuracy to rounding noise, or to an entry that leaves
+# zero. So the aim is given up at these parts of the span, and of the time up to the next output.
+_SHORTEST_OF_SPAN, _SHORTEST_OF_ELAPSED = 1 / 256, 1 / 8
+# With more entries than this, so many steps could outlast stock, so the first part is larger.
+_FEW_ENTRIES = 64
+# A step passes over output times only within this part of the whole span, lest it miss a pulse.
+_LONGEST = 1 / 32
 # A problem is stiff once so many steps were so long, in units of its fastest time scale.
-_STIFF_STEPS, _STABLE_STEP = 15, 3.25
+_STIFF_STEPS, _STIFF_LENGTH = 15, 1.0
 # The other solver takes about as long as the first number of steps. It also gets a problem that
 # needs the second number from one output time to the next.
-_WORTH_STEPS, _MOST_STEPS = 2_000, 5_000
+_WORTH_STEPS, _MOST_STEPS = 1_000, 2_500
+# `odeint` needs fewer slopes, which outweighs its calls of Python for more entries than this.
+_MOST_ENTRIES = 4096
+_TINY = 2.0**-1000
 
 
 class OdeParams(KernelParams):
     states: int | None  # their number, if it is small enough to be worth code of its own
 
 
-def _attempt(
-    system: Any, t: Any, step: Any, state: Array, parameters: Array, points: Array, slopes: Array
-) -> Any:
-    """Fills in the stages. Returns the error, as a multiple of the one that is allowed."""
+def _fill_stages(
+    first: int,
+    stop: int,
+    system: Any,
+    t: Any,
+    step: Any,
+    given: Array,
+    points: Array,
+    slopes: Array,
+) -> None:
+    """A stage at which the system fails gets a NaN, as does one outside the system's domain."""
     time = np.empty((), np.float64)
-    for stage in range(1, _STAGES):
-        for i in simd_range(state.size):
-            change = 0.0
-            for earlier in range(stage):
-                change += _WEIGHTS[stage][earlier] * slopes[earlier, i]
-            points[stage, i] = state[i] + step * change
-        time[()] = t + _TIMES[stage] * step
-        if not run_program(system, (points[stage], time, parameters), (slopes[stage],)):
-            return np.nan
-    worst = 0.0
-    for i in simd_range(state.size):
-        error = 0.0
-        for stage in range(_STAGES):
-            error += _ERRORS[stage] * slopes[stage, i]
-        worst = max(worst, abs(error) / (1.0 + min(abs(state[i]), abs(points[_STAGES - 1, i]))))
-    return abs(step) * worst / _TOLERANCE
+    # The weights are constants only in unrolled loops, and only short loops are unrolled.
+    for group in range(first, stop, 4):
+        for stage in range(group, min(group + 4, stop)):
+            for i in simd_range(points.shape[1]):
+                change = 0.0
+                for earlier in range(stage):
+                    if _WEIGHTS[stage][earlier] != 0.0:
+                        change += _WEIGHTS[stage][earlier] * slopes[earlier, i]
+                points[stage, i] = points[0, i] + step * change
+            time[()] = t + _TIMES[stage] * step
+            if not run_program(system, (points[stage], time, given), (slopes[stage],)):
+                slopes[stage, 0] = np.nan
 
 
-def _is_at_limit_of_stability(step: Any, points: Array, slopes: Array) -> Any:
+def _errors(length: Any, points: Array, slopes: Array, peaks: Array) -> Any:
+    """Returns the worst multiples of what is allowed and of the aim, or NaN if a stage has one."""
+    mixed = 0.0
+    relative = 0.0
+    for i in simd_range(points.shape[1]):
+        fifth = 0.0
+        third = 0.0
+        for stage in range(_END + 1):
+            # Zero weights are not skipped, since they pass a NaN on. A kernel's `max` does too.
+            fifth += _FIFTH_ORDER[stage] * slopes[stage, i]
+            if _THIRD_ORDER[stage] != 0.0:
+                third += _THIRD_ORDER[stage] * slopes[stage, i]
+        error = length * abs(fifth) * (abs(fifth) / (abs(fifth) + 0.1 * abs(third) + _TINY))
+        size = max(abs(points[0, i]), abs(points[_END, i]))
+        mixed = max(mixed, error / (_OF_SIZE * size + _OF_PEAK * peaks[i]))
+        relative = max(relative, error / (_TINY + size))
+    return mixed, relative / _AIM
+
+
+def _is_stiff(step: Any, points: Array, slopes: Array) -> Any:
     """The last two stages are at the same time, and so show how fast the slope changes."""
     change = 0.0
     distance = 0.0
     for i in simd_range(points.shape[1]):
-        rise = slopes[_STAGES - 1, i] - slopes[_STAGES - 2, i]
-        run = points[_STAGES - 1, i] - points[_STAGES - 2, i]
-        change += rise * rise
-        distance += run * run
-    return step * step * change > _STABLE_STEP**2 * distance
+        weight = 1.0 / (1.0 + abs(points[_END, i]))
+        change = max(change, weight * abs(slopes[_END, i] - slopes[_END - 1, i]))
+        distance = max(distance, weight * abs(points[_END, i] - points[_END - 1, i]))
+    return abs(step) * change > _STIFF_LENGTH * distance
 
 
 def _growth(error: Any) -> Any:
-    """Of the step. Square roots give a power near the usual fifth root. NaN counts as large."""
-    quarter = np.sqrt(np.sqrt(error))
-    ratio = 0.9 * np.sqrt(np.sqrt(quarter)) / quarter
-    return 5.0 if error < 1e-4 else ratio if error < 1e3 else 0.2
+    """The step grows by this factor. NaN counts as a large error."""
+    return min(6.0, 0.8 / np.sqrt(np.sqrt(np.sqrt(error)))) if error < 1e5 else 0.2
 
 
 def _copy(source: Array, target: Array) -> None:
     for i in simd_range(target.size):
         target[i] = source[i]
+
+
+def _is_finite(x: Array) -> Any:
+    largest = 0.0
+    for i in simd_range(x.size):
+        largest = max(largest, abs(x[i]))
+    return largest < np.inf
+
+
+def _interpolate(t: Any, step: Any, times: Array, points: Array, slopes: Array, out: Array) -> None:
+    """Writes the states at times within a step."""
+    terms = np.empty((7, points.shape[1]), np.float64)
+    for i in simd_range(points.shape[1]):
+        rise = points[_END, i] - points[0, i]
+        terms[0, i] = rise
+        terms[1, i] = step * slopes[0, i] - rise
+        terms[2, i] = 2.0 * rise - step * (slopes[0, i] + slopes[_END, i])
+        for k in range(4):
+            change = 0.0
+            for stage in range(_STAGES):
+                change += _INTERPOLANT[k][stage] * slopes[stage, i]
+            terms[3 + k, i] = step * change
+    for n in range(times.size):
+        part = (times[n] - t) / step
+        for i in simd_range(points.shape[1]):
+            change = 0.0
+            for k in range(7):
+                change = (change + terms[6 - k, i]) * (part if k % 2 == 0 else 1.0 - part)
+            out[n, i] = points[0, i] + change
 
 
 def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Array) -> Any:
@@ -87,41 +155,73 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
     points, slopes = np.empty(shape, np.float64), np.empty(shape, np.float64)
     state, time = points[0], np.empty((), np.float64)
     _copy(start, state)
+    peaks = np.empty(state.size, np.float64)
+    for i in simd_range(state.size):
+        peaks[i] = min(abs(state[i]), _LARGEST_PEAK) if abs(state[i]) > _TINY else _PEAK_OF_ZERO
     t = times[0]
     time[()] = t
-    if not run_program(system, (state, time, parameters), (slopes[0],)):
+    if not (run_program(system, (state, time, parameters), (slopes[0],)) and _is_finite(slopes[0])):
         return False
-    span = times[times.size - 1] - t
-    wanted = span / 1024
-    stiff = 0
-    for n in range(1, times.size):
-        steps = 0
-        while t != times[n]:
-            is_last = abs(times[n] - t) <= 1.01 * abs(wanted)
-            step = times[n] - t if is_last else wanted
-            error = _attempt(system, t, step, state, parameters, points, slopes)
-            if error <= 1.0:
-                t = times[n] if is_last else t + step
-                stiff += _is_at_limit_of_stability(step, points, slopes)
-                _copy(points[_STAGES - 1], state)
-                _copy(slopes[_STAGES - 1], slopes[0])
-            if not (is_last and error <= 1.0 and abs(step) < abs(wanted)):
-                wanted = step * _growth(error)
-            steps += 1
-            is_stiff = stiff >= _STIFF_STEPS and abs(span) > _WORTH_STEPS * abs(wanted)
-            if is_stiff or steps > _MOST_STEPS or t + wanted == t:
-                return False
-        _copy(state, out[n - 1])
-        if steps > 100:
+    span = abs(times[times.size - 1] - t)
+    finest = span * _SHORTEST_OF_SPAN * (1.0 if state.size <= _FEW_ENTRIES else 4.0)
+    wanted = finest
+    n = 1
+    steps = 0
+    steps_at_output = 0
+    stiff_steps = 0
+    while n < times.size:
+        if t == times[n]:
+            _copy(state, out[n - 1])
+            n += 1
+            steps_at_output = steps
+            continue
+        if steps - steps_at_output > _MOST_STEPS or abs(t) + span + wanted == abs(t) + span:
+            return False
+        steps += 1
+        if steps % 16 == 0:
             check_signals()
+
+        # The step ends at an output time if one is within reach.
+        last = n
+        while last + 1 < times.size:
+            if abs(times[last + 1] - t) > min(wanted, _LONGEST * span):
+                break
+            last += 1
+        is_cut = abs(times[last] - t) <= 1.01 * wanted
+        end = times[last] if is_cut else t + wanted if times[n] > t else t - wanted
+        step = end - t
+        _fill_stages(1, _END + 1, system, t, step, parameters, points, slopes)
+        mixed, relative = _errors(abs(step), points, slopes, peaks)
+        shortest = min(finest, _SHORTEST_OF_ELAPSED * abs(times[n] - times[0]))
+        is_accepted = mixed <= 1.0 and (relative <= 1.0 or min(wanted, abs(step)) <= shortest)
+        allowed = min(abs(step) * _growth(mixed), max(abs(step) * _growth(relative), shortest))
+        wanted = max(wanted, allowed) if is_accepted and is_cut else allowed
+        if not is_accepted:
+            continue
+
+        if span > _WORTH_STEPS * wanted:
+            stiff_steps += _is_stiff(step, points, slopes)
+            if stiff_steps >= _STIFF_STEPS:
+                return False
+        if last > n:
+            _fill_stages(_END + 1, _STAGES, system, t, step, parameters, points, slopes)
+            _interpolate(t, step, times[n:last], points, slopes, out[n - 1 :])
+            if not _is_finite(out[n - 1]):
+                return False
+        t = end
+        n = last
+        for i in simd_range(state.size):
+            state[i] = points[_END, i]
+            peaks[i] = min(max(peaks[i], abs(state[i])), _LARGEST_PEAK)
+        _copy(slopes[_END], slopes[0])
     return True
 
 
 def integrate(system: Array, other: Array, times: Array, start: Array, parameters: Array) -> None:
     """The state at each time but the first. `system` and `other` are addresses of programs.
 
-    The one gives the slope, and the other solves a problem that is stiff or does not finish.
+    The one gives the slope, and the other solves a problem that is large, stiff or unfinished.
     """
     out = result(0, (times.size - 1, start.size))
-    if not _solved(system.item(), times, start, parameters, out):
+    if start.size > _MOST_ENTRIES or not _solved(system.item(), times, start, parameters, out):
         run_program(other.item(), (start, parameters), (out,))

@@ -23,23 +23,22 @@ def integrate_natively(context: Context) -> Iterator[tuple[Variable, Fired | Dec
     kind = getattr(sys.modules.get("pymc.ode.ode"), "DifferentialEquation", None)
     if context.backend not in (Backend.C, Backend.NUMBA) or not context.runs("fuse_loops"):
         return
-    systems: dict[tuple[Any, bool], Integrate] = {}
+    systems: dict[Any, Integrate] = {}
     for node in [node for node in context.fgraph.toposort() if type(node.op) is kind]:
-        key = node.op, bool(context.clients(node.outputs[1]))
         try:
-            op = systems[key] = systems.get(key) or _integrator(*key)
+            op = systems[node.op] = systems.get(node.op) or _integrator(node.op)
         except Unsupported as reason:
             yield (
                 node.outputs[0],
                 Declined(f"an ODE is solved by SciPy: {reason}", None, node.inputs),
             )
             continue
-        new = _solution(node, op, has_sensitivities=key[1])
+        new = _solution(node, op)[: 1 + bool(context.clients(node.outputs[1]))]
         message = "an ODE is solved in a kernel, which leaves only a stiff problem to SciPy"
         yield node.outputs[0], Fired(new, message, new[:1], replaces=node.outputs[: len(new)])
 
 
-def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
+def _integrator(host: Any) -> Integrate:
     """From the function that PyMC has compiled: the user's may read what has changed since."""
     times, maker = host._augmented_times, host._augmented_func.maker
     require_supported(times.dtype == "float64", "it is not in float64")
@@ -48,25 +47,22 @@ def _integrator(host: Any, has_sensitivities: bool) -> Integrate:
     require_supported(gaps.size and is_ordered, "its times are not in order")
     require_supported(len(maker.inputs) == 4, "its function reads a shared variable")
     n = host.n_states
-    state = pt.dvector(shape=(n + n * host.n_p * has_sensitivities,))
+    # The sensitivities are solved even where nothing reads them, as in stock. They take part in
+    # the choice of steps, so the curve would otherwise depend on whether a gradient is taken.
+    state = pt.dvector(shape=(n + n * host.n_p,))
     inputs = [state, pt.dscalar(), pt.dvector(shape=(host.n_p,))]
-    # One kernel may give both slopes, so it needs sensitivities even where none are wanted.
-    given = [state[:n], *inputs[1:], state[n:] if has_sensitivities else pt.zeros(n * host.n_p)]
-    function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs[: 1 + has_sensitivities])
-    _, slopes = function.graph(given)
+    function = Subgraph.between(maker.fgraph.inputs, maker.fgraph.outputs)
+    _, slopes = function.graph([state[:n], *inputs[1:], state[n:]])
     outputs = [pt.concatenate(slopes).astype("float64")]
     [slope] = translated(inputs, outputs, [placeholder(x.type.shape, x.dtype) for x in inputs])
     same_shape(slope.shape, state.type.shape)
     return Integrate(Subgraph.between(inputs, outputs), times)
 
 
-def _solution(node: Apply, op: Integrate, has_sensitivities: bool) -> list[Variable]:
+def _solution(node: Apply, op: Integrate) -> list[Variable]:
     host, n = node.op, node.op.n_states
     start, theta = map(pt.specify_shape, node.inputs, (n, host.n_theta))
-    parameters = pt.concatenate([start, theta])
-    if not has_sensitivities:
-        return [op(start, parameters)]
-    both = op(pt.concatenate([start, host._sens_ic]), parameters)
+    both = op(pt.concatenate([start, host._sens_ic]), pt.concatenate([start, theta]))
     return [both[:, :n], both[:, n:].reshape((host.n_times, n, host.n_p))]
 
 
