@@ -19,6 +19,10 @@ def test_random_systems_are_as_accurate_as_in_stock(family):
     assert counts["entries"]
 
 
+def test_an_early_output_of_an_entry_that_leaves_zero_is_accurate():
+    assert list(odes.faults([1115], ["limit cycle"])) == []
+
+
 def test_an_error_control_that_neglects_small_entries_is_caught():
     def under_another_key(kernel, **params):
         """The cache of machine code does not see a patched constant."""

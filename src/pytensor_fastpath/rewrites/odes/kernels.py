@@ -25,7 +25,7 @@ _WEIGHTS = tuple(tuple(row.tolist()) for row in (*DOP853.A, DOP853.B, *DOP853.A_
 _TIMES = (*DOP853.C.tolist(), 1.0, *DOP853.C_EXTRA.tolist())
 _FIFTH_ORDER, _THIRD_ORDER = tuple(DOP853.E5.tolist()), tuple(DOP853.E3.tolist())
 _INTERPOLANT = tuple(map(tuple, DOP853.D.tolist()))
-# `odeint` allows each entry an error of 2**-26 times one plus its size. A step here is allowed
+# `odeint` allows each entry an error of 2**-26 times one plus its size. A step here is bound to
 # these parts of the entry's size and of its peak so far. They leave room for a jump in the slope,
 # across which the error can be 35 times its estimate.
 _OF_SIZE, _OF_PEAK = 2.0**-32, 2.0**-36
@@ -36,10 +36,11 @@ _AIM = 2.0**-28
 # No step is short enough to give relative accuracy to rounding noise, or to an entry that leaves
 # zero. So the aim is given up at these parts of the span, and of the time up to the next output.
 _SHORTEST_OF_SPAN, _SHORTEST_OF_ELAPSED = 1 / 256, 1 / 8
-# With more entries than this, so many steps could outlast stock, so the first part is larger.
+# With more entries than this, such short steps could be slower than stock, so the part grows.
 _FEW_ENTRIES = 64
-# A step passes over output times only within this part of the whole span, lest it miss a pulse.
-_LONGEST = 1 / 32
+# A step passes over output times only within these parts of the span, lest it miss a pulse, and of
+# the time so far, since an entry that leaves zero would be too small for the interpolant.
+_REACH_OF_SPAN, _REACH_OF_ELAPSED = 1 / 32, 1 / 4
 # A problem is stiff once so many steps were so long, in units of its fastest time scale.
 _STIFF_STEPS, _STIFF_LENGTH = 15, 1.0
 # The other solver takes about as long as the first number of steps. It also gets a problem that
@@ -81,9 +82,9 @@ def _fill_stages(
 
 
 def _errors(length: Any, points: Array, slopes: Array, peaks: Array) -> Any:
-    """Returns the worst multiples of what is allowed and of the aim, or NaN if a stage has one."""
-    mixed = 0.0
-    relative = 0.0
+    """Returns the worst multiples of the bound and of the aim, or NaN if a stage has one."""
+    of_bound = 0.0
+    of_aim = 0.0
     for i in simd_range(points.shape[1]):
         fifth = 0.0
         third = 0.0
@@ -94,9 +95,9 @@ def _errors(length: Any, points: Array, slopes: Array, peaks: Array) -> Any:
                 third += _THIRD_ORDER[stage] * slopes[stage, i]
         error = length * abs(fifth) * (abs(fifth) / (abs(fifth) + 0.1 * abs(third) + _TINY))
         size = max(abs(points[0, i]), abs(points[_END, i]))
-        mixed = max(mixed, error / (_OF_SIZE * size + _OF_PEAK * peaks[i]))
-        relative = max(relative, error / (_TINY + size))
-    return mixed, relative / _AIM
+        of_bound = max(of_bound, error / (_OF_SIZE * size + _OF_PEAK * peaks[i]))
+        of_aim = max(of_aim, error / (_TINY + size))
+    return of_bound, of_aim / _AIM
 
 
 def _is_stiff(step: Any, points: Array, slopes: Array) -> Any:
@@ -160,7 +161,8 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
         peaks[i] = min(abs(state[i]), _LARGEST_PEAK) if abs(state[i]) > _TINY else _PEAK_OF_ZERO
     t = times[0]
     time[()] = t
-    if not (run_program(system, (state, time, parameters), (slopes[0],)) and _is_finite(slopes[0])):
+    has_slope = run_program(system, (state, time, parameters), (slopes[0],))
+    if not (has_slope and _is_finite(slopes[0])):
         return False
     span = abs(times[times.size - 1] - t)
     finest = span * _SHORTEST_OF_SPAN * (1.0 if state.size <= _FEW_ENTRIES else 4.0)
@@ -182,19 +184,18 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
             check_signals()
 
         # The step ends at an output time if one is within reach.
+        reach = min(wanted, _REACH_OF_SPAN * span, _REACH_OF_ELAPSED * abs(t - times[0]))
         last = n
-        while last + 1 < times.size:
-            if abs(times[last + 1] - t) > min(wanted, _LONGEST * span):
-                break
+        while last + 1 < times.size and abs(times[last + 1] - t) <= reach:
             last += 1
         is_cut = abs(times[last] - t) <= 1.01 * wanted
         end = times[last] if is_cut else t + wanted if times[n] > t else t - wanted
         step = end - t
         _fill_stages(1, _END + 1, system, t, step, parameters, points, slopes)
-        mixed, relative = _errors(abs(step), points, slopes, peaks)
+        of_bound, of_aim = _errors(abs(step), points, slopes, peaks)
         shortest = min(finest, _SHORTEST_OF_ELAPSED * abs(times[n] - times[0]))
-        is_accepted = mixed <= 1.0 and (relative <= 1.0 or min(wanted, abs(step)) <= shortest)
-        allowed = min(abs(step) * _growth(mixed), max(abs(step) * _growth(relative), shortest))
+        is_accepted = of_bound <= 1.0 and (of_aim <= 1.0 or min(wanted, abs(step)) <= shortest)
+        allowed = min(abs(step) * _growth(of_bound), max(abs(step) * _growth(of_aim), shortest))
         wanted = max(wanted, allowed) if is_accepted and is_cut else allowed
         if not is_accepted:
             continue

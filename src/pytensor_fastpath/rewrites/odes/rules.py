@@ -34,7 +34,7 @@ def integrate_natively(context: Context) -> Iterator[tuple[Variable, Fired | Dec
             )
             continue
         new = _solution(node, op)[: 1 + bool(context.clients(node.outputs[1]))]
-        message = "an ODE is solved in a kernel, which leaves only a stiff problem to SciPy"
+        message = "an ODE is solved in a kernel, which leaves a stiff or large problem to SciPy"
         yield node.outputs[0], Fired(new, message, new[:1], replaces=node.outputs[: len(new)])
 
 
