@@ -188,6 +188,7 @@ def fault(seed, family, backend, counts):
         # An entry near a root is as large as it becomes when the time changes by its own size.
         size = abs(exact) + abs(times[:, None, None] * slopes)
         allowed = np.maximum(allowed, NEGLIGIBLE * size) + 4 * abs(looser - exact)
+        allowed += 1e-15 * abs(exact[..., :1])  # A state's rounding passes into its derivatives.
         allowed += AT_A_JUMP.get(family, 0) / units
         errors, is_judged = abs(ours - exact), np.isfinite(allowed)
         counts["solves"] += 1
