@@ -3,7 +3,7 @@ from unittest.mock import patch
 
 import pytest
 
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.rewrites.odes import kernels, ops
 from tests.fuzz import odes
 
