@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -36,6 +36,7 @@ def in_jax() -> Reading:
     """It lacks the maths functions for which JAX has no namesake of NumPy's or SciPy's."""
     jnp, special = map(import_module, ("jax.numpy", "jax.scipy.special"))
     reading = _arithmetic(jnp) | {"softplus": lambda x: jnp.logaddexp(x, 0)}
+    reading["round_away"] = partial(FUNCTIONS["round_away"].meaning, xp=jnp)
     for name, function in FUNCTIONS.items():
         known_as = "digamma" if name == "digamma" else getattr(function.meaning, "__name__", "")
         if namesake := getattr(special, known_as, None) or getattr(jnp, known_as, None):

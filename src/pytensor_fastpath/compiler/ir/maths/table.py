@@ -37,8 +37,8 @@ def _log1mexp(x: Any) -> Any:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
-def _round_away(x: Any) -> Any:
-    return np.trunc(x) + np.sign(x) * (abs(x - np.trunc(x)) >= 0.5)
+def _round_away(x: Any, xp: Any = np) -> Any:
+    return xp.trunc(x) + xp.sign(x) * (abs(x - xp.trunc(x)) >= 0.5)
 
 
 def _lanewise(meaning: Callable[..., Any], routine: str) -> Function:
