@@ -210,3 +210,20 @@ def test_derivatives_of_the_ops(op, matrix, rng):
     expected = literal(inputs, [*with_gradient(theirs, x, w), forward(theirs, inputs, inputs)])
     tangent = forward(ours, inputs, inputs, "raise", "zero", True)
     assert_same(literal(inputs, [*with_gradient(ours, x, w), tangent])(*values), expected(*values))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "shape, axis, taps, first, length",
+    [
+        ((3,), 0, 20, 2, 30),  # a series shorter than a block of taps
+        ((90,), 0, 90, -89, 5),  # few results
+        ((2, 30, 50), 1, 19, -4, 33),  # columns, over more than one block of results
+        ((0, 4), 0, 9, 0, 6),
+    ],
+)
+def test_the_convolution_kernel_agrees_with_its_reference(
+    shape, axis, taps, first, length, dtype, rng
+):
+    values = {like(a): a for a in (rng.normal(size=n).astype(dtype) for n in (shape, taps))}
+    check(values, [Convolution(axis, first, length)(*values)], "numba")

@@ -5,6 +5,7 @@ from typing import Any
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
     KernelParams,
+    check_signals,
     clear,
     flat,
     muladd,
@@ -12,52 +13,84 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
 )
 
-# So many taps stay in registers, and so many results in the cache.
+# The taps that stay in registers, and the results that stay in the cache, during one pass.
 _TAPS, _RESULTS = 8, 1024
+# Fewer results than this do not fill a vector loop, so each is taken as a dot product.
+_FEW_RESULTS = 16
 
 
 class ConvolutionParams(KernelParams):
-    is_full: bool
+    is_full: bool  # some results have taps that lie outside the series
 
 
 def _entries(x: Array, count: int) -> Any:
     return (x[0],) + _entries(x[1:], count - 1) if count else ()  # noqa: RUF005
 
 
-def _add_end(series: Array, taps: Array, start: int, stop: int, out: Array, shift: int) -> None:
-    """Where some of the taps lie outside the series."""
-    for t in range(start, stop):
-        total = out[t + shift]
-        for k in range(max(t + 1 - series.size, 0), min(t + 1, taps.size)):
-            total += taps[k] * series[t - k]
-        out[t + shift] = total
+def _add_edge(
+    series: Array, taps: Array, dilation: Any, start: int, stop: int, first: int, out: Array
+) -> None:
+    """Adds the entries from `start` to `stop`, where some taps lie outside the series."""
+    for k in range(taps.size if start < stop else 0):
+        weight, lag = taps[k], k * dilation
+        for t in simd_range(max(start, lag), min(stop, series.size + lag)):
+            out[t - first] += weight * series[t - lag]
 
 
-def _add(series: Array, taps: Array, width: int, first: int, out: Array) -> None:
-    """Adds the full convolution with `width` taps, from its entry `first` on."""
-    start, stop = max(first, 0), min(first + out.size, series.size + width - 1)
+def _add_taps(
+    series: Array, taps: Array, width: int, dilation: Any, first: int, out: Array
+) -> None:
+    """Adds the full convolution with the first `width` taps, from its entry `first` on."""
+    reach = (width - 1) * dilation
+    start, stop = max(first, 0), min(first + out.size, series.size + reach)
     weights = _entries(taps, width)
-    for t in simd_range(max(start, width - 1), min(stop, series.size)):
+    for t in simd_range(max(start, reach), min(stop, series.size)):
         total = weights[0] * series[t]
         for k in range(1, width):
-            total = muladd(weights[k], series[t - k], total)
+            total = muladd(weights[k], series[t - k * dilation], total)
         out[t - first] += total
     if ConvolutionParams.is_full and width > 1:
-        _add_end(series, taps[:width], start, min(stop, width - 1), out, -first)
-        _add_end(series, taps[:width], max(start, series.size), stop, out, -first)
+        _add_edge(series, taps[:width], dilation, start, min(stop, reach), first, out)
+        _add_edge(series, taps[:width], dilation, max(start, series.size, reach), stop, first, out)
+
+
+def _add_convolution(series: Array, taps: Array, dilation: Any, first: Any, out: Array) -> None:
+    """out[i] += the sum of taps[k] * series[first + i - k * dilation], over the series' entries."""
+    n = taps.size
+    for start in range(0, out.size, _RESULTS):
+        part = out[start : min(start + _RESULTS, out.size)]
+        for k in range(0, n - n % _TAPS, _TAPS):
+            _add_taps(series, taps[k:], _TAPS, dilation, first + start - k * dilation, part)
+        for k in range(n - n % _TAPS, n):
+            _add_taps(series, taps[k:], 1, dilation, first + start - k * dilation, part)
+
+
+def _dot_products(series: Array, flipped_taps: Array, first: Any, out: Array) -> None:
+    for i in range(out.size):
+        shift = first + i - flipped_taps.size + 1
+        total = out[i]
+        for t in simd_range(max(shift, 0), min(flipped_taps.size + shift, series.size)):
+            total += flipped_taps[t - shift] * series[t]
+        out[i] = total
 
 
 def convolve(series: Array, taps: Array) -> None:
-    """Of two stacks of vectors. There is at least one tap, and a series is no shorter."""
+    """Convolves two stacks of vectors. There is at least one tap, and a series is no shorter."""
     count, n = taps.shape
     first = 0 if ConvolutionParams.is_full else n - 1
-    length = series.shape[1] + n - 1 - 2 * first
-    out = clear(result(0, (count, length)))
+    out = clear(result(0, (count, series.shape[1] + n - 1 - 2 * first)))
     for m in range(count):
-        own = flat(series[m])
-        for start in range(0, length, _RESULTS):
-            part = out[m, start : min(start + _RESULTS, length)]
-            for k in range(0, n - n % _TAPS, _TAPS):
-                _add(own, taps[m, k:], _TAPS, first + start - k, part)
-            for k in range(n - n % _TAPS, n):
-                _add(own, taps[m, k:], 1, first + start - k, part)
+        _add_convolution(flat(series[m]), taps[m], 1, first, out[m])
+
+
+def convolve_columns(series: Array, taps: Array, first: Array, length: Array) -> None:
+    """`length` rows of the full convolution down each matrix of a stack, from row `first` on."""
+    count, _, columns = series.shape
+    out = clear(result(0, (count, length.item(), columns)))
+    for m in range(count):
+        check_signals()
+        source, target = flat(series[m]), flat(out[m])
+        if columns == 1 and target.size < min(_FEW_RESULTS, taps.size):
+            _dot_products(source, flat(taps[::-1]), first.item(), target)
+        else:
+            _add_convolution(source, taps, columns, first.item() * columns, target)

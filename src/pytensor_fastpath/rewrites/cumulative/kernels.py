@@ -1,4 +1,4 @@
-"""Recurrences and convolutions, in the kernel language (docs/internals/compiler.md)."""
+"""Recurrences and `cumprod`'s gradient, in the kernel language (docs/internals/compiler.md)."""
 
 from typing import Any
 
@@ -7,13 +7,11 @@ import numpy as np
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
     KernelParams,
-    check_signals,
-    flat,
     fold,
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.labels.kernels import folded_result, narrow, zeros_for
+from pytensor_fastpath.ops.labels.kernels import folded_result
 from pytensor_fastpath.ops.running_sum_kernels import position
 
 MISMATCH = "Shape mismatch in the gradient of a cumulative product"
@@ -24,8 +22,6 @@ class AxisParams(KernelParams):
     axis: int
     inner: int  # the product of the later axes; 0 if not known at compile time
     reverse: bool
-    first: int  # the lag of a convolution's first weight
-    length: int  # of its result
     dtype: Any
     accumulator: Any
 
@@ -110,49 +106,3 @@ def running_max(x: Array, continues: Array) -> None:
         is_kept = continues[i] and (largest >= x[i] or largest != largest)
         largest = largest if is_kept else np.float64(x[i])
         out[i] = largest
-
-
-def _by_weight(x: Array, weights: Array, first: Any, inner: int, totals: Array) -> None:
-    """Adds a shifted copy of x for each weight."""
-    for tap in range(weights.size):
-        shift = (first + tap) * inner
-        start = max(shift, 0)
-        stop = min(x.size + shift, totals.size)
-        if start < stop:
-            weight = np.float64(weights[tap])
-            source = x[start - shift : stop - shift]
-            target = totals[start:stop]
-            for i in simd_range(stop - start):
-                target[i] += weight * source[i]
-
-
-def _by_row(x: Array, flipped: Array, first: Any, totals: Array) -> None:
-    """A dot product for each row."""
-    for i in range(totals.size):
-        shift = i - first - flipped.size + 1
-        start = max(shift, 0)
-        stop = min(flipped.size + shift, x.size)
-        if start < stop:
-            source = x[start:stop]
-            weights = flipped[start - shift : stop - shift]
-            total = np.float64(0)
-            for j in simd_range(stop - start):
-                total += np.float64(weights[j]) * source[j]
-            totals[i] = total
-
-
-def convolution(x: Array, weights: Array) -> None:
-    source = fold(x, AxisParams.axis, AxisParams.inner)
-    n = np.int64(AxisParams.length)
-    lag = np.int64(AxisParams.first)
-    taps = flat(weights)
-    flipped = flat(taps[::-1])
-    out = folded_result(x, n)
-    totals = zeros_for(out)
-    for o in range(source.shape[0]):
-        check_signals()
-        if source.shape[2] == 1 and taps.size > n:
-            _by_row(flat(source[o]), flipped, lag, flat(totals[o]))
-        else:
-            _by_weight(flat(source[o]), taps, lag, source.shape[2], flat(totals[o]))
-    narrow(totals, out)

@@ -1,6 +1,7 @@
 """Running sums, recurrences and convolutions, and the gradient of a running product."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.library.convolutions import convolve_columns
 from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
+from pytensor_fastpath.link.graph_op import TranslatedOp
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import sparse_product
-from pytensor_fastpath.ops.linear_map import LinearMap, specialise_along
+from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap, specialise_along
 from pytensor_fastpath.ops.portable import backwards, by_doubling, positions
 from pytensor_fastpath.ops.running_sum import RunningSum, reverse_sums
 from pytensor_fastpath.rewrites.cumulative import kernels
@@ -86,7 +91,7 @@ class LinearRecurrence(LinearMap):
         return self._specialise(kernels.recurrence, node, reverse=self.reverse)
 
 
-class Convolution(LinearMap):
+class Convolution(AbstractLinearMap, TranslatedOp):
     """y[i] = the sum of weights[k] * x[i - first - k] along an axis, for i in range(length).
 
     Stock's `convolve1d` needs its input padded, takes one vector at a time, and on Numba and JAX
@@ -128,8 +133,18 @@ class Convolution(LinearMap):
         matrix = sparse.dia_array((np.repeat(weights[:, None], shape[1], 1), -lags), shape)
         outputs[0][0] = sparse_product(matrix, x, self.axis)
 
-    def source(self, node: Apply) -> KernelSource:
-        return self._specialise(kernels.convolution, node, first=self.first, length=self.length)
+
+@translates(Convolution)
+def _convolution(node: Apply, op: Convolution, x: v.Value, weights: v.Value) -> v.Value:
+    before, rows, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
+    series = v.reshape(v.cast(x, "float64"), (prod(before), rows, prod(after)))
+    window = v.constant(-op.first, "int64"), v.constant(op.length, "int64")
+    [sums] = v.call(
+        specialise(convolve_columns, is_full=True),
+        [series, v.cast(weights, "float64"), *window],
+        [((prod(before), op.length, prod(after)), "float64")],
+    )
+    return v.cast(v.reshape(sums, (*before, op.length, *after)), x.dtype)
 
 
 def flipped(x: Variable) -> Variable:
@@ -141,11 +156,11 @@ def flipped(x: Variable) -> Variable:
     return pt.specify_shape(x[..., index], x.type.shape)
 
 
-def diagonal_sums(u: Variable, v: Variable, *, first: int, count: int) -> Variable:
-    """The sums of u[..., i] * v[..., j] with i - j = first, first + 1, and so on."""
-    correlate = Convolution(0, 1 - v.type.shape[-1] - first, count)
-    sums = pt.vectorize(correlate, "(m),(n)->(k)")(flipped(v), u)
-    return sums.sum(range(u.ndim - 1), dtype=u.dtype)
+def diagonal_sums(left: Variable, right: Variable, *, first: int, count: int) -> Variable:
+    """The sums of left[..., i] * right[..., j] with i - j = first, first + 1, and so on."""
+    correlate = Convolution(0, 1 - right.type.shape[-1] - first, count)
+    sums = pt.vectorize(correlate, "(m),(n)->(k)")(flipped(right), left)
+    return sums.sum(range(left.ndim - 1), dtype=left.dtype)
 
 
 class RunningMax(NativeOp):
