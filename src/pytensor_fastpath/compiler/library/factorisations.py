@@ -55,8 +55,8 @@ def _copy(source: Array, target: Array) -> None:
             target[i] = source[i]
 
 
-def _copy_triangle(source: Array, is_lower: bool, target: Array) -> None:
-    """With zeros in the other."""
+def copy_triangle(source: Array, is_lower: bool, target: Array) -> None:
+    """Copies one triangle of a matrix, and fills the other triangle with zeros."""
     for i in range(target.shape[0]):
         start, stop = (0, i + 1) if is_lower else (i, target.shape[0])
         _copy(source[i, start:stop], clear(target[i])[start:stop])
@@ -68,18 +68,23 @@ def _transpose(x: Array) -> None:
             x[i, j], x[j, i] = x[j, i], x[i, j]
 
 
-def _fill_with_nan(x: Array) -> None:
+def fill_with_nan(x: Array) -> None:
     for i in range(x.size):
         x.reshape(x.size)[i] = np.nan
 
 
+def cholesky_in_place(triangle: Array, is_lower: bool) -> None:
+    """Overwrites a triangle of a contiguous matrix with its factor. The upper one is faster."""
+    n = triangle.shape[0]
+    if potrf(UPPER if is_lower else LOWER, n, triangle, n) != 0:
+        fill_with_nan(triangle)
+
+
 def cholesky(a: Array) -> None:
-    count, n, _ = a.shape
     out = result(0, a.shape)
-    for m in range(count):
-        _copy_triangle(a[m], MatrixParams.is_lower, out[m])
-        if potrf(UPPER if MatrixParams.is_lower else LOWER, n, out[m], n) != 0:
-            _fill_with_nan(out[m])
+    for m in range(a.shape[0]):
+        copy_triangle(a[m], MatrixParams.is_lower, out[m])
+        cholesky_in_place(out[m], MatrixParams.is_lower)
 
 
 def lu(a: Array) -> None:
@@ -91,7 +96,7 @@ def lu(a: Array) -> None:
             _copy(a[m, :, i], out[m, i])
         is_singular[m] = getrf(n, n, out[m], n, pivots[m]) != 0
         if is_singular[m]:
-            _fill_with_nan(out[m])
+            fill_with_nan(out[m])
         elif MatrixParams.is_inverse:
             getri(n, out[m], n, pivots[m], np.empty(_WORK * n, a.dtype), _WORK * n)
             _transpose(out[m])
@@ -140,7 +145,7 @@ def solve(a: Array, b: Array, order: Any = None) -> None:
     for m in range(b.shape[0]):
         x = out[m]
         if _has_failed(a[m]):
-            _fill_with_nan(x)
+            fill_with_nan(x)
             continue
         for i in range(x.shape[0]):
             if MatrixParams.kind == "lu" and MatrixParams.is_by_columns:
@@ -160,9 +165,9 @@ def solve_symmetric(a: Array, b: Array) -> None:
     out, factors = result(0, b.shape), np.empty((n, n), a.dtype)
     pivots, work = np.empty(n, np.int32), np.empty(_WORK * n, a.dtype)
     for m in range(count):
-        _copy_triangle(a[m].T, not MatrixParams.is_lower, factors)
+        copy_triangle(a[m].T, not MatrixParams.is_lower, factors)
         for i in range(k):
             _copy(b[m, i], out[m, i])
         half = LOWER if MatrixParams.is_lower else UPPER
         if sysv(half, n, k, factors, n, pivots, out[m], n, work, work.size) != 0:
-            _fill_with_nan(out[m])
+            fill_with_nan(out[m])

@@ -7,8 +7,9 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
-from pytensor_fastpath.compiler.frontend.language import Array, clear, result
+from pytensor_fastpath.compiler.frontend.language import Array, result
 from pytensor_fastpath.compiler.frontend.lapack import UPPER, VECTORS, potrf, syev
+from pytensor_fastpath.compiler.library.factorisations import copy_triangle
 from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.link.op import NativeOp
 
@@ -17,22 +18,16 @@ _NOT_SQUARE = "a covariance matrix must be square"
 _WORK = 40
 
 
-def _copy_lower(source: Array, target: Array) -> None:
-    for i in range(source.shape[0]):
-        for j in range(i + 1):
-            target[i, j] = source[i, j]
-
-
 def covariance_root(matrix: Array) -> None:
     n = matrix.shape[0]
     if matrix.shape[1] != n:
         raise ValueError(_NOT_SQUARE)
-    out = clear(result(0, (n, n)))
-    _copy_lower(matrix, out)
+    out = result(0, (n, n))
+    copy_triangle(matrix, True, out)
     if n == 0 or potrf(UPPER, n, out, n) == 0:
         return
-    vectors, values = np.zeros((n, n), np.float64), np.empty(n, np.float64)
-    _copy_lower(matrix, vectors)
+    vectors, values = np.empty((n, n), np.float64), np.empty(n, np.float64)
+    copy_triangle(matrix, True, vectors)
     failure = syev(
         VECTORS, UPPER, n, vectors, n, values, np.empty(_WORK * n, np.float64), _WORK * n
     )

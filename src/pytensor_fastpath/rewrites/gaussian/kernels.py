@@ -22,11 +22,10 @@ from pytensor_fastpath.compiler.frontend.lapack import (
     RIGHT,
     TRANSPOSED,
     gemm,
-    potrf,
     trmm,
     trsm,
-    trsv,
 )
+from pytensor_fastpath.compiler.library.factorisations import cholesky_in_place, fill_with_nan
 
 NOT_SQUARE = "Input array is expected to be square"
 MISMATCH = "The shapes of a Cholesky factor and its operand do not match"
@@ -34,12 +33,10 @@ MISMATCH = "The shapes of a Cholesky factor and its operand do not match"
 # A covariance that decays below FAINT times its least variance fills its factor with subnormal
 # numbers, which are slow. Adding FLOOR times that variance to every entry keeps them out.
 FAINT, FLOOR = 2.0**-100, 2.0**-300
-NAN, INFINITY = float("nan"), float("inf")
 
 
 class FactorParams(KernelParams):
     is_labelled: bool
-    is_transposed: bool
     has_dense: bool
     wide_blocks: int
 
@@ -50,7 +47,7 @@ def factorise(source: Array, labels: Any = None) -> None:
         raise ValueError(NOT_SQUARE)
     upper = result(0, (n, n))
     labels = np.ascontiguousarray(labels) if FactorParams.is_labelled else None
-    least = INFINITY
+    least = np.inf
     for j in range(n):
         least = min(least, source[labels[j, j]] if FactorParams.is_labelled else source[j, j])
     faint = 0
@@ -60,41 +57,32 @@ def factorise(source: Array, labels: Any = None) -> None:
             entry = source[labels[j, i]] if FactorParams.is_labelled else source[i, j]
             upper[j, i] = entry
             faint += (entry != 0.0) & (abs(entry) < FAINT * least)
-    if faint > 0 and least < INFINITY:
+    if faint > 0 and least < np.inf:
         for j in range(n):
             for i in range(j, n):
                 upper[j, i] += FLOOR * least
-    if n > 0 and potrf(LOWER, n, upper, n) != 0:
-        for j in range(n):
-            for i in range(n):
-                upper[j, i] = NAN
+    if n > 0:
+        cholesky_in_place(upper, False)
 
 
-def solve_rows(upper: Array, rows: Array) -> None:
-    count = rows.shape[0]
-    n = upper.shape[0]
-    if rows.shape[1] != n:
-        raise ValueError(MISMATCH)
-    out = result(0, (count, n))
-    for r in range(count):
-        for i in range(n):
-            out[r, i] = rows[r, i]
-    factor = np.ascontiguousarray(upper)
-    side = TRANSPOSED if FactorParams.is_transposed else PLAIN
-    if n > 0 and count == 1:
-        trsv(LOWER, side, PLAIN, n, factor, n, out, 1)
-    elif n > 0:
-        trsm(LEFT, LOWER, side, PLAIN, n, count, 1.0, factor, n, out, n)
-
-
-def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: Any = None) -> None:
-    """The blocked algorithm of Murray, "Differentiation of the Cholesky decomposition" (2016)."""
-    n = upper.shape[0]
+def _check_cotangent(n: int, diagonal: Array, left: Array, right: Array, dense: Any) -> None:
     fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
     if FactorParams.has_dense:
         fits = fits and dense.shape[0] == n and dense.shape[1] == n
     if not fits:
         raise ValueError(MISMATCH)
+
+
+def _subtract_product(form: int, lengths: Any, a: Array, b: Array, out: Array, n: int) -> None:
+    """`out -= a @ b`, or `a.T @ b`, for blocks of matrices whose columns are `n` entries apart."""
+    rows, columns, inner = lengths
+    gemm(form, PLAIN, rows, columns, inner, -1.0, a, n, b, n, 1.0, out, n)
+
+
+def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: Any = None) -> None:
+    """The blocked algorithm of Murray, "Differentiation of the Cholesky decomposition" (2016)."""
+    n = upper.shape[0]
+    _check_cotangent(n, diagonal, left, right, dense)
     out = clear(result(0, (n, n)))
     left = np.ascontiguousarray(left)
     for j in range(n):
@@ -115,23 +103,9 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
         corner = j * n + j
         below = corner + b
         trsm(RIGHT, LOWER, PLAIN, PLAIN, m, b, 1.0, factor[corner:], n, entries[below:], n)
-        gemm(
-            PLAIN, PLAIN, m, j, b, -1.0, entries[below:], n, factor[j:], n, 1.0, entries[j + b :], n
-        )
-        gemm(
-            TRANSPOSED,
-            PLAIN,
-            b,
-            b,
-            m,
-            -1.0,
-            entries[below:],
-            n,
-            factor[below:],
-            n,
-            1.0,
-            entries[corner:],
-            n,
+        _subtract_product(PLAIN, (m, j, b), entries[below:], factor[j:], entries[j + b :], n)
+        _subtract_product(
+            TRANSPOSED, (b, b, m), entries[below:], factor[below:], entries[corner:], n
         )
         trmm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
         for p in range(j, j + b):
@@ -139,21 +113,7 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
                 out[p, q] = out[q, p]
         trsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
         trsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
-        gemm(
-            TRANSPOSED,
-            PLAIN,
-            b,
-            j,
-            n - j,
-            -1.0,
-            entries[corner:],
-            n,
-            factor[j:],
-            n,
-            1.0,
-            entries[j:],
-            n,
-        )
+        _subtract_product(TRANSPOSED, (b, j, n - j), entries[corner:], factor[j:], entries[j:], n)
         for p in range(j, j + b):
             out[p, p] *= 0.5
             for q in range(j, p):
@@ -179,7 +139,7 @@ def factorise_toeplitz(column: Array) -> None:
     is_definite = column[0] > 0.0
     floor = 0.0
     for i in range(n):
-        if column[i] != 0.0 and abs(column[i]) < FAINT * column[0] and column[0] < INFINITY:
+        if column[i] != 0.0 and abs(column[i]) < FAINT * column[0] and column[0] < np.inf:
             floor = FLOOR * column[0]
     first = np.sqrt(column[0])
     for i in range(n):
@@ -203,9 +163,7 @@ def factorise_toeplitz(column: Array) -> None:
             row[i] = entry
             rest[i] = cosine * rest[i] - rho * entry
     if not is_definite:
-        for j in range(n):
-            for i in range(n):
-                upper[j, i] = NAN
+        fill_with_nan(upper)
 
 
 def toeplitz_pullback(
@@ -213,20 +171,12 @@ def toeplitz_pullback(
 ) -> None:
     """The steps above in reverse. The generator is rotated back, so no history of it is kept."""
     n = upper.shape[0]
-    fits = diagonal.shape[0] == n and left.shape[1] == n and right.shape[1] == n
-    if FactorParams.has_dense:
-        fits = fits and dense.shape[0] == n and dense.shape[1] == n
-    if not fits:
-        raise ValueError(MISMATCH)
+    _check_cotangent(n, diagonal, left, right, dense)
     factor = np.ascontiguousarray(upper)
     left = np.ascontiguousarray(left)
-    by_lag = result(0, n)  # the cotangent of the current row, from its diagonal on
-    generator = np.empty(n, np.float64)
-    of_generator = np.empty(n, np.float64)
-    for i in range(n):
-        by_lag[i] = 0.0
-        generator[i] = 0.0
-        of_generator[i] = 0.0
+    by_lag = clear(result(0, n))  # the cotangent of the current row, from its diagonal on
+    generator = np.zeros(n, np.float64)
+    of_generator = np.zeros(n, np.float64)
     for j in range(n - 1, -1, -1):
         by_lag[0] += diagonal[j]
         if FactorParams.has_dense:

@@ -1,4 +1,4 @@
-"""Cholesky factors, their solves and their pullbacks, with references in SciPy.
+"""Cholesky factors and their pullbacks, with references in SciPy.
 
 All work on `upper`, the factor's transpose, and read a covariance's lower triangle alone. They
 enter a graph as it is compiled, after any gradient has been taken.
@@ -12,8 +12,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.link.graph_op import GraphOp
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.gaussian import costs, kernels
 
@@ -64,10 +66,8 @@ class Factorise(_PlainOp):
         return specialise(kernels.factorise, is_labelled=len(node.inputs) == 2)
 
 
-class FactoriseToeplitz(NativeOp):
+class FactoriseToeplitz(_PlainOp):
     """The same for a Toeplitz matrix, from its first column; and its reflection coefficients."""
-
-    __props__ = ()
 
     def make_node(self, column: Variable) -> Apply:
         upper = pt.tensor(dtype="float64", shape=column.type.shape * 2)
@@ -85,8 +85,8 @@ class FactoriseToeplitz(NativeOp):
         return specialise(kernels.factorise_toeplitz)
 
 
-class TriangularSolve(_PlainOp):
-    """Inputs: upper and rows. Solves the factor's system, or its transpose's, for each row."""
+class TriangularSolve(GraphOp):
+    """Solves the factor's system, or its transpose's, for each row. Only older pickles hold it."""
 
     __props__ = ("is_transposed",)
 
@@ -99,11 +99,11 @@ class TriangularSolve(_PlainOp):
     def output_shapes(self, node: Apply, shapes: Shapes) -> list[Any]:
         return [shapes[1]]
 
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _solved(inputs[0], inputs[1].T, self.is_transposed).T
-
-    def source(self, node: Apply) -> KernelSource:
-        return specialise(kernels.solve_rows, is_transposed=self.is_transposed)
+    def subgraph_of(self, node: Apply) -> Subgraph:
+        upper, rows = (x.type() for x in node.inputs)
+        matrix, is_lower = (upper, False) if self.is_transposed else (upper.T, True)
+        columns = pt.linalg.solve_triangular(matrix, rows.T, lower=is_lower, check_finite=False)
+        return Subgraph.between([upper, rows], [columns.T])
 
 
 class FactorPullback(_PlainOp):
@@ -127,10 +127,8 @@ class FactorPullback(_PlainOp):
         return specialise(kernels.pullback, has_dense=has_dense, wide_blocks=costs.WIDE_BLOCKS)
 
 
-class ToeplitzPullback(NativeOp):
+class ToeplitzPullback(_PlainOp):
     """The gradient of a first column. Inputs: both results of `FactoriseToeplitz`, and as above."""
-
-    __props__ = ()
 
     def make_node(self, upper: Variable, reflections: Variable, *cotangent: Variable) -> Apply:
         return Apply(self, [upper, reflections, *cotangent], [reflections.type()])
@@ -146,10 +144,8 @@ class ToeplitzPullback(NativeOp):
         return specialise(kernels.toeplitz_pullback, has_dense=len(node.inputs) == 6)
 
 
-class SumByLabel(NativeOp):
+class SumByLabel(_PlainOp):
     """Inputs: an upper triangular matrix, labels of its shape, and a constant above all labels."""
-
-    __props__ = ()
 
     def make_node(self, matrix: Variable, labels: Variable, size: Variable) -> Apply:
         out = pt.tensor(dtype="float64", shape=(scalar_value(size),))

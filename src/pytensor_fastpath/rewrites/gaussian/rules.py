@@ -10,7 +10,6 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import (
     core_op_of,
-    op_of,
     static_bytes,
     substitute,
     unshuffled,
@@ -29,7 +28,6 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     FactorPullback,
     SumByLabel,
     ToeplitzPullback,
-    TriangularSolve,
 )
 from pytensor_fastpath.rewrites.gaussian.precisions import sparse_determinant
 
@@ -84,27 +82,6 @@ def native_cholesky(node: Apply, context: Context) -> Outcome:
     if not _is_large_factor(factor) or _refusal(factor) or context.walked(is_known, factor):
         return None
     return Fired([_like(Factorise()(_lower(node.inputs[0], factor)), factor)])
-
-
-@rule("gaussian", tracks=[Blockwise, compat.SolveTriangular], stages=[Stage.CANONICAL])
-def native_solve(node: Apply, context: Context) -> Outcome:
-    """solve_triangular(L, b) -> a direct call of BLAS, for a factor from the rule above"""
-    out, op = node.outputs[0], core_op_of(node.outputs[0])
-    if not isinstance(op, compat.SolveTriangular) or context.backend is Backend.JAX:
-        return None
-    matrix, b = node.inputs
-    upper, axes = unshuffled(matrix)
-    is_transposed = axes == (out.ndim - op.b_ndim, out.ndim - op.b_ndim + 1)
-    if not isinstance(op_of(upper), Factorise) or op.unit_diagonal or op.lower == is_transposed:
-        return None
-    along = b.ndim - op.b_ndim
-    others = [axis for axis in varying_axes(b) if axis != along]
-    if len(others) > 1 or b.type.shape[along] == 1 or b.dtype != "float64":
-        return None
-    solved = TriangularSolve(is_transposed)(upper, b.dimshuffle(*others or "x", along))
-    places = {along: 1, **dict.fromkeys(others, 0)}
-    result = solved.dimshuffle([places.get(axis, "x") for axis in range(b.ndim)])
-    return Fired([pt.specify_shape(result, out.type.shape)])
 
 
 @graph_rule("gaussian", Stage.CANONICAL)
@@ -183,4 +160,4 @@ def _toeplitz(
     return upper, [ToeplitzPullback()(upper, reflections, *node.inputs[1:]) for node in pullbacks]
 
 
-RULES = [cholesky_pullback, native_cholesky, native_solve, sparse_determinant, distinct_entries]
+RULES = [cholesky_pullback, native_cholesky, sparse_determinant, distinct_entries]
