@@ -1,11 +1,10 @@
 """Finds the running sum in a constant matrix. Knows no graphs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from pytensor_fastpath.blocks import Array
 
 _SAMPLE = 32
 

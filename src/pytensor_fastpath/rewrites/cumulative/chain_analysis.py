@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytensor_fastpath.rewrites.cumulative.analysis import Array
+from pytensor_fastpath.blocks import Array
 
 _SAMPLED_ROWS = 9
 # A mask counts as unstructured if neighbouring rows differ in more entries than this, on average

@@ -11,6 +11,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.dtypes import NUMBERS
 from pytensor_fastpath.graphs.patterns import shape_of, static_bytes
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
@@ -19,7 +20,7 @@ from pytensor_fastpath.rewrites.analysis import costs as linear_costs
 from pytensor_fastpath.rewrites.analysis.comparisons import Comparison, comparisons_of
 from pytensor_fastpath.rewrites.analysis.operand import Operand, Scaled, Use
 from pytensor_fastpath.rewrites.cumulative import costs
-from pytensor_fastpath.rewrites.cumulative.analysis import Array, find_scales, has_few_values
+from pytensor_fastpath.rewrites.cumulative.analysis import find_scales, has_few_values
 from pytensor_fastpath.rewrites.cumulative.chain_analysis import ChainPlan, find_chains
 from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence
 from pytensor_fastpath.rewrites.framework.factors import Factors
@@ -129,6 +130,16 @@ def as_compared_chains(matrix: Variable, use: Use) -> Operand | Declined | None:
     return TOO_FEW if chains and is_small(matrix) else chains
 
 
+def allows_scales(use: Use, *scales: Array | None) -> bool:
+    return all(x is None for x in scales) or not (use.binary_only or use.skips_zeros)
+
+
+def with_scales(mask: Operand, *scales: Array | None) -> Operand:
+    """The mask, with its rows and its columns scaled as `find_scales` has found."""
+    factors = [Factors(() if x is None else (pt.constant(x),)) for x in scales]
+    return Scaled(mask, *factors) if any(factors) else mask
+
+
 def _scaled_chains(values: Array) -> tuple[ChainPlan, Array | None, Array | None, int] | None:
     mask = values != 0
     if (scales := find_scales(values, mask)) is None or (plan := find_chains(mask)) is None:
@@ -151,12 +162,10 @@ def as_constant_chains(matrix: Variable, use: Use) -> Operand | Declined | None:
         if (found := use.context.analysed(_scaled_chains, oriented)) is None:
             continue
         plan, *scales, entries = found
-        factors = [Factors(() if x is None else (pt.constant(x),)) for x in scales]
-        if any(factors) and (use.binary_only or use.skips_zeros):
+        if not allows_scales(use, *scales):
             return None
         cost = prices.entry * plan.size + 3 * prices.node
         if cost < min(values.size, prices.entry * entries + prices.node):
-            chains: Operand = planned_chains(plan, oriented.shape[1])
-            chains = Scaled(chains, *factors) if any(factors) else chains
+            chains = with_scales(planned_chains(plan, oriented.shape[1]), *scales)
             return chains.T if transposed else chains
     return None

@@ -135,7 +135,7 @@ def _constant_times(
     found = [find_gaps(values, plan) for values in (times.data, *weights)]
     if not all(found):
         return None
-    elapsed = [Elapsed(pt.constant(x.offsets), pt.constant(x.gaps)) for x in filter(None, found)]
+    elapsed = [Elapsed(*map(pt.constant, x)) for x in filter(None, found)]
     return planned_chains(plan, mask.shape[1]), elapsed[0], elapsed[1] if weights else None
 
 

@@ -1,23 +1,13 @@
 """Reads a constant matrix as the time that has passed along chains of columns. No graphs."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from pytensor_fastpath.rewrites.cumulative.analysis import Array
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.rewrites.cumulative.chain_analysis import ChainPlan, find_chains
 
 # Each difference was rounded once, and is compared with a sum of two others.
 _ULPS = 4
 _ROWS_AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class Gaps:
-    """An entry is its row's offset, plus the gaps from its column on to the row's last place."""
-
-    offsets: Array
-    gaps: Array
 
 
 def find_histories(mask: Array, elapsed: Array) -> ChainPlan | None:
@@ -36,8 +26,12 @@ def _first_takers(plan: ChainPlan) -> Array:
     return rows[plan.targets[rows, 0].searchsorted(np.arange(len(plan.sources)))]
 
 
-def find_gaps(values: Array, plan: ChainPlan) -> Gaps | None:
-    """Succeeds if the entries that count are such sums within rounding, with gaps of one sign."""
+def find_gaps(values: Array, plan: ChainPlan) -> tuple[Array, Array] | None:
+    """Each row's offset and each place's gap, or None if the gaps differ in sign or do not fit.
+
+    Within rounding, an entry must be its row's offset plus the gaps from its column on to the
+    row's last place.
+    """
     targets, sources, rows = plan.targets[:, 0], plan.sources, _first_takers(plan)
     places = np.arange(len(sources))
     beginnings = np.maximum.accumulate(np.where(plan.continues, 0, places))
@@ -55,4 +49,4 @@ def find_gaps(values: Array, plan: ChainPlan) -> Gaps | None:
             errors = np.abs(entries[:, :-1] - entries[:, 1:] - gaps[1:])
             if (counts & ~(errors <= tolerance * np.abs(entries[:, :-1]))).any():
                 return None
-    return Gaps(offsets.astype(float), gaps)
+    return offsets.astype(float), gaps

@@ -12,6 +12,7 @@ from pytensor.tensor.basic import Eye
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.graphs.patterns import scalar_value, squeezed, static_bytes, varying_axes
 from pytensor_fastpath.graphs.walks import Walk
@@ -19,7 +20,6 @@ from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
 from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.analysis.termwise import without_empty_rows, without_thin_product
 from pytensor_fastpath.rewrites.cumulative import costs
-from pytensor_fastpath.rewrites.cumulative.analysis import Array
 from pytensor_fastpath.rewrites.cumulative.chains import is_small
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution, diagonal_sums, flipped
 from pytensor_fastpath.rewrites.framework.remarks import Declined

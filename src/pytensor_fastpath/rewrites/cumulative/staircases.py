@@ -15,10 +15,10 @@ from pytensor_fastpath.ops.relations import costs as relation_costs
 from pytensor_fastpath.ops.running_sum import RunningSum
 from pytensor_fastpath.rewrites.analysis import costs
 from pytensor_fastpath.rewrites.analysis.comparisons import comparisons_of, is_counting
-from pytensor_fastpath.rewrites.analysis.operand import Operand, Scaled, Use
+from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
 from pytensor_fastpath.rewrites.analysis.relation import Relation
-from pytensor_fastpath.rewrites.cumulative.analysis import Array, find_staircase
-from pytensor_fastpath.rewrites.framework.factors import Factors
+from pytensor_fastpath.rewrites.cumulative.analysis import find_staircase
+from pytensor_fastpath.rewrites.cumulative.chains import allows_scales, with_scales
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 
 _TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
@@ -60,19 +60,14 @@ def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     values = values.T if transposed else values
     if (found := use.context.analysed(find_staircase, values)) is None:
         return None
-    scales = [_factors(found.row_scales), _factors(found.column_scales)]
-    if any(scales) and (use.binary_only or use.skips_zeros):
+    if not allows_scales(use, found.row_scales, found.column_scales):
         return None
     prices = costs.prices(use.context.backend, use.vectors)
     if prices.layer * (sum(values.shape) + 2 * found.size) + 3 * prices.node > values.size:
         return _TOO_SMALL
     steps: Operand = Staircase(pt.constant(found.rows), pt.constant(found.columns), found.size)
-    steps = Scaled(steps, *scales) if any(scales) else steps
+    steps = with_scales(steps, found.row_scales, found.column_scales)
     return steps.T if transposed else steps
-
-
-def _factors(scales: Array | None) -> Factors:
-    return Factors() if scales is None else Factors((pt.constant(scales),))
 
 
 def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:

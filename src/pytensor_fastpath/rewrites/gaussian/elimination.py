@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spilu
 
-from pytensor_fastpath.rewrites.gaussian.labelling import Array
+from pytensor_fastpath.blocks import Array
 
 
 class FactorPattern(NamedTuple):

@@ -19,6 +19,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.graphs.patterns import (
     is_zeros,
     op_name,
@@ -32,7 +33,6 @@ from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.gaussian import costs
-from pytensor_fastpath.rewrites.gaussian.labelling import Array
 
 # What each axis of a variable is: "i" for the covariance's rows, "j" for its columns, "k" for
 # features, or None if it broadcasts. A counterpart's axes are the features, if any, and the labels.

@@ -27,8 +27,7 @@ Form = Callable[..., Any]
 def _factorise(op: Factorise, node: Apply, **kwargs: Any) -> Form:
     def factorise(source: Any, *labels: Any) -> Any:
         if labels:
-            matrix = jnp.asarray(source).at[labels[0]].get(mode="promise_in_bounds")
-            return lax.linalg.cholesky(matrix, symmetrize_input=False).T
+            source = jnp.asarray(source).at[labels[0]].get(mode="promise_in_bounds")
         return lax.linalg.cholesky(source, symmetrize_input=False).T
 
     return factorise

@@ -1,11 +1,11 @@
 """Gives one label to the entries of a triangle at which some constants all agree. NumPy alone."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from pytensor_fastpath.blocks import Array
 
 
 class Labelling(NamedTuple):

@@ -26,7 +26,7 @@ class _PlainOp(NativeOp):
     __props__: tuple[str, ...] = ()
 
 
-def _upper_factor(matrix: Any) -> Any:
+def upper_factor(matrix: Any) -> Any:
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(kernels.NOT_SQUARE)
     lower, failure = linalg.lapack.dpotrf(matrix, lower=True) if matrix.size else (matrix.copy(), 0)
@@ -60,7 +60,7 @@ class Factorise(_PlainOp):
         return [shapes[-1]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _upper_factor(inputs[0][tuple(inputs[1:])])
+        outputs[0][0] = upper_factor(inputs[0][tuple(inputs[1:])])
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise, is_labelled=len(node.inputs) == 2)
@@ -77,7 +77,7 @@ class FactoriseToeplitz(_PlainOp):
         return [(*shapes[0], *shapes[0]), shapes[0]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = upper = _upper_factor(linalg.toeplitz(inputs[0]))
+        outputs[0][0] = upper = upper_factor(linalg.toeplitz(inputs[0]))
         first = np.eye(len(upper), 1)[:, 0]
         outputs[1][0] = first - _solved(upper, first, False) * upper.diagonal()
 

@@ -11,6 +11,7 @@ from pytensor.tensor.basic import AllocDiag
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.graphs.patterns import (
     is_zeros,
     op_name,
@@ -27,7 +28,6 @@ from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.gaussian import costs, determinants
 from pytensor_fastpath.rewrites.gaussian.elimination import factor_pattern
 from pytensor_fastpath.rewrites.gaussian.entries import Entries, Irregular, Roles, takes_diagonal
-from pytensor_fastpath.rewrites.gaussian.labelling import Array
 from pytensor_fastpath.rewrites.gaussian.ops import Factorise
 from pytensor_fastpath.rewrites.gaussian.sparse_ops import FactoriseSparse, SelectedInverse
 
@@ -79,13 +79,18 @@ class _SparseEntries(Entries):
         return (yield from super()._counterpart(x, roles))
 
 
+def dense_factorisations(context: Context) -> Iterator[Apply]:
+    """The `Factorise` nodes without labels that are still in the graph when their turn comes."""
+    for node in context.fgraph.toposort():
+        is_dense = isinstance(node.op, Factorise) and len(node.inputs) == 1
+        if is_dense and node in context.fgraph.apply_nodes:
+            yield node
+
+
 @graph_rule("gaussian", Stage.CANONICAL)
 def sparse_determinant(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """logdet(cholesky(Q)) -> that of a sparse factor, whose gradient is the selected inverse"""
-    for node in context.fgraph.toposort() if context.backend is not Backend.JAX else ():
-        is_dense = isinstance(node.op, Factorise) and len(node.inputs) == 1
-        if not is_dense or node not in context.fgraph.apply_nodes:
-            continue
+    for node in dense_factorisations(context) if context.backend is not Backend.JAX else ():
         n = (matrix := node.inputs[0]).type.shape[0]
         if n is None or n < costs.MIN_SPARSE_ROWS or matrix.type.shape != (n, n):
             continue

@@ -29,7 +29,7 @@ from pytensor_fastpath.rewrites.gaussian.ops import (
     SumByLabel,
     ToeplitzPullback,
 )
-from pytensor_fastpath.rewrites.gaussian.precisions import sparse_determinant
+from pytensor_fastpath.rewrites.gaussian.precisions import dense_factorisations, sparse_determinant
 
 
 def _is_large_factor(x: Variable) -> bool:
@@ -87,10 +87,7 @@ def native_cholesky(node: Apply, context: Context) -> Outcome:
 @graph_rule("gaussian", Stage.CANONICAL)
 def distinct_entries(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """cholesky(f(distances)) -> cholesky(f(distinct distances)[labels]), or a Toeplitz solver"""
-    for node in context.fgraph.toposort():
-        is_dense = isinstance(node.op, Factorise) and len(node.inputs) == 1
-        if not is_dense or node not in context.fgraph.apply_nodes:
-            continue
+    for node in dense_factorisations(context):
         try:
             outcome: Fired | Declined = _by_label(node, context)
         except Irregular as reason:

@@ -11,8 +11,10 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
 from pytensor_fastpath.compiler.frontend.language import Array, flat, result
+from pytensor_fastpath.compiler.library.factorisations import fill_with_nan
 from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.link.op import NativeOp
+from pytensor_fastpath.rewrites.gaussian.ops import upper_factor
 
 
 def factorise(entries: Array, starts: Array, rows: Array) -> None:
@@ -33,8 +35,7 @@ def factorise(entries: Array, starts: Array, rows: Array) -> None:
             _wait(k, reached[k] + 1, starts, index, first, following, reached)
             k = later
         if not column[j] > 0.0:
-            for p in range(factor.size):
-                factor[p] = np.nan
+            fill_with_nan(factor)
             return
         root = np.sqrt(column[j])
         factor[starts[j]] = root
@@ -99,8 +100,7 @@ class FactoriseSparse(_OnPattern):
     """All entries are NaN unless the matrix is positive definite."""
 
     def of_dense(self, lower: Any) -> Any:
-        factor, failure = linalg.lapack.dpotrf(lower, lower=True)
-        return np.full(lower.shape, np.nan) if failure else factor
+        return upper_factor(lower).T
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(factorise)
