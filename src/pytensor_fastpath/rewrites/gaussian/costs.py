@@ -2,13 +2,13 @@
 
 # A covariance with fewer rows than this is left alone.
 MIN_ROWS = 12
-# The products of a block of columns with the rest go to BLAS. It is twice as wide from this size.
+# From this many rows, the Cholesky pullback works on blocks of 32 columns, and below on 16.
 WIDE_BLOCKS = 200
-# A cotangent of up to this rank is never built as a matrix.
+# A factor's cotangent of up to this rank is kept as thin factors, and not built as a matrix.
 MAX_RANK = 4
-# A kernel is evaluated by distinct entry if those are at most this share of a triangle,
+# A covariance is evaluated once per distinct entry if at most this share of its entries differ.
 MAX_DISTINCT_SHARE = 0.6
-# and if its constants have fewer entries than this, which must all be sorted.
+# Finding those entries sorts the covariance's constants, so each must be smaller than this.
 MAX_SORTED = 2**25
 # From this size JAX factorises a Toeplitz matrix in a loop, and not with LAPACK.
 MIN_JAX_TOEPLITZ = 64
@@ -17,5 +17,5 @@ MIN_SPARSE_ROWS, MAX_SPARSE_SHARE = 24, 0.3
 
 
 def most_sparse_work(n: int) -> float:
-    """The sum of its columns' squared lengths at which a sparse factor is no faster than LAPACK."""
+    """The sum of squared column counts from which a sparse factor is no faster than LAPACK."""
     return n**3 / 100 + 2 * n**2

@@ -29,16 +29,16 @@ from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.gaussian import costs
 
-# Which axes of a variable are the factor's rows and its columns. All others are summed over.
+# The axes of a variable that hold the factor's rows and columns. Its other axes are summed over.
 Axes = tuple[int, int]
 
 
 def views(x: Variable, context: Context) -> list[Variable]:
-    """`x`, and all that transposes and new axes make of it."""
-    found = [x]
-    for view in found:
-        found += [c.outputs[0] for c in context.clients(view) if isinstance(c.op, DimShuffle)]
-    return found
+    """`x`, and every variable in the graph that only transposes it or adds axes to it."""
+    shuffles = [x]
+    for view in shuffles:
+        shuffles += [c.outputs[0] for c in context.clients(view) if isinstance(c.op, DimShuffle)]
+    return shuffles
 
 
 def pullbacks(node: Apply, context: Context) -> Iterator[tuple[Variable, Variable]]:
@@ -60,22 +60,22 @@ def pullbacks(node: Apply, context: Context) -> Iterator[tuple[Variable, Variabl
 
 
 def _differences_after_solves(product: Variable, context: Context) -> list[Variable]:
-    def later(x: Variable) -> list[Variable]:
-        if is_last(x):
+    def successors(x: Variable) -> list[Variable]:
+        if ends_pullback(x):
             return []
-        kinds = (Elemwise, DimShuffle, compat.SolveTriangular)
-        nodes = [c for c in context.clients(x) if isinstance(getattr(c.op, "core_op", c.op), kinds)]
+        types = (Elemwise, DimShuffle, compat.SolveTriangular)
+        nodes = [c for c in context.clients(x) if isinstance(getattr(c.op, "core_op", c.op), types)]
         return [c.outputs[0] for c in nodes]
 
-    def is_last(x: Variable) -> bool:
-        """tril(s + s.T) - diag(s)"""
-        for kind in (ps.Sub, ps.Mul, ps.Add):
-            if not isinstance(scalar_op_of(x), kind):
+    def ends_pullback(x: Variable) -> bool:
+        """Stock's pullback ends in `tril(s + s.T) - diag(s)`, where `s` is a solve."""
+        for scalar_type in (ps.Sub, ps.Mul, ps.Add):
+            if not isinstance(scalar_op_of(x), scalar_type):
                 return False
             x = x.owner.inputs[0]
         return isinstance(core_op_of(x), compat.SolveTriangular)
 
-    return list(filter(is_last, walk([product], later)))
+    return list(filter(ends_pullback, walk([product], successors)))
 
 
 @dataclass
@@ -87,10 +87,10 @@ class Cotangent:
 
     diagonals: list[Variable] = field(default_factory=list)
     products: list[tuple[Variable, Variable]] = field(default_factory=list)
-    transposes: list[Variable] = field(default_factory=list)  # of the dense ones
+    transposes: list[Variable] = field(default_factory=list)  # the dense matrices, transposed
 
     def operands(self, upper: Variable) -> list[Variable]:
-        """As `FactorPullback` takes them."""
+        """The inputs of `FactorPullback` that follow `upper`."""
         n = shape_of(upper)[0]
         ranks = [left.type.shape[0] for left, _ in self.products]
         is_thin = None not in ranks and sum(ranks) <= costs.MAX_RANK
@@ -113,10 +113,10 @@ class Cotangent:
                 self._add_term(x, axes, sign)
 
     def _add_term(self, x: Variable, axes: Axes, sign: int) -> None:
-        is_last = sorted(axes) == [x.ndim - 2, x.ndim - 1]
+        has_matrix_axes_last = sorted(axes) == [x.ndim - 2, x.ndim - 1]
         if (diagonal := _diagonal(x, axes)) is not None:
             self.diagonals.append(sign * diagonal.sum(tuple(range(diagonal.ndim - 1))))
-        elif x.owner is not None and is_dot(x.owner) and is_last:
+        elif x.owner is not None and is_dot(x.owner) and has_matrix_axes_last:
             a, b = x.owner.inputs
             sides = [_as_rows(side, x) for side in (a.mT, b)]
             left, right = sides if axes[0] < axes[1] else sides[::-1]
@@ -127,10 +127,10 @@ class Cotangent:
 
 
 def _summands(x: Variable, axes: Axes) -> list[tuple[Variable, Axes, int]]:
-    """With their axes and signs; none if `x` is no sum."""
+    """The terms of `x`, each with its axes and its sign. Empty if `x` is not a sum."""
     op, scalar_op = op_of(x), scalar_op_of(x)
-    if isinstance(op, DimShuffle) and "x" not in (old := tuple(op.new_order[a] for a in axes)):
-        return [(x.owner.inputs[0], old, 1)]
+    if isinstance(op, DimShuffle) and "x" not in (moved := tuple(op.new_order[a] for a in axes)):
+        return [(x.owner.inputs[0], moved, 1)]
     if isinstance(op, Sum) and op.axis is not None and x.dtype == x.owner.inputs[0].dtype:
         kept = [axis for axis in range(x.owner.inputs[0].ndim) if axis not in op.axis]
         return [(x.owner.inputs[0], (kept[axes[0]], kept[axes[1]]), 1)]
@@ -164,7 +164,7 @@ def _counted_axis(x: Variable) -> int | None:
 
 
 def _diagonal(x: Variable, axes: Axes) -> Variable | None:
-    """The last axis of the result is the diagonal of `x`, which has no other entries."""
+    """If `x` is a diagonal matrix, returns an array whose last axis holds that diagonal."""
     if isinstance(op_of(x), IncSubtensor) and _is_gradient_of_diagonal(x):
         x = x.owner.inputs[1]
     op = op_of(x)
@@ -184,17 +184,17 @@ def _is_gradient_of_diagonal(x: Variable) -> bool:
     index = compat.indices_of(x.owner)
     starts = (0 if s.start is None else scalar_value(s.start) for s in index)
     is_slices = all(isinstance(s, slice) and s.step is None for s in index)
-    return is_slices and list(starts) == [0, 0] and _is_diagonal_long(values, matrix)
+    return is_slices and list(starts) == [0, 0] and _is_as_long_as_diagonal(values, matrix)
 
 
-def _is_diagonal_long(values: Variable, matrix: Variable) -> bool:
+def _is_as_long_as_diagonal(values: Variable, matrix: Variable) -> bool:
     """Whether `values` is known to be as long as the diagonal of a square `matrix`."""
     if values.type.shape[-1] is not None:
         return matrix.type.shape[:2] == (values.type.shape[-1],) * 2
 
     def operands(y: Variable) -> list[Variable]:
-        whole = y.owner.inputs if isinstance(op_of(y), Elemwise) else []
-        return [operand for operand in whole if operand.type.shape[-1] != 1]
+        inputs = y.owner.inputs if isinstance(op_of(y), Elemwise) else []
+        return [operand for operand in inputs if operand.type.shape[-1] != 1]
 
     diagonals = (y for y in walk([values], operands) if isinstance(op_of(y), ExtractDiag))
     source = unshuffled(matrix)[0]
@@ -204,7 +204,7 @@ def _is_diagonal_long(values: Variable, matrix: Variable) -> bool:
 
 
 def _as_rows(side: Variable, product: Variable) -> Variable:
-    """An operand of a batched product, with its batch and inner axes as one."""
+    """An operand of a batched product, with its batch and inner axes merged into rows."""
     shape = [*shape_of(product)[:-2], *shape_of(side)[-2:]]
     if side.type.broadcastable[:-2] != product.type.broadcastable[:-2]:
         side = pt.broadcast_to(side, shape)

@@ -1,7 +1,7 @@
 """Reads a covariance as a formula of constant matrices, and its gradient as sums of such formulas.
 
-Each matrix of the graph gets a counterpart with one entry for each label (see `labelling`). The
-labels are only known once every constant has been met, so the constants enter as placeholders.
+Each matrix of the graph gets a compressed form, with one entry for each label (see `labelling`).
+The labels are known only once every constant has been met, so the constants enter as placeholders.
 """
 
 from collections.abc import Iterator
@@ -35,25 +35,25 @@ from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.gaussian import costs
 
 # What each axis of a variable is: "i" for the covariance's rows, "j" for its columns, "k" for
-# features, or None if it broadcasts. A counterpart's axes are the features, if any, and the labels.
+# features, or None if it broadcasts. A compressed form's axes are features, if any, then labels.
 Roles = tuple[str | None, ...]
-# A matrix that is linear in the gradient, as the parts that came from it and from its transpose.
-Parts = dict[Roles, Variable]
+# A matrix that is linear in the gradient, as compressed terms: of the gradient, of its transpose.
+GradientParts = dict[Roles, Variable]
 
-_JUMPS = (
+_DISCONTINUOUS = (
     *(ps.LogicalComparison, ps.Sign, ps.Floor, ps.Ceil, ps.Trunc, ps.IntDiv, ps.Mod),
     *(ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.Cast),
 )
 
 
-class Irregular(Exception):
-    """The graph is no such formula. The message says why."""
+class NotApplicable(Exception):
+    """A Gaussian rule does not apply to the graph. The message says why."""
 
 
-def _of(x: Variable, roles: Roles) -> Roles:
+def _operand_roles(x: Variable, roles: Roles) -> Roles:
     """The roles of an operand, which may broadcast, or lack leading axes."""
-    own = roles[len(roles) - x.ndim :]
-    return tuple(None if n == 1 else role for role, n in zip(own, x.type.shape, strict=True))
+    trailing = roles[len(roles) - x.ndim :]
+    return tuple(None if n == 1 else role for role, n in zip(trailing, x.type.shape, strict=True))
 
 
 def _has_pairs(roles: Roles) -> bool:
@@ -61,24 +61,24 @@ def _has_pairs(roles: Roles) -> bool:
 
 
 class Entries:
-    """The counterparts of the variables that a matrix of `n` rows is made from, at some places."""
+    """Compresses the variables that an n-by-n matrix is made from to `[rows, columns]`."""
 
     def __init__(self, n: int, context: Context, rows: Array, columns: Array) -> None:
         self.n, self.context, self.rows, self.columns = n, context, rows, columns
-        self.constants: dict[Variable, Array] = {}  # by placeholder, at all those places
+        self.constants: dict[Variable, Array] = {}  # each placeholder's values at [rows, columns]
         self.is_continuous = True  # whether nearly equal distances give nearly equal entries
         self._known: dict[Any, Variable] = {}
 
     def of(self, x: Variable, roles: Roles) -> Variable:
-        return walked(self._counterpart, x, _of(x, roles), known=self._known)
+        return walked(self._compressed, x, _operand_roles(x, roles), known=self._known)
 
     def keys(self) -> Iterator[Array]:
         for values in self.constants.values():
             yield from np.atleast_2d(values)
 
     def placeholder(self, values: Array) -> Variable:
-        for x, known in self.constants.items():
-            if known.dtype == values.dtype and np.array_equal(known, values):
+        for x, existing in self.constants.items():
+            if existing.dtype == values.dtype and np.array_equal(existing, values):
                 return x
         x = pt.tensor(dtype=values.dtype.name, shape=(*values.shape[:-1], None))
         self.constants[x] = values
@@ -91,34 +91,34 @@ class Entries:
         return self.placeholder(np.where(self.rows == self.columns, self.rows, 0))
 
     def indices(self, node: Apply) -> list[Variable]:
-        """Of `table[a[:, None], b]`, or of its gradient."""
+        """The index arrays of `table[a[:, None], b]`, or of its gradient. They must be known."""
         index = compat.indices_of(node)
-        is_whole = len(index) == node.inputs[0].ndim
-        if not is_whole or not all(getattr(i, "dtype", "bool") != "bool" for i in index):
-            raise Irregular("it is indexed by a slice or a mask")
+        indexes_every_axis = len(index) == node.inputs[0].ndim
+        if not indexes_every_axis or not all(getattr(i, "dtype", "bool") != "bool" for i in index):
+            raise NotApplicable("it is indexed by a slice or a mask")
         if not all(self.context.walked(is_known, i) for i in index):
-            raise Irregular("it is indexed by labels that may change")
+            raise NotApplicable("it is indexed by labels that may change")
         return index
 
-    def _counterpart(self, x: Variable, roles: Roles) -> Walk[Variable]:
+    def _compressed(self, x: Variable, roles: Roles) -> Walk[Variable]:
         if not _has_pairs(roles):
             return squeezed(x)[:, None] if "k" in roles else squeezed(x)
         if self.context.walked(is_known, x):
             return self._constant(x, roles)
         op, inputs = op_of(x), x.owner.inputs if x.owner else []
         if isinstance(op, Elemwise) and len(x.owner.outputs) == 1:
-            self.is_continuous &= not _jumps(x)
+            self.is_continuous &= not _may_jump(x)
             operands = []
             for operand in inputs:
-                operands.append((yield operand, _of(operand, roles)))
+                operands.append((yield operand, _operand_roles(operand, roles)))
             return op(*operands)
         if isinstance(op, DimShuffle):
             places = dict(zip(op.new_order, roles, strict=True))
             return (yield inputs[0], tuple(map(places.get, range(inputs[0].ndim))))
         if isinstance(op, Alloc | SpecifyShape) and None not in inputs[0].type.shape:
-            return widened((yield inputs[0], _of(inputs[0], roles)), x, roles)
+            return with_feature_axis((yield inputs[0], _operand_roles(inputs[0], roles)), x, roles)
         if isinstance(op, Sum) and "k" not in roles and op.axis and len(op.axis) == 1:
-            wider = _of(inputs[0], (*roles[: op.axis[0]], "k", *roles[op.axis[0] :]))
+            wider = _operand_roles(inputs[0], (*roles[: op.axis[0]], "k", *roles[op.axis[0] :]))
             summand = yield inputs[0], wider
             return (summand.sum(0) if "k" in wider else summand).astype(x.dtype)
         if isinstance(op, AllocDiag) and op.offset == 0 and sorted(roles, key=str) == ["i", "j"]:
@@ -126,13 +126,13 @@ class Entries:
         if isinstance(op, compat.INDEX_READS) and "k" not in roles:
             index = []
             for labels in self.indices(x.owner):
-                index.append((yield labels, _of(labels, roles)))
+                index.append((yield labels, _operand_roles(labels, roles)))
             return inputs[0][tuple(index)]
-        raise Irregular(f"it is made by {op_name(op)}" if op else "its points may change")
+        raise NotApplicable(f"it is made by {op_name(op)}" if op else "its points may change")
 
     def _constant(self, x: Variable, roles: Roles) -> Variable:
         if None in x.type.shape or np.prod(x.type.shape) >= costs.MAX_SORTED:
-            raise Irregular("its constants are too large to compare")
+            raise NotApplicable("its constants are too large to compare")
         order = [roles.index(role) for role in "kij" if role in roles]
         values = np.moveaxis(value_of(x), order, range(len(order)))
         values = values.reshape(values.shape[: len(order)])
@@ -146,55 +146,55 @@ class Entries:
         return self.on_diagonal(pt.specify_shape(vector, self.n)[self.diagonal_places()])
 
 
-def widened(entries: Variable, x: Variable, roles: Roles) -> Variable:
-    """With the features of `x`, if only broadcasting gave it those."""
+def with_feature_axis(entries: Variable, x: Variable, roles: Roles) -> Variable:
+    """Repeats compressed entries for each feature, where `x` has broadcast to a feature axis."""
     if "k" not in roles or entries.ndim == 2:
         return entries
     if (features := x.type.shape[roles.index("k")]) is None:
-        raise Irregular("the number of its features is unknown")
+        raise NotApplicable("the number of its features is unknown")
     return entries * pt.ones((features, 1), entries.dtype)
 
 
-def _jumps(x: Variable) -> bool:
+def _may_jump(x: Variable) -> bool:
     """Whether an elementwise result may jump, as its operands move by a rounding error."""
     op = scalar_op_of(x)
     if isinstance(op, ps.Cast) and x.dtype.startswith("float"):
         return False
     if isinstance(op, ps.GE | ps.LT) and scalar_value(x.owner.inputs[1]) == 0:
-        return not _is_clipped(x.owner.inputs[0])  # stock's guard in `sqrt(x) ** 2`
-    return isinstance(op, _JUMPS)
+        return not _is_nonnegative(x.owner.inputs[0])  # stock's guard in `sqrt(x) ** 2`
+    return isinstance(op, _DISCONTINUOUS)
 
 
-def _is_clipped(x: Variable) -> bool:
-    """Whether `x` is plainly not negative."""
+def _is_nonnegative(x: Variable) -> bool:
+    """Whether the form of `x` shows that it is not negative."""
     op = scalar_op_of(x)
     if isinstance(op, ps.Add):
-        return all(map(_is_clipped, x.owner.inputs))
+        return all(map(_is_nonnegative, x.owner.inputs))
     least = scalar_value(x.owner.inputs[1] if isinstance(op, ps.Clip) else x)
     return isinstance(op, ps.Sqr | ps.Abs) or (least is not None and least >= 0)
 
 
-class Sums:
+class GradientSums:
     """Follows the gradient of a covariance to the sums over its entries that the graph takes."""
 
     def __init__(self, entries: Entries) -> None:
         self.entries, self.context = entries, entries.context
-        self.parts: dict[Variable, Parts] = {}
+        self.parts: dict[Variable, GradientParts] = {}
         self.results: dict[Variable, Variable] = {}
 
     def follow(self, gradients: dict[Variable, Variable]) -> None:
-        """From transposed gradients, each with its sums by label."""
+        """Fills `results`. `gradients` maps each transposed gradient to its sums by label."""
         self.parts = {x: {("j", "i"): sums} for x, sums in gradients.items()}
         is_continuous = self.entries.is_continuous
         for node in self.context.fgraph.toposort():
             if any(x in self.parts for x in node.inputs):
-                self._read(node)
+                self._follow_node(node)
         # A gradient may jump at a kink in the kernel, but is as right on one side as on the other.
         self.entries.is_continuous = is_continuous
         if any(x in self.parts for x in self.context.fgraph.outputs):
-            raise Irregular("the output is its whole gradient")
+            raise NotApplicable("the output is its whole gradient")
 
-    def _read(self, node: Apply) -> None:
+    def _follow_node(self, node: Apply) -> None:
         op, first, out = node.op, node.inputs[0], node.outputs[0]
         if len(node.outputs) > 1:
             parts = None
@@ -209,7 +209,7 @@ class Sums:
             parts = {}
             for roles, sums in self.parts[first].items():
                 wider = self._broadcast(roles, out)
-                parts[wider] = widened(sums, out, wider)
+                parts[wider] = with_feature_axis(sums, out, wider)
         elif isinstance(op, Sum):
             parts = self._summed(node)
         elif result := self._diagonal(node) or self._scattered(node):
@@ -218,10 +218,10 @@ class Sums:
         else:
             parts = None
         if parts is None:
-            raise Irregular(f"{op_name(op)} needs its whole gradient")
+            raise NotApplicable(f"{op_name(op)} needs its whole gradient")
         if any(map(_has_pairs, parts)):
             if not all(map(_has_pairs, parts)):
-                raise Irregular("its gradient is summed by rows")
+                raise NotApplicable("its gradient is summed by rows")
             self.parts[out] = parts
         else:
             totals = [
@@ -232,52 +232,52 @@ class Sums:
 
     def _broadcast(self, roles: Roles, out: Variable) -> Roles:
         roles = (None,) * (out.ndim - len(roles)) + roles
-        new = [axis for axis in varying_axes(out) if roles[axis] is None]
-        if len(new) > ({"i", "j"} == set(filter(None, roles))):
-            raise Irregular("its gradient is broadcast")
-        return tuple("k" if axis in new else role for axis, role in enumerate(roles))
+        new_axes = [axis for axis in varying_axes(out) if roles[axis] is None]
+        if len(new_axes) > ({"i", "j"} == set(filter(None, roles))):
+            raise NotApplicable("its gradient is broadcast")
+        return tuple("k" if axis in new_axes else role for axis, role in enumerate(roles))
 
-    def _elemwise(self, node: Apply) -> Parts | None:
+    def _elemwise(self, node: Apply) -> GradientParts | None:
         op, [out] = node.op.scalar_op, node.outputs
-        linear = [n for n, x in enumerate(node.inputs) if x in self.parts]
+        gradient_inputs = [n for n, x in enumerate(node.inputs) if x in self.parts]
         if isinstance(op, ps.Add | ps.Sub | ps.Switch):
-            # Each summand or branch on its own, with zeros for the others.
+            # The Op is applied to each summand or branch in turn, with zeros for the others.
             terms = range(isinstance(op, ps.Switch), len(node.inputs))
-            fits = linear[0] in terms and all(
-                n in linear or is_zeros(node.inputs[n]) for n in terms
+            fits = gradient_inputs[0] in terms and all(
+                n in gradient_inputs or is_zeros(node.inputs[n]) for n in terms
             )
         else:
             terms = range(0)
-            places = {ps.Mul: linear[0], ps.Neg: 0, ps.TrueDiv: 0, ps.Second: 1}
-            fits = linear == [places.get(type(op))]
+            linear_input = {ps.Mul: gradient_inputs[0], ps.Neg: 0, ps.TrueDiv: 0, ps.Second: 1}
+            fits = gradient_inputs == [linear_input.get(type(op))]
         if not fits or out.dtype != "float64":
             return None
-        parts: Parts = {}
-        for place in linear:
-            for own, sums in self.parts[node.inputs[place]].items():
-                roles = self._broadcast(own, out)
+        parts: GradientParts = {}
+        for place in gradient_inputs:
+            for input_roles, sums in self.parts[node.inputs[place]].items():
+                roles = self._broadcast(input_roles, out)
                 operands = [
                     sums if n == place else 0 if n in terms else self.entries.of(x, roles)
                     for n, x in enumerate(node.inputs)
                 ]
                 part = sums if isinstance(op, ps.Add) else node.op(*operands)
-                _add(parts, roles, widened(part, out, roles))
+                _add_part(parts, roles, with_feature_axis(part, out, roles))
         return parts
 
-    def _summed(self, node: Apply) -> Parts:
-        parts: Parts = {}
+    def _summed(self, node: Apply) -> GradientParts:
+        parts: GradientParts = {}
         for roles, sums in self.parts[node.inputs[0]].items():
             axes = range(len(roles)) if node.op.axis is None else node.op.axis
             kept = tuple(role for axis, role in enumerate(roles) if axis not in axes)
-            _add(parts, kept, sums.sum(0) if "k" in roles and "k" not in kept else sums)
+            _add_part(parts, kept, sums.sum(0) if "k" in roles and "k" not in kept else sums)
         return parts
 
-    def _matrix(self, x: Variable) -> Parts:
+    def _matrix_parts(self, x: Variable) -> GradientParts:
         parts = self.parts.get(x, {})
         return parts if all(sorted(roles, key=str) == ["i", "j"] for roles in parts) else {}
 
     def _diagonal(self, node: Apply) -> list[tuple[Variable, Variable]]:
-        parts = self._matrix(node.inputs[-1])
+        parts = self._matrix_parts(node.inputs[-1])
         if not parts or not takes_diagonal(node):
             return []
         [out], entries = node.outputs, self.entries
@@ -307,7 +307,7 @@ class Sums:
         return [(node.outputs[0], table)]
 
 
-def _add(parts: Parts, roles: Roles, sums: Variable) -> None:
+def _add_part(parts: GradientParts, roles: Roles, sums: Variable) -> None:
     parts[roles] = parts[roles] + sums if roles in parts else sums
 
 

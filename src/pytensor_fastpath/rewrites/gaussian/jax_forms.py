@@ -1,4 +1,4 @@
-"""The JAX forms of `ops.py`. Solves stay stock's there."""
+"""The JAX forms of the Gaussian Ops. A name that starts with `d_` holds a cotangent."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,7 @@ def _factorise(op: Factorise, node: Apply, **kwargs: Any) -> Form:
 
 
 @jax_funcify.register(TriangularSolve)
-def _substitute(op: TriangularSolve, node: Apply, **kwargs: Any) -> Form:
+def _triangular_solve(op: TriangularSolve, node: Apply, **kwargs: Any) -> Form:
     side = "N" if op.is_transposed else "T"
     return lambda upper, rows: solve_triangular(upper, rows.T, side).T
 
@@ -47,10 +47,10 @@ def _factor_pullback(op: FactorPullback, node: Apply, **kwargs: Any) -> Form:
             inner += upper @ jnp.triu(matrix).T
         inner = jnp.where(jnp.tri(len(upper), dtype=bool), inner, inner.T)
         half = lax.linalg.triangular_solve(upper.T, inner, lower=True)
-        whole = lax.linalg.triangular_solve(
+        symmetric = lax.linalg.triangular_solve(
             upper.T, half, left_side=True, lower=True, transpose_a=True
         )
-        return (jnp.tril(whole) - jnp.diag(whole.diagonal() / 2)).T
+        return (jnp.tril(symmetric) - jnp.diag(symmetric.diagonal() / 2)).T
 
     return at_full_precision(pullback)
 
@@ -68,7 +68,7 @@ def _sum_by_label(op: SumByLabel, node: Apply, **kwargs: Any) -> Form:
 @jax_funcify.register(FactoriseSparse)
 @jax_funcify.register(SelectedInverse)
 def _on_pattern(op: Any, node: Apply, **kwargs: Any) -> Form:
-    """By dense matrices. JAX meets these only in a graph that another mode has rewritten."""
+    """Uses dense matrices, since JAX meets these Ops only in a graph rewritten for another mode."""
 
     def on_pattern(entries: Any, starts: Any, rows: Any) -> Any:
         columns = jnp.searchsorted(starts, jnp.arange(len(rows)), side="right") - 1
@@ -81,7 +81,7 @@ def _on_pattern(op: Any, node: Apply, **kwargs: Any) -> Form:
 
 
 def _shifted(x: Any, by: int) -> Any:
-    """Moved one place to the right or the left, with a zero let in."""
+    """Shifts `x` one place to the right (1) or the left (-1), and fills the gap with a zero."""
     return lax.pad(x, jnp.zeros((), x.dtype), [(by, -by, 0)])
 
 
@@ -99,10 +99,10 @@ def _factorise_toeplitz(op: FactoriseToeplitz, node: Apply, **kwargs: Any) -> Fo
             generator = jnp.where(places > j, cosine * generator - rho * row, 0)
             return (row, generator), (row, rho)
 
-        first = column / jnp.sqrt(column[0])
-        _, (rows, rhos) = lax.scan(step, (first, jnp.where(places > 0, first, 0)), places[1:])
+        top = column / jnp.sqrt(column[0])
+        _, (rows, rhos) = lax.scan(step, (top, jnp.where(places > 0, top, 0)), places[1:])
         is_definite = (column[0] > 0) & (abs(rhos) < 1).all()
-        upper = jnp.where(is_definite, jnp.concatenate([first[None], rows]), jnp.nan)
+        upper = jnp.where(is_definite, jnp.concatenate([top[None], rows]), jnp.nan)
         return upper, jnp.pad(rhos, (1, 0))
 
     return factorise
@@ -119,21 +119,21 @@ def _toeplitz_pullback(op: ToeplitzPullback, node: Apply, **kwargs: Any) -> Form
             return jnp.where(places >= j, row, 0) + jnp.where(places == j, diagonal[j], 0)
 
         def step(state: Any, j: Any) -> Any:
-            carried, generator, of_generator = state
-            rho, row, of_row = rhos[j], upper[j], carried + cotangent(j)
+            carried, generator, d_generator = state
+            rho, row, d_row = rhos[j], upper[j], carried + cotangent(j)
             cosine = jnp.sqrt((1 - rho) * (1 + rho))
-            of_angle = (of_row * generator + of_generator * row).sum()
-            of_ratio = jnp.where(places == j, -of_angle / cosine**2 / upper[j - 1, j - 1], 0)
-            of_previous = (of_row - rho * of_generator) / cosine
+            d_angle = (d_row * generator + d_generator * row).sum()
+            d_ratio = jnp.where(places == j, -d_angle / cosine**2 / upper[j - 1, j - 1], 0)
+            d_previous = (d_row - rho * d_generator) / cosine
             return (
-                _shifted(of_previous - of_ratio * rho, -1),
+                _shifted(d_previous - d_ratio * rho, -1),
                 (generator + rho * row) / cosine,
-                cosine * of_generator - rho * of_previous + of_ratio,
+                cosine * d_generator - rho * d_previous + d_ratio,
             ), None
 
         zeros = jnp.zeros(len(upper))
-        (carried, _, of_generator), _ = lax.scan(step, (zeros,) * 3, places[:0:-1])
-        by_lag = (carried + cotangent(0) + of_generator) / upper[0, 0]
+        (carried, _, d_generator), _ = lax.scan(step, (zeros,) * 3, places[:0:-1])
+        by_lag = (carried + cotangent(0) + d_generator) / upper[0, 0]
         return by_lag.at[0].set((by_lag[0] - by_lag[1:] @ upper[0, 1:] / upper[0, 0]) / 2)
 
     return at_full_precision(pullback)

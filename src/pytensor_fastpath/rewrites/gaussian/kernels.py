@@ -1,6 +1,7 @@
 """The kernels of `ops.py`.
 
-`upper` is the transpose of a Cholesky factor, stored by rows. To LAPACK it is the factor itself.
+`upper` is the transpose of a Cholesky factor, stored by rows. LAPACK reads by columns, and so
+sees the lower factor. A name that starts with `d_` holds a cotangent.
 """
 
 from typing import Any
@@ -30,9 +31,9 @@ from pytensor_fastpath.compiler.library.factorisations import cholesky_in_place,
 NOT_SQUARE = "Input array is expected to be square"
 MISMATCH = "The shapes of a Cholesky factor and its operand do not match"
 
-# A covariance that decays below FAINT times its least variance fills its factor with subnormal
+# A covariance that decays below TINY times its least variance fills its factor with subnormal
 # numbers, which are slow. Adding FLOOR times that variance to every entry keeps them out.
-FAINT, FLOOR = 2.0**-100, 2.0**-300
+TINY, FLOOR = 2.0**-100, 2.0**-300
 
 
 class FactorParams(KernelParams):
@@ -47,20 +48,20 @@ def factorise(source: Array, labels: Any = None) -> None:
         raise ValueError(NOT_SQUARE)
     upper = result(0, (n, n))
     labels = np.ascontiguousarray(labels) if FactorParams.is_labelled else None
-    least = np.inf
+    min_var = np.inf
     for j in range(n):
-        least = min(least, source[labels[j, j]] if FactorParams.is_labelled else source[j, j])
-    faint = 0
+        min_var = min(min_var, source[labels[j, j]] if FactorParams.is_labelled else source[j, j])
+    tiny_entries = 0
     for j in range(n):
         clear(upper[j, :j])
         for i in simd_range(j, n):
             entry = source[labels[j, i]] if FactorParams.is_labelled else source[i, j]
             upper[j, i] = entry
-            faint += (entry != 0.0) & (abs(entry) < FAINT * least)
-    if faint > 0 and least < np.inf:
+            tiny_entries += (entry != 0.0) & (abs(entry) < TINY * min_var)
+    if tiny_entries > 0 and min_var < np.inf:
         for j in range(n):
             for i in range(j, n):
-                upper[j, i] += FLOOR * least
+                upper[j, i] += FLOOR * min_var
     if n > 0:
         cholesky_in_place(upper, False)
 
@@ -94,7 +95,7 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
             weight = right[r, j]
             for i in simd_range(j, n):
                 out[j, i] += weight * left[r, i]
-    factor, entries = flat(upper), flat(out)
+    factor, gradient = flat(upper), flat(out)
     width = 16 if n < FactorParams.wide_blocks else 32
     for block in range((n + width - 1) // width - 1, -1, -1):
         j = block * width
@@ -102,18 +103,18 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
         m = n - j - b
         corner = j * n + j
         below = corner + b
-        trsm(RIGHT, LOWER, PLAIN, PLAIN, m, b, 1.0, factor[corner:], n, entries[below:], n)
-        _subtract_product(PLAIN, (m, j, b), entries[below:], factor[j:], entries[j + b :], n)
+        trsm(RIGHT, LOWER, PLAIN, PLAIN, m, b, 1.0, factor[corner:], n, gradient[below:], n)
+        _subtract_product(PLAIN, (m, j, b), gradient[below:], factor[j:], gradient[j + b :], n)
         _subtract_product(
-            TRANSPOSED, (b, b, m), entries[below:], factor[below:], entries[corner:], n
+            TRANSPOSED, (b, b, m), gradient[below:], factor[below:], gradient[corner:], n
         )
-        trmm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
+        trmm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, gradient[corner:], n)
         for p in range(j, j + b):
             for q in range(j, p):
                 out[p, q] = out[q, p]
-        trsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
-        trsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
-        _subtract_product(TRANSPOSED, (b, j, n - j), entries[corner:], factor[j:], entries[j:], n)
+        trsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, gradient[corner:], n)
+        trsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor[corner:], n, gradient[corner:], n)
+        _subtract_product(TRANSPOSED, (b, j, n - j), gradient[corner:], factor[j:], gradient[j:], n)
         for p in range(j, j + b):
             out[p, p] *= 0.5
             for q in range(j, p):
@@ -139,13 +140,13 @@ def factorise_toeplitz(column: Array) -> None:
     is_definite = column[0] > 0.0
     floor = 0.0
     for i in range(n):
-        if column[i] != 0.0 and abs(column[i]) < FAINT * column[0] and column[0] < np.inf:
+        if column[i] != 0.0 and abs(column[i]) < TINY * column[0] and column[0] < np.inf:
             floor = FLOOR * column[0]
-    first = np.sqrt(column[0])
+    root = np.sqrt(column[0])
     for i in range(n):
-        generator[i] = (column[i] + floor) / first
+        generator[i] = (column[i] + floor) / root
         upper[0, i] = generator[i]
-    upper[0, 0] = first
+    upper[0, 0] = root
     reflections[0] = 0.0
     for j in range(1, n):
         rho = generator[j] / upper[j - 1, j - 1]
@@ -157,11 +158,11 @@ def factorise_toeplitz(column: Array) -> None:
         upper[j, j] = upper[j - 1, j - 1] * cosine
         previous = upper[j - 1][j : n - 1]
         row = upper[j][j + 1 : n]
-        rest = generator[j + 1 : n]
+        tail = generator[j + 1 : n]
         for i in simd_range(n - j - 1):
-            entry = (previous[i] - rho * rest[i]) * secant
+            entry = (previous[i] - rho * tail[i]) * secant
             row[i] = entry
-            rest[i] = cosine * rest[i] - rho * entry
+            tail[i] = cosine * tail[i] - rho * entry
     if not is_definite:
         fill_with_nan(upper)
 
@@ -169,48 +170,48 @@ def factorise_toeplitz(column: Array) -> None:
 def toeplitz_pullback(
     upper: Array, reflections: Array, diagonal: Array, left: Array, right: Array, dense: Any = None
 ) -> None:
-    """The steps above in reverse. The generator is rotated back, so no history of it is kept."""
+    """Runs Schur's algorithm backwards. It rotates the generator back, so needs no history."""
     n = upper.shape[0]
     _check_cotangent(n, diagonal, left, right, dense)
     factor = np.ascontiguousarray(upper)
     left = np.ascontiguousarray(left)
-    by_lag = clear(result(0, n))  # the cotangent of the current row, from its diagonal on
+    d_row = clear(result(0, n))  # by lag: the current row, from its diagonal on
     generator = np.zeros(n, np.float64)
-    of_generator = np.zeros(n, np.float64)
+    d_generator = np.zeros(n, np.float64)
     for j in range(n - 1, -1, -1):
-        by_lag[0] += diagonal[j]
+        d_row[0] += diagonal[j]
         if FactorParams.has_dense:
             for i in simd_range(n - j):
-                by_lag[i] += dense[j, j + i]
+                d_row[i] += dense[j, j + i]
         for r in range(left.shape[0]):
             weight = right[r, j]
             for i in simd_range(n - j):
-                by_lag[i] += weight * left[r, j + i]
+                d_row[i] += weight * left[r, j + i]
         if j == 0:
             break
         rho = reflections[j]
         cosine = np.sqrt((1.0 - rho) * (1.0 + rho))
         secant = 1.0 / cosine
         row = factor[j][j:n]
-        rest = generator[j:n]
-        of_rest = of_generator[j:n]
-        of_angle = inner_products(by_lag, rest, of_rest, row)
+        tail = generator[j:n]
+        d_tail = d_generator[j:n]
+        d_angle = _two_dot_products(d_row, tail, d_tail, row)
         for i in simd_range(n - j):
-            of_previous = (by_lag[i] - rho * of_rest[i]) * secant
-            by_lag[i] = of_previous
-            of_rest[i] = cosine * of_rest[i] - rho * of_previous
-            rest[i] = (rest[i] + rho * row[i]) * secant
-        of_ratio = -of_angle * secant * secant / factor[j - 1, j - 1]
-        of_rest[0] += of_ratio
-        by_lag[0] -= of_ratio * rho
-    first = factor[0, 0]
+            d_previous = (d_row[i] - rho * d_tail[i]) * secant
+            d_row[i] = d_previous
+            d_tail[i] = cosine * d_tail[i] - rho * d_previous
+            tail[i] = (tail[i] + rho * row[i]) * secant
+        d_ratio = -d_angle * secant * secant / factor[j - 1, j - 1]
+        d_tail[0] += d_ratio
+        d_row[0] -= d_ratio * rho
+    root = factor[0, 0]
     for i in range(1, n):
-        by_lag[i] = (by_lag[i] + of_generator[i]) / first
-        by_lag[0] -= by_lag[i] * factor[0, i]
-    by_lag[0] /= 2.0 * first
+        d_row[i] = (d_row[i] + d_generator[i]) / root
+        d_row[0] -= d_row[i] * factor[0, i]
+    d_row[0] /= 2.0 * root
 
 
-def inner_products(a: Array, b: Array, c: Array, d: Array) -> float:
+def _two_dot_products(a: Array, b: Array, c: Array, d: Array) -> float:
     total = 0.0
     for i in simd_range(d.shape[0]):
         total += a[i] * b[i] + c[i] * d[i]

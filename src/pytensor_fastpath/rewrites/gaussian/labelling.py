@@ -1,4 +1,4 @@
-"""Gives one label to the entries of a triangle at which some constants all agree. NumPy alone."""
+"""Labels a triangle's entries, alike wherever some constant matrices all agree. NumPy alone."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from pytensor_fastpath.blocks import Array
 class Labelling(NamedTuple):
     labels: Array  # symmetric, and numbered in the order of the lower triangle's columns
     first: Array  # each label's first place in `triangle`
-    is_toeplitz: bool  # if so, the labels are the lags
+    is_toeplitz: bool  # if so, entry (i, j) has the label abs(i - j)
 
 
 def triangle(n: int) -> tuple[Array, Array]:
@@ -20,44 +20,44 @@ def triangle(n: int) -> tuple[Array, Array]:
     return rows, columns
 
 
-def labelled(keys: Iterable[Array], n: int, rounds: bool, most: float) -> Labelling | None:
-    """Each key has a value for each place in `triangle(n)`. None if over `most` labels are needed.
+def labelled(keys: Iterable[Array], n: int, tolerant: bool, limit: float) -> Labelling | None:
+    """Each key has a value for each place in `triangle(n)`. None if it takes over `limit` labels.
 
-    With `rounds`, distances agree if they differ only by the rounding of the points of a grid.
+    If `tolerant`, distances agree if they differ only by the rounding of a grid's points.
     """
     rows, columns = triangle(n)
     lags = rows - columns
-    flat = np.zeros(len(rows), "int64")
+    entry_labels = np.zeros(len(rows), "int64")
     for key in keys:
-        if rounds and _is_function_of_lag(key, lags, n):
-            levels, by_lag = _levels(key[:n], n, rounds)
+        if tolerant and _is_function_of_lag(key, lags, n):
+            levels, by_lag = _levels(key[:n], n, tolerant)
             codes = by_lag[lags]
         else:
-            levels, codes = _levels(key, n, rounds)
-        values, flat = np.unique(flat * levels + codes, return_inverse=True)
-        if len(values) > max(most, n):
+            levels, codes = _levels(key, n, tolerant)
+        values, entry_labels = np.unique(entry_labels * levels + codes, return_inverse=True)
+        if len(values) > max(limit, n):
             return None
-    if is_toeplitz := bool((flat == flat[lags]).all()):
-        flat, first = lags, np.arange(n)
+    if is_toeplitz := bool((entry_labels == entry_labels[lags]).all()):
+        entry_labels, first = lags, np.arange(n)
     else:
-        first = np.unique(flat, return_index=True)[1]
-        flat, first = np.argsort(np.argsort(first))[flat], np.sort(first)
+        first = np.unique(entry_labels, return_index=True)[1]
+        entry_labels, first = np.argsort(np.argsort(first))[entry_labels], np.sort(first)
     labels = np.empty((n, n), "uint16" if len(first) <= 2**16 else "uint32")
-    labels[rows, columns] = labels[columns, rows] = flat
+    labels[rows, columns] = labels[columns, rows] = entry_labels
     return Labelling(labels, first, is_toeplitz)
 
 
 def _is_function_of_lag(key: Array, lags: Array, n: int) -> bool:
     """Whether each diagonal is constant, but for the rounding of the points of an even grid.
 
-    That moves a distance by n ulps of the grid's step, and so a smooth function of it, such as the
-    sine in a kernel of fixed period, by n ulps of its own step from one lag to the next.
+    Rounding moves a distance by n ulps of the grid's step. So it moves a smooth function of the
+    distance, such as a periodic kernel's sine, by n ulps of its change from one lag to the next.
     """
     if key.dtype != "float64" or not np.isfinite(key).all():
         return False
     column = key[:n]
     before, after = np.r_[column[0], column[:-1]], np.r_[column[1:], column[-1]]
-    # A large step may be a jump, so an entry is held to its own size too, except at a root.
+    # A large step may be a jump, so the entry's size bounds the slack too, except at a root.
     is_root = np.sign(before) * np.sign(after) < 0
     sizes = np.maximum(abs(column), is_root * np.minimum(abs(before), abs(after)))
     eps = np.finfo("float64").eps
@@ -67,10 +67,10 @@ def _is_function_of_lag(key: Array, lags: Array, n: int) -> bool:
         return bool((abs(key - column[lags]) <= slack[lags]).all())
 
 
-def _levels(key: Array, n: int, rounds: bool) -> tuple[int, Array]:
-    """How many values there are, and the rank of each entry's."""
+def _levels(key: Array, n: int, tolerant: bool) -> tuple[int, Array]:
+    """The number of distinct values in `key`, and the rank of each entry among them."""
     values, codes = np.unique(key, return_inverse=True)
-    if not rounds or key.dtype != "float64" or not np.isfinite(values).all():
+    if not tolerant or key.dtype != "float64" or not np.isfinite(values).all():
         return len(values), codes
     # A rounded point moves a distance by an ulp of the grid's extent: up to n ulps of its own.
     sizes = abs(values)
@@ -78,7 +78,7 @@ def _levels(key: Array, n: int, rounds: bool) -> tuple[int, Array]:
     with np.errstate(over="ignore"):
         starts = np.r_[True, np.diff(values) > slack[1:]]
     groups = starts.cumsum() - 1
-    # A chain of close values may be long. Each in such a chain stays apart.
+    # Close values may form a chain that is wider than the slack. Its values are not merged.
     too_wide = np.bincount(groups, values - values[starts][groups] > slack) > 0
     groups = (starts | too_wide[groups]).cumsum() - 1
     return groups[-1] + 1, groups[codes]

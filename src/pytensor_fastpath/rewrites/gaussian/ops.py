@@ -1,7 +1,7 @@
 """Cholesky factors and their pullbacks, with references in SciPy.
 
-All work on `upper`, the factor's transpose, and read a covariance's lower triangle alone. They
-enter a graph as it is compiled, after any gradient has been taken.
+The Ops work on `upper`, the factor's transpose, and read only a covariance's lower triangle. They
+have no gradients, since they enter a graph at compile time, after it has been differentiated.
 """
 
 from collections.abc import Sequence
@@ -42,14 +42,14 @@ def _pulled_back(upper: Any, diagonal: Any, left: Any, right: Any, dense: Any = 
     if {len(diagonal), left.shape[1], right.shape[1], *np.shape(dense)} != {len(upper)}:
         raise ValueError(kernels.MISMATCH)
     inner = np.tril(upper @ np.triu(np.diag(diagonal) + right.T @ left + dense).T)
-    whole = _solved(upper, _solved(upper, inner + np.tril(inner, -1).T, True).T, True)
-    return np.triu(whole) - np.diag(whole.diagonal() / 2)
+    symmetric = _solved(upper, _solved(upper, inner + np.tril(inner, -1).T, True).T, True)
+    return np.triu(symmetric) - np.diag(symmetric.diagonal() / 2)
 
 
 class Factorise(_PlainOp):
-    """The `upper` of a matrix, or of `values[labels]` for symmetric labels that are in range.
+    """Factorises a matrix, or `values[labels]` for symmetric labels that are in range.
 
-    It is all NaN unless the matrix is positive definite.
+    The result, `upper`, is all NaN unless the matrix is positive definite.
     """
 
     def make_node(self, source: Variable, *labels: Variable) -> Apply:
@@ -67,7 +67,7 @@ class Factorise(_PlainOp):
 
 
 class FactoriseToeplitz(_PlainOp):
-    """The same for a Toeplitz matrix, from its first column; and its reflection coefficients."""
+    """From a Toeplitz matrix's first column, gives `upper` and the reflection coefficients."""
 
     def make_node(self, column: Variable) -> Apply:
         upper = pt.tensor(dtype="float64", shape=column.type.shape * 2)
@@ -78,8 +78,8 @@ class FactoriseToeplitz(_PlainOp):
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][0] = upper = upper_factor(linalg.toeplitz(inputs[0]))
-        first = np.eye(len(upper), 1)[:, 0]
-        outputs[1][0] = first - _solved(upper, first, False) * upper.diagonal()
+        unit_vector = np.eye(len(upper), 1)[:, 0]
+        outputs[1][0] = unit_vector - _solved(upper, unit_vector, False) * upper.diagonal()
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise_toeplitz)
@@ -109,8 +109,8 @@ class TriangularSolve(GraphOp):
 class FactorPullback(_PlainOp):
     """The transposed gradient of a covariance, which like stock's lies in one triangle.
 
-    Inputs: upper, and its cotangent `diag(diagonal) + right.T @ left + dense`, as the diagonal,
-    left, right and, optionally, dense.
+    Inputs: upper, diagonal, left, right and, optionally, dense. The cotangent of `upper` is
+    `diag(diagonal) + right.T @ left + dense`.
     """
 
     def make_node(self, upper: Variable, *cotangent: Variable) -> Apply:
@@ -128,7 +128,7 @@ class FactorPullback(_PlainOp):
 
 
 class ToeplitzPullback(_PlainOp):
-    """The gradient of a first column. Inputs: both results of `FactoriseToeplitz`, and as above."""
+    """The first column's gradient, from both results of `FactoriseToeplitz` and a cotangent."""
 
     def make_node(self, upper: Variable, reflections: Variable, *cotangent: Variable) -> Apply:
         return Apply(self, [upper, reflections, *cotangent], [reflections.type()])
@@ -137,15 +137,15 @@ class ToeplitzPullback(_PlainOp):
         return [shapes[1]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        whole = _pulled_back(inputs[0], *inputs[2:])
-        outputs[0][0] = np.array([whole.trace(lag) for lag in range(len(whole))])
+        gradient = _pulled_back(inputs[0], *inputs[2:])
+        outputs[0][0] = np.array([gradient.trace(lag) for lag in range(len(gradient))])
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.toeplitz_pullback, has_dense=len(node.inputs) == 6)
 
 
 class SumByLabel(_PlainOp):
-    """Inputs: an upper triangular matrix, labels of its shape, and a constant above all labels."""
+    """Sums a triangle by label. Inputs: an upper triangular matrix, its labels, their count."""
 
     def make_node(self, matrix: Variable, labels: Variable, size: Variable) -> Apply:
         out = pt.tensor(dtype="float64", shape=(scalar_value(size),))

@@ -27,7 +27,12 @@ from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, g
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.gaussian import costs, determinants
 from pytensor_fastpath.rewrites.gaussian.elimination import factor_pattern
-from pytensor_fastpath.rewrites.gaussian.entries import Entries, Irregular, Roles, takes_diagonal
+from pytensor_fastpath.rewrites.gaussian.entries import (
+    Entries,
+    NotApplicable,
+    Roles,
+    takes_diagonal,
+)
 from pytensor_fastpath.rewrites.gaussian.ops import Factorise
 from pytensor_fastpath.rewrites.gaussian.sparse_ops import FactoriseSparse, SelectedInverse
 
@@ -35,7 +40,7 @@ _MATRIX = ("i", "j")
 
 
 def _pattern(x: Variable, context: Context) -> Walk[Array]:
-    """Where `x` may be other than zero, in an array that broadcasts to its shape."""
+    """Where `x` may be nonzero, in an array that broadcasts to its shape."""
     op, scalar_op, everywhere = op_of(x), scalar_op_of(x), np.ones((1,) * x.ndim, bool)
     if is_zeros(x):
         return ~everywhere
@@ -59,24 +64,24 @@ def _pattern(x: Variable, context: Context) -> Walk[Array]:
 
 
 class _SparseEntries(Entries):
-    """The counterparts at the places of a pattern. `given` has those of whole matrices."""
+    """Compresses to a pattern's nonzeros. `gradients` holds the pullbacks, already compressed."""
 
     def __init__(self, pattern: Array, context: Context) -> None:
         super().__init__(len(pattern), context, *np.nonzero(pattern))
-        self.given: dict[Variable, dict[Roles, Variable]] = {}
+        self.gradients: dict[Variable, dict[Roles, Variable]] = {}
 
     def placeholder(self, values: Array) -> Variable:
         return pt.constant(values)
 
-    def _counterpart(self, x: Variable, roles: Roles) -> Walk[Variable]:
-        if x in self.given:
-            return self.given[x][roles]
+    def _compressed(self, x: Variable, roles: Roles) -> Walk[Variable]:
+        if x in self.gradients:
+            return self.gradients[x][roles]
         if [role for role in roles if role] in (["i"], ["j"]):
             return squeezed(x)[self.rows if "i" in roles else self.columns]
         if x.owner and is_dot(x.owner) and x.ndim == 2 and x.owner.inputs[0].type.shape[1] == 1:
             left, right = x.owner.inputs
             return (yield left, (roles[0], None)) * (yield right, (None, roles[1]))
-        return (yield from super()._counterpart(x, roles))
+        return (yield from super()._compressed(x, roles))
 
 
 def dense_factorisations(context: Context) -> Iterator[Apply]:
@@ -97,43 +102,44 @@ def sparse_determinant(context: Context) -> Iterator[tuple[Variable, Fired | Dec
         lower = np.tril(np.broadcast_to(context.walked(_pattern, matrix, context), (n, n)))
         if lower.mean() > costs.MAX_SPARSE_SHARE / 2:
             continue
+        pattern = lower | lower.T | np.eye(n, dtype=bool)
         try:
-            yield node.outputs[0], _sparsely(node, lower | lower.T | np.eye(n, dtype=bool), context)
-        except Irregular as reason:
+            yield node.outputs[0], _as_sparse(node, pattern, context)
+        except NotApplicable as reason:
             message = f"a sparse matrix is factorised as a dense one: {reason}"
             yield node.outputs[0], Declined(message, None, [matrix])
 
 
-def _sparsely(node: Apply, pattern: Array, context: Context) -> Fired:
+def _as_sparse(node: Apply, pattern: Array, context: Context) -> Fired:
     diagonals, pullbacks = determinants.readers(node.outputs[0], context)
     entries, n = _SparseEntries(pattern, context), len(pattern)
     rows, columns = entries.rows, entries.columns
-    if (found := factor_pattern(rows, columns, n, costs.most_sparse_work(n))) is None:
-        raise Irregular("its factor is not sparse")
+    if (fill := factor_pattern(rows, columns, n, costs.most_sparse_work(n))) is None:
+        raise NotApplicable("its factor is not sparse")
     values = pt.broadcast_to(entries.of(node.inputs[0], _MATRIX), rows.shape)
     lower = np.flatnonzero(rows >= columns)
-    filled = pt.zeros(found.rows.shape, "float64")[found.places[lower]].set(values[lower])
-    structure = pt.constant(found.starts), pt.constant(found.rows)
-    factor = FactoriseSparse()(pt.specify_shape(filled, found.rows.shape), *structure)
-    diagonal = factor[found.starts[:-1]]
-    inverse = SelectedInverse()(factor, *structure)[found.places]
+    stored = pt.zeros(fill.rows.shape, "float64")[fill.places[lower]].set(values[lower])
+    structure = pt.constant(fill.starts), pt.constant(fill.rows)
+    factor = FactoriseSparse()(pt.specify_shape(stored, fill.rows.shape), *structure)
+    diagonal = factor[fill.starts[:-1]]
+    inverse = SelectedInverse()(factor, *structure)[fill.places]
     # The pullback is upper triangular, and the factor's determinant is the root of the matrix's.
     weights = (rows < columns) + (rows == columns) / 2
     for pullback in pullbacks:
         gradient = (pullback.inputs[1] * diagonals[0])[0] * inverse
         sides = {_MATRIX: weights, _MATRIX[::-1]: 1 - weights}
-        entries.given[pullback.outputs[0]] = {k: gradient * own for k, own in sides.items()}
-    sums = _sums(entries, pattern)
-    message = f"a sparse matrix has a factor of {len(found.rows)} entries, and no dense inverse"
-    # Late ones first: the replacements of the others must reach into them.
-    new = dict(reversed(sums.items())) | dict.fromkeys(diagonals, diagonal)
+        entries.gradients[pullback.outputs[0]] = {k: gradient * w for k, w in sides.items()}
+    sums = _gradient_sums(entries, pattern)
+    message = f"a sparse matrix has a factor of {len(fill.rows)} entries, and no dense inverse"
+    # Later variables go first, so that replacing an earlier one also updates their new graphs.
+    replacements = dict(reversed(sums.items())) | dict.fromkeys(diagonals, diagonal)
     sizes = static_bytes(node.inputs[0]), static_bytes(factor)
-    return Fired(list(new.values()), message, node.inputs, *sizes, list(new))
+    return Fired(list(replacements.values()), message, node.inputs, *sizes, list(replacements))
 
 
-def _sums(entries: _SparseEntries, pattern: Array) -> dict[Variable, Variable]:
-    """What stands for each sum that the graph takes of the matrix's gradient."""
-    context, reached, sums = entries.context, set(entries.given), {}
+def _gradient_sums(entries: _SparseEntries, pattern: Array) -> dict[Variable, Variable]:
+    """Maps each sum that the graph takes of the matrix's gradient to a sum over the pattern."""
+    context, reached, sums = entries.context, set(entries.gradients), {}
     for node in context.fgraph.toposort():
         if reached.isdisjoint(node.inputs):
             continue
@@ -150,7 +156,7 @@ def _sums(entries: _SparseEntries, pattern: Array) -> dict[Variable, Variable]:
             total = pt.zeros(entries.n, terms.dtype)[places].inc(terms) if out.ndim else terms.sum()
             sums[out] = total.astype(out.dtype)
         else:
-            raise Irregular(f"{op_name(node.op)} needs its whole gradient")
+            raise NotApplicable(f"{op_name(node.op)} needs its whole gradient")
     if not reached.isdisjoint(context.fgraph.outputs):
-        raise Irregular("the output is its whole gradient")
+        raise NotApplicable("the output is its whole gradient")
     return sums

@@ -20,7 +20,7 @@ from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, g
 from pytensor_fastpath.rewrites.framework.values import is_known
 from pytensor_fastpath.rewrites.gaussian import costs
 from pytensor_fastpath.rewrites.gaussian.cotangents import Cotangent, pullbacks, views
-from pytensor_fastpath.rewrites.gaussian.entries import Entries, Irregular, Sums
+from pytensor_fastpath.rewrites.gaussian.entries import Entries, GradientSums, NotApplicable
 from pytensor_fastpath.rewrites.gaussian.labelling import Labelling, labelled, triangle
 from pytensor_fastpath.rewrites.gaussian.ops import (
     Factorise,
@@ -46,14 +46,14 @@ def _refusal(factor: Variable) -> Declined | None:
     return None
 
 
-def _lower(x: Variable, factor: Variable) -> Variable:
-    """An array shaped like the factor as a matrix, transposed if the factor is an upper one."""
+def _as_lower(x: Variable, factor: Variable) -> Variable:
+    """Drops the batch axes of `x`, and transposes it if stock's factor is an upper one."""
     axes = [x.ndim - 2, x.ndim - 1]
     return x.dimshuffle(axes if core_op_of(factor).lower else axes[::-1])
 
 
-def _like(upper: Variable, factor: Variable) -> Variable:
-    """The inverse of `_lower(x, factor).T`."""
+def _like_factor(upper: Variable, factor: Variable) -> Variable:
+    """The inverse of `_as_lower(x, factor).T`."""
     axes = [1, 0] if core_op_of(factor).lower else [0, 1]
     return upper.dimshuffle(*"x" * (factor.ndim - 2), *axes)
 
@@ -62,26 +62,26 @@ def _like(upper: Variable, factor: Variable) -> Variable:
 def cholesky_pullback(node: Apply, context: Context) -> Outcome:
     """Stock's product and two solves with the whole factor -> its factorisation run backwards"""
     factor = node.outputs[0]
-    if not _is_large_factor(factor) or not (found := dict(pullbacks(node, context))):
+    if not _is_large_factor(factor) or not (cotangents := dict(pullbacks(node, context))):
         return None
     if refusal := _refusal(factor):
         return refusal
-    upper, new = _lower(factor, factor).T, []
-    for given in found.values():
+    upper, gradients = _as_lower(factor, factor).T, []
+    for stock_cotangent in cotangents.values():
         cotangent = Cotangent()
-        cotangent.add(_lower(given, factor), (0, 1))
-        new.append(_like(FactorPullback()(upper, *cotangent.operands(upper)), factor))
+        cotangent.add(_as_lower(stock_cotangent, factor), (0, 1))
+        gradients.append(_like_factor(FactorPullback()(upper, *cotangent.operands(upper)), factor))
     message = "the gradient through a Cholesky factor takes a sixth of the arithmetic"
-    return Fired(new, message, [factor], replaces=list(found))
+    return Fired(gradients, message, [factor], replaces=list(cotangents))
 
 
 @rule("gaussian", tracks=[Blockwise, compat.Cholesky], stages=[Stage.CANONICAL])
 def native_cholesky(node: Apply, context: Context) -> Outcome:
-    """cholesky(K) -> a direct call of LAPACK, which the rules below build on"""
+    """cholesky(K) -> a direct call of LAPACK, as the `Factorise` that later rules match"""
     factor = node.outputs[0]
     if not _is_large_factor(factor) or _refusal(factor) or context.walked(is_known, factor):
         return None
-    return Fired([_like(Factorise()(_lower(node.inputs[0], factor)), factor)])
+    return Fired([_like_factor(Factorise()(_as_lower(node.inputs[0], factor)), factor)])
 
 
 @graph_rule("gaussian", Stage.CANONICAL)
@@ -90,7 +90,7 @@ def distinct_entries(context: Context) -> Iterator[tuple[Variable, Fired | Decli
     for node in dense_factorisations(context):
         try:
             outcome: Fired | Declined = _by_label(node, context)
-        except Irregular as reason:
+        except NotApplicable as reason:
             message = f"a covariance is evaluated for every pair: {reason}"
             outcome = Declined(message, None, node.inputs)
         yield node.outputs[0], outcome
@@ -100,9 +100,9 @@ def _by_label(node: Apply, context: Context) -> Fired:
     [matrix], [upper] = node.inputs, node.outputs
     n = matrix.type.shape[0]
     if n is None or matrix.type.shape != (n, n):
-        raise Irregular("its size may change")
+        raise NotApplicable("its size may change")
     if n * n >= costs.MAX_SORTED:
-        raise Irregular("its constants are too large to compare")
+        raise NotApplicable("its constants are too large to compare")
     entries = Entries(n, context, *triangle(n))
     values = entries.of(matrix, ("i", "j"))
     clients = (client for view in views(upper, context) for client in context.clients(view))
@@ -111,27 +111,27 @@ def _by_label(node: Apply, context: Context) -> Fired:
         for client in clients
         if isinstance(client.op, FactorPullback) and unshuffled(client.inputs[0]) == (upper, (0, 1))
     }
-    sums = Sums(entries)
+    sums = GradientSums(entries)
     sums.follow(gradients)
-    most = costs.MAX_DISTINCT_SHARE * n * (n + 1) / 2
-    labelling = labelled(entries.keys(), n, entries.is_continuous, most)
+    most_labels = costs.MAX_DISTINCT_SHARE * n * (n + 1) / 2
+    labelling = labelled(entries.keys(), n, entries.is_continuous, most_labels)
     if labelling is None or values.ndim != 1:
-        raise Irregular("few of its distances repeat")
-    given = {x: pt.constant(all_[..., labelling.first]) for x, all_ in entries.constants.items()}
-    [values] = substitute([values], given)
+        raise NotApplicable("few of its distances repeat")
+    actual = {x: pt.constant(array[..., labelling.first]) for x, array in entries.constants.items()}
+    [values] = substitute([values], actual)
     values = pt.specify_shape(values, len(labelling.first))
-    is_looped = context.backend is not Backend.JAX or (
+    suits_schur = context.backend is not Backend.JAX or (
         n >= costs.MIN_JAX_TOEPLITZ and not context.is_on_gpu
     )
-    is_toeplitz = labelling.is_toeplitz and is_looped
-    factorise = _toeplitz if is_toeplitz else _labelled
+    is_toeplitz = labelling.is_toeplitz and suits_schur
+    factorise = _toeplitz_factor if is_toeplitz else _labelled_factor
     new_upper, totals = factorise(values, labelling, [x.owner for x in gradients])
-    given |= zip(gradients.values(), totals, strict=True)
-    results = substitute(list(sums.results.values()), given)
+    actual |= zip(gradients.values(), totals, strict=True)
+    results = substitute(list(sums.results.values()), actual)
     message = f"the covariance is evaluated at {len(labelling.first)} distinct entries"
     if is_toeplitz:
         message += ", and factorised as a Toeplitz matrix in quadratic time"
-    # Late ones first: the replacements of the others must reach into them.
+    # Later variables go first, so that replacing an earlier one also updates their new graphs.
     return Fired(
         [*results[::-1], new_upper],
         message,
@@ -142,7 +142,7 @@ def _by_label(node: Apply, context: Context) -> Fired:
     )
 
 
-def _labelled(
+def _labelled_factor(
     values: Variable, labelling: Labelling, pullbacks: list[Apply]
 ) -> tuple[Variable, list[Variable]]:
     labels, size = pt.constant(labelling.labels), pt.constant(np.int64(len(labelling.first)))
@@ -150,7 +150,7 @@ def _labelled(
     return Factorise()(values, labels), totals
 
 
-def _toeplitz(
+def _toeplitz_factor(
     values: Variable, labelling: Labelling, pullbacks: list[Apply]
 ) -> tuple[Variable, list[Variable]]:
     upper, reflections = FactoriseToeplitz()(values)

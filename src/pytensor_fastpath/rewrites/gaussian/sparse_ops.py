@@ -1,6 +1,6 @@
 """A sparse Cholesky factor and the entries of the inverse on its pattern, with their kernels.
 
-Their inputs are the entries, and the constant `starts` and `rows` of a `FactorPattern`.
+Both Ops take the stored entries, and the constant `starts` and `rows` of a `FactorPattern`.
 """
 
 from collections.abc import Sequence
@@ -18,22 +18,22 @@ from pytensor_fastpath.rewrites.gaussian.ops import upper_factor
 
 
 def factorise(entries: Array, starts: Array, rows: Array) -> None:
-    """Column by column. Each earlier column waits in the list of the next row that it reaches."""
+    """Left-looking Cholesky. A finished column is linked into the list of its next nonzero row."""
     n, index = starts.size - 1, flat(rows)
     factor, column = result(0, entries.size), np.empty(n, np.float64)
-    first, following, reached = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
+    heads, links, cursors = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
     for j in range(n):
-        first[j] = -1
+        heads[j] = -1
     for j in range(n):
         for p in range(starts[j], starts[j + 1]):
             column[index[p]] = entries[p]
-        k = first[j]
+        k = heads[j]
         while k >= 0:
-            later, weight = following[k], factor[reached[k]]
-            for p in range(reached[k], starts[k + 1]):
+            next_column, weight = links[k], factor[cursors[k]]
+            for p in range(cursors[k], starts[k + 1]):
                 column[index[p]] -= weight * factor[p]
-            _wait(k, reached[k] + 1, starts, index, first, following, reached)
-            k = later
+            _link_column(k, cursors[k] + 1, starts, index, heads, links, cursors)
+            k = next_column
         if not column[j] > 0.0:
             fill_with_nan(factor)
             return
@@ -41,14 +41,14 @@ def factorise(entries: Array, starts: Array, rows: Array) -> None:
         factor[starts[j]] = root
         for p in range(starts[j] + 1, starts[j + 1]):
             factor[p] = column[index[p]] / root
-        _wait(j, starts[j] + 1, starts, index, first, following, reached)
+        _link_column(j, starts[j] + 1, starts, index, heads, links, cursors)
 
 
-def _wait(
-    k: Any, place: Any, starts: Array, rows: Array, first: Array, following: Array, reached: Array
+def _link_column(
+    k: Any, place: Any, starts: Array, rows: Array, heads: Array, links: Array, cursors: Array
 ) -> None:
     if place < starts[k + 1]:
-        reached[k], following[k], first[rows[place]] = place, first[rows[place]], k
+        cursors[k], links[k], heads[rows[place]] = place, heads[rows[place]], k
 
 
 def selected_inverse(factor: Array, starts: Array, rows: Array) -> None:
@@ -85,7 +85,7 @@ class _OnPattern(NativeOp):
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [shapes[0]]
 
-    def of_dense(self, lower: Any) -> Any:
+    def dense_reference(self, lower: Any) -> Any:
         raise NotImplementedError
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
@@ -93,13 +93,13 @@ class _OnPattern(NativeOp):
         n = len(starts) - 1
         lower, places = np.zeros((n, n)), (rows, np.repeat(np.arange(n), np.diff(starts)))
         lower[places] = entries
-        outputs[0][0] = self.of_dense(lower)[places]
+        outputs[0][0] = self.dense_reference(lower)[places]
 
 
 class FactoriseSparse(_OnPattern):
     """All entries are NaN unless the matrix is positive definite."""
 
-    def of_dense(self, lower: Any) -> Any:
+    def dense_reference(self, lower: Any) -> Any:
         return upper_factor(lower).T
 
     def source(self, node: Apply) -> KernelSource:
@@ -107,7 +107,7 @@ class FactoriseSparse(_OnPattern):
 
 
 class SelectedInverse(_OnPattern):
-    def of_dense(self, lower: Any) -> Any:
+    def dense_reference(self, lower: Any) -> Any:
         return linalg.lapack.dpotri(lower, lower=True)[0]
 
     def source(self, node: Apply) -> KernelSource:
