@@ -1,1 +1,1 @@
-"""Running sums, their gradients, and the matrices that hide them."""
+"""Running sums, their gradients, and the matrix products that amount to them."""

@@ -1,4 +1,4 @@
-"""Finds the running sum in a constant matrix. Knows no graphs."""
+"""Recognises a constant matrix whose product is a running sum. NumPy alone."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class StaircaseLevels:
     rows: Array
     columns: Array
     size: int
-    row_scales: Array | None  # the nonzero entries, by row or by column, unless all are 1
+    row_scales: Array | None  # each row's nonzero value; None if the rows are not scaled
     column_scales: Array | None
 
 
@@ -25,13 +25,13 @@ def find_staircase(matrix: Array) -> StaircaseLevels | None:
     if not (has_few_values(matrix) and _is_nested(_sample(matrix))):
         return None
     mask = matrix != 0
-    # Columns that more rows take come first, and columns that are alike share a level.
+    # Columns with more nonzeros come first, and columns with equally many share a level.
     heights, columns, widths = np.unique(
         -np.count_nonzero(mask, axis=0), return_inverse=True, return_counts=True
     )
     rows = np.searchsorted(np.cumsum(widths), np.count_nonzero(mask, axis=1), "right") - 1
-    label = np.min_scalar_type(-len(heights) - 1)
-    rows, columns = rows.astype(label), columns.astype(label)
+    level_dtype = np.min_scalar_type(-len(heights) - 1)
+    rows, columns = rows.astype(level_dtype), columns.astype(level_dtype)
     if not mask.any() or not np.array_equal(mask, rows[:, None] >= columns):
         return None
     scales = find_scales(matrix, mask)
@@ -39,7 +39,7 @@ def find_staircase(matrix: Array) -> StaircaseLevels | None:
 
 
 def find_scales(matrix: Array, mask: Array) -> tuple[Array | None, Array | None] | None:
-    """The nonzero entries by row or else by column, or neither if all are 1."""
+    """The row scales or column scales that turn the mask into the matrix. None if neither do."""
     if matrix.dtype == bool or np.array_equal(matrix, mask):
         return None, None
     for axis in (1, 0):
@@ -55,7 +55,7 @@ def _sample(matrix: Array) -> Array:
 
 
 def has_few_values(matrix: Array) -> bool:
-    """Whether a sample looks like a mask, scaled by row or column. The quick exit if dense."""
+    """Whether a sample could be of a scaled mask. This rules out most dense matrices quickly."""
     sample = _sample(matrix)
     return len(np.unique(sample)) <= max(sample.shape) + 1
 

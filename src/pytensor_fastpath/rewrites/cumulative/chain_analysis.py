@@ -1,4 +1,7 @@
-"""Splits a constant mask into chains, along which running sums give its product. No graphs."""
+"""Splits a constant mask into chains, along which running sums give its product. NumPy alone.
+
+A chain is a list of columns. Each row of the mask is the union of prefixes of a few chains.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,18 +11,17 @@ import numpy as np
 from pytensor_fastpath.blocks import Array
 
 _SAMPLED_ROWS = 9
-# A mask counts as unstructured if neighbouring rows differ in more entries than this, on average
-# over its rows and columns.
+# A mask has no chains if its neighbouring rows differ in over this * (rows + columns) entries.
 _MAX_CHANGES = 12
 
 
 @dataclass(frozen=True)
 class ChainPlan:
-    """Lists of columns, end to end. A row takes the beginnings of a few of them."""
+    """The chains, concatenated. A place is an index into that concatenation."""
 
     sources: Array  # the column at each place
     continues: Array  # false at the first place of a chain
-    targets: Array  # for each row, the last places that it takes, padded with -1
+    targets: Array  # for each row, the last place of each of its prefixes, padded with -1
 
     @property
     def size(self) -> int:
@@ -27,15 +29,15 @@ class ChainPlan:
 
 
 def find_chains(mask: Array) -> ChainPlan | None:
-    """Puts like rows next to each other, so that each column is true over a run or two of them.
+    """Orders the rows so that each column is true over only a run or two. None if that fails.
 
-    That is so for risk sets, within strata or with delayed entry, for bands, and for groups.
+    Such an order exists for risk sets, within strata or with delayed entry, bands and groups.
     """
     n, m = mask.shape
     packed = np.zeros((n, -(-m // 64) * 8), "uint8")
     packed[:, : -(-m // 8)] = np.packbits(mask, axis=1)
     whole_rows = packed.view(f"V{packed.shape[1]}").ravel()
-    _, firsts, copies = np.unique(whole_rows, return_index=True, return_inverse=True)
+    _, firsts, distinct_of_row = np.unique(whole_rows, return_index=True, return_inverse=True)
     limit = _MAX_CHANGES * (n + m)
     if not mask.any() or _estimated_changes(packed[firsts].view("uint64")) > limit:
         return None
@@ -56,31 +58,32 @@ def find_chains(mask: Array) -> ChainPlan | None:
     plan = _chain_runs(columns[by_column][::2], runs[:, 0], runs[:, 1], len(order))
     place_of = np.empty(n, "int64")
     place_of[order] = np.arange(len(order))
-    return ChainPlan(plan.sources, plan.continues, plan.targets[place_of[firsts[copies]]])
+    return ChainPlan(plan.sources, plan.continues, plan.targets[place_of[firsts[distinct_of_row]]])
 
 
-def _ones(words: Array) -> Array:
+def _popcount(words: Array) -> Array:
     return np.bitwise_count(words).sum(-1, dtype="int64")
 
 
 def _changes(words: Array) -> int:
     """Twice the number of runs in all columns."""
-    return int(_ones(words[1:] ^ words[:-1]).sum() + _ones(words[0]) + _ones(words[-1]))
+    return int(_popcount(words[1:] ^ words[:-1]).sum() + _popcount(words[0]) + _popcount(words[-1]))
 
 
 def _estimated_changes(words: Array) -> float:
-    """In the best order of distinct rows, from the nearest neighbours of a few."""
+    """Estimates `_changes` in the best order of rows, from a sample's nearest neighbours."""
     if len(words) < 2:
         return 0
     sample = words[:: -(-len(words) // _SAMPLED_ROWS)]
-    return len(words) * float(np.median([np.partition(_ones(words ^ w), 1)[1] for w in sample]))
+    distances = [np.partition(_popcount(words ^ row), 1)[1] for row in sample]
+    return len(words) * float(np.median(distances))
 
 
 def _orders(mask: Array, words: Array, rows: Array) -> Iterator[Array]:
-    """Of the distinct rows, the quickest to find first."""
+    """Candidate orders of the distinct rows. Those that are cheap to find come first."""
     yield rows
-    counts = _ones(words[rows])
-    # Within a stratum rows nest, so all hold its tallest column.
+    counts = _popcount(words[rows])
+    # Within a stratum rows nest, so the tallest column of a row identifies its stratum.
     tallest_first = np.argsort(-np.count_nonzero(mask, axis=0), kind="stable")
     strata = mask[rows].take(tallest_first, axis=1).argmax(axis=1)
     yield rows[np.lexsort((counts, strata))]
@@ -89,27 +92,27 @@ def _orders(mask: Array, words: Array, rows: Array) -> Iterator[Array]:
 
 
 def _nearest_neighbour_path(words: Array, counts: Array) -> Array:
-    """From the first row on. Rows differ at least as much as their counts do, which are sorted."""
-    path, is_left = [0], np.arange(len(words)) > 0
+    """A greedy path from row 0. Rows differ by at least their sorted `counts`, which prunes it."""
+    path, is_unvisited = [0], np.arange(len(words)) > 0
     for _ in range(len(words) - 1):
-        here, reach = path[-1], 2
+        current, reach = path[-1], 2
         while True:
-            low, high = counts.searchsorted((counts[here] - reach, counts[here] + reach + 1))
-            near = low + is_left[low:high].nonzero()[0]
-            distances = _ones(words[near] ^ words[here])
+            low, high = counts.searchsorted((counts[current] - reach, counts[current] + reach + 1))
+            near = low + is_unvisited[low:high].nonzero()[0]
+            distances = _popcount(words[near] ^ words[current])
             if near.size and distances.min() <= reach:
                 break
             reach = int(distances.min()) if near.size else 4 * reach
         path.append(near[distances.argmin()])
-        is_left[path[-1]] = False
+        is_unvisited[path[-1]] = False
     return np.array(path)
 
 
 def _chain_runs(columns: Array, starts: Array, stops: Array, n: int) -> ChainPlan:
     """A centred interval tree, for columns that are true from a start to a stop among n rows.
 
-    Of the runs through one row, earlier rows take those that have started and later rows those that
-    have not stopped. So no sum ever has a term taken out again.
+    The runs through a centre row form two chains: by start for the rows before it, and by stop for
+    the rows after it. So no term is ever subtracted from a sum, which would lose digits.
     """
     chains: list[tuple[Array, Array, Array]] = []  # columns, rows, and how many each row takes
     stack = [np.arange(len(columns))]

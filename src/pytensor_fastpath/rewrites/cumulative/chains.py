@@ -1,6 +1,6 @@
-"""Relations whose rows are beginnings of sorted lists of columns, as operands.
+"""Masks whose rows are prefixes of chains, which are sorted lists of columns, as operands.
 
-Risk sets within strata, with delayed entry, and groups without their own member are such.
+Examples are risk sets within strata or with delayed entry, and leave-one-out sums within groups.
 """
 
 from dataclasses import dataclass
@@ -35,11 +35,11 @@ _TWO_ORDERS = Declined(
 
 @dataclass(frozen=True)
 class Chains(Operand):
-    """Lists of columns, end to end. Row i sums each list up to one of the places targets[i]."""
+    """The chains, concatenated. Row i adds up their running sums at the places targets[i]."""
 
     sources: Variable  # the column at each place
-    decays: Variable  # what a sum is multiplied by as it comes to a place: zero starts a list
-    targets: Variable  # -1 for none
+    decays: Variable  # multiplies the running sum as it enters each place; zero starts a chain
+    targets: Variable  # -1 adds nothing
     width: Variable | int
 
     @property
@@ -72,7 +72,7 @@ class Chains(Operand):
 
 
 def previous(x: Variable, axis: int = 0) -> Variable:
-    """The entry before each along an axis. The first stands for its own."""
+    """Shifts `x` one step forwards along an axis, and repeats its first entry."""
     parts = [x[(slice(None),) * axis + (slice(stop),)] for stop in (1, -1)]
     return pt.specify_shape(pt.concatenate(parts, axis), x.type.shape)
 
@@ -85,7 +85,7 @@ def planned_chains(plan: ChainPlan, width: int) -> Chains:
 
 
 def is_small(matrix: Variable) -> bool:
-    """Whether it is known to have too few rows or columns to repay sorting them."""
+    """Whether a matrix is known to have too few rows or columns to repay sorting them."""
     lengths = [n for n in matrix.type.shape if n != 1]
     return any(n is not None and n < costs.MIN_SIDE for n in lengths) or (
         None not in lengths and prod(lengths) < costs.MIN_PAIRS
@@ -101,7 +101,7 @@ def _common_keys(comparison: Comparison) -> tuple[Variable, Variable] | None:
 
 
 def compared_chains(comparisons: list[Comparison]) -> Chains | Declined | None:
-    """For at most one equality, and at most one order or inequality of integers."""
+    """The chains for at most one equality, and at most one order or inequality of integers."""
     if sum(comparison.is_order for comparison in comparisons) == 2:
         return _TWO_ORDERS
     main, *strata = sorted(comparisons, key=lambda comparison: comparison.name == "eq")
@@ -153,19 +153,19 @@ def as_constant_chains(matrix: Variable, use: Use) -> Operand | Declined | None:
     values = matrix.data.squeeze()
     prices = linear_costs.prices(use.context.backend, use.vectors)
     sample = values[:: -(-len(values) // 32)]
-    filled = np.count_nonzero(sample) / len(sample) * len(values)
-    if filled < 3 * sum(values.shape) or not has_few_values(values):
-        return None  # a sparse product is as fast, or it is no mask
+    estimated_nonzeros = np.count_nonzero(sample) / len(sample) * len(values)
+    if estimated_nonzeros < 3 * sum(values.shape) or not has_few_values(values):
+        return None  # a sparse product is as fast, or the matrix is not a mask
     # A gradient's transposed matrix is the same memory, and so shares the analysis.
     for transposed in (False, True) if values.flags.c_contiguous else (True, False):
         oriented = values.T if transposed else values
-        if (found := use.context.analysed(_scaled_chains, oriented)) is None:
+        if (analysis := use.context.analysed(_scaled_chains, oriented)) is None:
             continue
-        plan, *scales, entries = found
+        plan, *scales, nonzeros = analysis
         if not allows_scales(use, *scales):
             return None
         cost = prices.entry * plan.size + 3 * prices.node
-        if cost < min(values.size, prices.entry * entries + prices.node):
+        if cost < min(values.size, prices.entry * nonzeros + prices.node):
             chains = with_scales(planned_chains(plan, oriented.shape[1]), *scales)
             return chains.T if transposed else chains
     return None

@@ -34,24 +34,24 @@ from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence
 from pytensor_fastpath.rewrites.framework.factors import factorise
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 
-Curve = Callable[[Variable], Variable]  # from a time to what is left after it
+Curve = Callable[[Variable], Variable]  # maps an elapsed time to the share of a sum that remains
 
 
 @dataclass(frozen=True)
 class Elapsed:
-    """The time from a chain's last place to each row, and to each place from the one before."""
+    """The times that pass along the chains."""
 
-    offsets: Variable
-    gaps: Variable
+    offsets: Variable  # to each row, from the last place of its prefix
+    gaps: Variable  # to each place, from the place before it
 
 
 @dataclass(frozen=True)
 class Decay(Operand):
-    """Along chains whose sums decay. In the gradient of a rate, each entry has a `weight` too."""
+    """Chains whose sums decay. In a rate's gradient, an elapsed time also weights each entry."""
 
     chains: Chains
-    decays: Variable  # of the sum, from the place before to each place
-    remaining: Variable  # of the sum, by the time of each row
+    decays: Variable  # the share of the sum that remains over each gap
+    remaining: Variable  # the share that remains over each row's offset
     weight: Elapsed | None
 
     @property
@@ -66,18 +66,18 @@ class Decay(Operand):
         return with_headroom(lambda y: self._times(y, axis), x)
 
     def _times(self, x: Variable, axis: int) -> Variable:
-        chains, run = replace(self.chains, decays=self.decays), LinearRecurrence(axis)
+        chains, recurrence = replace(self.chains, decays=self.decays), LinearRecurrence(axis)
 
-        def spread(vector: Variable) -> Variable:
+        def along_axis(vector: Variable) -> Variable:
             return along(vector.astype(x.dtype), axis, x.ndim)
 
-        sums = run(chains.at_places(x, axis), chains.decays)
+        sums = recurrence(chains.at_places(x, axis), chains.decays)
         result = chains.at_rows(sums, axis)
         if self.weight is not None:
-            carried = previous(sums, axis) * spread(chains.decays * self.weight.gaps)
-            aged = chains.at_rows(run(carried, chains.decays), axis)
-            result = aged + spread(self.weight.offsets) * result
-        return spread(self.remaining) * result
+            carried = previous(sums, axis) * along_axis(chains.decays * self.weight.gaps)
+            aged = chains.at_rows(recurrence(carried, chains.decays), axis)
+            result = aged + along_axis(self.weight.offsets) * result
+        return along_axis(self.remaining) * result
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
         shape = shape_of(x)
@@ -111,7 +111,7 @@ def _as_curve(x: Variable) -> tuple[Variable, Curve] | None:
 
 
 def _transposed_inside(x: Variable) -> Variable:
-    """f(a).T as f(a.T), and a transposed constant as a constant."""
+    """Rewrites f(a).T to f(a.T), and folds a transposed constant."""
     source, axes = unshuffled(x)
     if source is x or source.ndim != 2 or axes != (1, 0):
         return x
@@ -123,19 +123,20 @@ def _transposed_inside(x: Variable) -> Variable:
 
 
 def _constant_times(
-    times: Constant, rest: Summand
+    times: Constant, others: Summand
 ) -> tuple[Chains, Elapsed, Elapsed | None] | None:
-    if rest.factors.below or not all(isinstance(x, Constant) for x in rest.variables):
+    if others.factors.below or not all(isinstance(x, Constant) for x in others.variables):
         return None
-    masks = [x.data != 0 for x in (*rest.factors, *rest.where)] + [x.data == 0 for x in rest.unless]
+    masks = [x.data != 0 for x in (*others.factors, *others.where)]
+    masks += [x.data == 0 for x in others.unless]
     mask = reduce(np.logical_and, masks)
-    weights = [x.data for x in rest.factors if not (x.data[mask] == 1).all()]
+    weights = [x.data for x in others.factors if not (x.data[mask] == 1).all()]
     if len(weights) > 1 or (plan := find_histories(mask, times.data)) is None:
         return None
-    found = [find_gaps(values, plan) for values in (times.data, *weights)]
-    if not all(found):
+    offsets_and_gaps = [find_gaps(values, plan) for values in (times.data, *weights)]
+    if not all(offsets_and_gaps):
         return None
-    elapsed = [Elapsed(*map(pt.constant, x)) for x in filter(None, found)]
+    elapsed = [Elapsed(*map(pt.constant, x)) for x in filter(None, offsets_and_gaps)]
     return planned_chains(plan, mask.shape[1]), elapsed[0], elapsed[1] if weights else None
 
 
@@ -145,21 +146,21 @@ def _is_order_of(comparison: Comparison, rows: Variable, columns: Variable) -> b
 
 
 def _compared_times(
-    times: Variable, rest: Summand
+    times: Variable, others: Summand
 ) -> tuple[Chains, Elapsed, Elapsed | None] | Declined | None:
-    """`a[:, None] - b`, where a mask compares those two."""
-    if not isinstance(scalar_op_of(times), ps.Sub) or rest.factors.below:
+    """The chains and times of `a[:, None] - b`, under a mask that compares `a` with `b`."""
+    if not isinstance(scalar_op_of(times), ps.Sub) or others.factors.below:
         return None
     sides = list(map(varying_axes, times.owner.inputs))
     if sorted(sides) != [(0,), (1,)] or times.dtype not in (*FLOATS, "int64"):
         return None
     sign = 1 if sides[0] == (0,) else -1
     a, b = map(squeezed, times.owner.inputs[::sign])
-    masks = [x for x in rest.factors if not equal_computations([x], [times])]
-    parts = [comparisons_of(x) for x in (*masks, *rest.where)]
-    parts += [opposite(comparisons_of(x) or []) for x in rest.unless]
+    masks = [x for x in others.factors if not equal_computations([x], [times])]
+    parts = [comparisons_of(x) for x in (*masks, *others.where)]
+    parts += [opposite(comparisons_of(x) or []) for x in others.unless]
     comparisons = _distinct([comparison for part in parts for comparison in part or ()])
-    if len(rest.factors) > len(masks) + 1:
+    if len(others.factors) > len(masks) + 1:
         return None
     if not all(parts) or not any(_is_order_of(comparison, a, b) for comparison in comparisons):
         return Declined(
@@ -174,11 +175,11 @@ def _compared_times(
     gaps = pt.switch(steps, places - previous(places), 0)
     offsets = pt.switch(chains.targets < 0, 0, a - chains.at_rows(places))
     elapsed = Elapsed(sign * offsets, sign * gaps)
-    return chains, elapsed, elapsed if len(masks) < len(rest.factors) else None
+    return chains, elapsed, elapsed if len(masks) < len(others.factors) else None
 
 
 def _distinct(comparisons: list[Comparison]) -> list[Comparison]:
-    """A gradient may apply its mask twice."""
+    """Drops repeated comparisons, since a gradient may apply its mask twice."""
     kept: list[Comparison] = []
     for new in comparisons:
         sides = [new.rows, new.columns]
@@ -199,11 +200,11 @@ def as_decay(term: Summand, matrix: Variable, use: Use) -> Operand | Declined | 
     if len(curves) != 1 or len(term.variables) == 1:
         return None
     [(factor, (times, curve))] = curves
-    rest = replace(term, factors=term.factors.without(factor))
+    others = replace(term, factors=term.factors.without(factor))
     is_constant = isinstance(times, Constant)
-    found = _constant_times(times, rest) if is_constant else _compared_times(times, rest)
-    if not isinstance(found, tuple):
-        return found
-    chains, elapsed, weight = found
+    history = _constant_times(times, others) if is_constant else _compared_times(times, others)
+    if not isinstance(history, tuple):
+        return history
+    chains, elapsed, weight = history
     decays = pt.switch(chains.decays, curve(elapsed.gaps), 0)
     return Decay(chains, decays, curve(elapsed.offsets), weight)

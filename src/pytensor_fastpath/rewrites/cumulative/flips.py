@@ -21,7 +21,7 @@ from pytensor_fastpath.graphs.patterns import (
 from pytensor_fastpath.ops.running_sum import RunningSum
 from pytensor_fastpath.rewrites.framework.rule import Context
 
-# Stock's backends disagree on whether narrower sums wrap, so those stay as they are.
+# Stock's backends disagree on whether narrower sums wrap, so those sums are not rewritten.
 _DTYPES = (*FLOATS, "int64")
 _MAX_DEPTH = 12
 
@@ -54,12 +54,12 @@ def reversing_slice(node: Apply, axis: int) -> tuple[Variable, list[slice]] | No
         return node.inputs[0], index
     target, source = node.inputs[:2]
     fills = all(is_whole(entry) or static_slice(entry) == REVERSED for entry in index)
-    alike = (source.dtype, source.type.broadcastable) == (target.dtype, target.type.broadcastable)
-    return (source, index) if fills and alike and is_zeros(target) else None
+    fits = (source.dtype, source.type.broadcastable) == (target.dtype, target.type.broadcastable)
+    return (source, index) if fills and fits and is_zeros(target) else None
 
 
 def sliced(x: Variable, index: list[slice], axis: int, entries: range | None) -> Variable:
-    """`x[index]`, but forwards along `axis`: over `entries`, or else over all."""
+    """`x[index]`, but forwards along `axis`: over `entries`, or the whole axis if None."""
     index = list(index)
     whole = entries is None or len(entries) == x.type.shape[axis]
     index[axis] = slice(None) if whole or entries is None else slice(entries.start, entries.stop)
@@ -74,8 +74,8 @@ def mirrored(x: Variable, axis: int, context: Context, depth: int = _MAX_DEPTH) 
         return pt.constant(np.flip(x.data, axis).copy())
     if (node := x.owner) is None or depth == 0:
         return None
-    if found := reversing_slice(node, axis):
-        source, index = found
+    if reversal := reversing_slice(node, axis):
+        source, index = reversal
         if index[axis] == REVERSED:
             return sliced(source, index, axis, None)
         length = source.type.shape[axis]
@@ -100,8 +100,8 @@ def _mirrored_result(node: Apply, axis: int, context: Context, depth: int) -> Va
         axis = [d for d in range(node.inputs[0].ndim) if d not in op.axis][axis]
     elif not isinstance(op, Elemwise):
         return None
-    once = {x: mirrored(x, axis, context, depth) for x in dict.fromkeys(node.inputs)}
-    inputs = [once[x] for x in node.inputs]
+    mirrors = {x: mirrored(x, axis, context, depth) for x in dict.fromkeys(node.inputs)}
+    inputs = [mirrors[x] for x in node.inputs]
     if isinstance(scalar_op_of(node.outputs[0]), ps.Second):
-        inputs[0] = node.inputs[0]  # it gives only its shape
+        inputs[0] = node.inputs[0]  # `second` reads only the shape of its first input
     return None if any(x is None for x in inputs) else op(*inputs)

@@ -1,4 +1,4 @@
-"""Reads a constant matrix as the time that has passed along chains of columns. No graphs."""
+"""Reads a constant matrix as the time that has passed along chains of columns. NumPy alone."""
 
 import numpy as np
 
@@ -11,17 +11,17 @@ _ROWS_AT_ONCE = 64
 
 
 def find_histories(mask: Array, elapsed: Array) -> ChainPlan | None:
-    """One chain for each row, in which columns that the same rows take go from old to new."""
+    """Chains in which each row has one prefix. Columns of the same rows go from old to new."""
     if (plan := find_chains(mask)) is None or plan.targets.shape[1] != 1:
         return None
-    rows = _first_takers(plan)
+    rows = _shortest_rows(plan)
     ages = elapsed[rows, plan.sources].astype(float)
     order = np.lexsort((-ages * (-1 if ages.sum() < 0 else 1), plan.targets[rows, 0]))
     return ChainPlan(plan.sources[order], plan.continues, plan.targets)
 
 
-def _first_takers(plan: ChainPlan) -> Array:
-    """For each place, a row that takes it and as few later ones as any."""
+def _shortest_rows(plan: ChainPlan) -> Array:
+    """For each place, the row with the shortest prefix that holds that place."""
     rows = np.argsort(plan.targets[:, 0], kind="stable")
     return rows[plan.targets[rows, 0].searchsorted(np.arange(len(plan.sources)))]
 
@@ -32,7 +32,7 @@ def find_gaps(values: Array, plan: ChainPlan) -> tuple[Array, Array] | None:
     Within rounding, an entry must be its row's offset plus the gaps from its column on to the
     row's last place.
     """
-    targets, sources, rows = plan.targets[:, 0], plan.sources, _first_takers(plan)
+    targets, sources, rows = plan.targets[:, 0], plan.sources, _shortest_rows(plan)
     places = np.arange(len(sources))
     beginnings = np.maximum.accumulate(np.where(plan.continues, 0, places))
     tolerance = _ULPS * np.finfo(values.dtype).eps if values.dtype.kind == "f" else 0
@@ -45,8 +45,8 @@ def find_gaps(values: Array, plan: ChainPlan) -> tuple[Array, Array] | None:
         for start in range(0, len(values), _ROWS_AT_ONCE):
             last = targets[start : start + _ROWS_AT_ONCE, None]
             entries = values[start : start + _ROWS_AT_ONCE].take(sources, axis=1).astype(float)
-            counts = (places[1:] <= last) & (places[1:] > beginnings[last])
+            is_in_prefix = (places[1:] <= last) & (places[1:] > beginnings[last])
             errors = np.abs(entries[:, :-1] - entries[:, 1:] - gaps[1:])
-            if (counts & ~(errors <= tolerance * np.abs(entries[:, :-1]))).any():
+            if (is_in_prefix & ~(errors <= tolerance * np.abs(entries[:, :-1]))).any():
                 return None
     return offsets.astype(float), gaps

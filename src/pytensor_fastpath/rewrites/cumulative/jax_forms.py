@@ -28,21 +28,21 @@ def _cumprod_gradient(op: CumprodGradient, **kwargs: Any) -> Callable[..., Any]:
         x, g = jnp.asarray(x), jnp.asarray(g)
         quotients = jax.lax.cumsum(products * g, op.axis, reverse=True) / jnp.where(x == 0, 1, x)
 
-        def mended() -> Any:
+        def with_zeros() -> Any:
             return jnp.where(x == 0, cumprod_gradient_at_zeros(x, g, op.axis, jnp), quotients)
 
-        return jax.lax.cond((x == 0).any(), mended, lambda: quotients)
+        return jax.lax.cond((x == 0).any(), with_zeros, lambda: quotients)
 
     return cumprod_gradient
 
 
-def _prefixes(combine: Callable[..., Any], links: Any, terms: Any, reverse: bool = False) -> Any:
-    """Folds (link, term) pairs. On a GPU each step of a loop is a launch, so there it is a tree."""
+def _prefix_scan(combine: Callable[..., Any], links: Any, terms: Any, reverse: bool = False) -> Any:
+    """Scans (link, term) pairs. A GPU takes a tree, as each step of a loop would be a launch."""
     if gpu.is_in_use():
         return jax.lax.associative_scan(combine, (links, terms), reverse)[1]
 
-    def step(total: Any, given: Any) -> Any:
-        total = combine((given[0], total), given)[1]
+    def step(total: Any, pair: Any) -> Any:
+        total = combine((pair[0], total), pair)[1]
         return total, total
 
     start = jnp.zeros(terms.shape[1:], terms.dtype)
@@ -63,7 +63,7 @@ def _recurrence(op: LinearRecurrence, **kwargs: Any) -> Callable[..., Any]:
         terms = jnp.moveaxis(jnp.asarray(x, wide), op.axis, 0)
         links = jnp.roll(jnp.asarray(decays, wide).at[:1].set(0), -op.reverse)
         links = jnp.expand_dims(links, range(1, terms.ndim))
-        totals = _prefixes(combine, links, terms, op.reverse)
+        totals = _prefix_scan(combine, links, terms, op.reverse)
         return jnp.moveaxis(totals, 0, op.axis).astype(x.dtype)
 
     return recurrence
@@ -77,13 +77,13 @@ def _running_max(op: RunningMax, **kwargs: Any) -> Callable[..., Any]:
 
     def running_max(x: Any, continues: Any) -> Any:
         links = jnp.asarray(continues, bool).at[:1].set(False)
-        return _prefixes(combine, links, jax.lax.stop_gradient(jnp.asarray(x)))
+        return _prefix_scan(combine, links, jax.lax.stop_gradient(jnp.asarray(x)))
 
     return running_max
 
 
 def _windows(x: Any, starts: Any, length: int) -> Any:
-    """Along the first axis, with zeros beyond its ends."""
+    """The slices `x[start : start + length]`, with zeros beyond the ends of `x`."""
     before, after = max(-starts.min(), 0), max(starts.max() + length - len(x), 0)
     x = jnp.pad(x, [(before, after)] + [(0, 0)] * (x.ndim - 1))
     return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(x, start, length))(starts + before)
@@ -95,7 +95,7 @@ def _convolution(op: Convolution, **kwargs: Any) -> Callable[..., Any]:
     starts = np.arange(0, op.length, block)
 
     def convolution(x: Any, weights: Any) -> Any:
-        """Each block of rows is the same small matrix times a window of x: XLA's own is slow."""
+        """XLA's convolution is slow, so each block of rows is one matrix times a window of x."""
         width = len(weights) + block - 1
         matrix = _windows(jnp.asarray(weights)[::-1], -np.arange(block), width)
         x = jnp.moveaxis(jnp.asarray(x), op.axis, 0)

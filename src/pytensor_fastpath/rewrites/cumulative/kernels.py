@@ -26,21 +26,21 @@ class AxisParams(KernelParams):
     accumulator: Any
 
 
-def _mend_first_zero(x: Array, products: Array, g: Array, out: Array, c: int) -> None:
+def _gradient_at_zeros(x: Array, products: Array, g: Array, out: Array, c: int) -> None:
     """A column's first zero gets the gradient of the products without it; later ones get none."""
     n = x.shape[0]
-    seen = False
+    is_past_first_zero = False
     for i in range(n):
         if x[i, c] != 0:
             continue
         total = np.float64(0)
-        if not seen:
+        if not is_past_first_zero:
             product = np.float64(products[i - 1, c]) if i else 1.0
             total = product * g[i, c]
             for j in range(i + 1, n):
                 product *= x[j, c]
                 total += product * g[j, c]
-        seen = True
+        is_past_first_zero = True
         out[i, c] = total
 
 
@@ -66,11 +66,11 @@ def cumprod_gradient(x: Array, products: Array, g: Array) -> None:
                 out[o, i, c] = totals[c] / factors[o, i, c]
                 zeros += np.int64(factors[o, i, c] == 0)
         for c in range(inner if zeros else 0):
-            _mend_first_zero(factors[o], values[o], weights[o], out[o], c)
+            _gradient_at_zeros(factors[o], values[o], weights[o], out[o], c)
 
 
 def _decayed(total: Any, decay: Any) -> Any:
-    """A decay of zero forgets even an infinity."""
+    """A decay of zero gives zero, even if the total is infinite."""
     return total * AxisParams.accumulator(decay) if decay != 0 else AxisParams.accumulator(0)
 
 

@@ -25,7 +25,7 @@ from pytensor_fastpath.rewrites.cumulative.ops import Convolution, diagonal_sums
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.framework.rule import Context
 
-# Rounding makes no gap between whole numbers of up to this size differ from another.
+# Whole numbers below this size have exact differences, even in float32.
 _EXACT = 2**23
 # With fewer diagonals, a constant matrix is left to the sparse products.
 _FEWEST_DIAGONALS = 4
@@ -59,12 +59,12 @@ class Toeplitz(Operand):
         lags = self.first, self.first + self.weights.type.shape[0] - 1
         least, most = (-lags[1], -lags[0]) if axis else lags
         places = np.arange(self.shape[axis])
-        found = (least <= places) & (places < most + self.shape[1 - axis])
-        return None if found.all() else pt.constant(found)
+        is_occupied = (least <= places) & (places < most + self.shape[1 - axis])
+        return None if is_occupied.all() else pt.constant(is_occupied)
 
 
 def _diagonals(values: Array) -> Array | None:
-    """One entry of each, from the top right to the bottom left, if they are constant."""
+    """The value of each diagonal, from top right to bottom left. None unless each is constant."""
     for rows in (values[:2], values):
         if not np.array_equal(rows[1:, 1:], rows[:-1, :-1], equal_nan=rows.dtype.kind == "f"):
             return None
@@ -72,7 +72,7 @@ def _diagonals(values: Array) -> Array | None:
 
 
 def _paired_grids(node: Apply) -> list[Variable] | None:
-    """For a difference or comparison of two evenly spaced vectors, one pair at each lag."""
+    """If the node subtracts or compares two even grids, returns its operands at each lag."""
     sides = list(map(varying_axes, node.inputs))
     if sorted(sides) != [(0,), (1,)] or not all(isinstance(x, Constant) for x in node.inputs):
         return None
@@ -90,7 +90,7 @@ def _paired_grids(node: Apply) -> list[Variable] | None:
 
 
 def _folded(op: Any, inputs: list[Variable]) -> Variable:
-    """Masks are evaluated now, so that the lags at which they are zero can be left out."""
+    """Applies the Op, and folds constants at once, so that lags where a mask is zero can go."""
     result = op(*inputs)
     scalar_op = op.scalar_op
     if not all(isinstance(x, Constant) for x in inputs):
@@ -111,19 +111,20 @@ def _by_lag(x: Variable, context: Context) -> Walk[Variable | None]:
     if x.ndim != 2 or not is_matrix(x) or 0 in x.type.shape:
         return None
     if isinstance(x, Constant):
-        found = context.analysed(_diagonals, x.data)
-        return None if found is None else pt.constant(found)
+        values = context.analysed(_diagonals, x.data)
+        return None if values is None else pt.constant(values)
     if (node := x.owner) is None or len(node.outputs) > 1:
         return None
     if isinstance(node.op, Eye) and None not in (numbers := list(map(scalar_value, node.inputs))):
         n, m, diagonal = numbers
         return pt.constant((np.arange(1 - m, n) == -diagonal).astype(x.dtype))
     if isinstance(node.op, DimShuffle):
-        found = yield node.inputs[0], context
-        if found is None or found.ndim == 0 or tuple(node.op.new_order) != (1, 0):
+        values = yield node.inputs[0], context
+        if values is None or values.ndim == 0 or tuple(node.op.new_order) != (1, 0):
             return None
-        return pt.constant(found.data[::-1].copy()) if isinstance(found, Constant) else found[::-1]
-    if isinstance(node.op, compat.INDEX_READS) and _takes_by_matrix(node):
+        is_constant = isinstance(values, Constant)
+        return pt.constant(values.data[::-1].copy()) if is_constant else values[::-1]
+    if isinstance(node.op, compat.INDEX_READS) and _has_2d_index(node):
         index = yield node.inputs[1], context
         return None if index is None or index.ndim == 0 else node.inputs[0][index]
     if not isinstance(node.op, Elemwise):
@@ -131,21 +132,21 @@ def _by_lag(x: Variable, context: Context) -> Walk[Variable | None]:
     if (operands := _paired_grids(node)) is None:
         operands = []
         for operand in node.inputs:
-            if (found := (yield operand, context)) is None:
+            if (values := (yield operand, context)) is None:
                 return None
-            operands.append(found)
+            operands.append(values)
     return _folded(node.op, operands)
 
 
-def _takes_by_matrix(node: Apply) -> bool:
-    """`vector[integers]`, read or written."""
+def _has_2d_index(node: Apply) -> bool:
+    """Whether the node reads or writes `vector[matrix of integers]`."""
     index = node.inputs[-1]
     is_single = node.inputs[0].ndim == 1 and len(compat.indices_of(node)) == 1
     return is_single and getattr(index, "dtype", None) in INTEGERS and index.ndim == 2
 
 
 def _support(term: Summand, size: int) -> Array:
-    """Whether the term may be other than zero at each lag."""
+    """Whether the term may be nonzero at each lag."""
 
     def nonzero(x: Variable) -> Any:
         if isinstance(x, Constant):
@@ -185,10 +186,10 @@ class Lags:
         n, m = shape = matrix.type.shape
         if None in shape or is_small(matrix) or not term.variables:
             return None
-        if (found := self._weights(term, shape)) is None:
+        if (weighted := self._weights(term, shape)) is None:
             return None
-        by_lag, kept = found
-        taps = kept.stop - kept.start
+        by_lag, span = weighted
+        taps = span.stop - span.start
         if all(isinstance(x, Constant) for x in term.variables):
             filled = _support(by_lag, n + m - 1).sum()
             if filled < max(_FEWEST_DIAGONALS, taps / 4) or taps > max(n, m) / 2:
@@ -199,12 +200,12 @@ class Lags:
                 "that BLAS is as fast as a convolution",
                 "declare the operand's shape" if use.vectors is None else None,
             )
-        weights = by_lag.times(pt.ones((n + m - 1,), use.dtype))[kept]
-        return Toeplitz(pt.specify_shape(weights, taps), kept.start + 1 - m, shape)
+        weights = by_lag.times(pt.ones((n + m - 1,), use.dtype))[span]
+        return Toeplitz(pt.specify_shape(weights, taps), span.start + 1 - m, shape)
 
     def scattered(self, node: Apply) -> Variable | None:
-        """`vector[lags].inc(matrix)`, through the sums of the matrix's diagonals."""
-        if node.op.set_instead_of_inc or node.op.ignore_duplicates or not _takes_by_matrix(node):
+        """Rewrites `vector[lags].inc(matrix)` to add the sums of the matrix's diagonals."""
+        if node.op.set_instead_of_inc or node.op.ignore_duplicates or not _has_2d_index(node):
             return None
         vector, matrix, *_, index = node.inputs
         if matrix.type.shape != index.type.shape or None in index.type.shape or is_small(index):
@@ -213,24 +214,24 @@ class Lags:
         if matrix.dtype not in FLOATS or labels is None or labels.ndim == 0:
             return None
         for term in terms_of(matrix, self.is_function_of_lag):
-            if (found := self._diagonal_sums(term, matrix)) is None:
+            if (by_diagonal := self._diagonal_sums(term, matrix)) is None:
                 return None
-            sums, kept = found
-            vector = vector[labels[kept]].inc(sums)
+            sums, span = by_diagonal
+            vector = vector[labels[span]].inc(sums)
         return None if vector is node.inputs[0] else vector
 
     def _diagonal_sums(self, term: Summand, matrix: Variable) -> tuple[Variable, slice] | None:
         (term, thin), shape = without_thin_product(term), matrix.type.shape
-        if (found := self._weights(term.along(0, 1), shape)) is None:
+        if (weighted := self._weights(term.along(0, 1), shape)) is None:
             return None
-        by_lag, kept = found
+        by_lag, span = weighted
         sides = [side.T for side in thin] if thin else [pt.ones((k,)) for k in shape]
         u, v = (
             term.along(axis).times(pt.specify_shape(x, (..., shape[axis])).astype(matrix.dtype))
             for axis, x in enumerate(sides)
         )
-        first, count = kept.start + 1 - shape[1], kept.stop - kept.start
+        first, count = span.start + 1 - shape[1], span.stop - span.start
         band = Toeplitz(pt.ones((count,)), first, shape)
         u, v = without_empty_rows(band, u, u.ndim - 1), without_empty_rows(band.T, v, v.ndim - 1)
         sums = diagonal_sums(u, v, first=first, count=count)
-        return (by_lag.map(lambda x: x[kept] if x.ndim else x) * term.along()).times(sums), kept
+        return (by_lag.map(lambda x: x[span] if x.ndim else x) * term.along()).times(sums), span

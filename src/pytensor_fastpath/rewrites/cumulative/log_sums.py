@@ -1,4 +1,4 @@
-"""`logsumexp` over risk sets, by running sums that follow a running maximum."""
+"""`logsumexp` over risk sets, by running sums that are shifted by a running maximum."""
 
 from dataclasses import dataclass
 
@@ -64,7 +64,7 @@ def _vector_along(x: Variable, axis: int) -> Variable | None:
 
 
 def as_masked(x: Variable, axis: int) -> Masked | None:
-    """`where(mask, values, -inf)`, or the values plus a logarithm of the mask."""
+    """Matches `where(mask, values, -inf)`, or the values plus a logarithm of the mask."""
     if isinstance(scalar_op_of(x), ps.Switch):
         mask, *branches = x.owner.inputs
         for inverted, (inside, outside) in enumerate((branches, branches[::-1])):
@@ -121,7 +121,7 @@ def log_sums(chains: Chains, values: Variable) -> Variable:
         shifts = pt.switch(labels < 0, -largest, shifts)
         shift = shifts.max(0)
         totals = (sums * pt.exp(shifts - shift)).sum(0)
-    # Chosen on both sides of the logarithm, so that an empty row's gradient is zero.
+    # The switch inside the logarithm keeps an empty row's gradient at zero, not NaN.
     is_empty = pt.eq(totals, 0)
     return pt.switch(is_empty, -np.inf, pt.log(pt.switch(is_empty, 1, totals)) + shift)
 
@@ -129,18 +129,18 @@ def log_sums(chains: Chains, values: Variable) -> Variable:
 def column_sums(
     derivative: Variable, masked: Masked, axis: int, context: Context
 ) -> list[Variable]:
-    """The sums over rows that carry a gradient on to the values, if nothing else takes it."""
-    found, queue = [], [derivative]
+    """The sums of `derivative` by column of the mask. Empty if anything else reads it."""
+    sums, queue = [], [derivative]
     for x in queue:
         for client in context.clients(x):
             out = client.outputs[0] if client.outputs else None
             if isinstance(client.op, Sum) and client.op.axis == (1 - axis,):
-                found.append(out)
+                sums.append(out)
             elif out is not None and _masks_again(out, x, masked):
                 queue.append(out)
             else:
                 return []
-    return found
+    return sums
 
 
 def _masks_again(out: Variable, x: Variable, masked: Masked) -> bool:

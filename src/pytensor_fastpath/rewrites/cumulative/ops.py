@@ -30,7 +30,7 @@ from pytensor_fastpath.rewrites.cumulative import kernels
 class LinearRecurrence(LinearMap):
     """y[k] = decays[k] * y[k - 1] + x[k] along an axis, or if `reverse`, its transpose.
 
-    A decay of zero starts afresh, even after an infinity. Boolean ones give sums within segments.
+    A decay of zero restarts the sum, even after an infinity. Boolean decays give segmented sums.
     """
 
     __props__ = ("axis", "reverse")
@@ -56,16 +56,16 @@ class LinearRecurrence(LinearMap):
         gradient = pt.specify_shape(self.transposed(cotangents[0], decays), x.type.shape)
         earlier, later = (gradient, outputs[0]) if self.reverse else (outputs[0], gradient)
         links = pt.moveaxis(earlier, self.axis, 0)[:-1] * pt.moveaxis(later, self.axis, 0)[1:]
-        by_decay = pt.zeros_like(decays, dtype=x.dtype)[1:].set(links.sum(range(1, x.ndim)))
-        return [gradient, by_decay if decays.dtype != "bool" else decays.zeros_like(config.floatX)]
+        d_decays = pt.zeros_like(decays, dtype=x.dtype)[1:].set(links.sum(range(1, x.ndim)))
+        return [gradient, d_decays if decays.dtype != "bool" else decays.zeros_like(config.floatX)]
 
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
-        (x, decays), (dx, by_decay) = inputs, tangents
+        (x, decays), (dx, d_decays) = inputs, tangents
         terms = [dx] if hasattr(dx.type, "dtype") else []
-        if hasattr(by_decay.type, "dtype") and decays.dtype != "bool":
+        if hasattr(d_decays.type, "dtype") and decays.dtype != "bool":
             y = pt.moveaxis(outputs[0], self.axis, -1)
             into, source = (slice(-1), slice(1, None))[:: 1 if self.reverse else -1]
-            carried = pt.zeros_like(y)[..., into].set(by_decay[1:] * y[..., source])
+            carried = pt.zeros_like(y)[..., into].set(d_decays[1:] * y[..., source])
             terms.append(pt.moveaxis(carried, -1, self.axis).astype(x.dtype))
         return [self(pt.add(*terms), decays) if terms else DisconnectedType()()]
 
@@ -84,7 +84,7 @@ class LinearRecurrence(LinearMap):
         y, decays = pt.moveaxis(x, self.axis, 0), decays.astype(x.dtype)
         if self.reverse:
             y, decays = backwards(y), decays[-positions(decays)]
-        y = by_doubling(lambda decay, earlier, own: decay * earlier + own, y, decays)
+        y = by_doubling(lambda decay, earlier, term: decay * earlier + term, y, decays)
         return [pt.moveaxis(backwards(y) if self.reverse else y, 0, self.axis)]
 
     def source(self, node: Apply) -> KernelSource:
@@ -117,15 +117,15 @@ class Convolution(AbstractLinearMap, TranslatedOp):
         taps, columns = weights.type.shape[0], x.type.shape[self.axis]
         if taps is None or columns is None:
             return [grad_not_implemented(self, n, y) for n, y in enumerate(inputs)]
-        by_x = Convolution(self.axis, 1 - self.first - taps, columns)(g, flipped(weights))
+        dx = Convolution(self.axis, 1 - self.first - taps, columns)(g, flipped(weights))
         sides = (pt.moveaxis(y, self.axis, -1) for y in (g, x))
-        return [by_x, diagonal_sums(*sides, first=self.first, count=taps)]
+        return [dx, diagonal_sums(*sides, first=self.first, count=taps)]
 
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
         (x, weights), (dx, dw) = inputs, tangents
         pairs = [(dx, weights), (x, dw)]
-        moved = [pair for pair in pairs if all(hasattr(y.type, "dtype") for y in pair)]
-        return [pt.add(*(self(*pair) for pair in moved)) if moved else DisconnectedType()()]
+        connected = [pair for pair in pairs if all(hasattr(y.type, "dtype") for y in pair)]
+        return [pt.add(*(self(*pair) for pair in connected)) if connected else DisconnectedType()()]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         x, weights = inputs
@@ -148,10 +148,10 @@ def _convolution(node: Apply, op: Convolution, x: v.Value, weights: v.Value) -> 
 
 
 def flipped(x: Variable) -> Variable:
-    """Along the last axis."""
+    """`x[..., ::-1]`, with its static shape."""
     length = x.type.shape[-1]
     gathers = length and compat.FLIP_OF_SLICE_OVERFLOWS
-    # A gather counts from the end, or stock would make a slice of it again.
+    # The indices count from the end, since stock would turn positive ones back into a slice.
     index = -1 - np.arange(length) if gathers else slice(None, None, -1)
     return pt.specify_shape(x[..., index], x.type.shape)
 
@@ -164,9 +164,9 @@ def diagonal_sums(left: Variable, right: Variable, *, first: int, count: int) ->
 
 
 class RunningMax(NativeOp):
-    """The largest of a vector so far, afresh wherever `continues` is false.
+    """The running maximum of a vector, which restarts wherever `continues` is false.
 
-    It has no gradient, since it serves as a shift that the result does not depend on.
+    It has no gradient, since it only shifts a `logsumexp`, whose value does not depend on it.
     """
 
     __props__ = ()
@@ -194,14 +194,14 @@ class RunningMax(NativeOp):
         outputs[0][0] = np.concatenate(list(map(np.maximum.accumulate, segments)))
 
     def decompose(self, x: Variable, continues: Variable) -> list[Variable]:
-        return [by_doubling(lambda _, earlier, own: pt.maximum(earlier, own), x, continues)]
+        return [by_doubling(lambda _, earlier, term: pt.maximum(earlier, term), x, continues)]
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.running_max)
 
 
 def cumprod_gradient_at_zeros(x: Any, g: Any, axis: int, numpy: Any) -> Any:
-    """The gradient of `cumprod` where x is zero, by NumPy, JAX's or `pytensor.tensor`."""
+    """The gradient of `cumprod` where x is zero, in NumPy, `jax.numpy` or `pytensor.tensor`."""
     is_zero = (x >= 0) & (x <= 0)
     first = is_zero & (numpy.cumsum(is_zero.astype("int32"), axis) < 2)
     terms = numpy.flip(numpy.cumprod(numpy.where(first, 1, x), axis) * g, axis)

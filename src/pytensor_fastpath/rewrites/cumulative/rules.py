@@ -45,10 +45,10 @@ from pytensor_fastpath.rewrites.framework.gradients import gradients_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import AROUND_FOLDING, Backend, Context, Stage, rule
 
-_COMPILING = (Stage.BEFORE_FOLDING, Stage.CANONICAL)
+_COMPILE_STAGES = (Stage.BEFORE_FOLDING, Stage.CANONICAL)
 
 
-class _TurnedSums(set[Variable]):
+class _ReversedSums(set[Variable]):
     """The running sums whose direction this pass has changed."""
 
 
@@ -60,13 +60,13 @@ def comparison_product(node: Apply, context: Context) -> Outcome:
 
 @rule("cumulative", tracks=[RelationProduct, RelationCount], stages=AROUND_FOLDING)
 def sort_keys(node: Apply, context: Context) -> Outcome:
-    """That product through ranks, which are found once for constant or for many values."""
+    """A product with a comparison -> a running sum over ranks, if the keys are constant or long"""
     return labelled_once(node, context, as_sorted_steps)
 
 
-@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILING)
+@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILE_STAGES)
 def staircase_product(node: Apply, context: Context) -> Outcome:
-    """The same, where the matrix is a constant."""
+    """constant @ x -> a running sum, if the constant is a triangle, changepoints or risk sets"""
     return rewrite_product(node, context, as_constant_steps)
 
 
@@ -76,9 +76,9 @@ def stratified_product(node: Apply, context: Context) -> Outcome:
     return rewrite_product(node, context, as_compared_chains)
 
 
-@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILING)
+@rule("cumulative", tracks=PRODUCT_OPS, stages=_COMPILE_STAGES)
 def interval_product(node: Apply, context: Context) -> Outcome:
-    """The same for a constant mask, which may also be of delayed entry or of windows."""
+    """constant mask @ x -> running sums, for strata, delayed entry or windows"""
     return rewrite_product(node, context, as_constant_chains)
 
 
@@ -94,18 +94,18 @@ def masked_logsumexp(node: Apply, context: Context) -> Outcome:
         return replace(TOO_FEW, operands=[x])
     if not isinstance(chains := log_sums.chains_of(masked, axis), Chains):
         return chains and replace(chains, operands=[x])
-    values = masked.values.astype(out.dtype).copy()  # a node of its own, to differentiate by
+    values = masked.values.astype(out.dtype).copy()  # a new variable, for `pt.grad` below
     result = log_sums.log_sums(chains, values)
-    new: dict[Variable, Variable] = {}
+    replacements: dict[Variable, Variable] = {}
     for gradient in gradients_of(node, context) if isinstance(node.op, compat.LOGSUMEXP) else ():
         if not (sums := log_sums.column_sums(gradient.outputs[0], masked, axis, context)):
             return Declined("the gradient is needed for each pair, not just for each column")
         by_column = pt.grad(None, values, known_grads={result: gradient.inputs[-1]})
-        new.update((old, by_column.astype(old.dtype)) for old in sums)
-    new[out] = result
+        replacements.update((old, by_column.astype(old.dtype)) for old in sums)
+    replacements[out] = result
     message = "the logsumexp is over risk sets or groups, so stable running sums are taken"
     sizes = static_bytes(x), chains.stored_bytes
-    return Fired(list(new.values()), message, [x], *sizes, replaces=list(new))
+    return Fired(list(replacements.values()), message, [x], *sizes, replaces=list(replacements))
 
 
 @rule("cumulative", tracks=PRODUCT_OPS, stages=[Stage.CANONICAL])
@@ -131,22 +131,22 @@ def sums_by_lag(node: Apply, context: Context) -> Outcome:
     return Fired([result], message, [matrix], static_bytes(matrix))
 
 
-@rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILING, suits_gpu=True)
+@rule("cumulative", tracks=[CumOp, RunningSum], stages=_COMPILE_STAGES, suits_gpu=True)
 def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     """cumsum(x[::-1]) -> reverse_cumsum(x)[::-1], if a flip follows that cancels the new one"""
     [x], [out], op = node.inputs, node.outputs, running_sum_of(node)
     if op is None:
         return None
     flips = (reversing_slice(client, op.axis) for client in context.clients(out))
-    if not any(found and found[0] is out for found in flips):
+    if not any(sliced_from and sliced_from[0] is out for sliced_from in flips):
         return None
     if (unflipped := mirrored(x, op.axis, context)) is None:
         return None
-    # A constant is as easily mirrored back, which would never end.
-    turned = context.state(_TurnedSums)
-    if out in turned:
+    # A constant input can always be flipped again, so each sum is reversed only once.
+    reversed_sums = context.state(_ReversedSums)
+    if out in reversed_sums:
         return None
-    turned.add(sums := RunningSum(op.axis, not op.reverse)(unflipped))
+    reversed_sums.add(sums := RunningSum(op.axis, not op.reverse)(unflipped))
     result = flip(sums, op.axis)
     return Fired(
         [result],
@@ -155,7 +155,7 @@ def flipped_cumsum(node: Apply, context: Context) -> Outcome:
     )
 
 
-@rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILING, suits_gpu=True)
+@rule("cumulative", tracks=[Subtensor, IncSubtensor], stages=_COMPILE_STAGES, suits_gpu=True)
 def cancel_flips(node: Apply, context: Context) -> Outcome:
     """running_sum[::-1][::-1] -> running_sum"""
     flipped = node.inputs[isinstance(node.op, IncSubtensor)]
@@ -164,20 +164,20 @@ def cancel_flips(node: Apply, context: Context) -> Outcome:
     sums = flipped.owner.inputs[0]
     if not isinstance(op := op_of(sums), RunningSum):
         return None
-    found = reversing_slice(node, op.axis)
+    reversal = reversing_slice(node, op.axis)
     length = sums.type.shape[op.axis]
-    if found is None or mirrored(flipped, op.axis, context) is not sums:
+    if reversal is None or mirrored(flipped, op.axis, context) is not sums:
         return None
-    index = found[1]
+    index = reversal[1]
     if index[op.axis] == REVERSED:
         return Fired([sliced(sums, index, op.axis, None)])
     entries = None if length is None else range(length)[::-1][index[op.axis]]
     return Fired([sliced(sums, index, op.axis, entries)]) if entries else None
 
 
-@rule("cumulative", tracks=[Elemwise], stages=_COMPILING, suits_gpu=True)
+@rule("cumulative", tracks=[Elemwise], stages=_COMPILE_STAGES, suits_gpu=True)
 def cumprod_gradient(node: Apply, context: Context) -> Outcome:
-    """reverse_cumsum(cumprod(x) * g) / x -> the same, but right where x is zero"""
+    """reverse_cumsum(cumprod(x) * g) / x -> `CumprodGradient`, which is right at zeros too"""
     [out] = node.outputs
     if not isinstance(node.op.scalar_op, ps.TrueDiv) or out.dtype not in FLOATS:
         return None
@@ -195,16 +195,16 @@ def cumprod_gradient(node: Apply, context: Context) -> Outcome:
                 continue
             if x is not denominator and x not in below.above:
                 continue
-            rest = Factors() if x is denominator else below.without(x)
+            divisors = Factors() if x is denominator else below.without(x)
             if any(products in factorise(factor).above for factor in terms.below):
-                return None  # as under a log: stock cancels the products, even if they underflow
+                return None  # under a log, stock cancels the products even if they underflow
             g = _broadcast(terms.without(products), x)
             gradient = CumprodGradient(op.axis)(x, products, g).astype(out.dtype)
-            others = above.without(sums) * Factors(rest.below, rest.above)
-            if others.times(gradient).type.broadcastable != out.type.broadcastable:
+            scale = above.without(sums) * Factors(divisors.below, divisors.above)
+            if scale.times(gradient).type.broadcastable != out.type.broadcastable:
                 return None
             return Fired(
-                [others.times(gradient)],
+                [scale.times(gradient)],
                 "the gradient of a cumulative product takes one pass, and is right at zeros",
                 [x],
             )
@@ -219,7 +219,7 @@ def _broadcast(factors: Factors, like: Variable) -> Variable:
 
 @rule("cumulative", tracks=[CumOp], stages=[Stage.CANONICAL])
 def cumsum_kernel(node: Apply, context: Context) -> Outcome:
-    """cumsum(x) -> the same, by a loop that runs at memory speed on any axis"""
+    """cumsum(x) -> `RunningSum`, whose loop runs at memory speed on any axis"""
     [x], op = node.inputs, running_sum_of(node)
     if node.op.mode != "add" or context.backend not in (Backend.C, Backend.NUMBA):
         return None

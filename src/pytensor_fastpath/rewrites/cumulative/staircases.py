@@ -54,19 +54,19 @@ def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     if not isinstance(matrix, Constant) or matrix.data.size < costs.TINY_MATRIX:
         return None
     values = matrix.data.squeeze()
-    # Analyse the lower-triangular way round: a plain triangle then needs no labels, and a
-    # gradient's transposed matrix comes out as the same memory.
+    # An upper triangle is analysed as its transpose. A plain triangle then needs no labels, and a
+    # gradient's transposed matrix is the same memory, so it shares the analysis.
     transposed = bool(values[0, -1] != 0 and values[-1, 0] == 0)
     values = values.T if transposed else values
-    if (found := use.context.analysed(find_staircase, values)) is None:
+    if (levels := use.context.analysed(find_staircase, values)) is None:
         return None
-    if not allows_scales(use, found.row_scales, found.column_scales):
+    if not allows_scales(use, levels.row_scales, levels.column_scales):
         return None
     prices = costs.prices(use.context.backend, use.vectors)
-    if prices.layer * (sum(values.shape) + 2 * found.size) + 3 * prices.node > values.size:
+    if prices.layer * (sum(values.shape) + 2 * levels.size) + 3 * prices.node > values.size:
         return _TOO_SMALL
-    steps: Operand = Staircase(pt.constant(found.rows), pt.constant(found.columns), found.size)
-    steps = with_scales(steps, found.row_scales, found.column_scales)
+    steps: Operand = Staircase(pt.constant(levels.rows), pt.constant(levels.columns), levels.size)
+    steps = with_scales(steps, levels.row_scales, levels.column_scales)
     return steps.T if transposed else steps
 
 
@@ -86,7 +86,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     elif any(n < relation_costs.MIN_SIDE_TO_SORT for n in lengths) or (
         len(lengths) == 2 and lengths[0] * lengths[1] < relation_costs.MIN_PAIRS
     ):
-        # Constants are folded and judged as such, before a refusal here is reported.
+        # If the keys are constant, `staircase_product` still tries before this is reported.
         return Declined("with so few values on a side, comparing beats sorting")
     else:
         steps = Relation("gt" if strict else "ge", (a.astype(dtype), b.astype(dtype)))
@@ -94,7 +94,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 
 def _length(vector: Variable) -> Variable | int:
-    """Known now if it can be: the bounds of `tril`'s ranges are not folded yet."""
+    """A plain number if it can be inferred, since the bounds of `tril` are not folded yet."""
     [length], [known] = infer_static_shape([vector.shape[0]])
     return length if known is None else known
 
