@@ -1,4 +1,4 @@
-"""Rules that put fewer rows, with weights, under the sums over constant data."""
+"""Rules that replace the rows of constant data in a sum by fewer, weighted rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -57,7 +57,7 @@ def sufficient_statistics(context: Context) -> Iterator[tuple[Variable, Fired]]:
 def _pays(length: int, region: RowRegion, context: Context) -> bool:
     if not region.gains_from(length):
         return False
-    # Identical rows are the data's own, so they win a tie.
+    # `collapse_rows` keeps the data's exact values, so it wins a tie.
     identical = region.rows.groups(region.data) if context.runs("collapse_rows") else None
     return not identical or padded_length(length) < padded_length(len(identical.first))
 
@@ -67,11 +67,11 @@ def _grouped_polynomial(
 ) -> tuple[RowGroups, DataSet] | None:
     """Groups within which the region is at most quadratic, and the data that varies in them."""
     rows, keys = region.rows, polynomials.nonlinear
-    while (free := rows.members(region.data & ~keys)) and (groups := rows.groups(keys)):
-        if not_finite := union(x for x in free if not _is_finite(x.table)):
+    while (ungrouped := rows.members(region.data & ~keys)) and (groups := rows.groups(keys)):
+        if not_finite := union(x for x in ungrouped if not _is_finite(x.table)):
             keys |= not_finite
             continue
-        varying = union(x for x in free if not groups.agree_on(x.table))
+        varying = union(x for x in ungrouped if not groups.agree_on(x.table))
         if not (cubic := polynomials.of_degree(3, varying)):
             return (groups, varying) if varying else None
         # As in an interaction with a treatment: group by the factor with the fewest levels.
@@ -87,23 +87,23 @@ def _is_finite(table: Array) -> bool:
 def _distinct_columns(
     region: RowRegion, polynomials: Polynomials, groups: RowGroups, varying: DataSet
 ) -> tuple[Columns, dict[Data, list[int]]]:
-    """And where each datum's columns are among them. A gradient holds its matrix once more."""
-    found: dict[Any, tuple[int, Array]] = {}
+    """The distinct columns, and each constant's indices into them. A gradient repeats columns."""
+    unique: dict[Any, tuple[int, Array]] = {}
     quadratic, members = polynomials.of_degree(2, varying), region.rows.members
     places = {
-        x: [found.setdefault(fingerprint(c, "float64"), (len(found), c))[0] for c in x.table.T]
+        x: [unique.setdefault(fingerprint(c, "float64"), (len(unique), c))[0] for c in x.table.T]
         for x in (*members(quadratic), *members(varying & ~quadratic))
     }
 
-    def numbers(data: DataSet) -> list[int]:
+    def column_numbers(data: DataSet) -> list[int]:
         return sorted({number for x in members(data) for number in places[x]})
 
-    count = len(numbers(quadratic))
+    count = len(column_numbers(quadratic))
     # A single mean would become a literal in the compiled code, which a refit cannot reuse.
-    dimension = count if len(groups.first) > 1 else len(found)
+    dimension = count if len(groups.first) > 1 else len(unique)
     # A predictor is only ever multiplied. If all the data is, any of it may be the response.
-    responses = numbers(quadratic & polynomials.unscaled or quadratic)
-    return Columns([column for _, column in found.values()], dimension, count, responses), places
+    responses = column_numbers(quadratic & polynomials.unscaled or quadratic)
+    return Columns([column for _, column in unique.values()], dimension, count, responses), places
 
 
 def _summarised(

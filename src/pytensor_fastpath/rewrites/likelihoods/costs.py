@@ -1,4 +1,4 @@
-"""When fewer rows pay. `benchmarks/crossover.py` measures the thresholds."""
+"""The thresholds of the likelihood rules. `benchmarks/crossover.py` measures them."""
 
 import pytensor.scalar as ps
 
@@ -8,9 +8,9 @@ MIN_ROWS = 256
 SAVING = 1.5
 # Wider data is not searched for identical rows, nor factorised.
 MAX_COLUMNS = 256
-# Of rows times columns squared: the QR factor then takes about half a second.
+# The largest `rows * columns**2` that is factorised. The QR then takes about half a second.
 MAX_FACTORISED = 2**32
-# Reading an entry from a table, in units of one vector `exp`.
+# The time to read an entry from a table, in units of one vector `exp`.
 LOOKUP = 1.25
 # Larger tables leave the cache, and then a vector loop computes a term sooner than it reads one.
 MAX_TABLE_ENTRIES = 2**17
@@ -26,7 +26,7 @@ _TWO_EXPONENTIALS = (ps.Pow, ps.Softplus, ps.Log1mexp, ps.Erf, ps.Erfc, ps.Erfcx
 
 
 def of_function(scalar_op: ps.ScalarOp | None) -> float:
-    """The time for one entry, in units of one vector `exp`. None stands for moving it."""
+    """The time for one entry, in units of one vector `exp`. None stands for an Op that copies."""
     if scalar_op is None or isinstance(scalar_op, _CHEAP):
         return 0.15
     if isinstance(scalar_op, _EXPONENTIAL):

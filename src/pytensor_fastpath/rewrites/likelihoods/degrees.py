@@ -1,4 +1,4 @@
-"""Of what degree the steps over rows are, as polynomials in their data."""
+"""Finds the degree of the steps over rows, as polynomials in their data."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ _LINEAR_IN_FIRST = (DimShuffle, Sum, Split, Alloc, SpecifyShape, CheckAndRaise, 
 
 
 def _monomials(step: Step) -> list[list[int]]:
-    """The node as a sum of products of its inputs, by place. It is no polynomial in the others."""
+    """The node as a sum of products of input positions. It is not polynomial in those left out."""
     node, places = step.node, list(step.roles)
     op, scalar_op = getattr(node.op, "core_op", node.op), scalar_op_of(node.outputs[0])
     # Means in float32 would be rounded, and integers may wrap.
@@ -50,20 +50,20 @@ def _monomials(step: Step) -> list[list[int]]:
 
 
 class Polynomials:
-    """Steps, operands first, as polynomials whose coefficients may depend on some of the data."""
+    """Reads steps, in topological order, as polynomials whose coefficients may depend on data."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._terms: dict[Step, list[list[Step | Data]]] = {}
-        self.nonlinear: DataSet = 0  # the data in which they are no polynomials
+        self.nonlinear: DataSet = 0  # the data in which some step is not a polynomial
         self.unscaled: DataSet = 0  # the data that some step reads other than as a factor
-        views: set[Step] = set()  # data with its axes in another order
+        views: set[Step] = set()  # the steps that only transpose data
         for step in steps:
             monomials, operands = _monomials(step), step.operands
             self._terms[step] = [[operands[n] for n in term if n in operands] for term in monomials]
             places = {place for term in monomials for place in term}
             self.nonlinear |= union(x for place, x in operands.items() if place not in places)
-            alone = (x for place, x in operands.items() if [place] in monomials)
-            data = union(x for x in alone if isinstance(x, Data) or x in views)
+            summands = (x for place, x in operands.items() if [place] in monomials)
+            data = union(x for x in summands if isinstance(x, Data) or x in views)
             if data and isinstance(step.node.op, DimShuffle):
                 views.add(step)
             else:
@@ -72,7 +72,7 @@ class Polynomials:
     def of_degree(self, least: int, variables: DataSet) -> DataSet:
         """The variables that take part in a product of at least that degree in them."""
         degrees: dict[Step | Data, int] = {}
-        found = 0
+        factors = 0
 
         def degree(x: Step | Data) -> int:
             return degrees.get(x, 1) if x.data & variables else 0
@@ -82,5 +82,5 @@ class Polynomials:
             for term in terms:
                 degrees[step] = max(degrees[step], total := min(sum(map(degree, term)), least))
                 if total == least and sum(degree(x) > 0 for x in term) > 1:
-                    found |= union(term) & variables
-        return found
+                    factors |= union(term) & variables
+        return factors

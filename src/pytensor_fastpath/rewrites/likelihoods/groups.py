@@ -1,4 +1,4 @@
-"""Finds identical rows in tables of data. Knows no graphs."""
+"""Finds identical rows in tables of data. NumPy alone."""
 
 from collections.abc import Sequence
 from math import isqrt
@@ -14,10 +14,10 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 class RowGroups(NamedTuple):
-    """Rows by their values, in the order in which those first appear."""
+    """Groups of identical rows, numbered in the order of their first appearance."""
 
-    labels: Array  # of each row
-    first: Array  # row of each group
+    labels: Array  # each row's group
+    first: Array  # each group's first row
     counts: Array
 
     def agree_on(self, table: Array) -> bool:
@@ -30,21 +30,21 @@ class RowGroups(NamedTuple):
     def sorted_rows(self) -> Array:
         """A stable `argsort` of the labels, as a counting sort."""
         order = np.empty(len(self.labels), np.min_scalar_type(len(self.labels)))
-        free = self.counts.cumsum() - self.counts  # each group's next place
+        next_places = self.counts.cumsum() - self.counts
         for rows in row_blocks(len(order)):
-            within = self.labels[rows].argsort(kind="stable")
-            labels = self.labels[rows][within]
+            block_order = self.labels[rows].argsort(kind="stable")
+            labels = self.labels[rows][block_order]
             ranks = np.arange(len(labels)) - labels.searchsorted(labels)
-            order[free[labels] + ranks] = rows.start + within
-            np.add.at(free, labels, 1)
+            order[next_places[labels] + ranks] = rows.start + block_order
+            np.add.at(next_places, labels, 1)
         return order
 
 
 def identical_rows(tables: Sequence[Array], length: int) -> RowGroups | None:
-    """Equal bit for bit, so that -0.0 is not 0.0 and NaN is NaN. None if too few are to gain by."""
+    """Compares bits, so -0.0 differs from 0.0 and NaN equals NaN. None if too few rows repeat."""
     if not tables:
         return RowGroups(np.broadcast_to(np.uint8(0), length), np.array([0]), np.array([length]))
-    # Were a third of the rows repeats, this sample would hold about twenty.
+    # If a third of the rows were repeats, this sample would hold about twenty repeats.
     sample = np.random.default_rng(0).choice(length, min(8 * isqrt(length), length), replace=False)
     if len(_distinct(_hashes(tables, sample))) == len(sample):
         return None
@@ -53,20 +53,20 @@ def identical_rows(tables: Sequence[Array], length: int) -> RowGroups | None:
     if costs.SAVING * len(hashes) > length:
         return None
     unseen = len(hashes)
-    numbers = np.full(len(hashes), unseen, np.min_scalar_type(unseen))  # the label for each hash
-    groups = RowGroups(np.empty(length, numbers.dtype), *np.zeros((2, len(hashes)), "int64"))
+    label_of_hash = np.full(len(hashes), unseen, np.min_scalar_type(unseen))
+    groups = RowGroups(np.empty(length, label_of_hash.dtype), *np.zeros((2, len(hashes)), "int64"))
     seen = 0
     for rows in blocks:
-        own, first, inverse, counts = np.unique(
+        block_hashes, first, inverse, counts = np.unique(
             _hashes(tables, rows), return_index=True, return_inverse=True, return_counts=True
         )
-        places = hashes.searchsorted(own)
-        new = np.sort(first[numbers[places] == unseen])
-        numbers[places[inverse[new]]] = np.arange(seen, seen + len(new))
-        groups.first[seen : seen + len(new)] = rows.start + new
-        groups.counts[numbers[places]] += counts
-        groups.labels[rows] = numbers[places][inverse]
-        seen += len(new)
+        places = hashes.searchsorted(block_hashes)
+        new_rows = np.sort(first[label_of_hash[places] == unseen])
+        label_of_hash[places[inverse[new_rows]]] = np.arange(seen, seen + len(new_rows))
+        groups.first[seen : seen + len(new_rows)] = rows.start + new_rows
+        groups.counts[label_of_hash[places]] += counts
+        groups.labels[rows] = label_of_hash[places][inverse]
+        seen += len(new_rows)
     return groups if all(map(groups.agree_on, tables)) else None
 
 
@@ -92,13 +92,13 @@ def _hashes(tables: Sequence[Array], rows: slice | Array) -> Array:
 
 
 def padded_length(length: int) -> int:
-    """Rounded up, so that a refit on similar data finds its compiled code in the cache."""
+    """Rounds a length up, so that a refit on similar data finds its code in the cache."""
     step = max(_LEAST_PADDED, 1 << max(length.bit_length() - 4, 0))
     return -(-length // step) * step
 
 
 def padded(weights: Array) -> tuple[Array, Array]:
-    """Row numbers up to `padded_length`, and their weights: a row and its copies share its own.
+    """Repeats row numbers up to `padded_length`, and splits each weight among the copies.
 
     No weight is zero, as that would turn an infinite term into NaN.
     """

@@ -1,7 +1,7 @@
-"""A few weighted rows with the means and covariances of many, by QR. Knows no graphs.
+"""A few weighted rows with the means and covariances of many, by QR. NumPy alone.
 
-A sum of polynomials of degree two is the same over both. In a group with `k` columns, the rows
-are the `k + 1` corners of a simplex, as in the unscented transform.
+A sum of polynomials of degree two is the same over both sets of rows. In a group with `k` columns,
+the new rows are the `k + 1` corners of a simplex, as in the unscented transform.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ _CANCELLATION = 1e-5
 
 class Columns(NamedTuple):
     values: Sequence[Array]
-    dimension: int  # the first so many keep their covariances, and the others only their means
-    quadratic: int  # of those, the first so many are in products with each other
-    responses: list[int]  # of those, the ones from which a fit by the others may be subtracted
+    dimension: int  # this many leading columns keep their covariances, the rest only their means
+    quadratic: int  # this many leading columns are multiplied with each other
+    responses: list[int]  # the quadratic columns from which a fit by the others may be subtracted
 
 
 class Simplices:
-    """The rows that stand for each group: its own, if it is small or would lose digits."""
+    """The rows that replace each group. A group keeps its rows if small, or if digits are lost."""
 
     def __init__(self, groups: RowGroups, columns: Columns) -> None:
         self._counts, self._columns = groups.counts, columns
@@ -48,7 +48,7 @@ class Simplices:
         self.sizes[large[is_accurate]] = size
 
     def weighted_rows(self) -> tuple[Array, Array, Array]:
-        """Numbers of some of each group's own rows, the columns in their place, and weights."""
+        """For each new row: an original row of its group, its values in the columns, a weight."""
         shifts = self._starts - (self.sizes.cumsum() - self.sizes)
         rows = self._order[shifts.repeat(self.sizes) + np.arange(self.sizes.sum())]
         table = self._read(rows).T
@@ -58,7 +58,7 @@ class Simplices:
     def _simplices(self, batch: Array) -> tuple[Array, Array]:
         """The corners for these groups, and whether they can be trusted."""
         counts, dimension = self._counts[batch, None], self._columns.dimension
-        # Measured from a row of its own, a constant column has its exact mean.
+        # Centring on the group's first row gives a constant column its exact mean.
         centres = self._read(self._order[self._starts[batch]]).T
         centres = centres + sum(x.sum(1) for x in self._centred(batch, centres)) / counts
         sums, norms = np.zeros((2, *centres.shape))
@@ -71,7 +71,7 @@ class Simplices:
         means, deviations = centres + sums / counts, norms / np.sqrt(counts)
         factors /= np.sqrt(counts)[..., None]
         corners = means[:, None].repeat(dimension + 1, axis=1)
-        # The basis is orthonormal, and orthogonal to a column of ones.
+        # Helmert's basis is orthonormal, and orthogonal to a column of ones.
         corners[..., :dimension] += np.sqrt(dimension + 1) * helmert(dimension + 1).T @ factors
 
         sizes = np.hypot(means, deviations)
@@ -85,9 +85,9 @@ class Simplices:
         return corners, is_finite & ~(cancels & (deviations > 0)).any(1)
 
     def _centred(self, batch: Array, centres: Array) -> Iterator[Array]:
-        """Blocks of the rows less their centres, by group, row and column."""
+        """Yields blocks of the rows minus their centres, with the axes group, row and column."""
         counts, starts = self._counts[batch, None], self._starts[batch, None]
-        # A block of few rows would spend its time on the factor that it is stacked under.
+        # Each block is factorised together with the R so far, so a short block would waste time.
         for block in row_blocks(counts.max(), len(batch) * min(centres.shape[1], 16)):
             places = np.arange(block.start, block.stop)
             values = self._read(self._order[starts + np.minimum(places, counts - 1)])
@@ -103,7 +103,7 @@ class Simplices:
 def _fits_closely(factors: Array, responses: list[int]) -> Array:
     """Whether a response's least-squares residual is far smaller than the terms that make it up.
 
-    `factors` are of columns of size one. The ridge keeps collinear predictors from counting.
+    `factors` are the R of columns scaled to size one. The ridge discounts collinear predictors.
     """
     ridge = _CANCELLATION**2 * np.eye(factors.shape[-1])
     # A column of the inverse is, up to a factor, the coefficients of that column's residual.

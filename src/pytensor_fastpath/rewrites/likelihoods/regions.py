@@ -28,7 +28,7 @@ from pytensor_fastpath.rewrites.likelihoods.rows import (
 class RowRegion:
     fgraph: FunctionGraph
     rows: Rows
-    steps: list[Step]  # operands first
+    steps: list[Step]  # in topological order
 
     @property
     def reductions(self) -> list[Step]:
@@ -39,7 +39,7 @@ class RowRegion:
         return union(self.steps)
 
     def gains_from(self, length: int) -> bool:
-        """Steps that something else needs whole are still computed for every row."""
+        """Whether `length` rows pay. A step that is read elsewhere still runs for every row."""
         saved = sum(step.work for step in unneeded(self.steps, self.reductions, self.fgraph))
         added = sum(step.work for step in self.steps)
         return costs.SAVING * padded_length(length) * added <= self.rows.length * saved
@@ -47,38 +47,38 @@ class RowRegion:
     def replaced(
         self, table_of: Callable[[Data], Array], weights: Array, message: str
     ) -> tuple[Variable, Fired]:
-        """The reductions over other rows, with these weights."""
-        picked, weights = padded(weights)
-        built = rebuilt(self.steps, lambda data: table_of(data)[picked], weights)
-        new = {step.node.outputs[0]: built[step][0] for step in self.reductions}
-        return replacing(new, self.rows, self.data, len(weights), message)
+        """Replaces the reductions by weighted ones over the rows that `table_of` gives."""
+        row_numbers, weights = padded(weights)
+        built = rebuilt(self.steps, lambda data: table_of(data)[row_numbers], weights)
+        replacements = {step.node.outputs[0]: built[step][0] for step in self.reductions}
+        return fired_with(replacements, self.rows, self.data, len(weights), message)
 
 
-def replacing(
-    new: dict[Variable, Variable], rows: Rows, data: DataSet, length: int, message: str
+def fired_with(
+    replacements: dict[Variable, Variable], rows: Rows, data: DataSet, length: int, message: str
 ) -> tuple[Variable, Fired]:
-    """`new` is in the graph's order, and `length` is its number of rows."""
-    # Last first: the new sum reads the old parameter check, until that is replaced in turn.
-    old = list(reversed(new))
+    """The outcome for `replacements`, which are in the graph's order and have `length` rows."""
+    # Later variables go first: a new sum reads the old parameter check until that is replaced.
+    old = list(reversed(replacements))
     constants = [item.constant for item in rows.members(data)]
     size = sum(x.data.nbytes for x in constants)
-    # Observations bear the name of their variable.
+    # Named constants are shown first, since observations bear the name of their variable.
     shown = sorted(constants, key=lambda x: (x.name is None, x.ndim))[:3]
-    outputs = [new[x] for x in old]
+    outputs = [replacements[x] for x in old]
     return old[0], Fired(outputs, message, shown, size, size * length // rows.length, old)
 
 
-class _Found:
+class _RegionCache:
     version: int | None = None
     regions: list[RowRegion]
 
 
 def regions(context: Context) -> Iterator[RowRegion]:
-    """Those that are still in the graph when their turn comes."""
-    found = context.state(_Found)
-    if found.version != context.version:
-        found.version, found.regions = context.version, list(_regions(context.fgraph))
-    for region in found.regions:
+    """Yields each region that is still in the graph when its turn comes."""
+    cache = context.state(_RegionCache)
+    if cache.version != context.version:
+        cache.version, cache.regions = context.version, list(_regions(context.fgraph))
+    for region in cache.regions:
         if all(step.node in context.fgraph.apply_nodes for step in region.steps):
             yield region
 
@@ -92,9 +92,9 @@ def _regions(fgraph: FunctionGraph) -> Iterator[RowRegion]:
         components: list[set[Step]] = []
         for step in rows.steps:
             if step.reduction and step.data:
-                own = set(rows.needed_by([step]))
-                shared = {other for other in own if other.data}
-                joined = own.union(*(other for other in components if other & shared))
+                needed = set(rows.needed_by([step]))
+                shared = {other for other in needed if other.data}
+                joined = needed.union(*(other for other in components if other & shared))
                 components = [*(other for other in components if not other & shared), joined]
         for component in components:
             yield RowRegion(fgraph, rows, [step for step in rows.steps if step in component])

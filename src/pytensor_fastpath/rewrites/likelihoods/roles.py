@@ -1,4 +1,4 @@
-"""Which Ops treat each row on its own, and what each of their inputs is to a row."""
+"""Finds the Ops that treat rows independently, and where the rows are in each of their inputs."""
 
 import enum
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ from pytensor_fastpath.graphs.patterns import is_whole, scalar_value
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
-class Special(enum.Enum):
+class RowMetadata(enum.Enum):
     LENGTH = enum.auto()  # the number of rows
-    ROW_NUMBER = enum.auto()  # `arange` of it, as in `take_along_axis`
+    ROW_NUMBER = enum.auto()  # `arange` of that number, as in `take_along_axis`
 
 
 # The axis of an input that holds the rows; None if all rows share the input.
-Role = int | Special | None
+Role = int | RowMetadata | None
 IDEMPOTENT = (All, AnyTrue, Max, Min)
 
 
@@ -38,7 +38,7 @@ class RowReduction(NamedTuple):
 
     roles: list[Role]
     length: int
-    # The input that a row's count multiplies, its number of axes once broadcast, and the rows'.
+    # For a sum: the input that a row's weight multiplies, its rank once broadcast, its row axis.
     summand: tuple[int, int, int] | None
 
 
@@ -64,9 +64,9 @@ def row_roles(node: Apply, axis: int, length: int) -> list[Role] | None:
         return _first_only(node, axis)
     if isinstance(op, Alloc | SpecifyShape):
         roles = _first_only(node, _aligned(node.inputs[0], axis, ndim))
-        roles[1 + axis] = Special.LENGTH
-        given = node.inputs[1 + axis]
-        return roles if isinstance(given, Constant) and given.data in (length, None) else None
+        roles[1 + axis] = RowMetadata.LENGTH
+        size = node.inputs[1 + axis]
+        return roles if isinstance(size, Constant) and size.data in (length, None) else None
     if isinstance(op, Join):
         joined, parts = compat.join_parts(node)
         return (
@@ -83,7 +83,7 @@ def row_roles(node: Apply, axis: int, length: int) -> list[Role] | None:
 
 
 def reduction_of(node: Apply) -> RowReduction | None:
-    """Along the longest axis that the node reduces, if its length is known."""
+    """Takes the longest axis that the node reduces as the rows. An unknown length counts as 0."""
     op = node.op
     if isinstance(op, (Sum, *IDEMPOTENT)):
         [x] = node.inputs
@@ -111,21 +111,23 @@ def reduction_of(node: Apply) -> RowReduction | None:
 
 
 def _inner_roles(node: Apply, axis: int, length: int) -> list[Role] | None:
-    """Of an Op that is a small graph, as `logaddexp` and the derivative of `logsumexp` are."""
+    """`row_roles` for an Op with an inner graph, such as `logaddexp` or `logsumexp`'s gradient."""
     graph = node.op.fgraph
     if any(x.type.shape[axis : axis + 1] != (length,) for x in node.outputs):
         return None
-    found: dict[Variable, Role] = dict.fromkeys(graph.outputs, axis)
+    role_of: dict[Variable, Role] = dict.fromkeys(graph.outputs, axis)
     for inner in reversed(graph.toposort()):
-        own, *others = {found[x] for x in inner.outputs if x in found}
-        roles = row_roles(inner, own, length) if isinstance(own, int) else [None] * inner.nin
-        if others or roles is None:
+        out_role, *conflicts = {role_of[x] for x in inner.outputs if x in role_of}
+        roles = (
+            row_roles(inner, out_role, length) if isinstance(out_role, int) else [None] * inner.nin
+        )
+        if conflicts or roles is None:
             return None
         for x, role in zip(inner.inputs, roles, strict=True):
-            is_fixed = role is not None and isinstance(x, Constant)
-            if is_fixed or found.setdefault(x, role) != role:
+            is_constant_with_rows = role is not None and isinstance(x, Constant)
+            if is_constant_with_rows or role_of.setdefault(x, role) != role:
                 return None
-    return [found.get(x) for x in graph.inputs]
+    return [role_of.get(x) for x in graph.inputs]
 
 
 def _axes(node: Apply) -> Sequence[int]:
@@ -144,8 +146,8 @@ def _first_only(node: Apply, role: Role) -> list[Role]:
 
 def _aligned(x: Variable, axis: int, ndim: int) -> int | None:
     """The axis of `x` that broadcasting to `ndim` axes puts at `axis`, unless it is stretched."""
-    own = axis - (ndim - x.ndim)
-    return None if own < 0 or x.type.shape[own] == 1 else own
+    source_axis = axis - (ndim - x.ndim)
+    return None if source_axis < 0 or x.type.shape[source_axis] == 1 else source_axis
 
 
 class _Index(NamedTuple):
@@ -154,7 +156,7 @@ class _Index(NamedTuple):
     node: Apply
     arrays: dict[int, Variable]  # by the axis that each indexes
     start: int  # the arrays' first axis in the result
-    width: int  # and how many axes they have
+    width: int  # the arrays' number of axes
     sources: list[int | None]  # for each axis of the result, the axis that it takes whole
 
     @classmethod
@@ -178,7 +180,7 @@ class _Index(NamedTuple):
         return [max(s[a] or 0 for s in shapes if a < len(s)) for a in range(self.width)][::-1]
 
     def spans(self, axis: int) -> bool:
-        """Whether the arrays make that axis of the result."""
+        """Whether this axis of the result comes from the index arrays."""
         return self.start <= axis < self.start + self.width
 
     def numbered_axis(self, axis: int, length: int) -> int | None:
@@ -192,13 +194,13 @@ class _Index(NamedTuple):
         return None
 
     def roles(self, axis: int, length: int) -> list[Role]:
-        """Of the inputs that make up the index, for rows along an axis that the arrays span."""
+        """The roles of the index inputs, for rows along an axis that the arrays span."""
         numbered = self.numbered_axis(axis, length)
         roles: dict[Variable, Role] = {
             x: _aligned(x, axis - self.start, self.width) for x in self.arrays.values()
         }
         if numbered is not None:
-            roles[self.arrays[numbered]] = Special.ROW_NUMBER
+            roles[self.arrays[numbered]] = RowMetadata.ROW_NUMBER
         first = 2 if isinstance(self.node.op, compat.INDEX_WRITES) else 1
         return [roles.get(x) for x in self.node.inputs[first:]]
 

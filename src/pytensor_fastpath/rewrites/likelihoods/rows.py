@@ -25,14 +25,14 @@ from pytensor_fastpath.rewrites.likelihoods import costs
 from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups, identical_rows
 from pytensor_fastpath.rewrites.likelihoods.roles import (
     Role,
+    RowMetadata,
     RowReduction,
-    Special,
     reduction_of,
     row_roles,
 )
 
-# A set of `Data`, as bits: unlike a set's order, theirs is the same in every process, and so is
-# the compiled code.
+# A set of `Data`, as a bit mask. A Python set's order differs between processes, which would change
+# the compiled code and miss the cache.
 DataSet = int
 
 
@@ -42,19 +42,19 @@ class Data:
 
     constant: Variable
     axis: int
-    data: DataSet  # itself alone
+    data: DataSet  # the set that holds only this constant
 
     @cached_property
     def table(self) -> Array:
-        """As a matrix of rows and columns."""
+        """The constant as a matrix, with the rows first and all other axes flattened."""
         moved = np.moveaxis(self.constant.data, self.axis, 0)
         return moved.reshape(len(moved), -1)
 
-    def holding(self, table: Array) -> Variable:
+    def constant_of(self, table: Array) -> Variable:
         shape = np.delete(self.constant.data.shape, self.axis)
         values = np.moveaxis(table.reshape(len(table), *shape), 0, self.axis)
-        kind = pt.TensorType(values.dtype.name, values.shape)
-        return pt.TensorConstant(kind, np.ascontiguousarray(values), name=self.constant.name)
+        tensor_type = pt.TensorType(values.dtype.name, values.shape)
+        return pt.TensorConstant(tensor_type, np.ascontiguousarray(values), name=self.constant.name)
 
 
 @dataclass(eq=False)
@@ -62,18 +62,18 @@ class Step:
     """A node that maps each row on its own, or one that reduces the rows."""
 
     node: Apply
-    axis: int | None  # of the rows in its outputs
-    roles: dict[int, Role]  # by input; a factor that was merged into another has none
+    axis: int | None  # the axis of the rows in the outputs; None for a reduction
+    roles: dict[int, Role]  # by input position; `_merge_factors` leaves out merged inputs
     operands: dict[int, "Step | Data"]  # the inputs that have rows
     reduction: RowReduction | None = None
-    data: DataSet = field(init=False)  # all that it depends on
+    data: DataSet = field(init=False)  # the constants that the step depends on
 
     def __post_init__(self) -> None:
         self.data = union(self.operands.values())
 
     @property
     def width(self) -> int:
-        """The entries of one row, in its widest input or output."""
+        """The number of entries per row, in the step's widest input or output."""
         sides = [(self.node.inputs[n], self.roles[n]) for n in self.operands]
         sides.append((self.node.outputs[0], self.axis))
         shapes = [(x.type.shape, axis) for x, axis in sides if isinstance(axis, int)]
@@ -82,7 +82,7 @@ class Step:
 
     @property
     def work(self) -> float:
-        """For one row, in the units of `costs`."""
+        """The time that the step takes for one row, in the units of `costs`."""
         if isinstance(self.node.op, (Gather, *compat.INDEX_READS)):
             return self.width * costs.LOOKUP
         return self.width * costs.of_function(scalar_op_of(self.node.outputs[0]))
@@ -97,7 +97,7 @@ class Rows:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self.steps: list[Step] = []  # operands first
+        self.steps: list[Step] = []  # in topological order
         self._data: dict[tuple[tuple[Variable, ...], int], Data] = {}
         self._known: dict[tuple[Apply, int], Step | None] = {}
         self._groups: dict[DataSet, RowGroups | None] = {}
@@ -106,7 +106,7 @@ class Rows:
         return [item for item in self._data.values() if item.data & data]
 
     def groups(self, data: DataSet) -> RowGroups | None:
-        """The rows on which this data is identical; None if they are too few to gain by."""
+        """Groups the rows on which this data is identical. None if too few rows repeat."""
         if data not in self._groups:
             tables = [item.table for item in self.members(data)]
             self._groups[data] = identical_rows(tables, self.length)
@@ -159,7 +159,7 @@ class Rows:
         return self._data.setdefault(((x,), axis), Data(x, axis, 1 << len(self._data)))
 
     def _merge_factors(self, node: Apply, operands: dict[int, Step | Data]) -> list[int]:
-        """In `b * x1 * x2` the data is one column, as it would be in `b * (x1 * x2)`."""
+        """Merges the data in `b * x1 * x2` into one column. Returns the positions that go."""
         factors = {place: x for place, x in operands.items() if isinstance(x, Data)}
         is_product = len(factors) > 1 and isinstance(scalar_op_of(node.outputs[0]), ps.Mul)
         if not is_product or node.outputs[0].dtype != "float64":
@@ -181,7 +181,7 @@ class Rows:
         return others
 
     def needed_by(self, roots: Iterable[Step]) -> list[Step]:
-        """The roots and the steps before them, operands first."""
+        """The roots and the steps that they depend on, in topological order."""
         needed: set[Step | Data] = set(roots)
         for step in reversed(self.steps):
             if step in needed:
@@ -190,7 +190,7 @@ class Rows:
 
 
 def countable_reduction(node: Apply) -> RowReduction | None:
-    """Over enough rows, and in a dtype that can hold their counts and weights."""
+    """The node's reduction, if it has enough rows and a dtype that can hold their weights."""
     reduction = reduction_of(node)
     if reduction is None or reduction.length < max(costs.MIN_ROWS, 2):
         return None
@@ -204,16 +204,16 @@ def has_long_constants(fgraph: FunctionGraph) -> bool:
 
 
 def unneeded(steps: Sequence[Step], replaced: Iterable[Step], fgraph: FunctionGraph) -> list[Step]:
-    """Which of the steps, operands first, leave the graph when some of them are replaced."""
-    gone = {step.node for step in replaced}
+    """Which `steps`, in topological order, leave the graph along with those `replaced`."""
+    dead_nodes = {step.node for step in replaced}
     for step in reversed(steps):
-        if all(client in gone for client in clients(step, fgraph)):
-            gone.add(step.node)
-    return [step for step in steps if step.node in gone]
+        if all(client in dead_nodes for client in clients(step, fgraph)):
+            dead_nodes.add(step.node)
+    return [step for step in steps if step.node in dead_nodes]
 
 
 def clients(step: Step, fgraph: FunctionGraph) -> Iterator[Apply]:
-    """Those that read its values. Stock infers a shape without them."""
+    """The nodes that read a step's values. `Shape` does not count, since stock infers shapes."""
     nodes = (client for x in step.node.outputs for client, _ in fgraph.clients.get(x, ()))
     return (node for node in nodes if not isinstance(node.op, Shape | Shape_i))
 
@@ -223,17 +223,17 @@ def _applied(op: Op, inputs: list[Variable]) -> list[Variable]:
     is_derivative = isinstance(op, compat.FUSIBLE_GRAPHS) and not hasattr(op, "build_inner_graph")
     if not is_derivative:
         return list(op(*inputs, return_list=True))
-    new = dict(zip(op.fgraph.inputs, inputs, strict=True))
+    copies = dict(zip(op.fgraph.inputs, inputs, strict=True))
     for node in op.fgraph.toposort():
-        results = _applied(node.op, [new.get(x, x) for x in node.inputs])
-        new |= zip(node.outputs, results, strict=True)
-    return [new[x] for x in op.fgraph.outputs]
+        results = _applied(node.op, [copies.get(x, x) for x in node.inputs])
+        copies |= zip(node.outputs, results, strict=True)
+    return [copies[x] for x in op.fgraph.outputs]
 
 
 def rebuilt(
     steps: Sequence[Step], table_of: Callable[[Data], Array], weights: Array
 ) -> dict[Step, list[Variable]]:
-    """The outputs of each step on other rows, of which each counts `weights` times in a sum."""
+    """Rebuilds each step on the rows that `table_of` gives. Sums weight them by `weights`."""
     built: dict[Step, list[Variable]] = {}
     constants: dict[Data, Variable] = {}
     counts = {dtype: pt.constant(weights.astype(dtype)) for dtype in ("float32", "float64")}
@@ -245,12 +245,12 @@ def rebuilt(
             return built[operand][old.index]
         if operand is not None:
             if operand not in constants:
-                constants[operand] = operand.holding(table_of(operand))
+                constants[operand] = operand.constant_of(table_of(operand))
             return constants[operand]
-        if role is Special.ROW_NUMBER:
+        if role is RowMetadata.ROW_NUMBER:
             shape = [1 if n == 1 else -1 for n in old.data.shape]
             return pt.constant(np.arange(len(weights), dtype="int64").reshape(shape))
-        return pt.constant(len(weights), dtype="int64") if role is Special.LENGTH else old
+        return pt.constant(len(weights), dtype="int64") if role is RowMetadata.LENGTH else old
 
     for step in steps:
         inputs = [new_input(step, place) for place in step.roles]

@@ -13,7 +13,7 @@ from pytensor_fastpath.rewrites.framework.remarks import Fired
 from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.likelihoods import costs
 from pytensor_fastpath.rewrites.likelihoods.groups import RowGroups, padded, padded_length
-from pytensor_fastpath.rewrites.likelihoods.regions import replacing
+from pytensor_fastpath.rewrites.likelihoods.regions import fired_with
 from pytensor_fastpath.rewrites.likelihoods.rows import (
     Rows,
     Step,
@@ -26,7 +26,7 @@ from pytensor_fastpath.rewrites.likelihoods.rows import (
 )
 
 
-# After `specialize`, whose stabilising rewrites would not see through a look-up.
+# This runs after `specialize`, whose stabilising rewrites would not see through a look-up.
 @graph_rule("likelihoods", Stage.BEFORE_FUSION)
 def tabulate_terms(context: Context) -> Iterator[tuple[Variable, Fired]]:
     """f(sigma[group]) -> f(sigma)[group], and gammaln(y + a) -> gammaln(values + a)[labels]"""
@@ -46,7 +46,7 @@ def _tables(
     fgraph: FunctionGraph, tried: set[tuple[Variable, ...]]
 ) -> Iterator[tuple[Variable, Fired]]:
     for rows in _elementwise_steps(fgraph):
-        # The widest first: its table may hold the terms of the others too.
+        # The largest set of data goes first, since its table may hold the other sets' terms too.
         candidates = dict.fromkeys(step.data for step in rows.steps if _is_costly(step))
         for data in sorted(filter(None, candidates), key=int.bit_count, reverse=True):
             constants = tuple(item.constant for item in rows.members(data))
@@ -74,22 +74,22 @@ def _tabulated(
     rows: Rows, groups: RowGroups, fgraph: FunctionGraph
 ) -> tuple[Variable, Fired] | None:
     data = union(x for x in rows.members(union(rows.steps)) if groups.agree_on(x.table))
-    within = [step for step in rows.steps if step.data and not step.data & ~data]
-    costly = [step for step in within if _is_costly(step)]
-    following: dict[object, Step] = {}
-    for step in within:
-        if _is_costly(step) or any(x in following for x in step.operands.values()):
-            following[step] = step
+    constant_in_groups = [step for step in rows.steps if step.data and not step.data & ~data]
+    costly = [step for step in constant_in_groups if _is_costly(step)]
+    from_costly: dict[object, Step] = {}
+    for step in constant_in_groups:
+        if _is_costly(step) or any(x in from_costly for x in step.operands.values()):
+            from_costly[step] = step
     # What follows a costly step joins the table, unless that takes more look-ups than it saves.
-    options = [_outermost(steps, fgraph) for steps in (list(following.values()), costly)]
+    options = [_outermost(steps, fgraph) for steps in (list(from_costly.values()), costly)]
     share = padded_length(len(groups.first)) / rows.length
     gain, roots = max(((_gain(x, rows, share, fgraph), x) for x in options), key=lambda x: x[0])
     if gain <= 0:
         return None
-    picked, weights = padded(groups.counts)
-    built = rebuilt(rows.needed_by(roots), lambda x: x.table[groups.first[picked]], weights)
+    row_numbers, weights = padded(groups.counts)
+    built = rebuilt(rows.needed_by(roots), lambda x: x.table[groups.first[row_numbers]], weights)
     labels = pt.constant(groups.labels.astype(np.int32))
-    new = {
+    replacements = {
         old: x if step.axis is None else compat.take(x, labels, step.axis)
         for step in roots
         for old, x in zip(step.node.outputs, built[step], strict=True)
@@ -98,17 +98,17 @@ def _tabulated(
         f"a term takes {len(groups.first):,} distinct values in {rows.length:,} rows, "
         "and is computed once for each"
     )
-    return replacing(new, rows, union(roots), len(weights), message)
+    return fired_with(replacements, rows, union(roots), len(weights), message)
 
 
 def _outermost(steps: list[Step], fgraph: FunctionGraph) -> list[Step]:
-    """Those that the rest of the graph reads."""
+    """The steps whose results the rest of the graph reads."""
     inside = {step.node for step in steps}
     return [s for s in steps if s.reduction or not inside.issuperset(clients(s, fgraph))]
 
 
 def _gain(roots: list[Step], rows: Rows, share: float, fgraph: FunctionGraph) -> float:
-    """The work that a row is spared, if the table has that share of the rows."""
+    """The work saved per row by tabulating `roots`, if the table has this `share` of the rows."""
     steps = rows.needed_by(roots)
     lookups = sum(len(step.node.outputs) * step.width for step in roots if not step.reduction)
     if lookups * share * rows.length > costs.MAX_TABLE_ENTRIES:

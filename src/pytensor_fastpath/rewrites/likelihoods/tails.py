@@ -38,8 +38,8 @@ def _like(x: Variable, number: float) -> Variable:
     return pt.constant(np.array(number, x.dtype))
 
 
-def _guarded(x: Variable) -> int | None:
-    """The place of the value, in a check that raises or a switch whose other side is infinite."""
+def _guarded_position(x: Variable) -> int | None:
+    """If `x` is a guard (a check, or a switch against -inf), the position of the guarded input."""
     if isinstance(op_of(x), CheckAndRaise):
         return 0
     if isinstance(scalar_op_of(x), ps.Switch):
@@ -50,7 +50,7 @@ def _guarded(x: Variable) -> int | None:
 
 def _complemented(y: Variable) -> Variable | None:
     """`x`, if `y` is `log1mexp(x)` behind any guards."""
-    while (place := _guarded(y)) is not None:
+    while (place := _guarded_position(y)) is not None:
         y = y.owner.inputs[place]
     is_match = isinstance(scalar_op_of(y), ps.Log1mexp) and y.owner.inputs[0].dtype == y.dtype
     return y.owner.inputs[0] if is_match else None
@@ -59,7 +59,7 @@ def _complemented(y: Variable) -> Variable | None:
 def _guarded_like(y: Variable, value: Variable) -> Variable:
     """`value` behind the guards of `y`. At -inf, both `log1mexp` and its slope are zero."""
     guards = []
-    while (place := _guarded(y)) is not None:
+    while (place := _guarded_position(y)) is not None:
         guards.append((y.owner, place))
         y = y.owner.inputs[place]
     for guard, place in reversed(guards):
@@ -71,8 +71,8 @@ def _guarded_like(y: Variable, value: Variable) -> Variable:
     return value
 
 
-def _operands(x: Variable, kind: type) -> list[Variable]:
-    return x.owner.inputs if isinstance(scalar_op_of(x), kind) else []
+def _operands(x: Variable, scalar_type: type) -> list[Variable]:
+    return x.owner.inputs if isinstance(scalar_op_of(x), scalar_type) else []
 
 
 def _slope_argument(slope: Variable) -> Variable | None:
