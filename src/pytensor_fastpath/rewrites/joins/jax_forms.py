@@ -13,8 +13,8 @@ from pytensor_fastpath.rewrites.joins.ops import EqualPairs, FirstMatches, sorte
 @jax_funcify.register(FirstMatches)
 def _first_matches(op: FirstMatches, **kwargs: Any) -> Callable[..., Any]:
     def both_sides(a: Any, b: Any) -> Any:
-        found = first_matches(jnp, jnp.concatenate([a, b]), jnp.asarray(b)).astype(int)
-        return found[: len(a)], found[len(a) :]
+        matches = first_matches(jnp, jnp.concatenate([a, b]), jnp.asarray(b)).astype(int)
+        return matches[: len(a)], matches[len(a) :]
 
     return both_sides
 

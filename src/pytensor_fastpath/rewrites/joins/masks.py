@@ -17,7 +17,7 @@ from pytensor_fastpath.rewrites.analysis.relation import Relation
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches, key_dtype
 
-Keys = tuple[Variable, ...]  # of the rows, then of the columns
+Keys = tuple[Variable, ...]  # the rows' keys, then the columns' keys
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class GroupMask(Operand):
 
 
 def _groups(a: Variable, b: Variable) -> GroupMask:
-    """By the first equal key on the shorter side. A transposed product gets the same labels."""
+    """Labels a key by its first match on the shorter side, so a transpose shares the labels."""
     n, m = (x.type.shape[0] or 0 for x in (a, b))
     if n < m:
         columns, rows = FirstMatches()(b, a)

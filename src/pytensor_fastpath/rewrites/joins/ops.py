@@ -1,4 +1,4 @@
-"""Equal keys: the first match of each, and all pairs. Types and NumPy references."""
+"""The Ops that find each key's first match, or all equal pairs, with references in NumPy."""
 
 import os
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def key_dtype(a: str, b: str) -> str | None:
 
 @cache
 def max_pairs() -> int:
-    """A system may grant more memory than it has, and end the process once that is used."""
+    """The pairs that fit in memory. A system may grant more, and then kill the process."""
     limits = [2**62]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -50,7 +50,7 @@ def max_pairs() -> int:
 
 
 def sorted_matches(xp: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
-    """The positions in `b` by key, and for each key in `a`, where its own start and how many."""
+    """The argsort of `b`, and for each key of `a`, the start and count of its matches there."""
     order = xp.argsort(b, stable=True)
     starts, stops = (xp.searchsorted(b[order], a, side=side) for side in ("left", "right"))
     return order, starts, xp.where(a == a, stops - starts, 0)
@@ -102,7 +102,7 @@ class FirstMatches(_Join):
 
     def decompose(self, a: Variable, b: Variable) -> list[Variable]:
         firsts = (first_true(relation_mask("eq", (keys, b)), 1) for keys in (a, b))
-        return [pt.switch(found < b.shape[0], found, -1) for found in firsts]
+        return [pt.switch(first < b.shape[0], first, -1) for first in firsts]
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.first_matches)
@@ -111,7 +111,7 @@ class FirstMatches(_Join):
 class EqualPairs(_Join):
     """`nonzero(a[:, None] == b)`. With a size, cut to that many pairs, or padded with zeros.
 
-    A second pair of keys, of one dtype, may follow. They must be equal too.
+    A second pair of keys, of one dtype, may follow. Those keys must be equal too.
     """
 
     __props__ = ("size",)
@@ -126,24 +126,24 @@ class EqualPairs(_Join):
         check_lengths(inputs, len(inputs[1]))
         order, starts, counts = sorted_matches(np, *single_keys(np, *inputs))
         total = int(counts.sum()) if self.size is None else self.size
-        if total > max_pairs() // 3:  # with its temporaries
+        if total > max_pairs() // 3:  # NumPy's temporaries take twice as much again
             raise MemoryError(kernels.TOO_MANY_PAIRS)
         before = counts.cumsum() - counts
         rows = np.repeat(np.arange(len(counts)), np.clip(total - before, 0, counts))
         columns = order[(starts - before)[rows] + np.arange(len(rows))]
-        for output, found in zip(outputs, (rows, columns), strict=True):
-            output[0] = np.pad(found.astype("int64"), (0, total - len(found)))
+        for output, indices in zip(outputs, (rows, columns), strict=True):
+            output[0] = np.pad(indices.astype("int64"), (0, total - len(indices)))
 
     def decompose(self, *keys: Variable) -> list[Variable]:
         mask, width = relation_mask("eq", keys).ravel(), pt.maximum(keys[1].shape[0], 1)
         if self.size is None:
-            found = positions(mask)[mask]  # PyTorch has no `nonzero`
+            flat_indices = positions(mask)[mask]  # PyTorch has no `nonzero`
         else:
             end = mask.shape[0]
             padded = [pt.switch(mask, positions(mask), end), pt.full((self.size,), end)]
-            found = pt.sort(pt.concatenate(padded))[: self.size]
-            found = pt.switch(found < end, found, 0)
-        return [found // width, found % width]
+            flat_indices = pt.sort(pt.concatenate(padded))[: self.size]
+            flat_indices = pt.switch(flat_indices < end, flat_indices, 0)
+        return [flat_indices // width, flat_indices % width]
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(

@@ -52,20 +52,20 @@ def any_match(node: Apply, context: Context) -> Outcome:
     keys = as_keys(uncast(mask)) if mask.ndim == 2 and axes != () else None
     if not isinstance(keys, Relation):
         return keys
-    found = RelationCount("eq", "bool")(*(keys.T if axes == (0,) else keys).keys)
-    result = found if node.outputs[0].ndim else found.any()
+    has_match = RelationCount("eq", "bool")(*(keys.T if axes == (0,) else keys).keys)
+    result = has_match if node.outputs[0].ndim else has_match.any()
     message = "each key is looked up, in place of comparing all pairs"
     return Fired([result], message, [mask], static_bytes(mask), keys.stored_bytes)
 
 
 @rule("joins", tracks=[RelationProduct, RelationCount], stages=AROUND_FOLDING)
 def group_keys(node: Apply, context: Context) -> Outcome:
-    """The same products through labels, which are found once for constant or for many keys."""
+    """A product with equal keys -> sums by label, if the keys are constant or long"""
     return labelled_once(node, context, as_groups)
 
 
 def _pairs(index: Sequence[Variable], context: Context) -> Pairs | Declined | None:
-    """The pairs that an index lists: it is a mask of equal keys, or its `nonzero`."""
+    """The pairs that an index selects, if it is a mask of equal keys or that mask's `nonzero`."""
     is_two_arrays = len(index) == 2 and isinstance(index[0], Variable)
     if is_two_arrays and isinstance(op_of(index[0]), EqualPairs):
         return (index[0], index[1], ()) if index[0].owner.outputs == list(index) else None
@@ -111,7 +111,7 @@ def _entries_of(pairs: Pairs, x: Variable) -> Variable:
 
 
 def _at_pairs(x: Variable, context: Context) -> Walk[tuple[Variable, Pairs] | None]:
-    """If the matrix `x` is zero but at the pairs of a join: its values there, and those pairs."""
+    """If the matrix `x` is nonzero only at a join's pairs, returns those values and the pairs."""
     if isinstance(op_of(x), AdvancedIncSubtensor) and is_zeros(x.owner.inputs[0]):
         pairs = _pairs(compat.indices_of(x.owner), context)
         values = x.owner.inputs[1]
@@ -139,13 +139,13 @@ def _at_pairs(x: Variable, context: Context) -> Walk[tuple[Variable, Pairs] | No
 
 @rule("joins", tracks=[Sum], stages=AROUND_FOLDING)
 def scatter_by_matches(node: Apply, context: Context) -> Outcome:
-    """(zeros[mask].inc(g) * h).sum(1) -> sums of g * h[mask] by row: the gradient of the above"""
+    """(zeros[mask].inc(g) * h).sum(1) -> sums of g * h[mask] by row: the gradient of x[mask]"""
     [x], [out], axes = node.inputs, node.outputs, node.op.axis
     if varying_axes(x) != (0, 1) or x.ndim != 2 or x.dtype not in FLOATS or axes == ():
         return None
-    if (found := context.walked(_at_pairs, x, context)) is None:
+    if (nonzeros := context.walked(_at_pairs, x, context)) is None:
         return None
-    values, pairs = found
+    values, pairs = nonzeros
     if out.ndim:
         places = pairs[1 - axes[0]]
         values = ScatterAdd(0)(values, places, shape_of(x)[1 - axes[0]])
