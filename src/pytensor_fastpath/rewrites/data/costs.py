@@ -1,6 +1,6 @@
 """Which arrays are worth keeping for a run. `benchmarks/crossover.py` measures these."""
 
-# An array larger than its data is kept, whatever it holds, if it has fewer entries than this,
+# An array that is computed from the data is always kept if it has fewer entries than this.
 ALWAYS_KEPT = 2**13
-# and never from this size, which is 64 MB of float64.
+# An array that is much larger than its data is never kept from this size: 64 MB of float64.
 NEVER_KEPT = 2**23

@@ -20,7 +20,7 @@ class Fixed(NamedTuple):
     """The value of a shared variable for a run."""
 
     value: np.ndarray[Any, Any]
-    is_length: bool  # of a dimension, which goes into the compiled code as shapes do
+    is_length: bool  # whether it is a dimension's length, which is compiled in like a shape
 
 
 def with_fixed_data(
@@ -28,36 +28,36 @@ def with_fixed_data(
     data: Mapping[Variable, Fixed],
     shaped: Mapping[Variable, Variable] | None = None,
 ) -> list[Variable] | None:
-    """None if nothing changes, or if the graph must stay as it is for stock to refuse it.
+    """The rebuilt outputs. None if nothing changes, or if stock is to raise on the old graph.
 
     `shaped` replaces inputs by ones whose types hold their shapes.
     """
     nodes = list(toposort(outputs))
-    new = {x: _stand_in(x, data[x]) for node in nodes for x in node.inputs if x in data}
-    if not (new := {**new, **(shaped or {})}):
+    replacements = {x: _stand_in(x, data[x]) for node in nodes for x in node.inputs if x in data}
+    if not (replacements := {**replacements, **(shaped or {})}):
         return None
     for node in nodes:
-        inputs = [new.get(x, x) for x in node.inputs]
+        inputs = [replacements.get(x, x) for x in node.inputs]
         try:
             results = _rebuilt(node, inputs)
         except (TypeError, ValueError, IndexError, AssertionError):
-            return None  # lengths that disagree, which stock reports as it runs
+            return None  # some lengths disagree, which stock reports at run time
         if _newly_broadcasts(node, inputs, results[0]):
             return None
         for old, result in zip(node.outputs, results, strict=True):
             if result.owner is not None and result is not old:
                 result.name, result.tag.trace = old.name, getattr(old.tag, "trace", [])
-            new[old] = result
-    return [new.get(x, x) for x in outputs]
+            replacements[old] = result
+    return [replacements.get(x, x) for x in outputs]
 
 
 def _stand_in(x: Variable, fixed: Fixed) -> Variable:
-    plain = pt.constant(fixed.value) if fixed.is_length else FixedData(fixed.value, x.name)()
+    tensor = pt.constant(fixed.value) if fixed.is_length else FixedData(fixed.value, x.name)()
     if not hasattr(x.type, "dims"):
-        return plain
-    from pytensor.xtensor import as_xtensor  # which warns, so only where it is in use
+        return tensor
+    from pytensor.xtensor import as_xtensor  # imported late, since the import warns
 
-    return as_xtensor(plain, dims=x.type.dims)
+    return as_xtensor(tensor, dims=x.type.dims)
 
 
 def _rebuilt(node: Apply, inputs: list[Variable]) -> list[Variable]:
@@ -66,9 +66,9 @@ def _rebuilt(node: Apply, inputs: list[Variable]) -> list[Variable]:
         lengths = shape if isinstance(node.op, Shape) else shape[node.op.i : node.op.i + 1]
         if lengths and None not in lengths:
             return [pt.constant(np.array(lengths, "int64").reshape([-1] * node.outputs[0].ndim))]
-    # Also where only a parameter's shape has become known, as by PyMC's joining of the inputs.
-    is_vague = any(None in getattr(x.type, "shape", ()) for x in node.outputs)
-    if is_vague and not any(isinstance(x.type, RandomType) for x in node.outputs):
+    # Shapes are inferred anew even on the old inputs, which PyMC's joining may have given shapes.
+    has_unknown_length = any(None in getattr(x.type, "shape", ()) for x in node.outputs)
+    if has_unknown_length and not any(isinstance(x.type, RandomType) for x in node.outputs):
         return list(node.op.make_node(*inputs).outputs)
     if inputs == node.inputs:
         return list(node.outputs)
@@ -79,8 +79,8 @@ def _rebuilt(node: Apply, inputs: list[Variable]) -> list[Variable]:
 
 
 def _is_length_arithmetic(x: Variable) -> bool:
-    is_whole = isinstance(x.type, pt.TensorType) and x.ndim == 0 and x.dtype == "int64"
-    return is_whole and scalar_value(x) is not None
+    is_integer_scalar = isinstance(x.type, pt.TensorType) and x.ndim == 0 and x.dtype == "int64"
+    return is_integer_scalar and scalar_value(x) is not None
 
 
 def _newly_broadcasts(node: Apply, inputs: list[Variable], result: Variable) -> bool:

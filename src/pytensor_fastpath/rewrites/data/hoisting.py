@@ -38,15 +38,15 @@ _CHEAP = (
 class _Derived(NamedTuple):
     """What is known of a variable that depends on the data alone."""
 
-    source_size: int  # of the largest array that it is made from
-    is_cheap: bool  # it is as small as that, or else a cheap formula of such arrays
+    source_size: int  # the size of the largest array that the variable is made from
+    is_cheap: bool  # whether only cheap Ops lead to it from arrays of about that size
 
 
 def _size(x: Variable) -> int:
     shape = getattr(x.type, "shape", ())
     if None not in shape:
         return prod(shape)
-    # One unknown length, as from `unique`, is checked when it is known.
+    # With one unknown length, as from `unique`, `Hoist` checks the size after computing it.
     return costs.NEVER_KEPT if len(varying_axes(x)) > 1 else 0
 
 
@@ -61,29 +61,29 @@ def _is_cheap(node: Apply) -> bool:
 
 
 def _derived_from_data(fgraph: FunctionGraph) -> dict[Variable, _Derived]:
-    found: dict[Variable, _Derived] = {}
-    literal: set[Variable] = set()  # constants, and those that stock has chosen not to fold
+    derived: dict[Variable, _Derived] = {}
+    unfolded: set[Variable] = set()  # results of constants that stock has chosen not to fold
     for node in fgraph.toposort():
         if isinstance(node.op, FixedData):
-            found[node.outputs[0]] = _Derived(node.op.value.size, True)
+            derived[node.outputs[0]] = _Derived(node.op.value.size, True)
             continue
-        others = [x for x in node.inputs if x not in found]
-        if not all(x in literal or isinstance(x, Constant) for x in others):
+        other_inputs = [x for x in node.inputs if x not in derived]
+        if not all(x in unfolded or isinstance(x, Constant) for x in other_inputs):
             continue
-        is_known = type(node.op).__module__.startswith("pytensor")
-        if not (is_known or node.op.do_constant_folding(fgraph, node)):
+        is_builtin = type(node.op).__module__.startswith("pytensor")
+        if not (is_builtin or node.op.do_constant_folding(fgraph, node)):
             continue  # a user's Op that asks to run every time
-        if len(others) == len(node.inputs):
-            literal.update(node.outputs)
+        if len(other_inputs) == len(node.inputs):
+            unfolded.update(node.outputs)
             continue
-        given = {x: found[x] for x in node.inputs if x in found}
-        sizes = [d.source_size for d in given.values()]
-        sizes += [x.data.size for x in others if isinstance(x, pt.TensorConstant)]
+        derived_inputs = {x: derived[x] for x in node.inputs if x in derived}
+        sizes = [facts.source_size for facts in derived_inputs.values()]
+        sizes += [x.data.size for x in other_inputs if isinstance(x, pt.TensorConstant)]
         is_cheap = _is_cheap(node) and all(
-            d.is_cheap or not _expands(x, d) for x, d in given.items()
+            facts.is_cheap or not _expands(x, facts) for x, facts in derived_inputs.items()
         )
-        found.update(dict.fromkeys(node.outputs, _Derived(max(sizes), is_cheap)))
-    return found
+        derived.update(dict.fromkeys(node.outputs, _Derived(max(sizes), is_cheap)))
+    return derived
 
 
 def _worth_keeping(x: Variable, derived: _Derived, readers: list[Apply]) -> bool:
@@ -113,13 +113,13 @@ def _frontier(
 
 
 def _evaluated(variables: list[Variable]) -> list[Any]:
-    """In Python, which compiles nothing, but with all rewrites: they keep it stable and lean."""
+    """Evaluates in Python, to spare a compile. The rewrites stay on for stability and memory."""
     data = [x for x in ancestors(variables) if isinstance(op_of(x), FixedData)]
-    todo = [x for x in variables if x not in data]
+    computed = [x for x in variables if x not in data]
     values = {x: x.owner.op.value for x in data}
-    if todo:
+    if computed:
         inputs = [x.type() for x in data]
-        outputs = substitute(todo, dict(zip(data, inputs, strict=True)))
+        outputs = substitute(computed, dict(zip(data, inputs, strict=True)))
         with (
             pytensor.config.change_flags(cxx=""),
             remarks.suppress_remarks(),
@@ -131,7 +131,7 @@ def _evaluated(variables: list[Variable]) -> list[Any]:
                 mode=Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt"),
                 on_unused_input="ignore",
             )
-            values |= zip(todo, function(*values.values()), strict=True)
+            values |= zip(computed, function(*values.values()), strict=True)
     return [np.asarray(values[x], x.dtype) for x in variables]
 
 
@@ -169,10 +169,10 @@ class Hoist(GraphRewriter):
         names = [next(iter(nearest_names([x])), None) for x in kept]
         for (x, readers), value, name in zip(kept.items(), values.values(), names, strict=True):
             hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)()
-            shown = pt.TensorConstant(hidden.type, value, name=name)
+            constant = pt.TensorConstant(hidden.type, value, name=name)
             for reader, place in list(fgraph.clients.get(x, ())):
                 if reader in readers:
-                    new = shown if _may_see(reader, value, derived) else hidden
+                    new = constant if _may_read_as_constant(reader, value, derived) else hidden
                     fgraph.change_node_input(reader, place, new, reason="fastpath_hoist_data")
 
 
@@ -185,8 +185,8 @@ class Release(GraphRewriter):
         fgraph.replace_all(constants, reason="fastpath_release_data")
 
 
-def _may_see(reader: Apply, value: Any, derived: dict[Variable, _Derived]) -> bool:
-    """Stock would inline a scalar or a scan's constant, and fold what is meant to be streamed."""
+def _may_read_as_constant(reader: Apply, value: Any, derived: dict[Variable, _Derived]) -> bool:
+    """False where stock would compile the value in, or fold an array that is too large to keep."""
     folds = bool(reader.outputs) and reader.outputs[0] in derived
     return value.size > 1 and not folds and not isinstance(reader.op, HasInnerGraph)
 

@@ -12,7 +12,7 @@ from pytensor_fastpath.graphs.retention import note_held
 
 
 class FixedData(CompatibleOp):
-    """A known array, which stock's rewrites treat as unknown. It is gone from a compiled graph."""
+    """A known array, hidden from stock's rewrites. `Release` makes it a constant in the end."""
 
     hides_constants = True
 
