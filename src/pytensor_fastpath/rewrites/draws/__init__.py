@@ -1,1 +1,1 @@
-"""Random draws: see rewrites/draws.md."""
+"""Rewrites of random draws that keep their laws: see rewrites/draws.md."""

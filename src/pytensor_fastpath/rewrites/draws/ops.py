@@ -14,7 +14,7 @@ from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.link.op import NativeOp
 
 _NOT_SQUARE = "a covariance matrix must be square"
-# LAPACK's workspace, for each row.
+# The entries of workspace that `syev` gets for each row of the matrix.
 _WORK = 40
 
 
@@ -37,7 +37,7 @@ def covariance_root(matrix: Array) -> None:
 
 
 class CovarianceRoot(NativeOp):
-    """An A whose `A @ A.T` is the matrix: Cholesky's factor, or else one from its eigenvectors.
+    """A root A with `A @ A.T == matrix`: Cholesky's factor, or if that fails, from eigenvectors.
 
     An eigenvalue that rounding has made negative counts with its magnitude, as in an SVD.
     """

@@ -24,7 +24,7 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
         root = Blockwise(CovarianceRoot())(cov)
     else:
         root = pt.linalg.cholesky(cov.astype("float64"))
-        if context.backend is not Backend.NUMBA:  # where stock's draws are NaN
+        if context.backend is not Backend.NUMBA:  # on Numba, stock draws NaN and does not raise
             is_factored = ~pt.isnan(root).any() | pt.isnan(cov).any()
             root = CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")(
                 root, is_factored
@@ -35,16 +35,16 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     else:
         batch = [size[n] for n in range(rank)]
     standard = NormalRV(dtype="float64").make_node(generator, (*batch, mean.shape[-1]), 0.0, 1.0)
-    following, noise = standard.outputs
+    next_generator, noise = standard.outputs
     if all(n == 1 for n in root.type.shape[:-2]):
-        spread = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
+        deviation = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
     else:
-        spread = (root @ noise[..., None])[..., 0]
+        deviation = (root @ noise[..., None])[..., 0]
     drawn = pt.specify_shape(
-        (mean + spread).astype(node.outputs[1].dtype), node.outputs[1].type.shape
+        (mean + deviation).astype(node.outputs[1].dtype), node.outputs[1].type.shape
     )
     message = "a covariance is factorised apart from its draws, and so only once if it is fixed"
-    return Fired([following, drawn], message, [cov])
+    return Fired([next_generator, drawn], message, [cov])
 
 
 RULES = [factor_covariance, unroll_draws]

@@ -33,24 +33,24 @@ def unroll_draws(node: Apply, context: Context) -> Outcome:
 
 
 def _unrolled(node: Apply, count: int) -> list[Variable]:
-    info, given = node.op.info, iter(node.inputs[1:])
+    info, outer_inputs = node.op.info, iter(node.inputs[1:])
     counts = info.n_seqs, len(info.tap_array), info.n_untraced_sit_sot, info.n_nit_sot
-    sequences, buffers, untraced, kept = (list(islice(given, n)) for n in counts)
-    (inputs, outputs), fixed = compat.fresh_body(node.op), list(given)
+    sequences, buffers, untraced, mapped_lengths = (list(islice(outer_inputs, n)) for n in counts)
+    (inputs, outputs), non_sequences = compat.fresh_body(node.op), list(outer_inputs)
     states = [
         [buffer[n] for n in range(-min(taps))]
         for buffer, taps in zip(buffers, info.tap_array, strict=True)
     ]
-    mapped: list[list[Variable]] = [[] for _ in kept]
+    mapped: list[list[Variable]] = [[] for _ in mapped_lengths]
     for step in range(count):
         pairs = zip(states, info.tap_array, strict=True)
         tapped = [rows[tap] for rows, taps in pairs for tap in taps]
-        operands = [*(x[step] for x in sequences), *tapped, *untraced, *fixed]
+        operands = [*(x[step] for x in sequences), *tapped, *untraced, *non_sequences]
         results = iter(substitute(outputs, dict(zip(inputs, operands, strict=True))))
         for rows in (*states, *mapped):
             rows.append(next(results))
         untraced = list(results)
-    # A shorter buffer keeps the latest steps.
-    lengths = [*(buffer.shape[0] for buffer in buffers), *kept]
+    # Scan keeps only the latest steps if a buffer is too short for all of them.
+    lengths = [*(buffer.shape[0] for buffer in buffers), *mapped_lengths]
     stacks = [pt.stack(rows)[-n:] for rows, n in zip((*states, *mapped), lengths, strict=True)]
     return [*stacks, *untraced]
