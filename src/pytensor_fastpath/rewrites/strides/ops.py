@@ -12,7 +12,7 @@ from pytensor_fastpath.link.graph_op import GraphOp
 
 
 class StrideGuard(GraphOp):
-    """It always returns a new array, even if `stock` works in place."""
+    """Runs the product Op `stock`. The result is a new array, even if `stock` works in place."""
 
     __props__ = ("stock",)
 

@@ -13,12 +13,12 @@ from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
 from pytensor_fastpath.rewrites.strides.ops import StrideGuard
 
-# Which inputs BLAS multiplies.
+# For each Op, the positions of the two inputs that BLAS multiplies.
 _OPERANDS = {
     **dict.fromkeys((Gemv, Gemm, *compat.C_GER), (2, 3)),
     **dict.fromkeys((Dot, Dot22, Dot22Scalar, BatchedDot), (0, 1)),
 }
-# These are fast on negative strides, but wrong on zero ones.
+# These Ops are fast on negative strides, but wrong on zero ones.
 _TAKE_REVERSED = (compat.CGemv, *compat.C_GER)
 
 
@@ -31,13 +31,13 @@ def guard_strides(node: Apply, context: Context) -> Outcome:
         x.dtype != node.outputs[0].dtype for x in node.inputs if x.ndim
     ):
         return None
-    places = next(places for kind, places in _OPERANDS.items() if isinstance(node.op, kind))
+    places = next(places for cls, places in _OPERANDS.items() if isinstance(node.op, cls))
     operands, takes_reversed = [node.inputs[n] for n in places], isinstance(node.op, _TAKE_REVERSED)
-    if not any(context.walked(_may_be_hostile, x, takes_reversed) for x in operands):
+    if not any(context.walked(_may_have_bad_strides, x, takes_reversed) for x in operands):
         return None
-    kind = "broadcast" if takes_reversed else "reversed or strided"
+    layout = "broadcast" if takes_reversed else "reversed or strided"
     outputs = StrideGuard(node.op).make_node(*node.inputs).outputs
-    return Fired(outputs, f"a matrix product takes {kind} arrays without a detour", operands)
+    return Fired(outputs, f"a matrix product takes {layout} arrays without a detour", operands)
 
 
 def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
@@ -45,12 +45,12 @@ def _stock_is_slow(node: Apply, backend: Backend | None) -> bool:
         return backend is Backend.C
     if compat.NUMBA_COPIES_REVERSED:
         return True
-    # Newer stock loses only a sixth, and only on batches. A transposed operand, as in a gradient,
-    # would have the kernel compiled on every run without ever being reversed.
+    # Newer PyTensor is only a sixth slower, and only on batches. So only the function's inputs are
+    # guarded: a gradient's transposed operand would cost a compile without ever being reversed.
     return isinstance(node.op, BatchedDot) and all(x.owner is None for x in node.inputs)
 
 
-def _may_be_hostile(x: Variable, takes_reversed: bool) -> Walk[bool]:
+def _may_have_bad_strides(x: Variable, takes_reversed: bool) -> Walk[bool]:
     """Follow views and in-place results back to whatever decides the strides."""
     if isinstance(x, Constant):
         steps = [step for step, n in zip(x.data.strides, x.data.shape, strict=True) if n > 1]
