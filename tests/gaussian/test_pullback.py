@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.rewrites.gaussian.ops import TriangularSolve
 from tests.gaussian.models import check_model, latent, marginal, positive
 from tests.helpers import MODES, assert_same, check, compiled, fused_nodes, like, our_ops, reasons
 
@@ -110,6 +111,7 @@ MODELS = {
     "centred": lambda: latent(POINTS, matern, reparameterize=False),
     "three replicates": lambda: replicates(pm.MvNormal, (3,)),
     "a table of replicates": lambda: replicates(pm.MvNormal, (5, 4)),
+    "replicates that have statistics": lambda: replicates(pm.MvNormal, (600,)),
     "Student's t": lambda: replicates(pm.MvStudentT, (), nu=4),
 }
 
@@ -167,3 +169,12 @@ def test_declines(dtype, shape, reason):
     slope = pt.grad(pt.sin(pt.linalg.cholesky(K)).sum(), K)
     assert not our_ops(compiled([K], slope))
     assert reason in reasons(slope)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_solve_of_older_pickles(is_transposed, backend, rng):
+    factor, rows = np.linalg.cholesky(covariance(rng)), rng.normal(size=(6, 21))
+    U, B = pt.dmatrices("U", "B")
+    fn = compiled([U, B], TriangularSolve(is_transposed)(U, B), backend)
+    expected = np.linalg.solve(factor.T if is_transposed else factor, rows.T).T
+    assert_same([fn(factor.T, rows)], [expected])
