@@ -15,10 +15,10 @@ from pytensor_fastpath.ops.relations import costs as relation_costs
 from pytensor_fastpath.ops.running_sum import RunningSum
 from pytensor_fastpath.rewrites.analysis import costs
 from pytensor_fastpath.rewrites.analysis.comparisons import comparisons_of, is_counting
-from pytensor_fastpath.rewrites.analysis.operand import Operand, Scaled, Use
+from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
 from pytensor_fastpath.rewrites.analysis.relation import Relation
-from pytensor_fastpath.rewrites.cumulative.analysis import Array, find_staircase
-from pytensor_fastpath.rewrites.framework.factors import Factors
+from pytensor_fastpath.rewrites.cumulative.analysis import find_staircase
+from pytensor_fastpath.rewrites.cumulative.chains import allows_scales, with_scales
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 
 _TOO_SMALL = Declined("the matrix is too small for a running sum to be faster")
@@ -54,25 +54,20 @@ def as_constant_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     if not isinstance(matrix, Constant) or matrix.data.size < costs.TINY_MATRIX:
         return None
     values = matrix.data.squeeze()
-    # Analyse the lower-triangular way round: a plain triangle then needs no labels, and a
-    # gradient's transposed matrix comes out as the same memory.
+    # An upper triangle is analysed as its transpose. A plain triangle then needs no labels, and a
+    # gradient's transposed matrix is the same memory, so it shares the analysis.
     transposed = bool(values[0, -1] != 0 and values[-1, 0] == 0)
     values = values.T if transposed else values
-    if (found := use.context.analysed(find_staircase, values)) is None:
+    if (levels := use.context.analysed(find_staircase, values)) is None:
         return None
-    scales = [_factors(found.row_scales), _factors(found.column_scales)]
-    if any(scales) and (use.binary_only or use.skips_zeros):
+    if not allows_scales(use, levels.row_scales, levels.column_scales):
         return None
     prices = costs.prices(use.context.backend, use.vectors)
-    if prices.layer * (sum(values.shape) + 2 * found.size) + 3 * prices.node > values.size:
+    if prices.layer * (sum(values.shape) + 2 * levels.size) + 3 * prices.node > values.size:
         return _TOO_SMALL
-    steps: Operand = Staircase(pt.constant(found.rows), pt.constant(found.columns), found.size)
-    steps = Scaled(steps, *scales) if any(scales) else steps
+    steps: Operand = Staircase(pt.constant(levels.rows), pt.constant(levels.columns), levels.size)
+    steps = with_scales(steps, levels.row_scales, levels.column_scales)
     return steps.T if transposed else steps
-
-
-def _factors(scales: Array | None) -> Factors:
-    return Factors() if scales is None else Factors((pt.constant(scales),))
 
 
 def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
@@ -91,7 +86,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
     elif any(n < relation_costs.MIN_SIDE_TO_SORT for n in lengths) or (
         len(lengths) == 2 and lengths[0] * lengths[1] < relation_costs.MIN_PAIRS
     ):
-        # Constants are folded and judged as such, before a refusal here is reported.
+        # If the keys are constant, `staircase_product` still tries before this is reported.
         return Declined("with so few values on a side, comparing beats sorting")
     else:
         steps = Relation("gt" if strict else "ge", (a.astype(dtype), b.astype(dtype)))
@@ -99,7 +94,7 @@ def as_compared_steps(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 
 def _length(vector: Variable) -> Variable | int:
-    """Known now if it can be: the bounds of `tril`'s ranges are not folded yet."""
+    """A plain number if it can be inferred, since the bounds of `tril` are not folded yet."""
     [length], [known] = infer_static_shape([vector.shape[0]])
     return length if known is None else known
 

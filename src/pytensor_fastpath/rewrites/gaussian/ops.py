@@ -1,7 +1,7 @@
-"""Cholesky factors, their solves and their pullbacks, with references in SciPy.
+"""Cholesky factors and their pullbacks, with references in SciPy.
 
-All work on `upper`, the factor's transpose, and read a covariance's lower triangle alone. They
-enter a graph as it is compiled, after any gradient has been taken.
+The Ops work on `upper`, the factor's transpose, and read only a covariance's lower triangle. They
+have no gradients, since they enter a graph at compile time, after it has been differentiated.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import linalg
 
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.link.graph_op import GraphOp
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.gaussian import costs, kernels
 
@@ -24,7 +26,7 @@ class _PlainOp(NativeOp):
     __props__: tuple[str, ...] = ()
 
 
-def _upper_factor(matrix: Any) -> Any:
+def upper_factor(matrix: Any) -> Any:
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(kernels.NOT_SQUARE)
     lower, failure = linalg.lapack.dpotrf(matrix, lower=True) if matrix.size else (matrix.copy(), 0)
@@ -40,14 +42,14 @@ def _pulled_back(upper: Any, diagonal: Any, left: Any, right: Any, dense: Any = 
     if {len(diagonal), left.shape[1], right.shape[1], *np.shape(dense)} != {len(upper)}:
         raise ValueError(kernels.MISMATCH)
     inner = np.tril(upper @ np.triu(np.diag(diagonal) + right.T @ left + dense).T)
-    whole = _solved(upper, _solved(upper, inner + np.tril(inner, -1).T, True).T, True)
-    return np.triu(whole) - np.diag(whole.diagonal() / 2)
+    symmetric = _solved(upper, _solved(upper, inner + np.tril(inner, -1).T, True).T, True)
+    return np.triu(symmetric) - np.diag(symmetric.diagonal() / 2)
 
 
 class Factorise(_PlainOp):
-    """The `upper` of a matrix, or of `values[labels]` for symmetric labels that are in range.
+    """Factorises a matrix, or `values[labels]` for symmetric labels that are in range.
 
-    It is all NaN unless the matrix is positive definite.
+    The result, `upper`, is all NaN unless the matrix is positive definite.
     """
 
     def make_node(self, source: Variable, *labels: Variable) -> Apply:
@@ -58,16 +60,14 @@ class Factorise(_PlainOp):
         return [shapes[-1]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _upper_factor(inputs[0][tuple(inputs[1:])])
+        outputs[0][0] = upper_factor(inputs[0][tuple(inputs[1:])])
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise, is_labelled=len(node.inputs) == 2)
 
 
-class FactoriseToeplitz(NativeOp):
-    """The same for a Toeplitz matrix, from its first column; and its reflection coefficients."""
-
-    __props__ = ()
+class FactoriseToeplitz(_PlainOp):
+    """From a Toeplitz matrix's first column, gives `upper` and the reflection coefficients."""
 
     def make_node(self, column: Variable) -> Apply:
         upper = pt.tensor(dtype="float64", shape=column.type.shape * 2)
@@ -77,16 +77,16 @@ class FactoriseToeplitz(NativeOp):
         return [(*shapes[0], *shapes[0]), shapes[0]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = upper = _upper_factor(linalg.toeplitz(inputs[0]))
-        first = np.eye(len(upper), 1)[:, 0]
-        outputs[1][0] = first - _solved(upper, first, False) * upper.diagonal()
+        outputs[0][0] = upper = upper_factor(linalg.toeplitz(inputs[0]))
+        unit_vector = np.eye(len(upper), 1)[:, 0]
+        outputs[1][0] = unit_vector - _solved(upper, unit_vector, False) * upper.diagonal()
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.factorise_toeplitz)
 
 
-class TriangularSolve(_PlainOp):
-    """Inputs: upper and rows. Solves the factor's system, or its transpose's, for each row."""
+class TriangularSolve(GraphOp):
+    """Solves the factor's system, or its transpose's, for each row. Only older pickles hold it."""
 
     __props__ = ("is_transposed",)
 
@@ -99,18 +99,18 @@ class TriangularSolve(_PlainOp):
     def output_shapes(self, node: Apply, shapes: Shapes) -> list[Any]:
         return [shapes[1]]
 
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = _solved(inputs[0], inputs[1].T, self.is_transposed).T
-
-    def source(self, node: Apply) -> KernelSource:
-        return specialise(kernels.solve_rows, is_transposed=self.is_transposed)
+    def subgraph_of(self, node: Apply) -> Subgraph:
+        upper, rows = (x.type() for x in node.inputs)
+        matrix, is_lower = (upper, False) if self.is_transposed else (upper.T, True)
+        columns = pt.linalg.solve_triangular(matrix, rows.T, lower=is_lower, check_finite=False)
+        return Subgraph.between([upper, rows], [columns.T])
 
 
 class FactorPullback(_PlainOp):
     """The transposed gradient of a covariance, which like stock's lies in one triangle.
 
-    Inputs: upper, and its cotangent `diag(diagonal) + right.T @ left + dense`, as the diagonal,
-    left, right and, optionally, dense.
+    Inputs: upper, diagonal, left, right and, optionally, dense. The cotangent of `upper` is
+    `diag(diagonal) + right.T @ left + dense`.
     """
 
     def make_node(self, upper: Variable, *cotangent: Variable) -> Apply:
@@ -127,10 +127,8 @@ class FactorPullback(_PlainOp):
         return specialise(kernels.pullback, has_dense=has_dense, wide_blocks=costs.WIDE_BLOCKS)
 
 
-class ToeplitzPullback(NativeOp):
-    """The gradient of a first column. Inputs: both results of `FactoriseToeplitz`, and as above."""
-
-    __props__ = ()
+class ToeplitzPullback(_PlainOp):
+    """The first column's gradient, from both results of `FactoriseToeplitz` and a cotangent."""
 
     def make_node(self, upper: Variable, reflections: Variable, *cotangent: Variable) -> Apply:
         return Apply(self, [upper, reflections, *cotangent], [reflections.type()])
@@ -139,17 +137,15 @@ class ToeplitzPullback(NativeOp):
         return [shapes[1]]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        whole = _pulled_back(inputs[0], *inputs[2:])
-        outputs[0][0] = np.array([whole.trace(lag) for lag in range(len(whole))])
+        gradient = _pulled_back(inputs[0], *inputs[2:])
+        outputs[0][0] = np.array([gradient.trace(lag) for lag in range(len(gradient))])
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(kernels.toeplitz_pullback, has_dense=len(node.inputs) == 6)
 
 
-class SumByLabel(NativeOp):
-    """Inputs: an upper triangular matrix, labels of its shape, and a constant above all labels."""
-
-    __props__ = ()
+class SumByLabel(_PlainOp):
+    """Sums a triangle by label. Inputs: an upper triangular matrix, its labels, their count."""
 
     def make_node(self, matrix: Variable, labels: Variable, size: Variable) -> Apply:
         out = pt.tensor(dtype="float64", shape=(scalar_value(size),))
