@@ -12,7 +12,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
 from pytensor.tensor import basic, special
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.extra_ops import CumOp, FillDiagonal, FillDiagonalOffset
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pytensor_fastpath import compat
@@ -204,6 +204,16 @@ def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
     require_supported(is_plain, "it holds AllocDiag")
     is_diagonal = _is_on_diagonal(x.shape[-1], x.shape[-1])
     return elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
+
+
+@translates(FillDiagonal, FillDiagonalOffset)
+def _fill_diagonal(node: Apply, op: Any, x: Value, fill: Value, offset: Value | int = 0) -> Value:
+    require_supported(x.ndim == 2, "it fills the diagonal of more than two axes")
+    (rows, columns), shift = x.shape, static_int(offset)
+    # Beyond these offsets, the end of stock's flat slice may wrap around and fill other entries.
+    is_inside = abs(shift) <= (columns if shift >= 0 else rows)
+    require_supported(is_inside, "its diagonal may lie outside the matrix")
+    return elementwise("select", _is_on_diagonal(rows, columns, shift), fill, x)
 
 
 @translates(CheckAndRaise)
