@@ -15,9 +15,9 @@ from pytensor_fastpath.compiler.ir.lengths import LONG, Length
 from pytensor_fastpath.compiler.ir.tensors import Value
 
 
-def array_type(kind: Any) -> ArrayType:
+def array_type(type_: Any) -> ArrayType:
     """A random generator is passed as its address."""
-    return ("int64", 0) if isinstance(kind, RandomGeneratorType) else (kind.dtype, kind.ndim)
+    return ("int64", 0) if isinstance(type_, RandomGeneratorType) else (type_.dtype, type_.ndim)
 
 
 def signature_of(node: Apply) -> Signature:
@@ -26,25 +26,28 @@ def signature_of(node: Apply) -> Signature:
 
 
 def _typed_for(x: Variable, value: Value) -> Variable:
-    """With the short lengths, which a kernel may unroll, and without those that a refit changes."""
+    """A variable whose type fixes the short lengths, for unrolling, but none of the long ones."""
     pairs = zip(value.shape, x.type.shape, strict=True)
-    shape = [n if type(n) is int and (1 < n < LONG or own in (0, 1)) else None for n, own in pairs]
+    shape = [
+        n if type(n) is int and (1 < n < LONG or declared in (0, 1)) else None
+        for n, declared in pairs
+    ]
     return x.type.clone(shape=shape)()
 
 
 def called(node: Apply, args: Sequence[Value]) -> list[Value]:
     typed = {x: _typed_for(x, value) for x, value in zip(node.inputs, args, strict=True)}
-    own = Apply(node.op, [typed[x] for x in node.inputs], [x.type() for x in node.outputs])
+    typed_node = Apply(node.op, [typed[x] for x in node.inputs], [x.type() for x in node.outputs])
     try:
-        shapes = node.op.output_shapes(own, [x.shape for x in args])
+        shapes = node.op.output_shapes(typed_node, [x.shape for x in args])
     except ShapeError as error:
         raise Unsupported(str(error)) from error
 
     def length(n: Length) -> Length:
         require_at_most(
-            0, n := static_int(args[own.inputs.index(n)]) if isinstance(n, Variable) else n
+            0, n := static_int(args[typed_node.inputs.index(n)]) if isinstance(n, Variable) else n
         )
         return n
 
     results = [(tuple(map(length, s)), x.dtype) for s, x in zip(shapes, node.outputs, strict=True)]
-    return v.call(node.op.source(own), args, results)
+    return v.call(node.op.source(typed_node), args, results)

@@ -53,9 +53,9 @@ def _by_tap(series: Value, taps: Value, is_full: bool) -> Value:
         product = elementwise("mul", window, v.take_along(taps, -1, lag, lag + 1))
         if not is_full:
             return product
-        # An infinite tap times the padding would be NaN. As unsigned, a negative place is large.
-        places = v.cast(v.arange(n + last, -lag), "uint64")
-        return elementwise("select", v.compare("lt", places, n), product, 0)
+        # An infinite tap times the padding would be NaN. As unsigned, a negative index is large.
+        positions = v.cast(v.arange(n + last, -lag), "uint64")
+        return elementwise("select", v.compare("lt", positions, n), product, 0)
 
     return reduce(partial(elementwise, "add"), map(term, range(last + 1)))
 

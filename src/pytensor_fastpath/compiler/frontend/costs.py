@@ -5,11 +5,11 @@ from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 
 # From this many entries, an argument that is not in C order is read where it lies, not copied.
 LEAST_READ_IN_PLACE = 2**9
-# These bound the code, which spells out each label of a row, column of a factor and tap.
+# These limit code size, as each label of a row, column of a factor and tap is unrolled.
 MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
-# Beyond the cache, the kernel of `RunningSum` makes fewer passes, and in a better order.
+# For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
 LARGEST_RUNNING_SUM = 2**14
-# Beyond this, NumPy's one pass beats a pass for the largest entry and another for its place.
+# For a longer argmax, NumPy's one pass beats our two: for the maximum, and then for its index.
 LONGEST_ARGMAX = 2**10
 # A scan copies its state in each step, where stock may change a few entries in place.
 MOST_COPIED_PER_CHANGE = 2**7

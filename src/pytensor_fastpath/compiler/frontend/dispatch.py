@@ -12,7 +12,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor_fastpath.compiler.ir.guards import require_supported, same
 from pytensor_fastpath.compiler.ir.tensors import Value
 
-# From the node, its Op and the values of its inputs.
+# A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
 Translation = Callable[..., Value | list[Value]]
 _TRANSLATIONS: dict[type, Translation] = {}
 _BATCHED: set[type] = set()
@@ -20,12 +20,13 @@ _is_trial: ContextVar[bool] = ContextVar("fastpath_trial", default=False)
 T = TypeVar("T", bound=Translation)
 
 
-def translates(*kinds: type, is_batched: bool = False) -> Callable[[T], T]:
+def translates(*op_classes: type, is_batched: bool = False) -> Callable[[T], T]:
     """A batched translation takes any number of leading axes, and so serves a Blockwise too."""
 
     def register(function: T) -> T:
-        _TRANSLATIONS.update(dict.fromkeys(kinds, function))
-        _BATCHED.update(kinds * is_batched)
+        _TRANSLATIONS.update(dict.fromkeys(op_classes, function))
+        if is_batched:
+            _BATCHED.update(op_classes)
         return function
 
     return register
@@ -34,14 +35,14 @@ def translates(*kinds: type, is_batched: bool = False) -> Callable[[T], T]:
 def translation_of(op: Any, is_batched: bool = False) -> Translation | None:
     """A subclass of a stock Op may mean something else, so only a few are taken for their base."""
     is_stock = type(op).__module__.startswith("pytensor.")
-    kinds = type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op)]
-    kind = next((kind for kind in kinds if kind in _TRANSLATIONS), None)
-    return _TRANSLATIONS[kind] if kind and (kind in _BATCHED or not is_batched) else None
+    classes = type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op)]
+    base = next((base for base in classes if base in _TRANSLATIONS), None)
+    return _TRANSLATIONS[base] if base and (base in _BATCHED or not is_batched) else None
 
 
 @contextmanager
 def trial() -> Iterator[None]:
-    """While a rule asks which nodes to fuse. Lengths that their types leave open are `UNKNOWN`."""
+    """Marks translations that only test which nodes can fuse. Their open lengths are `UNKNOWN`."""
     token = _is_trial.set(True)
     try:
         yield
@@ -50,7 +51,7 @@ def trial() -> Iterator[None]:
 
 
 def leave_to_stock_if(is_slower: Callable[[], bool], reason: str) -> None:
-    """Once a node is in a kernel, it stays there whatever its lengths turn out to be."""
+    """Refuses a slow node, but only in a trial: once fused, it stays so for any lengths."""
     require_supported(not (_is_trial.get() and is_slower()), reason)
 
 
@@ -58,6 +59,6 @@ def batches_as_declared(node: Apply, *args: Value) -> None:
     """Stock raises where a length of 1 would have to broadcast, though its type left it open."""
     for axis in range(node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0):
         pairs = zip(args, node.inputs, strict=True)
-        lengths = [x.shape[axis] for x, given in pairs if given.type.shape[axis] != 1]
+        lengths = [x.shape[axis] for x, operand in pairs if operand.type.shape[axis] != 1]
         for length in lengths:
             same(length, lengths[0])

@@ -37,19 +37,19 @@ class Sampler:
     def __call__(self, routine: str, *parameters: Any) -> Value:
         address, count = draws.routine_address(routine), prod(self.shape)
         require_supported(address, "NumPy does not export its distributions")
-        given = [
+        padded = [
             x if isinstance(x, Value) else v.constant(float(x)) for x in (*parameters, 0, 0, 0)
         ]
         vectors = [
             v.broadcast(v.reshape(x, ()), [count])
             if x.size == 1
             else v.reshape(v.broadcast(x, self.shape), [count])
-            for x in given[:3]
+            for x in padded[:3]
         ]
-        own = routine if routine in ("binomial", "bounded_uint64") else ""
+        variant = routine if routine in ("binomial", "bounded_uint64") else ""
         args = self.generator, v.constant(address, "int64"), *vectors
         results = [((), "int64"), ((count,), "int64" if routine in _COUNTS else "float64")]
-        self.generator, drawn = v.call(specialise(draws.draw, routine=own), args, results)
+        self.generator, drawn = v.call(specialise(draws.draw, routine=variant), args, results)
         return v.reshape(drawn, self.shape)
 
 
@@ -112,7 +112,7 @@ def _dirichlet(draw: Sampler, alpha: Value) -> Value:
 
 
 def _negative_binomial(draw: Sampler, n: Value, p: Value) -> Value:
-    """It is a Poisson count whose rate is a gamma variate, which must fit as NumPy requires."""
+    """The draw is a Poisson count with a gamma rate. NumPy raises if that rate may overflow."""
     rate = mul(div(sub(1, p), p), add(n, mul(10, elementwise("sqrt", n))))
     fits = elementwise("not", compare("lt", _LARGEST_RATE, rate))
     n = v.require(n, v.by_backend(fits, True), ValueError, "n too large or p too small")
@@ -121,8 +121,8 @@ def _negative_binomial(draw: Sampler, n: Value, p: Value) -> Value:
 
 def _located(routine: str, fold: str = "cast") -> Callable[..., Value]:
     def law(draw: Sampler, *parameters: Value) -> Value:
-        *own, location, scale = parameters
-        return add(location, mul(scale, elementwise(fold, draw(routine, *own))))
+        *shapes, location, scale = parameters
+        return add(location, mul(scale, elementwise(fold, draw(routine, *shapes))))
 
     return law
 
@@ -169,7 +169,7 @@ class Law(NamedTuple):
     draw: Callable[..., Value] | None = None  # by default, NumPy's routine of the Op's own name
 
 
-# By the name of the Op's class.
+# The distributions that kernels can draw from, by the name of the Op's class.
 LAWS = {
     **dict.fromkeys(("NormalRV", "LogNormalRV", "LogisticRV", "LaplaceRV"), Law(".0")),
     **dict.fromkeys(("ExponentialRV", "WeibullRV"), Law("0")),
@@ -203,29 +203,29 @@ def translate(node: Apply, generator: Value, size: Value | None, *args: Value) -
     require_supported(name in LAWS and type(op).__module__.startswith(module), f"it holds {name}")
     law, rank = LAWS[name], op.batch_ndim(node)
     wide = "int64" if name == "IntegersRV" else "float64"
-    given = [
+    params = [
         v.with_axes(v.cast(x, wide), rank + n) for x, n in zip(args, op.ndims_params, strict=True)
     ]
     if size is None:
-        shape = v.common_shape(*(x.shape[:rank] for x in given))
+        shape = v.common_shape(*(x.shape[:rank] for x in params))
     else:
         same(size.size, rank)
         shape = tuple(static_ints(v.reshape(size, [rank])))
-    for n, x in enumerate(given):
-        for length, own in zip(shape, x.shape, strict=False):
+    for n, x in enumerate(params):
+        for length, param_length in zip(shape, x.shape, strict=False):
             require_at_most(0, length)
-            same(own, 1 if own == 1 else length)
+            same(param_length, 1 if param_length == 1 else length)
         message = f"a parameter of the {op.name} distribution is out of range"
         letters = (checks[n : n + 1] for checks in (law.checks_on_c, law.checks_on_numba))
         holds = [_CHECKS[letter](x) if letter in _CHECKS else True for letter in letters]
-        given[n] = v.require(x, v.by_backend(*holds), ValueError, message)
-    draw = Sampler(generator, (*shape, *given[0].shape[rank : rank + op.ndim_supp]))
-    drawn = law.draw(draw, *given) if law.draw else draw(op.name, *given)
+        params[n] = v.require(x, v.by_backend(*holds), ValueError, message)
+    draw = Sampler(generator, (*shape, *params[0].shape[rank : rank + op.ndim_supp]))
+    drawn = law.draw(draw, *params) if law.draw else draw(op.name, *params)
     return [draw.generator, v.cast(drawn, node.outputs[1].dtype)]
 
 
 def origin(generator: Value) -> Value:
-    """The generator that this is a later state of."""
+    """Follows a generator back through draws and loops, to its first state."""
     while isinstance(generator.op, o.CallResult | o.LastState):
         first, second = generator.args
         generator = first.args[0] if isinstance(generator.op, o.CallResult) else second.args[1]

@@ -70,16 +70,16 @@ def _called(
     """The right-hand sides that share a matrix are the columns of one solve."""
     rank = a.ndim - 2
     shared = [k for k in range(rank) if a.shape[k] == 1 and b.shape[k] != 1]
-    own = [k for k in range(rank) if k not in shared]
+    batch = [k for k in range(rank) if k not in shared]
     # Where the kernel has the choice, the solution lies in memory as `b` does.
     options.setdefault(
         "is_by_columns", bool(shared) or b.shape[-1] == 1 or isinstance(b.op, o.Transpose)
     )
-    axes = [*own, *shared, *([rank + 1, rank] if options["is_by_columns"] else [rank, rank + 1])]
+    axes = [*batch, *shared, *([rank + 1, rank] if options["is_by_columns"] else [rank, rank + 1])]
     b = v.transpose(b, axes)
-    core = b.shape[len(own) :]
-    b = v.reshape(b, (*b.shape[: len(own)], prod(core[:-1]), core[-1]))
-    a, *rest = (v.reshape(x, (*(x.shape[k] for k in own), *x.shape[-2:])) for x in (a, *order))
+    core = b.shape[len(batch) :]
+    b = v.reshape(b, (*b.shape[: len(batch)], prod(core[:-1]), core[-1]))
+    a, *rest = (v.reshape(x, (*(x.shape[k] for k in batch), *x.shape[-2:])) for x in (a, *order))
     [x] = call_on_stacks(specialise(kernel, **options), 2, [a, b, *rest], (b.shape[-2:], a.dtype))
     return v.transpose(v.reshape(x, x.shape[:-2] + core), v.inverse(axes))
 
@@ -110,8 +110,8 @@ def _by_lu(a: Value, b: Value) -> Value:
 def _by_symmetry(a: Value, b: Value, is_lower: bool) -> Value:
     if not _is_small(a, costs.LARGEST_LU):
         return _called(kernels.solve_symmetric, a, b, is_lower=is_lower, is_by_columns=True)
-    is_given = _row_against_column("ge" if is_lower else "le", a.shape[-1])
-    return _by_lu(elementwise("select", is_given, a, swapped(a)), b)
+    in_triangle = _row_against_column("ge" if is_lower else "le", a.shape[-1])
+    return _by_lu(elementwise("select", in_triangle, a, swapped(a)), b)
 
 
 @translates(*compat.linalg_ops("Cholesky"), is_batched=True)
@@ -156,8 +156,8 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
 @translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
 def _inverse(node: Apply, op: Any, a: Value) -> Value:
     if _is_small(a := _square(a, node), costs.LARGEST_LU):
-        found, identity = small_matrices.Elimination(a), v.constant(np.eye(a.shape[-1]), a.dtype)
-        inverse, is_singular = found.solve(v.with_axes(identity, a.ndim)), found.is_singular
+        lu, identity = small_matrices.Elimination(a), v.constant(np.eye(a.shape[-1]), a.dtype)
+        inverse, is_singular = lu.solve(v.with_axes(identity, a.ndim)), lu.is_singular
     else:
         inverse, _, is_singular = _lu(a, is_inverse=True)
     failed = v.reshape(v.reduce("or", is_singular, range(is_singular.ndim)), ())
@@ -165,10 +165,10 @@ def _inverse(node: Apply, op: Any, a: Value) -> Value:
 
 
 def _signed_diagonal(a: Value) -> tuple[list[Value], Value]:
-    """Of LU, in pieces, and whether `a` is singular. If not, the product is its determinant."""
+    """Arrays whose entries multiply to the determinant of `a`, and whether `a` is singular."""
     if _is_small(a, costs.LARGEST_LU):
-        found = small_matrices.Elimination(a)
-        return found.signed_diagonal(), found.is_singular
+        lu = small_matrices.Elimination(a)
+        return lu.signed_diagonal(), lu.is_singular
     factors, pivots, is_singular = _lu(a)
     places = v.arange(a.shape[-1])
     source = v.transpose(factors, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
@@ -194,7 +194,7 @@ def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
     signs = [elementwise("select", v.compare("lt", x, 0), -1, one) for x in pieces]
     logs = [elementwise("log", elementwise("abs", x)) for x in pieces]
     sign, log = combined("mul", signs, 0), combined("add", logs, -np.inf)
-    # A long product could overflow on its way.
+    # The determinant comes from logs, as a long product could overflow midway.
     both = [sign, log] if node.outputs[1:] else [elementwise("mul", sign, elementwise("exp", log))]
     return [v.cast(x, a.dtype) for x in both]
 
@@ -203,8 +203,8 @@ def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
 def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
     if not _is_small(a := _square(a, node), costs.LARGEST_LU):
         return list(_lu(a)[:2])
-    found = small_matrices.Elimination(a)
-    return [found.factors(), v.reshape(v.join(found.pivots, -1), a.shape[:-1])]
+    lu = small_matrices.Elimination(a)
+    return [lu.factors(), v.reshape(v.join(lu.pivots, -1), a.shape[:-1])]
 
 
 @translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
@@ -215,17 +215,17 @@ def _pivots_to_permutation(node: Apply, op: Any, pivots: Value) -> Value:
 
 @translates(ArgSortOp, is_batched=True)
 def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
-    """Only of pivots, which have no ties."""
+    """Translates argsort only for a permutation from pivots, which a scatter inverts."""
     is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
     rank = node.op.batch_ndim(node) if op is not node.op else 0
     require_supported(x.ndim == rank + 1 and x.dtype == "int64", "it holds ArgSortOp")
     leave_to_stock_if(lambda: not is_pivots, "it holds ArgSortOp")
     count, n = prod(x.shape[:-1]), x.shape[-1]
     places = v.reshape(x, (count, n))
-    if not is_pivots:  # another kernel has made them, so that nothing here vouches for them
-        own, others = v.reshape(x, (count, n, 1)), v.reshape(x, (count, 1, n))
-        is_tied = elementwise("and", v.compare("eq", own, others), _row_against_column("gt", n))
-        follows = elementwise("or", v.compare("gt", own, others), is_tied)
+    if not is_pivots:  # `x` comes from another kernel and may be no permutation, so rank it
+        keys, others = v.reshape(x, (count, n, 1)), v.reshape(x, (count, 1, n))
+        is_tied = elementwise("and", v.compare("eq", keys, others), _row_against_column("gt", n))
+        follows = elementwise("or", v.compare("gt", keys, others), is_tied)
         places = v.reshape(v.reduce("add", v.cast(follows, "int64"), [2]), (count, n))
     indices = v.reshape(v.arange(count), (count, 1)), places
     return v.reshape(v.scatter(v.zeros((count, n), "int64"), indices, v.arange(n), None), x.shape)

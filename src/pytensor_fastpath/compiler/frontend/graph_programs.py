@@ -51,8 +51,8 @@ from pytensor_fastpath.compiler.schedule.lowering import Leniency, Lowering
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tainting import Tainting
 
-# After the first number of versions, a new one fixes no short length and no layout, and serves
-# every range of lengths that has been seen. After the second, PyTensor interprets the other calls.
+# After `_MOST_SPECIAL_VERSIONS`, a new version fixes no short length or layout, and serves every
+# range of lengths seen so far. After `_MOST_VERSIONS`, PyTensor interprets calls that fit none.
 _MOST_SPECIAL_VERSIONS, _MOST_VERSIONS = 16, 128
 _WRONG_SHAPE = "an array's shape differs from the one that was specified"
 _NOT_COMPILED = (
@@ -74,7 +74,7 @@ class GraphProgram(NativeProgram):
     ) -> None:
         super().__init__(signature)
         self.subgraph, self.leniency = subgraph, leniency
-        self._given = [argument(f"x{n}", *x, True) for n, x in enumerate(signature.arguments)]
+        self._formals = [argument(f"x{n}", *x, True) for n, x in enumerate(signature.arguments)]
         self._values_seen = defaultdict[Expr, set[int]](set)
         self._held: Held = {}
         self._has_failed = False
@@ -83,8 +83,8 @@ class GraphProgram(NativeProgram):
         return translated(*self.subgraph.graph(), args)
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
-        for kind, x in zip(self.subgraph.inputs, arguments, strict=False):
-            declared = zip(getattr(kind, "shape", ()), x.shape, strict=True)
+        for input_type, x in zip(self.subgraph.inputs, arguments, strict=False):
+            declared = zip(getattr(input_type, "shape", ()), x.shape, strict=True)
             if any(n not in (None, length) for n, length in declared):
                 raise AssertionError(_WRONG_SHAPE)
         if len(self.versions) >= _MOST_VERSIONS:
@@ -113,23 +113,23 @@ class GraphProgram(NativeProgram):
 
     def _refusing(self, guards: Sequence[Expr]) -> Version:
         """Calls that pass the guards would be refused again, so they are not translated again."""
-        kernel = Kernel(self._given, (), [Exit(Status.REFUSED)], guards)
+        kernel = Kernel(self._formals, (), [Exit(Status.REFUSED)], guards)
         version = Version((self.signature, serialised(guards)), lambda machine: kernel)
         version.refuses = True
         return version
 
     def _compiled(self, program: Program, reorders: bool) -> Version:
-        lowered = partial(_kernel, program, self._given, self.leniency, reorders)
+        lowered = partial(_kernel, program, self._formals, self.leniency, reorders)
         key = program.key, self.signature, self.leniency, reorders
-        kinds = [x.op.error for x in program.values if isinstance(x.op, o.Require)]
+        errors = [x.op.error for x in program.values if isinstance(x.op, o.Require)]
 
         def version(lowering: type[Lowering]) -> Version:
             return Version(
-                (key, lowering.__name__), partial(lowered, lowering), program.block, kinds
+                (key, lowering.__name__), partial(lowered, lowering), program.block, errors
             )
 
         checks = (x.op for x in program.values if isinstance(x.op, o.CheckIndices))
-        # Where every call has a bad index, or none may run twice.
+        # Track bad indices from the start if every call has one, or if draws forbid a rerun.
         if self.leniency and any(
             (op.is_known_bad or program.has_effects) and not op.is_strict for op in checks
         ):
@@ -139,17 +139,17 @@ class GraphProgram(NativeProgram):
         return first
 
     def kernel_for(self, arguments: Arrays, machine: Machine) -> Kernel:
-        """What a call would compile, for `ir.printer.show`."""
+        """The kernel that a call with these arguments would compile, for `ir.printer.show`."""
         program, reorders = self._translated(arguments, False, self._new_guards())
-        return _kernel(program, self._given, self.leniency, reorders, Lowering, machine)
+        return _kernel(program, self._formals, self.leniency, reorders, Lowering, machine)
 
     def _translated(
         self, arguments: Arrays, takes_fortran_order: bool, guards: Guards
     ) -> tuple[Program, bool]:
         args = []
-        for n, (given, kind) in enumerate(zip(self._given, self.subgraph.inputs, strict=False)):
-            shape = _traced_shape(given, arguments[n], getattr(kind, "shape", ()), guards)
-            args.append(_argument(n, given, arguments[n], shape, guards))
+        for n, (formal, type_) in enumerate(zip(self._formals, self.subgraph.inputs, strict=False)):
+            shape = _traced_shape(formal, arguments[n], getattr(type_, "shape", ()), guards)
+            args.append(_argument(n, formal, arguments[n], shape, guards))
         orders = [x.op.order for x in args if isinstance(x.op, o.Input) and x.op.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
@@ -166,25 +166,25 @@ class GraphProgram(NativeProgram):
 
     def interpreted(self, arguments: Arrays) -> Arrays:
         """PyTensor raises here, in its own words, for shapes that do not fit."""
-        given = [np.array(x) for x in arguments[: len(self.subgraph.inputs)]]
+        inputs = [np.array(x) for x in arguments[: len(self.subgraph.inputs)]]
         for n in self.subgraph.generators:
-            given[n] = draws.generator_seeded_from(int(given[n]))
+            inputs[n] = draws.generator_seeded_from(int(inputs[n]))
         with np.errstate(all="ignore"):
             results: Any = [
-                0 if isinstance(x, np.random.Generator) else x for x in self._function(*given)
+                0 if isinstance(x, np.random.Generator) else x for x in self._function(*inputs)
             ]
         return [*results, *[np.array(False)] * (len(self.signature.results) - len(results))]
 
 
 def _kernel(
     program: Program,
-    given: Sequence[Argument],
+    formals: Sequence[Argument],
     leniency: Leniency | None,
     reorders: bool,
     lowering: type[Lowering],
     machine: Machine,
 ) -> Kernel:
-    formula = lowering(program, given, leniency).formula_of(reorders)
+    formula = lowering(program, formals, leniency).formula_of(reorders)
     return flat.schedule(formula, machine, program.guards)
 
 
@@ -196,9 +196,9 @@ def _callee(call: Value) -> int:
     return program_of(call.op.callee, signature).address
 
 
-def _traced_shape(given: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:
-    """A long length stays out of the code even if its type has it. Then the block holds it."""
-    lengths = [Traced(n, own, guards, 0) for n, own in zip(given.lengths, x.shape, strict=True)]
+def _traced_shape(formal: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:
+    """An argument's lengths. A long one stays out of the code, even if its type fixes it."""
+    lengths = [Traced(n, now, guards, 0) for n, now in zip(formal.lengths, x.shape, strict=True)]
     for n, known in zip(lengths, declared, strict=True):
         if known is None and guards.range_of(n).least >= LONG and n >= LONG:
             n.least = LONG
@@ -206,18 +206,18 @@ def _traced_shape(given: Argument, x: Any, declared: Sequence[Any], guards: Guar
     return [as_length(n) if known is None else same(n, known) for n, known in pairs]
 
 
-def _argument(number: int, given: Argument, x: Any, shape: Sequence[Any], guards: Guards) -> Value:
-    steps = zip(given.strides or (), x.strides, strict=True)
-    strides: Any = [Traced(stride, own // x.itemsize, guards) for stride, own in steps]
+def _argument(number: int, formal: Argument, x: Any, shape: Sequence[Any], guards: Guards) -> Value:
+    steps = zip(formal.strides or (), x.strides, strict=True)
+    strides: Any = [Traced(stride, actual // x.itemsize, guards) for stride, actual in steps]
     may_be_a_shape = x.dtype.kind in "iub" and x.ndim <= 1 and x.size <= integers.MOST_ENTRIES
     order: Any = None
-    if may_be_a_shape:  # guards may read it, which is before anything is copied
+    if may_be_a_shape:  # read it in place, as guards run before arguments are copied
         order = tuple(range(x.ndim))
     elif guards.is_special and x.size >= costs.LEAST_READ_IN_PLACE:
         order, strides = _in_place(shape, strides)
     value = Value(o.Input(number, order, tuple(strides) if order else ()), (), shape, x.dtype.name)
     if may_be_a_shape:
-        places = (load(given.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))
+        places = (load(formal.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))
         entries = [
             Traced(cast(at, "int64"), int(n), guards) for at, n in zip(places, x.flat, strict=True)
         ]
@@ -226,7 +226,7 @@ def _argument(number: int, given: Argument, x: Any, shape: Sequence[Any], guards
 
 
 def _in_place(shape: Sequence[Any], strides: Sequence[Traced]) -> tuple[Any, Sequence[Any]]:
-    """The order of the axes in memory, and the strides unless they follow from that."""
+    """The order of the axes in memory, and the strides unless the array is dense."""
     varying = [n for n, length in enumerate(shape) if length != 1]
     ordered = sorted(varying, key=lambda n: -abs(hint(strides[n])))
     order = tuple(ordered[varying.index(n)] if n in varying else n for n in range(len(shape)))
@@ -235,5 +235,5 @@ def _in_place(shape: Sequence[Any], strides: Sequence[Traced]) -> tuple[Any, Seq
         for n in varying:
             same(strides[n], dense[n])
         return order, ()
-    own = [s if n in varying else 0 for n, s in enumerate(strides)]
-    return order, [fixed(s) if abs(s) <= integers.MOST_ENTRIES else s for s in own]
+    effective = [s if n in varying else 0 for n, s in enumerate(strides)]
+    return order, [fixed(s) if abs(s) <= integers.MOST_ENTRIES else s for s in effective]

@@ -73,7 +73,7 @@ def matrix_product(a: Value, b: Value) -> Value:
 
 
 def _is_sparse(x: Value, other: Value) -> bool:
-    """Such as the transition matrix within a scan, where no rule on the graph sees it."""
+    """Whether `x` is a constant of mostly zeros. Within a scan, no rewrite rule would see it."""
     is_matrix = x.data is not None and x.ndim == other.ndim == 2 and 1 not in other.shape
     return is_matrix and costs.is_worth_skipping_zeros(int(np.count_nonzero(x.data)), x.data.size)
 

@@ -36,11 +36,11 @@ def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence
     """Stock raises where a length of 1 would have to broadcast, though its type left it open."""
     for x, value in zip(node.inputs, args, strict=False):
         declared = getattr(x.type, "broadcastable", ())
-        for own, length, is_single in zip(
+        for actual, length, is_single in zip(
             value.shape[::-1], lengths[::-1], declared[::-1], strict=False
         ):
             if not is_single:
-                same(own, length)
+                same(actual, length)
 
 
 @translates(Elemwise, ScalarOp)
@@ -85,9 +85,9 @@ def _sum(x: Value, axes: Sequence[int]) -> Value:
 def _softmax(node: Apply, op: Any, x: Value) -> Value:
     axes = _axes(op.axis, x)
     shifted = elementwise("sub", x, v.reduce("maximum", x, axes))
-    total = _sum(grown := elementwise("exp", shifted), axes)
+    total = _sum(exps := elementwise("exp", shifted), axes)
     if isinstance(op, special.Softmax):
-        return elementwise("div", grown, total)
+        return elementwise("div", exps, total)
     return elementwise("sub", shifted, elementwise("log", total))
 
 
@@ -116,8 +116,8 @@ def _shape(node: Apply, op: Any, x: Value) -> Value:
     return _vector([v.constant(n, "int64") for n in x.shape], "int64")
 
 
-def _lengths(given: Iterable[Length]) -> list[Length]:
-    for n in (lengths := list(given)):
+def _lengths(values: Iterable[Length]) -> list[Length]:
+    for n in (lengths := list(values)):
         require_at_most(0, n)
     return lengths
 
@@ -125,18 +125,18 @@ def _lengths(given: Iterable[Length]) -> list[Length]:
 @translates(Reshape)
 def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
     same(lengths.size, op.ndim)
-    given = static_ints(v.reshape(lengths, [op.ndim])).tolist()
-    others = _lengths(n for n in given if n != -1)
-    if len(others) < len(given):
-        same(len(others), len(given) - 1)
+    requested = static_ints(v.reshape(lengths, [op.ndim])).tolist()
+    others = _lengths(n for n in requested if n != -1)
+    if len(others) < len(requested):
+        same(len(others), len(requested) - 1)
         require_at_most(1, prod(others))
-    return v.reshape(x, [x.size // prod(others) if n == -1 else n for n in given])
+    return v.reshape(x, [x.size // prod(others) if n == -1 else n for n in requested])
 
 
 @translates(basic.Alloc)
 def _alloc(node: Apply, op: Any, x: Value, *lengths: Value) -> Value:
-    _broadcast_as_declared(node, [x], given := _lengths(map(static_int, lengths)))
-    return v.broadcast(x, given)
+    _broadcast_as_declared(node, [x], shape := _lengths(map(static_int, lengths)))
+    return v.broadcast(x, shape)
 
 
 @translates(basic.AllocEmpty)
@@ -227,7 +227,7 @@ def _check(node: Apply, op: Any, x: Value, *conditions: Value) -> Value:
 def _cumulative(node: Apply, op: Any, x: Value) -> Value:
     is_plain = x.dtype == node.outputs[0].dtype != "bool" and op.axis is not None
     require_supported(is_plain, "it counts booleans")
-    # The lanes would cross the rows. Along a vector there is no better order.
+    # Along the last axis of a matrix, each vector lane would read another row, which is slow.
     is_across = op.axis % x.ndim == x.ndim - 1 and sum(n != 1 for n in x.shape) > 1
     leave_to_stock_if(
         lambda: is_across and x.size > costs.LARGEST_RUNNING_SUM, "it holds a large running sum"

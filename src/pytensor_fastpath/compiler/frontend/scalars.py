@@ -22,7 +22,7 @@ from pytensor_fastpath.compiler.ir.tensors import Value
 
 T = TypeVar("T")
 
-# By the name of PyTensor's class, where that in lower case is not the IR's.
+# The IR's name for each PyTensor class, where it is not just the class's name in lower case.
 _RENAMED = {
     **{f"Arc{name}": f"a{name.lower()}" for name in ("Sin", "Cos", "Tan", "Tan2")},
     **{f"Arc{name}": f"a{name.lower()}" for name in ("Sinh", "Cosh", "Tanh")},
@@ -36,7 +36,7 @@ _LOOPS = (ScalarLoop, special.Grad2F1Loop)
 
 
 def name_of(op: Any) -> str:
-    """A subclass from elsewhere may mean something else."""
+    """The IR's name for a stock scalar Op. Another package's subclass may mean something else."""
     name = type(op).__name__
     require_supported(
         type(op).__module__ in (ps.Add.__module__, special.__name__), f"it holds {name}"
@@ -76,8 +76,8 @@ def evaluated(
 
 @cache
 def require_function(name: str, operands: tuple[str, ...], dtype: str) -> None:
-    """Raises `Unsupported` unless the IR has it for these dtypes."""
-    applied(name, [variable("x", own) for own in operands], dtype)
+    """Raises `Unsupported` unless the IR has this function for these dtypes."""
+    applied(name, [variable("x", operand) for operand in operands], dtype)
 
 
 def _is_positive(x: Value) -> bool:
@@ -108,8 +108,8 @@ def _in_step(op: Any, args: Sequence[Expr], dtypes: Sequence[str]) -> list[Expr]
     if isinstance(op, ps.Composite):
         return evaluated(op.fgraph.inputs, op.fgraph.outputs, args, _in_step, constant)
     name, dtype = name_of(op), dtypes[0]
-    for own in (dtype, *(x.dtype for x in args)):
-        require_supported(own in v.DTYPES, f"it computes in {own}")
+    for used in (dtype, *(x.dtype for x in args)):
+        require_supported(used in v.DTYPES, f"it computes in {used}")
     if name in ("floor_divide", "remainder") and dtype[0] != "f":
         require_supported((args[1].value or 0) > 0, "it divides whole numbers")
     if name == "pow" and dtype[0] == "i" and args[1].value in (2, 3, 4):
@@ -120,25 +120,25 @@ def _in_step(op: Any, args: Sequence[Expr], dtypes: Sequence[str]) -> list[Expr]
 
 @lru_cache(64)
 def _iteration(op: Any, counter: str) -> Iteration:
-    """Before the Op's own state: whether to go on, the steps taken, and whether `until` held."""
-    own = [variable("x", x.dtype) for x in op.fgraph.inputs]
-    updates = evaluated(op.fgraph.inputs, op.fgraph.outputs, own, _in_step, constant)
+    """The loop's state is: whether to go on, the steps taken, whether `until` held, the Op's."""
+    inputs = [variable("x", x.dtype) for x in op.fgraph.inputs]
+    updates = evaluated(op.fgraph.inputs, op.fgraph.outputs, inputs, _in_step, constant)
     until = updates.pop() if op.is_while else constant(False, "bool")
-    updates = [cast(y, x.dtype) for x, y in zip(own, updates, strict=False)]
+    updates = [cast(y, x.dtype) for x, y in zip(inputs, updates, strict=False)]
     goes_on, steps, held, most = (variable("x", d) for d in ("bool", counter, "bool", counter))
     counting = (steps + 1 < most) & ~until, steps + 1, until
-    return Iteration([goes_on, steps, held, *own, most], [*counting, *updates])
+    return Iteration([goes_on, steps, held, *inputs, most], [*counting, *updates])
 
 
 def _iterated(op: Any, count: Value, *args: Value) -> list[Value]:
-    """Where there are no steps, stock's C says that `until` held. Below none, its Numba raises."""
+    """With no steps, stock's C says that `until` held. For a negative count, its Numba raises."""
     is_on_c, zero = v.by_backend(True, False), v.constant(0, count.dtype)
     if not op.is_while:
         holds = v.elementwise("or", v.compare("ge", count, zero), is_on_c)
         count = v.require(count, holds, ValueError, "ScalarLoop has no termination condition")
-    args = tuple(v.cast(x, own.dtype) for x, own in zip(args, op.fgraph.inputs, strict=True))
+    args = tuple(v.cast(x, formal.dtype) for x, formal in zip(args, op.fgraph.inputs, strict=True))
     operands = v.compare("gt", count, zero), zero, is_on_c, *args, count
-    finals = _iteration(op, count.dtype).results
-    return [
-        v.elementwise(f, *operands, dtype=f.dtype) for f in finals[3:] + [finals[2]] * op.is_while
-    ]
+    _, _, until_held, *finals = _iteration(op, count.dtype).results
+    if op.is_while:
+        finals.append(until_held)
+    return [v.elementwise(final, *operands, dtype=final.dtype) for final in finals]

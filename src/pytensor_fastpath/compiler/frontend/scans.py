@@ -27,7 +27,7 @@ KEEPS_ITS_STEPS = "it ends on a condition, and keeps its steps"
 
 
 class Steps:
-    """A loop. It stands in any other loop that one of its operands comes from."""
+    """Builds a loop. It is nested in any other loop that one of its operands comes from."""
 
     def __init__(self, count: Length, operands: Sequence[Value]) -> None:
         self.start = Value(o.LoopStart(), operands, (count,), "")
@@ -91,7 +91,7 @@ def _changes_little(state: Value, after: Value) -> bool:
 
 
 def _reads_last(client: Apply) -> bool:
-    """For C, stock keeps a row to spare in a buffer, which nothing reads."""
+    """Whether the client reads just the last row. For C, stock's buffer has one unread row more."""
     if not isinstance(client.op, Subtensor):
         return False
     first = next(iter(compat.indices_of(client)), None)
@@ -112,13 +112,13 @@ def translate(
     require_supported(None not in args and (count := static_int(args[0])) > 0, "it has no steps")
     is_truncated = info.n_mit_mot and node.op.truncate_gradient != -1
     require_supported(not is_truncated, "it stops before the end of a gradient")
-    loop, given = Steps(count, args), iter(args[1:])
-    rows = [loop.row(x) for x in _taken(given, info.n_seqs)]
-    buffers = _taken(given, len(info.tap_array))
-    untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
-    kept = [static_int(x) for x in _taken(given, info.n_nit_sot)]
+    loop, operands = Steps(count, args), iter(args[1:])
+    rows = [loop.row(x) for x in _taken(operands, info.n_seqs)]
+    buffers = _taken(operands, len(info.tap_array))
+    untraced = [loop.carry(x) for x in _taken(operands, info.n_untraced_sit_sot)]
+    kept = [static_int(x) for x in _taken(operands, info.n_nit_sot)]
 
-    if info.as_while:  # the number of steps would else be the length of a result
+    if info.as_while:  # a history's length would depend on when the loop stops
         lengths = [*(x.shape[0] for x in buffers), *kept]
         most = [*(1 - min(taps) for taps in info.tap_array), *[1] * len(kept)]
         is_short = (type(n) is int and n <= m for n, m in zip(lengths, most, strict=True))
@@ -137,13 +137,14 @@ def translate(
         windows.append(window)
         tapped += [window[tap - min(taps)] for tap in taps]
 
-    results = iter(body(node.op, [*rows, *tapped, *untraced, *given]))
+    results = iter(body(node.op, [*rows, *tapped, *untraced, *operands]))
     afters = []
     for n, window in enumerate(windows):
         after = list(window)
         for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
             after[tap] = next(results)
-        after += _taken(results, n >= info.n_mit_mot)
+        if n >= info.n_mit_mot:
+            after.append(next(results))
         afters.append(after := [_like(window[0], x) for x in after])
         for state, value in zip(window, after[1:], strict=False):
             loop.update(state, value)
@@ -217,12 +218,12 @@ def _plain_sums(
     loop: Steps, candidates: dict[Value, Value], collected: Sequence[Value]
 ) -> dict[Value, list[Value]]:
     """The states whose next value is themselves plus terms, and that nothing else reads."""
-    found = {}
+    terms_by_state = {}
     for state, value in candidates.items():
         summands = _summands(value)
         terms = [x for x in summands if x is not state]
         others = [x for other, x in loop.updates.items() if other is not state]
         is_linear = len(terms) == len(summands) - 1 > 0 and state.dtype == "float64"
         if is_linear and state not in v.postorder([*terms, *others, *collected]):
-            found[state] = terms
-    return found
+            terms_by_state[state] = terms
+    return terms_by_state

@@ -96,7 +96,7 @@ class Elimination:
 
     def __init__(self, a: Value) -> None:
         self.rows = _rows(a)
-        self.pivots: list[Value] = []  # the row that each was swapped with, as LAPACK gives them
+        self.pivots: list[Value] = []  # the row that row k was swapped with, as in LAPACK
         self.diagonal: list[Value] = []
         columns = np.arange(a.shape[-1])
         for k in range(len(self.rows)):
@@ -130,7 +130,7 @@ class Elimination:
         return _unless([self.is_singular], v.join(self.rows, -2))
 
     def signed_diagonal(self) -> list[Value]:
-        """Their product is the determinant, unless the matrix is singular."""
+        """U's diagonal, negated at each row swap, so that its product is the determinant."""
         return [
             elementwise("select", v.compare("eq", pivot, k), x, elementwise("neg", x))
             for k, (pivot, x) in enumerate(zip(self.pivots, self.diagonal, strict=True))

@@ -17,9 +17,9 @@ def swapped(x: Value) -> Value:
 def call_on_stacks(
     source: KernelSource, ndim: int, args: Sequence[Value], *results: tuple[Shape, str]
 ) -> list[Value]:
-    """The last `ndim` axes are a member's, as are the shapes in `results`. The others broadcast.
+    """Calls a kernel on a batch. The last `ndim` axes, and the shapes in `results`, are core axes.
 
-    The kernel sees them as one axis. If an argument is empty, the results are zeros.
+    The batch axes broadcast and are merged into one. If an argument is empty, results are zeros.
     """
     batch = v.common_shape(*(x.shape[:-ndim] for x in args))
     if any(map(v.is_empty, args)):
@@ -28,5 +28,5 @@ def call_on_stacks(
     stacks = [
         v.reshape(v.broadcast(x, batch + x.shape[-ndim:]), (count, *x.shape[-ndim:])) for x in args
     ]
-    found = v.call(source, stacks, [((count, *shape), dtype) for shape, dtype in results])
-    return [v.reshape(x, batch + x.shape[1:]) for x in found]
+    outputs = v.call(source, stacks, [((count, *shape), dtype) for shape, dtype in results])
+    return [v.reshape(x, batch + x.shape[1:]) for x in outputs]

@@ -53,39 +53,39 @@ class Subgraph(NamedTuple):
 
     @property
     def output_types(self) -> list[Any]:
-        types = [*self.inputs, *(kind for kind, _ in self.constants)]
-        types += [kind for _, _, kinds in self.steps for kind in kinds]
+        types = [*self.inputs, *(type_ for type_, _ in self.constants)]
+        types += [type_ for _, _, made in self.steps for type_ in made]
         return [types[n] for n in self.outputs]
 
     @property
     def generators(self) -> list[int]:
         """The inputs that are random generators."""
-        return [n for n, kind in enumerate(self.inputs) if isinstance(kind, RandomGeneratorType)]
+        return [n for n, type_ in enumerate(self.inputs) if isinstance(type_, RandomGeneratorType)]
 
     @property
     def generator_sources(self) -> dict[int, int]:
         """For each output that is a generator, the input that it is a later state of."""
         sources, first = {n: n for n in self.generators}, len(self.inputs) + len(self.constants)
-        for _, operands, kinds in self.steps if sources else ():
+        for _, operands, types in self.steps if sources else ():
             following = (
-                n for n, kind in enumerate(kinds, first) if isinstance(kind, RandomGeneratorType)
+                n for n, type_ in enumerate(types, first) if isinstance(type_, RandomGeneratorType)
             )
             sources |= zip(following, [sources[n] for n in operands if n in sources], strict=True)
-            first += len(kinds)
+            first += len(types)
         return {n: sources[x] for n, x in enumerate(self.outputs) if x in sources}
 
     def graph(self, inputs: Sequence[Variable] = ()) -> tuple[list[Variable], list[Variable]]:
         """Fresh outputs, of their stored types, on these inputs or on fresh ones."""
-        variables = list(inputs) or [kind() for kind in self.inputs]
-        variables += [kind.constant_type(kind, data) for kind, data in self.constants]
-        for op, operands, kinds in self.steps:
-            variables += Apply(op, [variables[n] for n in operands], [k() for k in kinds]).outputs
+        variables = list(inputs) or [type_() for type_ in self.inputs]
+        variables += [type_.constant_type(type_, data) for type_, data in self.constants]
+        for op, operands, types in self.steps:
+            variables += Apply(op, [variables[n] for n in operands], [k() for k in types]).outputs
         return variables[: len(self.inputs)], [variables[n] for n in self.outputs]
 
     def interpreter(self, may_overwrite: bool = False) -> Callable[..., list[Any]]:
         """A function that runs each step as it stands, in Python."""
         # A scan keeps the function of its step, which might then keep ours from pickling.
-        steps = tuple((copy(op), operands, kinds) for op, operands, kinds in self.steps)
+        steps = tuple((copy(op), operands, types) for op, operands, types in self.steps)
         inputs, outputs = self._replace(steps=steps).graph()
         arguments = [pytensor.In(x, mutable=may_overwrite) for x in inputs]
         options = {"on_unused_input": "ignore", "accept_inplace": True}
@@ -95,9 +95,9 @@ class Subgraph(NamedTuple):
 
 def boundary(outputs: Sequence[Variable], is_inside: Callable[[Variable], bool]) -> list[Variable]:
     """What the outputs are computed from, other than constants."""
-    found, seen = list(dict.fromkeys(outputs)), set(outputs)
-    for x in found:
+    reached, seen = list(dict.fromkeys(outputs)), set(outputs)
+    for x in reached:
         new = [y for y in dict.fromkeys(x.owner.inputs) if y not in seen] if is_inside(x) else []
-        found += new
+        reached += new
         seen.update(new)
-    return [x for x in found if not (is_inside(x) or isinstance(x, Constant))]
+    return [x for x in reached if not (is_inside(x) or isinstance(x, Constant))]

@@ -34,7 +34,7 @@ class _Subscript(NamedTuple):
     order: list[int]  # the indexed axes first
     indices: list[Value]
     kept: list[Length]  # the lengths of the other axes, without those that a number indexes
-    place: int  # how many of those precede the axes of the indices
+    place: int  # how many kept axes precede the axes of the indices
 
     def to_front(self, rank: int) -> list[int]:
         return [
@@ -76,24 +76,24 @@ def _moving_window(bounds: Sequence[Any], length: Length) -> Value:
 
 def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:
     """A slice or a value for each axis. A constant mask stands for the places of its ones."""
-    found: list[Any] = []
+    entries: list[Any] = []
     for entry in compat.indices_of(node):
         if isinstance(entry, slice):
-            found.append(entry)
+            entries.append(entry)
             continue
         require_supported(hasattr(getattr(entry, "type", None), "dtype"), "it is indexed by None")
         if (index := value_of(entry)).dtype != "bool":
-            found.append(index)
+            entries.append(index)
             continue
         require_supported(index.data is not None and index.ndim, "it is indexed by a mask")
-        same_shape(index.shape, x.shape[len(found) : len(found) + index.ndim])
-        found += map(v.constant, np.nonzero(index.data))
-    require_at_most(len(found), x.ndim)
-    return found
+        same_shape(index.shape, x.shape[len(entries) : len(entries) + index.ndim])
+        entries += map(v.constant, np.nonzero(index.data))
+    require_at_most(len(entries), x.ndim)
+    return entries
 
 
 def _single(index: Value, length: Length) -> Span | None:
-    """None if it is out of range."""
+    """A scalar index as a slice of one entry, or None if it is out of range."""
     n = static_int(index)
     place = n + length if n < 0 else n
     return Span(place, 1, 1) if place is UNKNOWN or 0 <= place < length else None
@@ -138,13 +138,13 @@ def read(node: Apply, value_of: Lookup) -> list[Value]:
     return [_read(x, _subscript(node, x, value_of))]
 
 
-def _read(x: Value, found: _Subscript) -> Value:
-    part = v.transpose(v.take(x, *found.slices), found.order)
-    if not found.indices:
-        return v.reshape(part, found.kept)
-    taken, rank = v.gather(part, found.indices), max(i.ndim for i in found.indices)
+def _read(x: Value, index: _Subscript) -> Value:
+    part = v.transpose(v.take(x, *index.slices), index.order)
+    if not index.indices:
+        return v.reshape(part, index.kept)
+    taken, rank = v.gather(part, index.indices), max(i.ndim for i in index.indices)
     return v.transpose(
-        v.reshape(taken, (*taken.shape[:rank], *found.kept)), v.inverse(found.to_front(rank))
+        v.reshape(taken, (*taken.shape[:rank], *index.kept)), v.inverse(index.to_front(rank))
     )
 
 
@@ -156,16 +156,16 @@ def write(node: Apply, value_of: Lookup) -> list[Value]:
         "it casts or skips its values",
     )
     op = None if node.op.set_instead_of_inc else "or" if x.dtype == "bool" else "add"
-    target = _read(x, found := _subscript(node, x, value_of)).shape
+    target = _read(x, index := _subscript(node, x, value_of)).shape
     declared = node.inputs[1].type.broadcastable
     for n, length, is_single in zip(y.shape[::-1], target[::-1], declared[::-1], strict=False):
         if not is_single:
             same(n, length)
     y = v.broadcast(v.cast(y, x.dtype), target)
-    part = v.transpose(v.take(x, *found.slices), found.order)
-    if not found.indices:
-        return [v.patch(x, found.slices, v.reshape(y, part.shape), op)]
-    y = v.transpose(y, found.to_front(max(i.ndim for i in found.indices)))
-    y = v.reshape(y, v.gather(part, found.indices).shape)
-    changed = v.transpose(v.scatter(part, found.indices, y, op), v.inverse(found.order))
-    return [changed if v.take(x, *found.slices) is x else v.patch(x, found.slices, changed, None)]
+    part = v.transpose(v.take(x, *index.slices), index.order)
+    if not index.indices:
+        return [v.patch(x, index.slices, v.reshape(y, part.shape), op)]
+    y = v.transpose(y, index.to_front(max(i.ndim for i in index.indices)))
+    y = v.reshape(y, v.gather(part, index.indices).shape)
+    changed = v.transpose(v.scatter(part, index.indices, y, op), v.inverse(index.order))
+    return [changed if v.take(x, *index.slices) is x else v.patch(x, index.slices, changed, None)]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -52,7 +52,7 @@ def _is_generator(x: Variable) -> bool:
 
 
 def dtype_of(x: Variable) -> str | None:
-    """None unless a kernel can hold the variable."""
+    """The variable's dtype in a kernel, or None if no kernel can hold it."""
     is_array = isinstance(x.type, DenseTensorType | ScalarType) and x.type.dtype in v.DTYPES
     return calls.array_type(x.type)[0] if is_array or _is_generator(x) else None
 
@@ -62,7 +62,7 @@ def declared_shape(x: Variable) -> tuple[int | None, ...]:
 
 
 class Translator:
-    """`values` holds those of the inputs. `clients` may leave out what others read too."""
+    """`values` starts with the inputs' values. `clients` may omit variables read from outside."""
 
     def __init__(self, values: dict[Variable, Value], clients: Clients) -> None:
         self.values, self.clients = values, clients
@@ -77,7 +77,7 @@ class Translator:
     def translate(self, node: Apply) -> list[Value]:
         for x in node.outputs:
             require_supported(dtype_of(x), f"it holds a {x.type}")
-        for x in filter(_is_generator, node.inputs):  # a draw changes it in place
+        for x in filter(_is_generator, node.inputs):  # a draw changes its generator in place
             require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
         results = self._results(node)
         for x, value in zip(node.outputs, results, strict=True):
@@ -96,7 +96,7 @@ class Translator:
             return draws.translate(node, *args)
         if hasattr(op, "subgraph_of") and not dispatch.translation_of(op):
             inputs, outputs = op.subgraph_of(node).graph()
-            # Flags for bad indices pass between kernels. The new one will set its own.
+            # An inlined kernel's flags for bad indices are false: the enclosing kernel sets them.
             flags = [v.constant(False)] * (len(node.outputs) - len(outputs))
             return [*translated(inputs, outputs, args[: len(inputs)]), *flags]
         if type(op) is Scan:
@@ -105,15 +105,15 @@ class Translator:
             return inlined(op, args)
         is_batched, has_kernel = type(op) is Blockwise, hasattr(op, "source") and is_ours(op)
         core_op = op.core_op if is_batched else op
-        # These two have a more general way to fall back on.
-        with suppress(*[Unsupported] if is_batched or has_kernel else []):
+        # If refused, a Blockwise becomes a loop, and an Op with a kernel becomes a call of it.
+        with suppress(Unsupported) if is_batched or has_kernel else nullcontext():
             if hasattr(op, "plain_form"):
                 return _in_plain_form(op, args)
             translation = dispatch.translation_of(core_op, is_batched)
             if translation is None:
                 raise Unsupported(f"it holds {op_name(op)}")
-            found = translation(node, core_op, *args)
-            return found if isinstance(found, list) else [found]
+            results = translation(node, core_op, *args)
+            return results if isinstance(results, list) else [results]
         return _member_by_member(node, args) if is_batched else calls.called(node, args)
 
 
@@ -154,11 +154,11 @@ def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
         is_final = isinstance(op, compat.FUSIBLE_GRAPHS)
         body = _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
     results = translated(*body, args)
-    given, following = (
+    incoming, outgoing = (
         [value for x, value in zip(side, values, strict=True) if _is_generator(x)]
         for side, values in zip(body, (args, results), strict=True)
     )
-    is_in_order = list(map(draws.origin, given)) == list(map(draws.origin, following))
+    is_in_order = list(map(draws.origin, incoming)) == list(map(draws.origin, outgoing))
     require_supported(is_in_order, "it does not hand its generators on")
     return results
 
@@ -169,7 +169,7 @@ def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
     rank = node.op.batch_ndim(node)
     batch = v.common_shape(*(x.shape[:rank] for x in args))
     core_node = node.op._create_dummy_core_node(node.inputs)
-    if not (count := prod(batch)) > 0:  # one member of zeros shows the shapes
+    if not (count := prod(batch)) > 0:  # translate one member of zeros, to learn the core shapes
         members = [v.zeros(x.shape[rank:], x.dtype) for x in args]
         results = translated(core_node.inputs, core_node.outputs, members)
         return [v.zeros(batch + x.shape, x.dtype) for x in results]
@@ -186,4 +186,5 @@ def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
     if count != 1:
         end = loop.end({})
         results = [scans.history(end, x, count) for x in results]
-    return [v.reshape(x, batch + x.shape[count != 1 :]) for x in results]
+        return [v.reshape(x, batch + x.shape[1:]) for x in results]
+    return [v.reshape(x, batch + x.shape) for x in results]
