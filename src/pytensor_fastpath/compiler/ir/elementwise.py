@@ -22,7 +22,7 @@ from pytensor_fastpath.compiler.ir.iterations import Final
 from pytensor_fastpath.compiler.ir.maths import table
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
-# What each is on booleans.
+# The associative operations, each with the logical one that it becomes on booleans.
 ASSOCIATIVE = {
     **{"add": "or", "mul": "and", "maximum": "or", "minimum": "and"},
     **{name: name for name in ("and", "or", "xor")},
@@ -75,8 +75,8 @@ def applied(name: str | Final, operands: Sequence[Expr], dtype: str) -> Expr:
         return combined(associative(name, dtype), args)
     if name in ("cast", "not"):
         return args[-1] if name == "cast" else ~args[-1]
-    known = (
+    functions = (
         {} if dtype == "bool" else _ON_NUMBERS | (_ON_FLOATS if dtype[0] == "f" else _ON_INTEGERS)
     )
-    require_supported(name in known, f"it holds {name} of {dtype}")
-    return known[name](*args)
+    require_supported(name in functions, f"it holds {name} of {dtype}")
+    return functions[name](*args)

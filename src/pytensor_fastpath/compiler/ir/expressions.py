@@ -37,7 +37,7 @@ class Op(StrEnum):
     RINT = auto()
     COPYSIGN = auto()
     MULADD = auto()  # a * b + c, fused where the CPU can
-    FMA = auto()  # the same, always with one rounding
+    FMA = auto()  # a * b + c, always with one rounding
     MAXIMUM = auto()  # NaN wins
     MINIMUM = auto()
     LT = auto()
@@ -73,7 +73,7 @@ class Buffer:
     name: str
     dtype: str
     size: Any = None
-    number: int = field(default_factory=count().__next__)  # so that a schedule repeats itself
+    number: int = field(default_factory=count().__next__)  # orders buffers reproducibly
 
 
 @dataclass(eq=False)
@@ -229,7 +229,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
 
 
 def _float_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
-    """Signs move outwards, so that f(x) and f(-x) find what they have in common."""
+    """Moves signs outwards, so that f(x) and f(-x) share their subexpressions."""
     if op in (Op.MUL, Op.DIV):
         if b.value in (1, -1):
             return a if b.value == 1 else -a
@@ -256,7 +256,7 @@ def _whole_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
         return a
     if op in (Op.DIV, Op.REMAINDER) and b.value is not None and b.value > 0:
         if a.value is not None and a.value >= 0:
-            return constant(divmod(a.value, b.value)[op is Op.REMAINDER], a.dtype)
+            return constant(a.value // b.value if op is Op.DIV else a.value % b.value, a.dtype)
         return (a if op is Op.DIV else constant(0, a.dtype)) if b.value == 1 else None
     if op is Op.SUB and b.value is not None:
         return a + -b
@@ -334,10 +334,10 @@ def branch(mask: Expr, if_any: Operand, if_none: Operand) -> Expr:
 def identity(op: Op, dtype: str) -> Expr:
     """What a reduction starts from."""
     if op in (Op.MAXIMUM, Op.MINIMUM):
-        limits = (
+        lowest, highest = (
             (-np.inf, np.inf) if dtype[0] == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         )
-        return constant(limits[op is Op.MINIMUM], dtype)
+        return constant(highest if op is Op.MINIMUM else lowest, dtype)
     return constant({Op.MUL: 1, Op.AND: -1}.get(op, 0), dtype)
 
 
@@ -346,7 +346,7 @@ def combined(op: Op, values: Iterable[Expr]) -> Expr:
 
 
 def accumulated(op: Op, total: Expr, term: Expr) -> Expr:
-    """The one place where a product and a sum are fused unasked, as BLAS would."""
+    """Combines a term into a total. Only here is a multiply-add fused implicitly, as in BLAS."""
     if op is Op.ADD and term.is_float and term.op is Op.MUL:
         return muladd(term.args[0], term.args[1], total)
     return apply(op, total, term)

@@ -55,7 +55,7 @@ class Guards:
     ) -> None:
         """`values_seen` holds the lengths of the calls that a graph's kernels were compiled for.
 
-        A special kernel is fitted to its call. Any other is as general as those calls ask for.
+        With `is_special`, the kernel is specialised on this call. Else it covers all those lengths.
         """
         self.conditions: dict[Expr, None] = {}
         self._values_seen = defaultdict(set) if values_seen is None else values_seen
@@ -76,7 +76,7 @@ class Guards:
         return n.hint < 2 or sum(2 <= x < LONG for x in self._seen(n)) <= _MOST_VALUES
 
     def range_of(self, n: Length) -> LengthRange:
-        """The lengths that the kernel will take in the place of this one. It leaves no guard."""
+        """The range of values that the kernel will accept for this length. No guard is added."""
         seen = self._seen(n) if isinstance(n, Traced) else {n}
         values = [hint(n)] if self.is_special else [x for x in seen if x >= 2] or [2]
         first, last = (next(r for r in _RANGES if x < r.end) for x in (min(values), max(values)))
@@ -88,7 +88,7 @@ def _expr(n: Length) -> Expr:
 
 
 def hint(n: Length) -> int:
-    """Its value in this call, without a guard. Only speed may depend on it."""
+    """The length in this call. No guard is added, so only speed may depend on the answer."""
     return n.hint if isinstance(n, Traced) else int(n)
 
 
@@ -175,7 +175,7 @@ class Traced:
 
 
 def _floor_quotient(a: Length, b: Length) -> Length:
-    """The IR's division rounds towards zero."""
+    """Python's `a // b`, from the IR's division, which rounds towards zero."""
     require_at_most(1, abs(b))
     if b < 0:
         return -a // -b
@@ -187,7 +187,7 @@ UNKNOWN: Any = Traced(variable("unknown"), 2**20, Guards())
 
 
 def fixed(n: Length) -> Length:
-    """Its value, which every later call must have too."""
+    """The length as an int, with a guard that every later call has the same."""
     if not isinstance(n, Traced) or n is UNKNOWN:
         return n
     n.guards.add(equal(n.expr, n.hint))
@@ -200,7 +200,7 @@ def as_length(n: Length) -> Length:
 
 
 def same(a: Length, b: Length) -> Length:
-    """Two lengths that must be equal, as the plainer of them."""
+    """Requires two lengths to be equal, and returns one of them: an int if either is one."""
     if a is UNKNOWN or b is UNKNOWN:
         return b if a is UNKNOWN else a
     if a != b:
@@ -209,7 +209,7 @@ def same(a: Length, b: Length) -> Length:
 
 
 def same_shape(a: Any, b: Any) -> tuple[Length, ...]:
-    """None in `b` stands for any length."""
+    """Requires two shapes to be equal, and returns that shape. None in `b` matches any length."""
     if len(a) != len(b):
         raise ShapeMismatch
     return tuple(m if n is None else same(m, n) for m, n in zip(a, b, strict=True))

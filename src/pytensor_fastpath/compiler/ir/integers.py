@@ -34,14 +34,14 @@ _ON_BOOLEANS: dict[str, Callable[..., Any]] = {"and": min, "or": max, "not": ope
 
 
 def _applied(name: Any, dtype: str, *operands: Length) -> Length:
-    known = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
-    require_supported(name in known, REASON)
+    functions = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
+    require_supported(name in functions, REASON)
     if any(n is UNKNOWN for n in operands):
         return UNKNOWN
     if name in ("floor_divide", "remainder"):
         require_at_most(1, abs(operands[1]))
     is_folded = len(operands) > 1 and name not in ("select", "clip")
-    value = reduce(known[name], operands) if is_folded else known[name](*operands)
+    value = reduce(functions[name], operands) if is_folded else functions[name](*operands)
     if dtype == "bool":
         return int(bool(value))
     if dtype != "int64":  # the kernel would wrap around
@@ -86,7 +86,7 @@ def _evaluated(x: Value) -> Any:
 
 
 def static_ints(x: Value) -> Any:
-    """Its entries, in an array of ints and `Traced`."""
+    """The entries of a small integer value, as an object array of ints and `Traced`."""
     if x.entries is None:
         x.entries = cache(partial(_evaluated, x))
     return np.array(x.entries(), object).reshape(x.shape)
@@ -100,7 +100,7 @@ def static_int(x: Value | int | None) -> Length:
 
 
 def is_from_shapes(x: Value) -> bool:
-    """Whether it is a number that no argument's entries have a part in."""
+    """Whether `x` is an integer that depends on shapes and constants alone."""
     plain = o.KnownArray, o.Ramp, o.Map, o.Reshape, o.Slice, o.Concatenate
     with suppress(Unsupported):
         return all(isinstance(y.op, plain) for y in postorder([x])) and static_int(x) is not None

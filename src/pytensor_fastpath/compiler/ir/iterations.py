@@ -8,7 +8,7 @@ from pytensor_fastpath.compiler.ir.traversal import serialised, substituted
 
 
 class Iteration:
-    """The first variables are the state, which each step replaces by the updates. The rest stay.
+    """A loop. Each step replaces the leading variables by `updates`; the others are invariant.
 
     Steps are taken while the first variable is true.
     """
@@ -25,23 +25,23 @@ class Iteration:
         return [Final(self, n) for n in range(len(self.updates))]
 
     def in_lanes(self, args: Sequence[Expr]) -> tuple[dict[Expr, Expr], dict[Expr, Expr]]:
-        """The first and the next value of new variables, which begin with one for each result.
+        """Vectorises the loop: each state variable's first and next value, with the results first.
 
         A lane that has finished keeps its state. What is the same in all lanes, such as a counter,
         also runs on in a scalar, so that formulas of it stay scalars.
         """
-        lanes, given = widest(args), dict(zip(self.variables, args, strict=True))
+        lanes, start = widest(args), dict(zip(self.variables, args, strict=True))
         updates = dict(zip(self.variables, self.updates, strict=False))
-        varying = {x for x, arg in given.items() if arg.lanes == lanes}
+        varying = {x for x, arg in start.items() if arg.lanes == lanes}
         while more := {x for x, y in updates.items() if any(map(y.varies_with, varying))} - varying:
             varying |= more
         vectors = {x: variable("state", x.dtype, lanes) for x in updates}
         scalars = {x: variable("shared", x.dtype) for x in updates if x not in varying}
-        new = dict(zip(updates, substituted(self.updates, given | vectors | scalars), strict=True))
+        new = dict(zip(updates, substituted(self.updates, start | vectors | scalars), strict=True))
         goes_on = vectors[self.variables[0]]
-        firsts = {own: given[x] for x, own in (*vectors.items(), *scalars.items())}
-        nexts = {own: select(goes_on, new[x], own) for x, own in vectors.items()}
-        return firsts, nexts | {own: new[x] for x, own in scalars.items()}
+        firsts = {state: start[x] for x, state in (*vectors.items(), *scalars.items())}
+        nexts = {state: select(goes_on, new[x], state) for x, state in vectors.items()}
+        return firsts, nexts | {state: new[x] for x, state in scalars.items()}
 
 
 class Final(NamedTuple):

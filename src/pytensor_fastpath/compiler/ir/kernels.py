@@ -77,7 +77,7 @@ class Result(NamedTuple):
 @dataclass(frozen=True)
 class Kernel:
     arguments: Sequence[Argument]
-    results: Sequence[Result]  # those that the body does not allocate itself
+    results: Sequence[Result]  # only the results that the body does not allocate itself
     body: Sequence[Statement]
     guards: Sequence[Expr] = ()  # the kernel declines a call that fails one
     prologue: Sequence[Statement] = ()  # after the guards, and before any array is allocated
@@ -98,11 +98,11 @@ def invoke(
     code: Builder, program: Expr, arguments: Sequence[StridedArray], results: Sequence[StridedArray]
 ) -> Expr:
     """Calls the program at an address, and gives its status. The results must lie in C order."""
-    given = code.words([word for x in arguments for word in x.description])
+    inputs = code.words([word for x in arguments for word in x.description])
     places = [word for x in results for word in (x.address, x.size * x.dtype.itemsize)]
-    wanted = code.words([*[0] * MAY_RELEASE_GIL, load(RESULTS, MAY_RELEASE_GIL), *places])
+    outputs = code.words([*[0] * MAY_RELEASE_GIL, load(RESULTS, MAY_RELEASE_GIL), *places])
     writes = [x.buffer for x in results]
-    return code.call("fastpath_run", program, address(given), address(wanted), writes=writes)
+    return code.call("fastpath_run", program, address(inputs), address(outputs), writes=writes)
 
 
 def _taken(code: Builder, x: Argument, first: int) -> StridedArray:
@@ -125,14 +125,14 @@ def entry_point(kernel: Kernel) -> Routine:
     code, tables = Builder(), (BLOCK, ARGUMENTS, RESULTS)
     parameters = [variable(table.name) for table in tables]
     code.add(*map(Point, tables, parameters))
-    given, first = [], 0
+    arrays, first = [], 0
     for x in kernel.arguments:
-        given.append(_taken(code, x, first))
+        arrays.append(_taken(code, x, first))
         first += 1 + 2 * len(x.lengths)
     for guard in kernel.guards:
         code.require(guard, Status.DECLINED)
     code.add(*kernel.prologue)
-    for x, array in zip(kernel.arguments, given, strict=True):
+    for x, array in zip(kernel.arguments, arrays, strict=True):
         if array.buffer is not x.buffer:
             contiguous(code, array, x.buffer)
     for number, result in enumerate(kernel.results):

@@ -43,13 +43,13 @@ def _bound(n: Length, field: str) -> Any:
         return n
     if n.op is Op.VARIABLE:
         return getattr(n.payload, field)
-    found: dict[Expr, Any] = {}
+    bounds: dict[Expr, Any] = {}
     for x in walk([n]):
         if x.args:
-            found[x] = _BOUNDS[x.op](*map(found.__getitem__, x.args))
+            bounds[x] = _BOUNDS[x.op](*map(bounds.__getitem__, x.args))
         else:
-            found[x] = x.value if x.op is Op.CONSTANT else getattr(x.payload, field)
-    return found[n]
+            bounds[x] = x.value if x.op is Op.CONSTANT else getattr(x.payload, field)
+    return bounds[n]
 
 
 def least(n: Length) -> Any:
@@ -74,15 +74,15 @@ def size_of(shape: Iterable[Length]) -> Length:
 
 
 def unrolled_axes(shape: Shape, longest: int = SHORT) -> list[int]:
-    found: list[int] = []
+    axes: list[int] = []
     if any(least(n) >= LONG for n in shape):
         short = (n for n, length in enumerate(shape) if isinstance(length, int))
         for n in sorted(short, key=shape.__getitem__):
-            if 1 < shape[n] <= longest and shape[n] * prod(shape[k] for k in found) <= COPIES:
-                found.append(n)
-    return found
+            if 1 < shape[n] <= longest and shape[n] * prod(shape[k] for k in axes) <= COPIES:
+                axes.append(n)
+    return axes
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """Of shapes that are known to fit."""
-    return tuple(next((n for n in own if n != 1), 1) for own in zip(*shapes, strict=True))
+    """The broadcast of shapes that are known to be compatible."""
+    return tuple(next((n for n in lengths if n != 1), 1) for lengths in zip(*shapes, strict=True))

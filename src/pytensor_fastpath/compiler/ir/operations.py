@@ -79,10 +79,10 @@ def _indexed_shape(x: Value, indices: Sequence[Value]) -> Shape | None:
 @dataclass(frozen=True)
 class Operation:
     lengths: ClassVar[tuple[str, ...]] = ()  # the fields that hold a length, or a tuple of them
-    is_unique: ClassVar[bool] = False  # two that look alike are still two, with memory of their own
+    is_unique: ClassVar[bool] = False  # never merged with an equal value, as each needs its memory
 
     def fits(self, *values: Any, **unused: Any) -> bool:
-        """Takes a value and its operands. By default there are none, and any shape will do."""
+        """Whether a value and its operands suit this operation. By default it takes no operands."""
         return len(values) == 1
 
     def with_lengths(self, change: Callable[[Length], Any]) -> Self:
@@ -125,7 +125,7 @@ class KnownArray(Operation):
 
 
 class ArrayInMemory(KnownArray):
-    """The same for a call, which needs its entries in memory whatever they are."""
+    """A NumPy array that a call reads, so it stays in memory even if a literal could replace it."""
 
 
 @dataclass(frozen=True)
@@ -354,14 +354,14 @@ class Invoke(Operation):
 
 @dataclass(frozen=True)
 class ResultMemory(Operation):
-    """Room for one result of a call."""
+    """The memory for one result of a call."""
 
     is_unique = True
 
 
 @dataclass(frozen=True)
 class CallResult(Operation):
-    """What a call has left in that room."""
+    """The array that a call has written to a `ResultMemory`."""
 
     def fits(self, x: Value, call: Value, memory: Value) -> bool:
         return _is_like(x, memory) and memory in call.args
@@ -372,7 +372,7 @@ class CallResult(Operation):
 
 @dataclass(frozen=True)
 class LoopStart(Operation):
-    """No array: its one length is the number of steps. It is within the loops of its operands."""
+    """Opens a loop, nested in its operands' loops. Its shape is just the number of steps."""
 
     is_unique = True
 
@@ -400,7 +400,7 @@ class LoopState(Operation):
 
 @dataclass(frozen=True)
 class LoopEnd(Operation):
-    """No array: its operands are the start, and then each state with the value to hand on to it.
+    """Closes a loop. Its operands are the `LoopStart`, then each state with its next value.
 
     With `may_stop`, no step follows one that has made the first state true.
     """

@@ -53,7 +53,7 @@ class _Printer:
         return ", ".join(map(self.text, values))
 
     def entry(self, buffer: Buffer, offset: Expr, lanes: int) -> str:
-        return f"{self.name(buffer)}[{self.text(offset)}{f' :+{lanes}' * (lanes > 1)}]"
+        return f"{self.name(buffer)}[{self.text(offset)}{f' :+{lanes}' if lanes > 1 else ''}]"
 
     def text(self, root: Expr, is_named: bool = False) -> str:
         for x in walk([root], self.texts.__contains__):
@@ -85,7 +85,7 @@ class _Printer:
         outer = dict(self.texts)
         for statement in body:
             line = self._line(statement)
-            lines, self.definitions = [*self.definitions, *[line] * bool(line)], []
+            lines, self.definitions = self.definitions + ([line] if line else []), []
             written = {source for s in st.nested([statement]) for source in st.written_by(s)}
             self.texts = {x: t for x, t in self.texts.items() if x.sources.isdisjoint(written)}
             outer = {x: t for x, t in outer.items() if x.sources.isdisjoint(written)}

@@ -1,4 +1,4 @@
-"""Takes the particulars out of a translation, so that its machine code serves other data too.
+"""Moves data-specific values out of a translation, so that its machine code serves other data.
 
 Long lengths, offsets, most scalars and the addresses of constant arrays move to the kernel's block.
 """
@@ -37,7 +37,7 @@ class Program:
     ) -> None:
         """`address_of` gives the program that an `Invoke` runs."""
         self.block: list[int] = []
-        self.has_effects = False  # such as a random draw, so that it must not run twice
+        self.has_effects = False  # with a side effect, such as a draw, a call must not run twice
         self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
         self._held, self._address_of = held, address_of
         self._slots: dict[Any, int] = {}
@@ -56,7 +56,7 @@ class Program:
         )
 
     def _opened(self, roots: Sequence[Expr]) -> list[Expr]:
-        """With their large numbers in the block, as those may be lengths."""
+        """The expressions with large constants moved to the block, as those may be lengths."""
         new: dict[Expr, Expr] = {}
         for x in walk(roots, lambda x: x.op is Op.LOAD):
             if x.op is Op.CONSTANT and abs(x.value) >= LONG:
@@ -92,27 +92,27 @@ class Program:
             )
         )
 
-    def _slot(self, kind: str, word: int) -> int:
-        if (kind, word) not in self._slots:
-            self._slots[kind, word] = len(self.block)
+    def _slot(self, role: str, word: int) -> int:
+        if (role, word) not in self._slots:
+            self._slots[role, word] = len(self.block)
             self.block.append(word)
-        return self._slots[kind, word]
+        return self._slots[role, word]
 
-    def _bound(self, kind: str, n: Length, *described: Any) -> Expr:
-        meaning = n.expr if isinstance(n, Traced) else load(BLOCK, self._slot(kind, n))
+    def _bound(self, role: str, n: Length, *described: Any) -> Expr:
+        meaning = n.expr if isinstance(n, Traced) else load(BLOCK, self._slot(role, n))
         self.bindings[new := symbol(Symbol(len(self.bindings), *described))] = meaning
         return new
 
     def _symbols(self, lengths: Sequence[Length], guards: Guards) -> dict[Length, Length]:
-        """Lengths that are equal in this call share a symbol, as looking them up guards them."""
+        """Lengths that are equal in this call share a symbol. The dict's `==` adds their guard."""
         distinct = dict.fromkeys(sorted(lengths, key=lambda n: isinstance(n, Traced)))
-        found: dict[Length, Length] = {n: n for n in distinct if isinstance(n, int) and n < LONG}
-        ranks = sorted(hint(n) for n in distinct if n not in found)
-        for n in (n for n in distinct if n not in found):
+        symbols: dict[Length, Length] = {n: n for n in distinct if isinstance(n, int) and n < LONG}
+        ranks = sorted(hint(n) for n in distinct if n not in symbols)
+        for n in (n for n in distinct if n not in symbols):
             least, end, typical = guards.range_of(n)
-            assert n >= least and (end == inf or n < end)  # which leaves the guards
-            found[n] = self._bound("length", n, least, end - 1, typical + ranks.index(hint(n)))
-        return found
+            assert n >= least and (end == inf or n < end)  # these comparisons add the guards
+            symbols[n] = self._bound("length", n, least, end - 1, typical + ranks.index(hint(n)))
+        return symbols
 
     def _integer(self, n: Length) -> Length:
         if not isinstance(n, Traced) and abs(n) < LONG:
@@ -180,7 +180,7 @@ class Program:
 
 
 def _steps(data: Any) -> tuple[int, ...] | None:
-    """By how much whole numbers grow along each axis, if always by the same."""
+    """The step between neighbouring integers along each axis, or None unless it is constant."""
     steps = []
     for axis in range(data.ndim):
         lines = np.moveaxis(data, axis, 0)

@@ -1,4 +1,4 @@
-"""A scheduled kernel: statements that a renderer only has to spell."""
+"""A scheduled kernel: statements that map directly to LLVM instructions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -120,7 +120,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Call:
-    """Of a C function, by its name or its address. It may read any buffer."""
+    """Calls a C function, by its name or its address. The function may read any buffer."""
 
     routine: str | Expr
     arguments: tuple[Expr, ...]
@@ -135,7 +135,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Leave:
-    """Goes on after a block that this stands in, as `break`, `continue` and `return` do."""
+    """Jumps to the end of an enclosing block, as `break`, `continue` and `return` do."""
 
     block: Block
 
@@ -149,7 +149,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class ReleaseGil:
-    """Until the kernel ends."""
+    """Releases the GIL until the kernel ends."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def expressions_of(statement: Statement) -> list[Expr]:
 
 
 def written_by(statement: Statement) -> Sequence[Any]:
-    """As `Expr.sources` names them."""
+    """The variables and buffers that a statement writes, as `Expr.sources` names them."""
     match statement:
         case Assign(target) | For(target) | Parallel(target):
             return [target.payload]
@@ -248,7 +248,7 @@ class Builder:
             self.add(Exit(status))
 
     def pass_on(self, status: Expr) -> None:
-        """Ends the routine if one that it has called has failed."""
+        """Ends the routine with the status of a call, if that call has failed."""
         self.require(equal(status, 0), status)
 
     @contextmanager
@@ -297,7 +297,7 @@ class Builder:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """Follows a `when` whose condition is no constant."""
+        """The else branch of the preceding `when`, whose condition must not be a constant."""
         last = self.body[-1]
         assert isinstance(last, If)
         with self.into(last.otherwise):

@@ -61,8 +61,8 @@ class StridedArray:
     @property
     def is_contiguous(self) -> Expr:
         holds = TRUE
-        for n, own, dense in zip(self.shape, self.strides, dense_strides(self.shape), strict=True):
-            holds &= TRUE if own is dense else equal(own, dense) | equal(n, 1)
+        for n, step, dense in zip(self.shape, self.strides, dense_strides(self.shape), strict=True):
+            holds &= TRUE if step is dense else equal(step, dense) | equal(n, 1)
         return holds | equal(self.size, 0)
 
     @property

@@ -53,7 +53,7 @@ def placeholder(shape: Sequence[Length], dtype: str, source: Any = None) -> Valu
 
 
 def constant(data: Any, dtype: str | None = None) -> Value:
-    """Of an array, a number or a length."""
+    """The value of a NumPy array, a number or a length."""
     if isinstance(data, Traced):
         return cast(Value(o.Ramp(data, ()), (), (), "int64"), dtype or "int64")
     array = np.asarray(data, dtype)
@@ -67,7 +67,7 @@ def literal(x: Value) -> Value:
 
 
 def _filled(number: Any, shape: Shape, dtype: str, *operands: Value) -> Value:
-    """The operands are there for the checks in them."""
+    """An array of one number. It keeps the operands so that their checks still run."""
     scalar = constant(np.full((1,) * len(shape), number, dtype))
     return Value(o.Broadcast(), (scalar, *operands), shape, dtype)
 
@@ -96,11 +96,11 @@ def align_ranks(values: Sequence[Value]) -> list[Value]:
 
 
 def elementwise(function: Any, *operands: Any, dtype: str | None = None) -> Value:
-    """A row of `elementwise.py`, or a `Final`. A plain number takes the last array's dtype."""
-    own = [x.dtype for x in operands if isinstance(x, Value)][-1]
-    args = align_ranks([x if isinstance(x, Value) else constant(x, own) for x in operands])
+    """Applies a function of `elementwise.py`, or a `Final`. Numbers take the last array's dtype."""
+    last_dtype = [x.dtype for x in operands if isinstance(x, Value)][-1]
+    args = align_ranks([x if isinstance(x, Value) else constant(x, last_dtype) for x in operands])
     shape = common_shape(*(x.shape for x in args))
-    return _unless_empty(Value(o.Map(function), args, shape, dtype or own))
+    return _unless_empty(Value(o.Map(function), args, shape, dtype or last_dtype))
 
 
 def compare(function: str, a: Any, b: Any) -> Value:
@@ -149,7 +149,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 def broadcast(x: Value, shape: Sequence[Length]) -> Value:
     x = with_axes(x, len(shape))
     shape = same_shape(shape, [None if n == 1 else n for n in x.shape])
-    is_grown = any(own == 1 and n != 1 for own, n in zip(x.shape, shape, strict=True))
+    is_grown = any(old == 1 and n != 1 for old, n in zip(x.shape, shape, strict=True))
     return _unless_empty(Value(o.Broadcast(), [x], shape, x.dtype)) if is_grown else x
 
 
@@ -254,15 +254,15 @@ def scatter(x: Value, indices: Sequence[Value], values: Value, op: str | None) -
     shape, indices = gather(x, indices).shape, align_ranks(indices)
     if is_empty(values := broadcast(values, shape)):
         return x
-    if op is None and indices[0].ndim > 1:  # the order of the stores decides
-        own, rest = shape[: indices[0].ndim], x.shape[len(indices) :]
-        indices = [reshape(broadcast(i, own), (prod(own),)) for i in indices]
-        values = reshape(values, (prod(own), *rest))
+    if op is None and indices[0].ndim > 1:  # flatten the indices, as the last store must win
+        index_shape, rest = shape[: indices[0].ndim], x.shape[len(indices) :]
+        indices = [reshape(broadcast(i, index_shape), (prod(index_shape),)) for i in indices]
+        values = reshape(values, (prod(index_shape), *rest))
     return Value(o.Scatter(op), (x, values, *indices), x.shape, x.dtype)
 
 
 def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
-    """The reduced axes are kept, with length 1."""
+    """Reduces `x` by `op`. The reduced axes are kept, with length 1."""
     shape = tuple(1 if n in axes else length for n, length in enumerate(x.shape))
     if not is_empty(x):
         return Value(o.Reduce(op, tuple(sorted(axes))), [x], shape, x.dtype)
@@ -290,13 +290,13 @@ def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
 
 
 def by_backend(on_c: Any, on_numba: Any) -> Value:
-    """One of two conditions, where stock's backends differ. A plain boolean will do."""
+    """The condition for the backend that the kernel stands in for. Either may be a plain bool."""
     sides = (x if isinstance(x, Value) else constant(x) for x in (on_c, on_numba))
     return elementwise("select", Value(o.IsStrict(), (), (), "bool"), *sides)
 
 
-def require(x: Value, holds: Value, kind: type[Exception], message: str) -> Value:
-    return Value(o.Require(kind, message), (x, holds), x.shape, x.dtype)
+def require(x: Value, holds: Value, error: type[Exception], message: str) -> Value:
+    return Value(o.Require(error, message), (x, holds), x.shape, x.dtype)
 
 
 def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]]) -> list[Value]:
@@ -305,6 +305,6 @@ def call(source: Any, args: Sequence[Value], results: Sequence[tuple[Shape, str]
         Value(o.ArrayInMemory(x.data), (), x.shape, x.dtype) if x.ndim and x.data is not None else x
         for x in args
     ]
-    places = [Value(o.ResultMemory(), (), shape, dtype) for shape, dtype in results]
-    done = Value(o.Invoke(source), (*args, *places), (), "")
-    return [Value(o.CallResult(), (done, x), x.shape, x.dtype) for x in places]
+    memories = [Value(o.ResultMemory(), (), shape, dtype) for shape, dtype in results]
+    done = Value(o.Invoke(source), (*args, *memories), (), "")
+    return [Value(o.CallResult(), (done, x), x.shape, x.dtype) for x in memories]

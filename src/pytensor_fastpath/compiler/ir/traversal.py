@@ -54,10 +54,10 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) 
     return list(seen)
 
 
-def substituted(roots: Sequence[Expr], given: dict[Expr, Expr]) -> list[Expr]:
-    replaced = frozenset().union(*(x.sources for x in given))
-    new = dict(given)
-    for x in walk(roots, lambda x: x in given or x.sources.isdisjoint(replaced)):
+def substituted(roots: Sequence[Expr], replacements: dict[Expr, Expr]) -> list[Expr]:
+    replaced = frozenset().union(*(x.sources for x in replacements))
+    new = dict(replacements)
+    for x in walk(roots, lambda x: x in replacements or x.sources.isdisjoint(replaced)):
         if x not in new:
             new[x] = rebuilt(x, [new.get(arg, arg) for arg in x.args])
     return [new[root] for root in roots]
@@ -68,7 +68,7 @@ def buffers_read(roots: Iterable[Expr]) -> list[Buffer]:
 
 
 def stride(offset: Expr, index: Expr) -> Expr | None:
-    """By how much the offset grows with each step of the index, if always by the same."""
+    """How much the offset grows with each step of the index, or None if that varies."""
     if not offset.varies_with(index) or offset is index:
         return constant(int(offset is index))
     if offset.op not in (Op.ADD, Op.SUB, Op.NEG, Op.MUL):
@@ -84,8 +84,8 @@ def stride(offset: Expr, index: Expr) -> Expr | None:
 
 def step_of(offset: Expr, index: Expr) -> int | None:
     """The stride, if it is a known number."""
-    found = stride(offset, index)
-    return None if found is None else found.value
+    step = stride(offset, index)
+    return None if step is None else step.value
 
 
 def serialised(roots: Sequence[Expr]) -> str:

@@ -19,12 +19,12 @@ from pytensor_fastpath.compiler.ir.expressions import (
 from pytensor_fastpath.compiler.ir.maths.floats import except_where, foreign, named
 
 _LARGEST_UNROLLED_POWER = 32
-# These take two roundings at most. Longer products must carry their rounding errors along.
+# These exponents take two roundings at most. Others must carry their rounding errors along.
 _SHORT_POWERS = (-1, -0.5, 0.5, 1, 1.5, 2, 3)
 _SQUARINGS = 12
 
 T = TypeVar("T")
-Compensated = tuple[Expr, Expr | None]  # a float, and what it lacks of the exact number
+Compensated = tuple[Expr, Expr | None]  # a float and its rounding error
 
 
 def sign(x: Expr) -> Expr:
@@ -80,7 +80,7 @@ def _unrolled(
     if p % 1 == 0:
         inverse = 1 / x
         return raised(number(inverse, inverse * apply(Op.FMA, -x, inverse, 1)), int(-p))
-    # The error is Newton's step.
+    # One Newton step gives the rounding error of 1 / sqrt(x).
     inverse = 1 / apply(Op.SQRT, x)
     rounded = x * inverse
     lost = apply(Op.FMA, x, inverse, -rounded)
@@ -114,7 +114,7 @@ def _falls_short(rest: Expr, divisor: Expr) -> Expr:
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
-    """Of integers, b must be positive, as it must for `floor_divide`."""
+    """Python's `a % b`. An integer `b` must be positive, as for `floor_divide`."""
     rest = apply(Op.REMAINDER, a, b)
     return select(_falls_short(rest, b), rest + b, rest)
 

@@ -13,7 +13,7 @@ _MOST_TERMS = 300
 
 @cache
 def _continued_fraction() -> Iteration:
-    """DiDonato and Morris's, by Lentz's method. `gap` is the mean less x, times a + b."""
+    """DiDonato and Morris's fraction, by Lentz's method. `gap` is (mean - x) * (a + b)."""
     names = ("value", "m", "c", "d", "a", "b", "x", "gap")
     value, m, c, d, a, b, x, gap = numbers = [variable(name, "float64") for name in names]
     inverse = 1 / (a + 2 * m - 1)
@@ -28,7 +28,7 @@ def _continued_fraction() -> Iteration:
 
 
 def betainc(a: Expr, b: Expr, x: Expr) -> Expr:
-    """Above the mean it is the complement of its mirror image. SciPy takes all unusual cases."""
+    """Above the mean, this computes 1 - betainc(b, a, 1 - x). SciPy takes all unusual cases."""
     is_usual = (a >= _LEAST) & (b >= _LEAST) & (a + b <= _LARGEST_SUM) & (x > 0) & (x < 1)
     gap = a * (1 - x) - b * x
     is_mirrored = gap < 0

@@ -69,7 +69,7 @@ def exp_of_any(x: Expr) -> Expr:
     vanishes = x < form.underflow  # set aside: an underflowing product is slow on some machines
     bounded = select(vanishes, 0, select(x > form.overflow, form.overflow, x))
     whole = nearest_whole(bounded, log2(euler))
-    # In two factors, as one could reach neither the subnormal numbers nor the largest.
+    # 2**whole is split in two factors, as one cannot be subnormal or reach the largest floats.
     half = nearest_whole(whole, 0.5)
     scaled = (_expm1_of_rest(bounded, whole) + 1) * power_of_two(half)
     return select(vanishes, 0, scaled * power_of_two(whole - half))
@@ -138,7 +138,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def log1p_of_fraction(x: Expr) -> Expr:
-    """For x between 0 and 1."""
+    """log1p(x), for x between 0 and 1."""
     is_large = x > sqrt(2) - 1
     whole = select(is_large, as_expr(1, x.dtype), 0)
     return _log_of_parts(whole, select(is_large, muladd(x, 0.5, -0.5), x))
@@ -152,7 +152,7 @@ def log1mexp(x: Expr) -> Expr:
     return except_where(_is_extreme(x) | ~_is_ordinary(-x), rare, usual)
 
 
-# Through these, softplus(x), sigmoid(x) and sigmoid(-x) share one exp and one division.
+# In these forms, softplus(x), sigmoid(x) and sigmoid(-x) share one exp and one division.
 def softplus(x: Expr) -> Expr:
     return select(x > 0, x, 0) + named("log1p_of_fraction", named("exp", -abs(x)))
 

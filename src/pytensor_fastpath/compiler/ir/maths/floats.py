@@ -40,7 +40,7 @@ FORMATS = {
 
 
 def named(name: str, *args: Expr) -> Expr:
-    """A call of a row of the table."""
+    """A call of the function with this name in `table.FUNCTIONS`."""
     return Expr(Op.CALL, args, args[0].dtype, widest(args), name)
 
 
@@ -65,7 +65,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def nearest_whole(x: Expr, scale: float) -> Expr:
-    """To x * scale."""
+    """x * scale, rounded to a whole float by adding and subtracting a large number."""
     no_fraction = 1.5 * 2.0 ** FORMATS[x.dtype].mantissa
     return muladd(x, scale, no_fraction) - no_fraction
 

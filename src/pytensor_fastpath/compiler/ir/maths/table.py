@@ -21,7 +21,7 @@ from pytensor_fastpath.compiler.ir.traversal import rebuilt, walk
 
 # What a call lane by lane costs, in vector instructions.
 LANEWISE = 400
-# What a loop is taken to run for, where work is estimated.
+# The number of steps that cost estimates assume for an `Iteration`.
 _TYPICAL_STEPS = 10
 
 
@@ -30,7 +30,7 @@ class Function(NamedTuple):
     form: Callable[..., Expr]
     cost: int = 0  # in vector instructions. With 0, a call is replaced by its form at once.
     is_float64_only: bool = False  # float32 goes through float64
-    is_rare: bool = False  # and thus never inlined
+    is_rare: bool = False  # a rarely called function is never inlined
 
 
 def _log1mexp(x: Any) -> Any:
@@ -117,7 +117,7 @@ _COSTS = {Op.CONSTANT: 0, Op.VARIABLE: 0, Op.DIV: 8, Op.SQRT: 12, Op.FOREIGN: LA
 
 
 def cost(x: Expr) -> int:
-    """Of this one operation, in vector instructions."""
+    """The cost of this operation without its operands, in vector instructions."""
     if x.op is Op.REMAINDER and x.is_float:
         return LANEWISE
     if x.op is Op.ITERATE:

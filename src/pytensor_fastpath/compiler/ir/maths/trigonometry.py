@@ -18,7 +18,7 @@ _QUARTER = {
     ),
     "float32": (1.5703125, 0.00048351287841796875, 3.1385570764541626e-07, 6.077100506506192e-11),
 }
-# once that is cut into a multiple of this and a rest.
+# once that count is split into a multiple of `_SPLIT` and a remainder.
 _SPLIT = {"float64": 2.0**24, "float32": 2.0**11}
 # Larger angles go to the C library.
 _REDUCIBLE = {"float64": 2.0**40, "float32": 2.0**16}
