@@ -1,4 +1,4 @@
-"""Arrays whose entries are expressions. One is in memory only if it must be."""
+"""Arrays whose entries are expressions. An array is stored in memory only if it must be."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +58,7 @@ class Array:
         self.is_view, self.is_zeroed = is_view, is_zeroed
         self.depth: int = 1 + max((x.depth for x in sources), default=0)
         self.write = write or (lambda window: [stores(window, self)])
-        self.is_indexed_by_rows = False  # and thus best kept in C order
+        self.is_indexed_by_rows = False  # whole rows are gathered, so C order is best
         self._entry = entry
         self._entries: dict[Index, Expr] = {}
         self._stored: dict[Shape, Array] = {}  # by their strides
@@ -68,11 +68,11 @@ class Array:
         return size_of(self.shape)
 
     def at(self, index: Index) -> Expr:
-        """Along an axis of length 1, any index will do."""
+        """The expression for one entry. The index along an axis of length 1 is ignored."""
         index = tuple(ZERO if n == 1 else i for i, n in zip(index, self.shape, strict=True))
         if index not in self._entries:
-            found = self._entry(index)
-            self._entries[index] = self.stored().at(index) if found is None else found
+            entry = self._entry(index)
+            self._entries[index] = self.stored().at(index) if entry is None else entry
         return self._entries[index]
 
     @property
@@ -110,7 +110,7 @@ class Array:
 
 
 def innermost(arrays: Sequence[Array]) -> Formula:
-    """So that what no step of a recurrence changes is computed before them all."""
+    """The most deeply nested of the arrays' formulas, so that loop invariants stay outside."""
     return max((x.formula for x in arrays), key=lambda formula: len(formula.nesting))
 
 
@@ -158,7 +158,7 @@ def stores(
 def add_output(
     formula: Formula, x: Array, may_reorder: bool = False, place: StridedArray | None = None
 ) -> None:
-    """Makes it the kernel's next result. With `may_reorder`, it follows a Fortran argument.
+    """Makes `x` the kernel's next result. With `may_reorder`, it may be in Fortran order.
 
     `place` is a buffer that holds just its entries, in C order, and may become the result's.
     """

@@ -26,15 +26,15 @@ def _where_it_lies(x: Array) -> StridedArray | None:
 
 
 def _in_memory(x: Array) -> StridedArray:
-    found = _where_it_lies(x) or _where_it_lies(x.stored(is_c_order=True))
-    assert found is not None
-    return found
+    array = _where_it_lies(x) or _where_it_lies(x.stored(is_c_order=True))
+    assert array is not None
+    return array
 
 
 def invoked(
     outermost: Formula, program: Expr, arguments: Sequence[Array], results: Sequence[StridedArray]
 ) -> Formula:
-    """Returns the formula that the call stands in."""
+    """Adds a call of the program, and returns the formula that holds the call."""
     formula = innermost(arguments) if arguments else outermost
     task = Invocation(program, [_in_memory(x) for x in arguments], results)
     for x in results:

@@ -7,7 +7,7 @@ from pytensor_fastpath.compiler.ir.expressions import Expr, Op, constant, select
 from pytensor_fastpath.compiler.ir.traversal import rebuilt, walk
 
 _LEAST_SHARED = 3
-# Through these, one more rounding stays a rounding. A comparison or a floor could jump.
+# These operations keep an extra rounding error small. A comparison or a floor could jump.
 _CONTINUOUS = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SELECT, Op.DIV)
 
 

@@ -47,9 +47,9 @@ from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
 from pytensor_fastpath.compiler.schedule.interrupts import make_interruptible
 from pytensor_fastpath.compiler.schedule.machine import Machine
 
-# In vector instructions. A value that costs more is kept for a later loop, not computed again,
+# A value that costs more vector instructions than this is stored for later loops, not recomputed.
 _WORTH_KEEPING = 12
-# and a called program is taken to cost this for each entry of its arrays.
+# The assumed cost of a called program, in vector instructions for each entry of its arrays.
 _WORK_OF_A_CALL = 4
 # Smaller buffers are not worth freeing before the kernel ends.
 _FREED_ENTRIES = 512
@@ -71,7 +71,7 @@ def schedule(formula: Formula, machine: Machine, guards: Sequence[Expr] = ()) ->
         run()
     else:
         _speculating(code, tasks.speculated_checks, run)
-    # After a bad index, the other checks have seen a stand-in.
+    # Report a bad index first, as the other checks have then seen the wrong entry.
     for failure in sorted(formula.errors, key=lambda x: x not in (OUT_OF_BOUNDS, *Status)):
         code.require(~load(formula.errors[failure]), failure)
     parallel.release_gil(opening := Builder(), tasks.work)
@@ -82,11 +82,12 @@ def schedule(formula: Formula, machine: Machine, guards: Sequence[Expr] = ()) ->
 def _speculating(
     code: Builder, checks: Sequence[tuple[Expr, Expr, Expr]], run: Callable[[], None]
 ) -> None:
-    """Guesses the last call's outcomes. Each run sets one more right, as none depends on itself."""
+    """Assumes each check's outcome from the last call, and reruns until all guesses are right."""
     outcomes = load(BLOCK, LAST_OUTCOMES)
     bits = [constant(1 << n % 63) for n in range(len(checks))]
     for (stand_in, usual, _), bit in zip(checks, bits, strict=True):
         code.assign(stand_in, usual ^ differs(outcomes & bit, 0))
+    # Each run corrects at least one more guess, as no check depends on itself.
     with code.repeat_while(again := code.variable("again", TRUE)):
         run()
         code.assign(again, combined(Op.OR, (guess ^ flag for guess, _, flag in checks)))
@@ -116,11 +117,11 @@ class _Tasks:
     ) -> None:
         self.formula, self.machine, self.repeats = formula, machine, repeats
         self.results, self.commits = set(results), commits
-        self.reads: dict[Task, list[Buffer]] = {}  # of the tasks that are yet to be emitted
+        self.reads: dict[Task, list[Buffer]] = {}  # for each task that is yet to be emitted
         self.writes: dict[Task, list[Buffer]] = defaultdict(list)
-        self.phases: dict[Buffer, list[dict[Task, None]]] = {}  # likewise
+        self.phases: dict[Buffer, list[dict[Task, None]]] = {}  # the tasks yet to be emitted
         self.steps: dict[Recurrence, _Tasks] = {}
-        self.unallocated: dict[Buffer, bool] = {}  # with whether it starts as zeros
+        self.unallocated: dict[Buffer, bool] = {}  # whether each buffer starts as zeros
         self.speculated_checks: list[tuple[Expr, Expr, Expr]] = []
         self.sources: set[object] = set()
         self.work: Length = 0
@@ -130,12 +131,12 @@ class _Tasks:
             for buffer in needed:
                 needed += self._define(buffer)
             self.speculated_checks = [
-                g for g in formula.speculated_checks if g[0].payload in self.sources
+                check for check in formula.speculated_checks if check[0].payload in self.sources
             ]
             needed = [
                 b
-                for g in self.speculated_checks
-                for b in _buffers(g[2].sources)
+                for check in self.speculated_checks
+                for b in _buffers(check[2].sources)
                 if b not in self.phases
             ]
 
@@ -158,7 +159,7 @@ class _Tasks:
         return [read for task in tasks if task not in self.reads for read in self._add(task)]
 
     def _add(self, task: Task) -> list[Buffer]:
-        """Returns the buffers that it touches."""
+        """Records what a task reads, and returns the buffers that must be defined for it."""
         if isinstance(task, Update):
             self.sources |= (sources := task.value.sources | task.offset.sources)
             self.reads[task] = _buffers(sources)
@@ -172,11 +173,11 @@ class _Tasks:
             task.formula, self.machine, (), task.commits, self.repeats * task.count
         )
         self.sources |= step.sources
-        own = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
+        written = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
         self.reads[task] = [
-            b for b in _buffers(step.sources) if b not in own and b not in step.phases
+            b for b in _buffers(step.sources) if b not in written and b not in step.phases
         ]
-        return [*self.reads[task], *own]
+        return [*self.reads[task], *written]
 
     def _is_ready(self, task: Task) -> bool:
         if any(self.phases.get(buffer) for buffer in self.reads[task]):
@@ -204,9 +205,9 @@ class _Tasks:
             readers = Counter(buffer for reads in self.reads.values() for buffer in reads)
             readers.update(b for u in self.commits for b in _buffers(u.value.sources))
             for buffer in dict.fromkeys(read):
-                is_own = buffer in self.phases and buffer not in self.results
+                is_scratch = buffer in self.phases and buffer not in self.results
                 if (
-                    is_own
+                    is_scratch
                     and not readers[buffer]
                     and self.repeats == 1
                     and typical(buffer.size) >= _FREED_ENTRIES
@@ -247,18 +248,18 @@ class _Tasks:
         self, code: Builder, updates: list[Update], axes: Sequence[Expr]
     ) -> list[Update]:
         """Stores what a later nest would compute again at some cost, and has that nest load it."""
-        own = {index.payload for index in axes}
+        indices = {index.payload for index in axes}
 
         def is_leaf(x: Expr) -> bool:
-            return x.op is Op.LOAD or not own <= x.sources
+            return x.op is Op.LOAD or not indices <= x.sources
 
-        later = [t for t in self.reads if isinstance(t, Update) and own <= t.value.sources]
+        later = [t for t in self.reads if isinstance(t, Update) and indices <= t.value.sources]
         values = [u.value for u in later]
         wanted = set(walk(values, is_leaf))
         costs: dict[Expr, int] = {}
         costly: dict[Expr, None] = {}
         for x in walk((u.value for u in updates), is_leaf):
-            if x in wanted and own <= x.sources:
+            if x in wanted and indices <= x.sources:
                 is_load = x.op is Op.LOAD
                 costs[x] = (
                     planning.access_cost(x.args[0], axes[-1], 8) if is_load else table.cost(x)

@@ -61,22 +61,22 @@ class Definition(NamedTuple):
 
 @dataclass(eq=False)
 class Formula:
-    outer: "Formula | None" = None  # if this is the step of a recurrence
+    outer: "Formula | None" = None  # the enclosing formula, for the step of a recurrence
     arguments: list[Argument] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     definitions: dict[Buffer, Definition] = field(default_factory=dict)
-    effects: list[Update] = field(default_factory=list)  # which run though nothing here reads them
-    errors: dict[Error | Status, Buffer] = field(default_factory=dict)  # each one's flag
-    may_run_twice: bool = True  # as it does when a speculated check fails
+    effects: list[Update] = field(default_factory=list)  # these run even if nothing reads them
+    errors: dict[Error | Status, Buffer] = field(default_factory=dict)  # a flag for each error
+    may_run_twice: bool = True  # a wrongly speculated check reruns the formula
     prologue: list[Statement] = field(default_factory=list)
-    # A variable that stands in for a flag of the whole data, with its first guess and that flag.
+    # For each check: the variable for its guessed outcome, the first guess, the true outcome.
     speculated_checks: list[tuple[Expr, Expr, Expr]] = field(default_factory=list)
     # By shape: the axes of an argument that is not in C order, outermost first.
     orders: dict[Shape, Sequence[int]] = field(default_factory=dict)
 
     @property
     def nesting(self) -> list["Formula"]:
-        """From the outermost to this one."""
+        """The enclosing formulas, from the outermost down to this one."""
         return [*(self.outer.nesting if self.outer else ()), self]
 
 

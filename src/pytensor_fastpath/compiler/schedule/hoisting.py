@@ -15,18 +15,19 @@ from pytensor_fastpath.compiler.ir.statements import (
 
 
 def invariants(loop: Statement) -> list[Expr]:
-    """The largest such expressions, but none that only a condition or an inner loop reaches."""
+    """The largest loop-invariant expressions, except those within a condition or an inner loop."""
     written = {source for statement in nested([loop]) for source in written_by(statement)}
     stack = [x for statement in getattr(loop, "body", ()) for x in expressions_of(statement)]
-    seen, found = set(stack), []
+    seen, hoisted = set(stack), []
     for x in stack:
         if x.sources.isdisjoint(written):
-            found += [x] * bool(x.args)
+            if x.args:
+                hoisted.append(x)
             continue
         operands = x.args[::2] if x.op is Op.BRANCH else x.args
         stack += [arg for arg in operands if arg not in seen]
         seen.update(operands)
-    return found
+    return hoisted
 
 
 @contextmanager

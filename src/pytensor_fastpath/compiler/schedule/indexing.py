@@ -57,13 +57,13 @@ def reshaped(x: Array, shape: Shape) -> Array:
     merges = old != new and len(old) > 1
     source = x.stored(is_c_order=True) if merges and not _is_in_c_order(x) else x
     if old != new and not merges:
-        source = x.reused()  # or its formula would run at indices that no other loop shares
+        source = x.reused()  # else `x` would be recomputed, at indices that no other loop shares
     flat = BufferView.of(Buffer("flat", x.dtype), shape)
 
     def entry(index: Index) -> Expr:
         if old == new:
-            given = (i for i, n in zip(index, shape, strict=True) if n != 1)
-            return source.at(tuple(ZERO if n == 1 else next(given) for n in x.shape))
+            varying = (i for i, n in zip(index, shape, strict=True) if n != 1)
+            return source.at(tuple(ZERO if n == 1 else next(varying) for n in x.shape))
         # In C order, the last index that varies may run on past its axis.
         last = max(n for n, length in enumerate(x.shape) if length != 1)
         return source.at(
@@ -86,17 +86,17 @@ def _placed(spans: Sequence[Span], index: Index) -> Index:
 
 def _located(spans: Sequence[Span], shape: Shape, index: Index) -> Index | bool | None:
     """Where an index lies in a slice: False if outside, and None if only a running loop knows."""
-    found = []
+    position = []
     for taken, length, i in zip(spans, shape, index, strict=True):
         if i.value is not None and isinstance(taken.start, int):
             steps, rest = divmod(i.value - taken.start, taken.step)
             if rest or not 0 <= steps < most(taken.length):
                 return False
             if steps < least(taken.length):
-                found.append(constant(steps))
+                position.append(constant(steps))
         elif taken.length == length:
-            found.append(i if taken.step > 0 else length - 1 - i)
-    return tuple(found) if len(found) == len(index) else None
+            position.append(i if taken.step > 0 else length - 1 - i)
+    return tuple(position) if len(position) == len(index) else None
 
 
 def sliced(x: Array, spans: Sequence[Span]) -> Array:
@@ -116,8 +116,8 @@ def joined(parts: Sequence[Array], along: int, shape: Shape) -> Array:
     ]
 
     def entry(index: Index) -> Expr | None:
-        found = ((x, _located(spans, shape, index)) for x, spans in zip(parts, places, strict=True))
-        return next((x.at(i) for x, i in found if isinstance(i, tuple)), None)
+        hits = ((x, _located(spans, shape, index)) for x, spans in zip(parts, places, strict=True))
+        return next((x.at(i) for x, i in hits if isinstance(i, tuple)), None)
 
     def write(window: BufferView) -> Phases:
         pairs = zip(parts, places, strict=True)
@@ -131,7 +131,7 @@ def is_zeros(x: Array) -> bool:
 
 
 def _under(base: Array, window: BufferView, is_shared: bool) -> Phases:
-    """What writes an array that later phases then change."""
+    """The phases that write `base` to the window, before later phases change parts of it."""
     if is_zeros(base):
         return []
     return [stores(window, base)] if is_shared else base.write(window)
@@ -161,9 +161,9 @@ def patched(
 
     def write(window: BufferView) -> Phases:
         earlier = _under(base, window, is_shared)
-        own = stores(window, values, partial(_placed, spans), op)
+        updates = stores(window, values, partial(_placed, spans), op)
         commutes = op and earlier and all(getattr(task, "op", None) is op for task in earlier[-1])
-        return [*earlier[:-1], [*earlier[-1], *own]] if commutes else [*earlier, own]
+        return [*earlier[:-1], [*earlier[-1], *updates]] if commutes else [*earlier, updates]
 
     is_zeroed = _starts_at_zero(base, is_shared)
     return derived([base, values], base.shape, base.dtype, entry, write=write, is_zeroed=is_zeroed)
@@ -183,7 +183,7 @@ def is_out_of_range(indices: Array, length: Length) -> Array:
 
 
 def clamped(indices: Array, length: Length) -> Array:
-    """Indices as NumPy reads them. A bad one stands for the first entry."""
+    """Indices as NumPy reads them. A bad index is replaced by 0."""
     valid = elementwise(
         lambda i: select(_is_valid(i, length), _wrapped(i, length), 0), INDEX, indices
     )
@@ -211,7 +211,7 @@ def _counts_rows(indices: Sequence[Array], x: Array) -> int | None:
 
 
 def placing(indices: Sequence[Array]) -> Callable[[Index], Index]:
-    """From an index into `x[*indices]` to the one into `x`."""
+    """The function that maps an index into `x[*indices]` to the index into `x`."""
     alike, rank = _alike(indices), len(indices[0].shape)
     return lambda index: (*(cast(i.at(index[:rank]), INDEX) for i in alike), *index[rank:])
 
@@ -265,7 +265,7 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
 
     place = placing(indices)
     if op is None:
-        # In one axis, so that the order of the stores is that of the indices.
+        # The indices have one axis at most, so the stores run in their order.
         assert rank <= 1
         unrolled = [n for n in unrolled_axes(values.shape) if n >= rank]
 
@@ -274,7 +274,7 @@ def scattered(base: Array, indices: Sequence[Array], values: Array, op: Op | Non
 
         return in_memory(sources, base.shape, base.dtype, write, is_zeros(base))
 
-    # Into zeros of its own, so that it can share a loop with others whatever `base` waits for.
+    # Add into fresh zeros, so that the scatter can share a loop without waiting for `base`.
     wide = "float64" if base.dtype == "float32" else base.dtype
     terms = elementwise(lambda value: cast(value, wide), wide, values)
     sums = in_memory(

@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 def runs(accesses: Iterable[tuple[Hashable, Expr, T]], lanes: int) -> Iterator[list[T]]:
-    """The accesses of one kind whose offsets are neighbours, in runs of 1, 2, 4 … `lanes`."""
+    """The accesses of one group whose offsets are neighbours, in runs of 1, 2, 4 … `lanes`."""
     rows: dict[Hashable, list[tuple[int, T]]] = defaultdict(list)
-    for kind, offset, access in accesses:
+    for group, offset, access in accesses:
         is_shifted = offset.op is Op.ADD and offset.args[1].op is Op.CONSTANT
         base, shift = (offset.args[0], offset.args[1].value) if is_shifted else (offset, 0)
-        rows[kind, base].append((shift, access))
+        rows[group, base].append((shift, access))
     for row in rows.values():
         row.sort(key=lambda pair: pair[0])
         while row:
@@ -31,7 +31,7 @@ def runs(accesses: Iterable[tuple[Hashable, Expr, T]], lanes: int) -> Iterator[l
 
 
 def columns(rows: Sequence[Expr]) -> list[Expr]:
-    """From a short vector for each lane to a vector of lanes for each of their entries."""
+    """Transposes: takes one short vector for each lane, and gives one vector for each column."""
     vectors = list(rows)
     while vectors[0].lanes < len(rows):
         vectors = [shuffle(pair, range(2 * pair[0].lanes)) for pair in _pairs(vectors)]

@@ -6,7 +6,7 @@ from pytensor_fastpath.compiler.ir.expressions import maximum, minimum
 from pytensor_fastpath.compiler.ir.lengths import Length, most
 from pytensor_fastpath.compiler.ir.statements import Builder, CheckSignals, For
 
-# In vector instructions, of which a core runs about five in a nanosecond.
+# Work is counted in vector instructions, of which a core runs about five in a nanosecond.
 WORK_BETWEEN_SIGNALS = 2**26
 
 

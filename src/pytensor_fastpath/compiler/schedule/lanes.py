@@ -49,7 +49,7 @@ class Write(NamedTuple):
 
 
 def lane_bytes(dtypes: set[str], is_streamed: bool) -> int:
-    """Narrow integers fill more lanes, unless each lane needs a load of its own."""
+    """The size of a lane. Narrow integers get narrow lanes only if the loads are contiguous."""
     if floats := {dtype for dtype in dtypes if dtype[0] == "f"}:
         return 4 if floats == {"float32"} else 8
     return max(np.dtype(dtype).itemsize for dtype in dtypes) if is_streamed else 8
@@ -61,11 +61,11 @@ class Lanes:
     def __init__(self, index: Expr, first: Operand, width: int, count: int | None = None) -> None:
         self.index, self.width, self.count = index, width, count or width
         self.steps = [as_expr(first) + min(n, self.count - 1) for n in range(width)]
-        self.variables: dict[Expr, Expr] = {}  # the vector for each that differs between steps
+        self.variables: dict[Expr, Expr] = {}  # the vector for each variable that varies by lane
 
     def in_lane(self, x: Expr, n: int) -> Expr:
-        own = {scalar: lane(vector, n) for scalar, vector in self.variables.items()}
-        return substituted([x], own | {self.index: self.steps[n]})[0]
+        scalars = {scalar: lane(vector, n) for scalar, vector in self.variables.items()}
+        return substituted([x], scalars | {self.index: self.steps[n]})[0]
 
     def _direction(self, offset: Expr) -> int | None:
         """1 or -1 if the lanes' entries are neighbours."""
@@ -88,10 +88,10 @@ class Lanes:
         return new
 
     def values(self, roots: Sequence[Expr]) -> list[Expr]:
-        """One that is the same in all lanes stays a scalar."""
+        """Vectorises the expressions. One that is the same in all lanes stays a scalar."""
         varying = {x.payload for x in (self.index, *self.variables)}
-        found = walk(roots, lambda x: x.op is Op.LOAD or x.sources.isdisjoint(varying))
-        operations = [x for x in found if not x.sources.isdisjoint(varying)]
+        reached = walk(roots, lambda x: x.op is Op.LOAD or x.sources.isdisjoint(varying))
+        operations = [x for x in reached if not x.sources.isdisjoint(varying)]
         directions = {x: self._direction(x.args[0]) for x in operations if x.op is Op.LOAD}
         new = self.variables | self._gathered([x for x, way in directions.items() if way is None])
         for x in operations:
@@ -123,15 +123,15 @@ class Lanes:
                 lowest = self.in_lane(offset, min(direction, 0))
                 code.store(buffer, lowest, self._in_order(vector, direction), op)
             else:
-                kind = (buffer, op) if value.is_float else n
-                scattered.append((kind, offset, Write(buffer, offset, vector, op)))
+                group = (buffer, op) if value.is_float else n
+                scattered.append((group, offset, Write(buffer, offset, vector, op)))
         for run in interleaving.runs(scattered, self.width):
             (buffer, offset, vector, op), columns = run[0], [write.value for write in run]
             rows = interleaving.rows(columns) if run[1:] else None
-            own = replicas.get(buffer, [buffer])
+            targets = replicas.get(buffer, [buffer])
             for n in range(self.count):
                 row = rows[n] if rows else lane(vector, n)
-                code.store(own[n % len(own)], self.in_lane(offset, n), row, op)
+                code.store(targets[n % len(targets)], self.in_lane(offset, n), row, op)
 
 
 def rounded_up(length: Expr, unit: Operand) -> Expr:
@@ -164,7 +164,7 @@ def fill(code: Builder, buffer: Buffer, size: Operand, value: Expr, width: int) 
 
 
 def _totals(loop: For) -> dict[Expr, Op] | None:
-    """The variables that it adds to. None if its steps cannot run side by side."""
+    """The loop's reduction variables and their operations, or None if it cannot be vectorised."""
     totals: dict[Expr, Op] = {}
     assigned: set[Expr] = set()
     for statement in loop.body:
@@ -204,7 +204,7 @@ def _vector_steps(code: Builder, loop: For, start: Expr, stop: Expr, width: int)
 
 
 def vector_loop(code: Builder, loop: For, machine: Machine) -> None:
-    """A loop in which no step reads what another has stored. Its sums are taken in any order."""
+    """Vectorises a loop in which no step reads what another stores. Sums may be reordered."""
     start, stop = loop.start, loop.stop
     if _totals(loop) is not None:
         values = walk((statement.value for statement in loop.body), lambda x: x.op is Op.LOAD)  # type: ignore[union-attr]

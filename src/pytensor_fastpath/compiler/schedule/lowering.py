@@ -29,12 +29,12 @@ from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
 
 class Leniency(NamedTuple):
-    """A program with this is lenient, as Numba is: a bad index raises only if it counts.
+    """Makes a program lenient, as Numba is: a bad index raises only if it can change a result.
 
     A flag says that an array may depend on a bad index. Flags follow the inputs and the results.
     """
 
-    suspects: tuple[int, ...] = ()  # for each flag that comes in, the input that it speaks of
+    suspects: tuple[int, ...] = ()  # for each flag that comes in, the number of its input
     deferred: tuple[int, ...] = ()  # the results that get a flag, for a later kernel to judge
 
 

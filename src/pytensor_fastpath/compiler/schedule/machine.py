@@ -1,4 +1,4 @@
-"""What a schedule knows of the CPU. It bears on speed, and on the order of a sum's terms."""
+"""What a schedule knows of the CPU. This affects only speed and the order of a sum's terms."""
 
 from typing import NamedTuple
 

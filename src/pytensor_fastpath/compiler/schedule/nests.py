@@ -35,11 +35,11 @@ from pytensor_fastpath.compiler.schedule.planning import NestPlan
 
 # Maths functions are inlined in a nest that runs for this many entries.
 _HOT_ENTRIES = 512
-# Neighbouring rows often add to one entry. With copies of it, they need not wait for each other.
+# Neighbouring rows often add to one entry. Replicas of that entry break the dependency chain.
 _REPLICAS = 4
 # Private sums are worth their merging if there are this many terms for each of their entries.
 _TERMS_PER_PRIVATE_ENTRY = 4
-# A step of up to this many instructions has a second copy for the last vector, to spare it a mask.
+# In a loop of up to this many instructions, the last step is peeled, so the others need no mask.
 _CHEAP_STEP = 48
 # These give the same result if a term is taken twice.
 _IDEMPOTENT = (Op.AND, Op.OR, Op.MAXIMUM, Op.MINIMUM)
@@ -80,10 +80,12 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
             ]
             for b, sums in private.items()
         }
-        own = [replace(u, buffer=copies[u.buffer][0]) if u.buffer in copies else u for u in updates]
+        redirected = [
+            replace(u, buffer=copies[u.buffer][0]) if u.buffer in copies else u for u in updates
+        ]
         unit = plan.lanes if len(axes) == 1 else 1
         span = parallel.bounds(as_expr(length(axes[0])), unit, part, parts)
-        _NestEmitter(code, own, plan, {c[0]: c for c in copies.values()}).emit(0, *span)
+        _NestEmitter(code, redirected, plan, {c[0]: c for c in copies.values()}).emit(0, *span)
     for sums in private.values():
         sums.merge()
 
@@ -115,7 +117,7 @@ def _part_count(code: Builder, updates: Sequence[Update], plan: NestPlan) -> Exp
 
 
 def _is_check(update: Update) -> bool:
-    """Its total is one flag, as LLVM keeps a vector of flags in a clumsy form between steps."""
+    """An `any` or an `all`, whose total is a scalar, as LLVM carries vectors of bools badly."""
     return update.value.dtype == "bool" and update.op in (Op.AND, Op.OR)
 
 
@@ -131,7 +133,7 @@ class _NestEmitter:
         self.totals: dict[Update, Expr] = {}
 
     def emit(self, level: int, start: Operand, stop: Operand) -> None:
-        """A sum stays in a register for as long as its place stays the same."""
+        """Emits loops from `level` inwards. A sum stays in a register while its offset is fixed."""
         code, plan, inside = self.code, self.plan, self.plan.axes[level:]
         sums = {
             u: u.op
@@ -151,7 +153,7 @@ class _NestEmitter:
             code.store(u.buffer, u.offset, across_lanes(op, self.totals[u]), op)
 
     def _vectors(self, start: Expr, stop: Expr) -> None:
-        """The last vector overlaps the one before, and its sums leave out what they have had."""
+        """The inner loop. Its last vector overlaps the one before, so sums mask repeated lanes."""
         code, inner, width = self.code, self.plan.axes[-1], self.plan.lanes
         count = length(inner)
         if most(count) <= width and isinstance(count, int):

@@ -31,9 +31,9 @@ from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, s
 PART_WORK, MOST_PARTS = 2**20, 32
 # and a kernel of this much lets Python's other threads run.
 _WORK_WITHOUT_GIL = 2**18
-_CACHE_LINE = 8  # entries, at the least
+_CACHE_LINE = 8  # a cache line holds at least this many entries
 
-_numbers = count(-1, -1)  # of symbols, apart from a program's own
+_numbers = count(-1, -1)  # negative, so as not to clash with a program's symbols
 
 
 def release_gil(code: Builder, work: Operand) -> None:
@@ -93,9 +93,9 @@ class PrivateSums:
                 code.add(Point(self.first, address(buffer), buffer))
 
     def copy(self, number: Expr) -> Buffer:
-        own = Buffer("copy", self.target.dtype)
-        self.code.add(Point(own, address(self.first, number * self.pitch), self.first))
-        return own
+        buffer = Buffer("copy", self.target.dtype)
+        self.code.add(Point(buffer, address(self.first, number * self.pitch), self.first))
+        return buffer
 
     def merge(self) -> None:
         with self.code.loop("copy", 0, self.extra) as number:

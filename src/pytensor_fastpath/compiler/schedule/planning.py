@@ -11,7 +11,7 @@ from pytensor_fastpath.compiler.schedule.formula import Index, Update, length
 from pytensor_fastpath.compiler.schedule.lanes import lane_bytes
 from pytensor_fastpath.compiler.schedule.machine import Machine
 
-# Costs are in vector instructions. This is that of adding up a vector's lanes.
+# The cost of adding up a vector's lanes. All costs are in vector instructions.
 _ACROSS_LANES = 10
 # Entries this far apart share no cache line, and the CPU does not fetch them ahead.
 _FAR = 256
@@ -20,11 +20,11 @@ _FAR = 256
 class NestPlan(NamedTuple):
     axes: Index  # from the outermost to the one in the lanes
     lanes: int
-    step_work: int  # of one vector
-    row_work: int = 0  # of one run along the last axis, besides its vectors
+    step_work: int  # the cost of one vector step
+    row_work: int = 0  # the overhead of one run along the last axis
 
     def work_within(self, level: int) -> Length:
-        """Of the loops from this one inwards."""
+        """The cost of the loops from `level` inwards."""
         if not self.axes:
             return self.step_work
         vectors = (length(self.axes[-1]) + (self.lanes - 1)) // self.lanes
@@ -38,11 +38,11 @@ class NestPlan(NamedTuple):
 
 
 def _distance(offset: Expr, index: Expr) -> int | None:
-    """Between the entries of two steps, if always the same. One that is not known is far."""
+    """The typical size of the stride, or None if it varies. An unknown stride counts as `_FAR`."""
     if (step := stride(offset, index)) is None:
         return None
     try:
-        return abs(typical(step)) or _FAR * (step.value is None)
+        return abs(typical(step)) or (_FAR if step.value is None else 0)
     except (AttributeError, KeyError):
         return _FAR
 
@@ -55,7 +55,7 @@ def access_cost(offset: Expr, index: Expr, lanes: int) -> int:
 
 
 def _in_memory_order(axes: Sequence[Expr], offsets: Sequence[Expr]) -> Sequence[Expr]:
-    """That of the first array which varies along them all."""
+    """Sorts the axes into the memory order of the first array that varies along them all."""
     for offset in offsets if axes[1:] else ():
         steps = {index: _distance(offset, index) or 0 for index in axes}
         if all(steps.values()):
@@ -75,15 +75,15 @@ def plan(updates: Sequence[Update], machine: Machine) -> NestPlan:
         return NestPlan((), 1, sum(map(table.cost, walk(values))))
 
     def with_lanes_along(inner: Expr) -> NestPlan:
-        found = walk(values, lambda x: x.op is Op.LOAD or not x.varies_with(inner))
-        operations = [x for x in found if x.varies_with(inner)]
+        reached = walk(values, lambda x: x.op is Op.LOAD or not x.varies_with(inner))
+        operations = [x for x in reached if x.varies_with(inner)]
         offsets = [x.args[0] for x in operations if x.op is Op.LOAD] + [u.offset for u in updates]
         is_streamed = all(step_of(x, inner) in (0, 1) for x in offsets)
         itemsize = lane_bytes({x.dtype for x in (*operations, *values)}, is_streamed)
         lanes = min(machine.lanes(itemsize), _most_lanes(length(inner)))
-        each = sum(map(table.cost, operations)) + sum(access_cost(x, inner, lanes) for x in offsets)
+        work = sum(map(table.cost, operations)) + sum(access_cost(x, inner, lanes) for x in offsets)
         outer = _in_memory_order([index for index in axes if index is not inner], offsets)
         sums = [u for u in updates if not u.offset.varies_with(inner) and u.offset.sources]
-        return NestPlan((*outer, inner), lanes, each, _ACROSS_LANES * len(sums) + 2)
+        return NestPlan((*outer, inner), lanes, work, _ACROSS_LANES * len(sums) + 2)
 
     return min(map(with_lanes_along, reversed(axes)), key=lambda option: typical(option.work))

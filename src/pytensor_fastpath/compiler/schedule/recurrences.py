@@ -39,7 +39,7 @@ class Loop:
         )
 
     def carry(self, initial: Array) -> Array:
-        """What the step before gave to `update`."""
+        """A new state: `initial` in the first step, and then what the step before gave `update`."""
         window = BufferView.of(Buffer("state", initial.dtype, initial.size), initial.shape, False)
         self.outer.definitions[window.buffer] = Definition(
             lambda: [stores(window, initial), [self._recurrence]]

@@ -1,4 +1,4 @@
-"""Sums and their like, matrix products, and running sums."""
+"""Reductions, matrix products, and running sums."""
 
 from collections.abc import Sequence
 
@@ -38,26 +38,26 @@ from pytensor_fastpath.compiler.schedule.recurrences import Loop
 
 
 def reduced(x: Array, op: Op, axes: Sequence[int], unrolled: Sequence[int] | None = None) -> Array:
-    """The reduced axes are kept, with length 1."""
+    """Reduces `x` by `op`. The reduced axes are kept, with length 1."""
     axes = [n for n in axes if x.shape[n] != 1]
     shape = tuple(1 if n in axes else length for n, length in enumerate(x.shape))
     if unrolled is None:
         unrolled = axes if most(x.size) <= 3 else unrolled_axes(x.shape)
-    spelled = [n for n in axes if n in unrolled]
+    inlined = [n for n in axes if n in unrolled]
 
     def entry(index: Index) -> Expr:
         places = nests(
-            tuple(length if n in spelled else 1 for n, length in enumerate(x.shape)), spelled
+            tuple(length if n in inlined else 1 for n, length in enumerate(x.shape)), inlined
         )
         first, *rest = [
-            x.at(tuple(k[n] if n in spelled else i for n, i in enumerate(index))) for k, _ in places
+            x.at(tuple(k[n] if n in inlined else i for n, i in enumerate(index))) for k, _ in places
         ]
         for term in rest:
             first = accumulated(op, first, term)
         return first
 
-    partial = tuple(1 if n in spelled else length for n, length in enumerate(x.shape))
-    terms = derived([x], partial, x.dtype, entry) if spelled else x
+    partial = tuple(1 if n in inlined else length for n, length in enumerate(x.shape))
+    terms = derived([x], partial, x.dtype, entry) if inlined else x
     if terms.shape == shape:
         return terms
     start = full(x.formula, shape, identity(op, x.dtype))
@@ -86,11 +86,11 @@ def _guessed(flag: Array, guess: Expr) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    """Of matrices, or of stacks of them with as many axes."""
+    """The product of two matrices, or of two stacks of them with equally many axes."""
     *batch, rows, inner = a.shape
     columns = b.shape[-1]
     shape = (*broadcast_shapes(tuple(batch), b.shape[:-2]), rows, inner, columns)
-    # Beside one long axis, a row of a design matrix is worth spelling out though it is not short.
+    # Beside one long axis, a row of a design matrix is worth unrolling though it is not short.
     is_thin = sum(n != 1 for n in shape) == 2
     unrolled = unrolled_axes(shape, COPIES if is_thin else SHORT)
 

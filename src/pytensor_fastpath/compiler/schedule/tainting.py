@@ -51,12 +51,12 @@ def _either(*taints: Array) -> Array:
 
 
 def _anywhere(taint: Array, ndim: int = 0) -> Array:
-    found = reductions.reduced(taint, Op.OR, range(len(taint.shape)))
-    return indexing.reshaped(found, (1,) * ndim)
+    is_tainted = reductions.reduced(taint, Op.OR, range(len(taint.shape)))
+    return indexing.reshaped(is_tainted, (1,) * ndim)
 
 
 def _by_rows(taints: Sequence[Array], ndim: int) -> Array:
-    """That of some indices, aligned with the entries that they select."""
+    """The taint of some indices, aligned with the entries that they select."""
     taint = _either(*taints)
     return indexing.reshaped(taint, taint.shape + (1,) * (ndim - len(taint.shape)))
 
@@ -76,10 +76,10 @@ def _may_count(x: Array, taint: Array) -> Array:
 class Tainting(Lowering):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.taints: dict[Value, Array | None] = {}  # None is nowhere tainted
+        self.taints: dict[Value, Array | None] = {}  # None means that no entry is tainted
 
     def is_shared(self, x: Value) -> bool:
-        return True  # its taint may read it
+        return True  # the taint of `x` may read `x`, so never overwrite it
 
     def lower(self, x: Value, *args: Any) -> Any:
         self.taints[x] = self._taint(x, args)
@@ -141,7 +141,7 @@ class Tainting(Lowering):
         return super().lower(x, *taints)
 
     def _of_scatter(self, args: Sequence[Array], taints: Sequence[Array], op: str | None) -> Array:
-        """A value at a tainted index may have gone anywhere, which only an added zero does not."""
+        """A value at a tainted index taints the whole result, unless it is a zero that is added."""
         placed = indexing.scattered(taints[0], args[2:], taints[1], Op.OR if op else None)
         strays = _by_rows(taints[2:], len(args[1].shape))
         if op:
@@ -155,6 +155,6 @@ class Tainting(Lowering):
             taint = _is_positive(loop.total(x.shape, terms))
         else:
             taint = self._in_loop(x, loop, *taints)
-        if (end := x.args[0]).op == o.LoopEnd(may_stop=True):  # it may have stopped elsewhere
+        if (end := x.args[0]).op == o.LoopEnd(may_stop=True):  # a tainted stop taints every result
             taint = _either(taint, _anywhere(loop.last(self._of(end.args[1])), len(x.shape)))
         return None if isinstance(x.op, o.LoopEnd) else taint

@@ -11,7 +11,7 @@ from pytensor_fastpath.compiler.ir.traversal import walk
 
 # The inner axis is that of a matrix product. Each reduction over it has a length of its own.
 ROW, COLUMN, INNER = variable("i"), variable("j"), variable("k")
-# No machine's vectors have more.
+# No machine's vectors have more lanes than this.
 MAX_LANES = 16
 
 
@@ -22,7 +22,7 @@ class Reduction(NamedTuple):
 
 
 def reduced(op: Op, value: Expr, length: Expr) -> Expr:
-    """Over the inner axis. Its bits are the same in any nest of this shape, even transposed."""
+    """Reduces the inner axis. The bits are the same in any nest of this shape, even transposed."""
     return Expr(Op.REDUCE, (value,), value.dtype, 1, Reduction(op, INNER, length))
 
 
@@ -37,7 +37,7 @@ class Output(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """They decide the order of a reduction's terms."""
+    """The thresholds that choose a reduction's loops, and thus the order of its terms."""
 
     unrolled: int  # an inner axis of at most this known length has no loop
     few_rows: int  # with fewer rows or columns, lanes run along the inner axis,
@@ -54,13 +54,13 @@ class Limits(NamedTuple):
 
 
 def is_operand(x: Expr) -> bool:
-    """Whether it is copied to scratch memory, where its columns lie side by side."""
+    """Whether `x` is packed into scratch memory, where its columns are contiguous."""
     source = x.args[0] if x.op is Op.CAST else x
     return source is COLUMN or (source.op is Op.LOAD and source.varies_with(COLUMN))
 
 
 def parts_along_inner(values: Iterable[Expr]) -> list[Expr]:
-    """Down to the operands, and to those parts that are the same at each step of the axis."""
+    """The subexpressions, down to packed operands and to invariants of the inner axis."""
     return walk(values, lambda x: is_operand(x) or not x.varies_with(INNER))
 
 
@@ -85,8 +85,8 @@ class Nest:
 
     @cached_property
     def looped_reductions(self) -> list[Expr]:
-        found = (x for x in self.parts if x.op is Op.REDUCE)
-        return [x for x in found if not self.limits.is_unrolled(x.payload.length)]
+        reductions = (x for x in self.parts if x.op is Op.REDUCE)
+        return [x for x in reductions if not self.limits.is_unrolled(x.payload.length)]
 
     @cached_property
     def looped_outputs(self) -> list[Output]:
@@ -94,7 +94,7 @@ class Nest:
 
     @cached_property
     def inner_lengths(self) -> dict[Expr, Expr]:
-        """Of all that varies along the inner axis."""
+        """The length of the inner axis, for each subexpression that varies along it."""
         values = [(x.args[0], x.payload.length) for x in self.parts if x.op is Op.REDUCE]
         values += [(o.value, o.inner) for o in self.outputs if o.inner is not None]
         # A known length wins, as an unrolled reduction needs its operands even with few rows.
@@ -116,4 +116,4 @@ class Nest:
 
     def common_guards(self, values: Sequence[Expr]) -> list[Expr]:
         first, *others = map(self.guards, values)
-        return [guard for guard in first if all(guard in found for found in others)]
+        return [guard for guard in first if all(guard in guards for guards in others)]

@@ -20,7 +20,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
 from pytensor_fastpath.compiler.schedule.parallel import PART_WORK, part_count
 from pytensor_fastpath.compiler.schedule.tiled.nest import COLUMN, ROW, Nest
 
-# Each part copies the operands of its columns again, which this many rows repay.
+# Each part packs its columns' operands again, so it needs this many rows to be worthwhile.
 _PART_ROWS = 384
 
 

@@ -55,9 +55,9 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> None:
 
 
 def _is_short_of_registers(nest: Nest, machine: Machine) -> bool:
-    """A maths function takes all of 16, so an unrolled inner axis around it would spill.
+    """A maths function needs 16 registers, so with no more an unrolled inner axis would spill.
 
-    One within a reduction rules the loop out, as it might round otherwise there.
+    If the function is within a reduction, the axis stays unrolled: a loop might round differently.
     """
     calls = [x for x in nest.parts if x.op is Op.CALL]
     return machine.registers <= 16 and bool(calls) and nest.inner_lengths.keys().isdisjoint(calls)
@@ -84,16 +84,18 @@ class _Schedule:
         return self.code.variable(name, value) if value.args else value
 
     def _cost(self) -> Expr:
-        """Of one vector of columns, in vector instructions."""
+        """The cost of one vector of columns, in vector instructions."""
         cost = constant(len(self.nest.outputs))
         for x in self.nest.parts:
-            cost += table.cost(x) * self.nest.inner_lengths.get(x, 1) * (x.dtype != "int64")
+            if x.dtype != "int64":
+                cost += table.cost(x) * self.nest.inner_lengths.get(x, 1)
         return cost
 
     def _width(self) -> Expr:
         nest, size = self.nest, constant(0)
         for x, length in nest.inner_lengths.items():
-            size += length * (np.dtype(x.dtype).itemsize * is_operand(x))
+            if is_operand(x):
+                size += length * np.dtype(x.dtype).itemsize
         by_row = any(not output.offset.varies_with(COLUMN) for output in nest.looped_outputs)
         fitting = _PANEL_BYTES // maximum(size, 1) // MAX_LANES * MAX_LANES
         least = _NARROWEST_FOR_ROW_SUMS if by_row else _NARROWEST
@@ -156,7 +158,7 @@ class _Schedule:
         code.body[start:start] = tile.setup.body
 
     def _check_signals(self, unchecked: Expr) -> None:
-        """Not after each tile, as it means waiting for the GIL."""
+        """Checks for Ctrl-C only after enough work, as each check waits for the GIL."""
         code = self.code
         with code.when(self.work >= WORK_BETWEEN_SIGNALS):
             code.assign(unchecked, unchecked + ROWS * COUNT * self.cost)

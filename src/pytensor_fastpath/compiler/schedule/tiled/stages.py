@@ -97,12 +97,12 @@ def _by_operands(outputs: Sequence[Output]) -> list[list[Output]]:
 
 def _carried(tile: Tile, values: Sequence[Expr]) -> list[Expr]:
     """What a loop over the inner axis would otherwise compute again at each step."""
-    found = (x for x in parts_along_inner(values) if not x.varies_with(INNER))
-    return [x for x in found if x.varies_with(COLUMN) and not (is_operand(x) or x in tile.tiles)]
+    parts = (x for x in parts_along_inner(values) if not x.varies_with(INNER))
+    return [x for x in parts if x.varies_with(COLUMN) and not (is_operand(x) or x in tile.tiles)]
 
 
 def _early_guards(nest: Nest) -> list[Expr]:
-    """Those that can spare a tile its reductions over the inner axis."""
+    """The guards that can be tested first, so that a masked tile skips its inner reductions."""
     if not nest.looped_reductions or any(output.op is not Op.ADD for output in nest.outputs):
         return []
     guards = nest.common_guards([output.value for output in nest.outputs])
@@ -114,10 +114,10 @@ def _has_unmasked_entry(tile: Tile) -> Expr:
         return TRUE
     code = tile.code
     [mask] = substituted(tile.staged([combined(Op.AND, guards)]), IN_TILE)
-    found = code.variable("unmasked", FALSE)
+    is_unmasked = code.variable("unmasked", FALSE)
     with code.loop(R, 0, ROWS), hoisting_loop(code, C, 0, COUNT, tile.lanes):
-        code.assign(found, found | any_lane(mask))
-    return found
+        code.assign(is_unmasked, is_unmasked | any_lane(mask))
+    return is_unmasked
 
 
 @contextmanager
@@ -137,13 +137,13 @@ def _reduce_inner(tile: Tile, reduction: Expr, into: Buffer) -> None:
     def chunk(low: Expr, places: Sequence[dict[Expr, Expr]]) -> None:
         totals = {write.at(place): code.variable("total", start, lanes) for place in places}
         with hoisting_loop(code, INNER, low, minimum(low + CHUNK, length)):
-            for own, total in totals.items():
-                code.assign(total, accumulated(op, total, own.value))
+            for placed, total in totals.items():
+                code.assign(total, accumulated(op, total, placed.value))
         with code.when((length > CHUNK) & (low > 0)):
-            for own, total in totals.items():
-                code.assign(total, apply(op, total, load(into, own.offset, lanes)))
-        for own, total in totals.items():
-            code.store(into, own.offset, total)
+            for placed, total in totals.items():
+                code.assign(total, apply(op, total, load(into, placed.offset, lanes)))
+        for placed, total in totals.items():
+            code.store(into, placed.offset, total)
 
     # Two vectors of columns share each load of a row, if the registers can hold all their sums.
     takes_pairs = tile.sums_in_registers >= 2 * HEIGHT
@@ -163,7 +163,7 @@ def _staged(tile: Tile, writes: Sequence[Write], is_hot: bool = True) -> list[Wr
 
 
 def _formula(tile: Tile, outputs: Sequence[Output], carried: Sequence[Expr]) -> None:
-    """One row at a time."""
+    """Computes the outputs, and the values that later stages need, one row at a time."""
     writes = [tile.writes[output] for output in outputs]
     writes += [Write(tile.new(x.dtype), tile.place, x) for x in carried]
     if not writes:
@@ -183,7 +183,7 @@ def _formula(tile: Tile, outputs: Sequence[Output], carried: Sequence[Expr]) -> 
 
 
 def _keep_inner(tile: Tile, inner: Expr, writes: Sequence[Write]) -> None:
-    """A full tile's rows go together, and those of the last tile singly."""
+    """Writes outputs that keep the inner axis: a full tile's rows together, other rows singly."""
     code, is_full = tile.code, equal(tile.nest.rows % HEIGHT, 0) | equal(ROWS, HEIGHT)
     with code.when(is_full), code.loop(INNER, 0, inner), _groups_of_rows(tile) as rows:
         rows = [{R: row[R], ROW: TOP + row[R]} for row in rows]
@@ -213,13 +213,15 @@ def _along_columns(tile: Tile, writes: Sequence[Write], mask: Expr = TRUE) -> No
     with code.loop(C, 0, COUNT, lanes):
         with code.when(is_short):
             for total, buffer in saved.items():
-                code.store(buffer, C % lanes, total)  # at 0. LLVM would spend a register on that.
+                code.store(buffer, C % lanes, total)  # offset 0, hidden so that LLVM spills
         with code.when(any_lane(mask)):
             for write, op, total in totals:
                 code.assign(total, accumulated(op, total, write.value))
-            for (buffer, offset, how), terms in by_place.items():
-                if how is not None:
-                    terms = [reduce(partial(accumulated, how), terms, load(buffer, offset, lanes))]
+            for (buffer, offset, combine), terms in by_place.items():
+                if combine is not None:
+                    terms = [
+                        reduce(partial(accumulated, combine), terms, load(buffer, offset, lanes))
+                    ]
                 code.store(buffer, offset, splat(terms[0], lanes))
         if mask.value is None:
             with code.otherwise():

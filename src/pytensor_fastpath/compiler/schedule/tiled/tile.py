@@ -40,7 +40,7 @@ from pytensor_fastpath.compiler.schedule.tiled.nest import (
 HEIGHT = 8
 # Sums of this many terms are made in their own precision, and then added to the rest.
 CHUNK = 128
-# The first row of the tile and their number, and the same of the block's columns.
+# The tile's first row and number of rows, and the block's first column and number of columns.
 TOP, ROWS, FIRST, COUNT = map(variable, ("top", "rows", "first", "count"))
 # A row and a column within the tile.
 R, C = variable("r"), variable("c")
@@ -67,7 +67,7 @@ class Tile:
                 self.tiles[x] = self.new(x.dtype)
 
     def _depth(self, inner: Expr | None) -> Expr:
-        """The lines of a panel. Long rows are used where they lie."""
+        """The number of lines in a panel. It is 0 for long rows, which are read in place."""
         return constant(1) if inner is None else select(self.nest.has_long_rows(inner), 0, inner)
 
     def new(self, dtype: str) -> Buffer:
@@ -106,7 +106,7 @@ class Tile:
         return [new[value] for value in values]
 
     def row(self, r: Operand) -> dict[Expr, Expr]:
-        """One of several rows at once. Past the last row, that one stands in."""
+        """The indices for row `r` of the tile. A row past the end repeats the last row."""
         row = TOP + r
         if (self.nest.rows % HEIGHT).value != 0:
             row = minimum(row, self.nest.rows - 1)
@@ -139,7 +139,7 @@ class Tile:
             sweep(self.code, write.at(IN_TILE), C, start, stop, self.lanes)
 
     def read(self) -> None:
-        """The operands that vary by row and column, in the order in which they lie."""
+        """Copies the operands that vary by row and column into the tile, in their memory order."""
         code = self.code
         for x, tile in self.tiles.items():
             source = x if x.op is Op.LOAD else x.args[0]
