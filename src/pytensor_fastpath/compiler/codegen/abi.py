@@ -23,7 +23,7 @@ ALIGNED, FORCE_CAST = 0x100, 0x10
 _ABI_VERSION, ARRAY_TYPE, FROM_ANY, NEW_FROM_DESCRIPTOR = 0, 2, 69, 94
 _NUMPY_2 = 0x02000000
 
-# Code that was compiled under one of these must not run under another.
+# Identifies the ABI in cache keys, as code compiled for one ABI must not run under another.
 NAME = EXTENSION_SUFFIXES[0], TYPE, ctypes.sizeof(ctypes.c_ulong)
 
 
@@ -98,7 +98,7 @@ def obstacle() -> str | None:
 
 
 def require_fit() -> None:
-    """Raises unless code may be loaded. A process may give up that right at any time."""
+    """Raises unless new code may run. It checks each time, as a process can lose the right."""
     if reason := obstacle():
         raise RuntimeError(f"{reason}, so it cannot run this kernel")
     llvm.check_jit_execution()

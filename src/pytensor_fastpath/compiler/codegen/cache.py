@@ -18,7 +18,7 @@ _allowance = 0
 
 
 def folder() -> Path:
-    """Within Numba's, which `pytensor-cache clear` removes."""
+    """The cache lies within Numba's folder, so that `pytensor-cache clear` removes it."""
     return Path(pytensor.config.base_compiledir, "numba", "fastpath")
 
 

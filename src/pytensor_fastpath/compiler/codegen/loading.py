@@ -22,7 +22,7 @@ from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.statements import Error, Routine
 
 lock = threading.RLock()
-_engines: list[Any] = []  # what loaded code lives in
+_engines: list[Any] = []  # kept alive, as each engine owns the memory of its code
 
 
 class LoadedCode(NamedTuple):
@@ -32,7 +32,7 @@ class LoadedCode(NamedTuple):
 
 @cache
 def environment() -> str:
-    """All that shapes machine code, besides what it computes."""
+    """The part of a cache key that all kernels share: our source, the CPU, llvmlite and the ABI."""
     package = Path(__file__).parents[2]
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
     code = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
@@ -56,13 +56,13 @@ def _load(code: bytes, names: Iterable[str]) -> dict[str, int]:
 
 
 def export(addresses: Mapping[str, int]) -> None:
-    """Makes them known by name to the code that is loaded later, Numba's too."""
+    """Registers the addresses by name, for all code that is loaded later, including Numba's."""
     for name, address in addresses.items():
         llvm.add_symbol(name, address)
 
 
 def assembly_runtime(long_bytes: int) -> str:
-    """What every routine may call, where a C `long` has this size."""
+    """The LLVM IR of the helpers that every routine may call, for this size of a C `long`."""
     text = "".join(Path(__file__).with_name(f"{x}.ll").read_text() for x in ("runtime", "pool"))
     return Template(text).substitute(ulong=f"i{8 * long_bytes}")
 
@@ -71,8 +71,8 @@ def assembly_runtime(long_bytes: int) -> str:
 def _load_assembly_runtime() -> None:
     text = assembly_runtime(ctypes.sizeof(ctypes.c_ulong))
     code = cached(_file_name(text), lambda: host().object_code(text))
-    export(found := _load(code, set(re.findall(r"@(fastpath_\w+)", text))))
-    threads.attach(found)
+    export(addresses := _load(code, set(re.findall(r"@(fastpath_\w+)", text))))
+    threads.attach(addresses)
 
 
 _loaded: dict[str, tuple[dict[str, int], Any]] = {}
@@ -81,20 +81,20 @@ _loaded: dict[str, tuple[dict[str, int], Any]] = {}
 def compiled(
     key: object,
     build: Callable[[], Mapping[str, Routine]],
-    kinds: Sequence[type[Exception]] = (),
+    raised: Sequence[type[Exception]] = (),
     is_optimised: bool = False,
     checks_bounds: bool = False,
 ) -> LoadedCode:
     """The routines that `build` makes. The `repr` of the key must tell them from all others.
 
-    `kinds` are the exceptions that they may raise, besides Python's own.
+    `raised` lists the exception classes that they may raise, besides the built-in ones.
     """
-    # A class may be local, and two may share a name, so the cache knows them by their places.
-    name = _file_name((key, [kinds.index(kind) for kind in kinds], checks_bounds))
+    # A class may be local, and two may share a name, so the cache stores their indices.
+    name = _file_name((key, [raised.index(error) for error in raised], checks_bounds))
 
     def make() -> Any:
         text, errors, foreign = render(routines := build(), checks_bounds)
-        named = [(kinds.index(k) if k in kinds else k.__name__, message) for k, message in errors]
+        named = [(raised.index(k) if k in raised else k.__name__, message) for k, message in errors]
         return host().object_code(text, is_optimised), list(routines), named, foreign
 
     with lock:
@@ -104,5 +104,5 @@ def compiled(
             export({k: scipy_address(k, n) for k, n in foreign.items() if k.startswith("scipy.")})
             _loaded[name] = _load(code, names), errors
         addresses, errors = _loaded[name]
-    classes = (kinds[k] if isinstance(k, int) else getattr(builtins, k) for k, _ in errors)
+    classes = (raised[k] if isinstance(k, int) else getattr(builtins, k) for k, _ in errors)
     return LoadedCode(addresses, tuple(map(Error, classes, (message for _, message in errors))))

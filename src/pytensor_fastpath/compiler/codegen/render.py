@@ -1,4 +1,4 @@
-"""Spells routines as an LLVM module."""
+"""Renders routines as an LLVM module."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -26,8 +26,8 @@ _STACK_BUFFER, _STACK_FRAME = 2**12, 2**17
 
 class Rendered(NamedTuple):
     text: str
-    errors: tuple[Error, ...]  # a routine returns one more than the place of its error
-    routines: dict[str, int]  # the foreign ones, with their number of operands
+    errors: tuple[Error, ...]  # a routine that fails returns 1 + the index of its error
+    routines: dict[str, int]  # the foreign routines, with their number of operands
 
 
 def render(routines: Mapping[str, st.Routine], checks_bounds: bool = False) -> Rendered:
@@ -43,7 +43,7 @@ def render(routines: Mapping[str, st.Routine], checks_bounds: bool = False) -> R
 
 
 def _most_entries(size: Expr) -> float:
-    with suppress(AttributeError, KeyError):  # it is no `Length`
+    with suppress(AttributeError, KeyError):  # the size is not a `Length`, so it has no bound
         return most(size)
     return float("inf")
 
@@ -55,7 +55,7 @@ class _FunctionRenderer(ValueRenderer):
         super().__init__(module, may_alias)
         self.errors, self.is_step = errors, is_step
         self.status = self.slot("status", "i64")
-        self.owners: dict[Any, str] = {}  # the slots of what must be given back at the end
+        self.owners: dict[Any, str] = {}  # slots for heap memory and the GIL, released at exit
         self.ends: dict[st.Block, str] = {}
         self.stack = 0
 
@@ -114,8 +114,8 @@ class _FunctionRenderer(ValueRenderer):
             case st.Store(buffer, offset, value):
                 stored = cast(value, in_memory(buffer.dtype))
                 name, place = self.value(stored), self.accessed(buffer, offset, stored.lanes)
-                kind = type_of(stored.dtype, stored.lanes)
-                self.lines.append(f"store {kind} {name}, ptr {place}, align 1")
+                llvm_type = type_of(stored.dtype, stored.lanes)
+                self.lines.append(f"store {llvm_type} {name}, ptr {place}, align 1")
                 self.forget(buffer)
             case st.For(index, start, stop, step, body):
                 self.assign(index, self.value(start))
@@ -241,20 +241,20 @@ class _FunctionRenderer(ValueRenderer):
         used = walk(x for statement in statements for x in st.expressions_of(statement))
         buffers = [x.payload[0] for x in used if x.op in (Op.LOAD, Op.ADDRESS)]
         buffers += [s.buffer for s in statements if isinstance(s, st.Store)]
-        kinds = {x.payload: type_of(x.dtype, x.lanes) for x in used if x.op is Op.VARIABLE}
-        kinds |= dict.fromkeys(buffers, "ptr")
-        kinds |= {(buffer, side): "i64" for buffer in buffers for side in ("low", "high")}
-        shared = {key: kind for key, kind in kinds.items() if key in self.slots}
+        types = {x.payload: type_of(x.dtype, x.lanes) for x in used if x.op is Op.VARIABLE}
+        types |= dict.fromkeys(buffers, "ptr")
+        types |= {(buffer, side): "i64" for buffer in buffers for side in ("low", "high")}
+        shared = {key: llvm_type for key, llvm_type in types.items() if key in self.slots}
         layout = f"{{{', '.join(shared.values())}}}"
         frame = self.slot(object(), layout)
         step = _FunctionRenderer(self.module, self.errors, self.may_alias, is_step=True)
-        for n, (key, kind) in enumerate(shared.items()):
-            value = self.emit(f"load {kind}, ptr {self.slots[key]}")
+        for n, (key, llvm_type) in enumerate(shared.items()):
+            value = self.emit(f"load {llvm_type}, ptr {self.slots[key]}")
             place = self.emit(f"getelementptr {layout}, ptr {frame}, i32 0, i32 {n}")
-            self.lines.append(f"store {kind} {value}, ptr {place}")
+            self.lines.append(f"store {llvm_type} {value}, ptr {place}")
             place = step.emit(f"getelementptr {layout}, ptr %frame, i32 0, i32 {n}")
-            value = step.emit(f"load {kind}, ptr {place}")
-            step.lines.append(f"store {kind} {value}, ptr {step.slot(key, kind)}")
+            value = step.emit(f"load {llvm_type}, ptr {place}")
+            step.lines.append(f"store {llvm_type} {value}, ptr {step.slot(key, llvm_type)}")
         step.assign(loop.index, "%index")
         step.block(loop.body)
         name = f"step.{len(self.module.definitions)}"

@@ -1,4 +1,4 @@
-"""Finds the routines of SciPy that kernels call. The C library's and Python's need no help."""
+"""Finds the routines of SciPy that kernels call. LLVM finds those of libc and Python itself."""
 
 import ctypes
 from importlib import import_module
@@ -17,11 +17,11 @@ def scipy_address(routine: str, operands: int) -> int:
     *library, name = routine.split(".")[1:]
     if library:
         module = import_module(f"scipy.linalg.cython_{library[0]}")
-        found = LowLevelCallable.from_cython(module, name)
+        function = LowLevelCallable.from_cython(module, name)
     else:
         module = import_module("scipy.special.cython_special")
         exported = (n for n in module.__pyx_capi__ if n.split("_fuse_")[-1].lstrip("0123_") == name)
         variants = (LowLevelCallable.from_cython(module, n) for n in exported)
         wanted = f"double ({'double, ' * operands}int "
-        found = next(variant for variant in variants if variant.signature.startswith(wanted))
-    return capsule_address(found.function, found.signature.encode())
+        function = next(variant for variant in variants if variant.signature.startswith(wanted))
+    return capsule_address(function.function, function.signature.encode())

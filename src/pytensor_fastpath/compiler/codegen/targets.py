@@ -46,7 +46,7 @@ class Platform(NamedTuple):
         else:
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
-            passes.add_sroa_pass()  # the first finds that a small buffer's address goes nowhere
+            passes.add_sroa_pass()  # again, for buffers whose address the first pass removed
             passes.add_simplify_cfg_pass()
         passes.run(module, builder)
         return machine.emit_object(module)
@@ -54,7 +54,7 @@ class Platform(NamedTuple):
 
 @cache
 def host() -> Platform:
-    """Numba's settings name another CPU, as they do for Numba's own code."""
+    """This machine, unless `NUMBA_CPU_NAME` or `NUMBA_CPU_FEATURES` names another CPU."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = os.environ.get("NUMBA_CPU_NAME")

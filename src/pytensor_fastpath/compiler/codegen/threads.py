@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import threadpoolctl
 
-# Those that BLAS reads, and Numba's.
+# The environment variables that limit the threads of BLAS and of Numba.
 _SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -18,7 +18,7 @@ def _cores() -> int:
 
 
 def default_limit() -> int:
-    """One in a worker process, whose siblings are the other chains."""
+    """The cores that the environment allows, but 1 in a worker, as other chains run beside it."""
     # A spawned worker has its name, but no parent yet, while it imports the main module.
     if multiprocessing.parent_process() or multiprocessing.current_process().name != "MainProcess":
         return 1
@@ -26,7 +26,7 @@ def default_limit() -> int:
     return min([_cores(), *(int(n) for n in limits if n.isdigit() and int(n))])
 
 
-_limit = ctypes.c_int64(default_limit())  # the pool's own, once that is loaded
+_limit = ctypes.c_int64(default_limit())  # `attach` replaces this by the pool's variable
 _limit_after_fork = 1
 _addresses: dict[str, int] = {}
 
@@ -56,8 +56,8 @@ def attach(addresses: Mapping[str, int]) -> None:
     """Takes over the globals of the runtime, which has just been loaded."""
     global _limit
     _addresses.update(addresses)
-    own = ctypes.c_int64.from_address(addresses["fastpath_thread_limit"])
-    own.value, _limit = limit(), own
+    pool_limit = ctypes.c_int64.from_address(addresses["fastpath_thread_limit"])
+    pool_limit.value, _limit = limit(), pool_limit
     _name_main_thread()
 
 

@@ -1,4 +1,4 @@
-"""Spells expressions as LLVM instructions, each once for as long as its value holds."""
+"""Renders expressions as LLVM instructions, and reuses each until one of its sources is written."""
 
 import struct
 from collections import defaultdict
@@ -25,7 +25,7 @@ from pytensor_fastpath.compiler.ir.traversal import walk
 RARELY = "!prof !0"
 METADATA = '!0 = !{!"branch_weights", i32 1, i32 1000}'
 
-# For floats, signed integers and the others.
+# Each operation's instruction for floats, for signed integers, and for unsigned ones and booleans.
 _INSTRUCTIONS = {
     Op.ADD: ("fadd", "add", "add"),
     Op.SUB: ("fsub", "sub", "sub"),
@@ -50,7 +50,7 @@ def _bits(dtype: str) -> int:
     return 1 if dtype == "bool" else 8 * np.dtype(dtype).itemsize
 
 
-def _kind(dtype: str) -> int:
+def _type_class(dtype: str) -> int:
     return {"f": 0, "i": 1}.get(dtype[0], 2)
 
 
@@ -64,7 +64,8 @@ def in_memory(dtype: str) -> str:
 
 
 def _suffix(dtype: str, lanes: int) -> str:
-    return f"v{lanes}" * (lanes > 1) + f"{'fii'[_kind(dtype)]}{_bits(dtype)}"
+    element = f"{'f' if dtype[0] == 'f' else 'i'}{_bits(dtype)}"
+    return element if lanes == 1 else f"v{lanes}{element}"
 
 
 def _literal(x: Expr) -> str:
@@ -74,7 +75,7 @@ def _literal(x: Expr) -> str:
 
 
 def _split(offset: Expr) -> Sequence[Expr]:
-    """Into the terms that hold only symbols, and the others."""
+    """Splits an offset into the sum of its terms that hold only symbols, and the rest."""
     terms, fixed, varying = [offset], list[Expr](), list[Expr]()
     for x in terms:
         if x.sources and all(isinstance(source, Symbol) for source in x.sources):
@@ -92,7 +93,7 @@ class Module:
     def __init__(self, checks_bounds: bool = False) -> None:
         self.checks_bounds = checks_bounds
         self.definitions: dict[str, str] = {}
-        self.routines: dict[str, int] = {}  # the foreign ones, with their number of operands
+        self.routines: dict[str, int] = {}  # the foreign routines, with their number of operands
 
     def text(self) -> str:
         return "\n".join([*self.definitions.values(), METADATA])
@@ -104,16 +105,16 @@ class Module:
         """The function that a call of the maths table or of a foreign routine goes to."""
         name = f"{x.op}.{x.payload}.{_suffix(x.dtype, x.lanes)}"
         if name not in self.definitions:
-            body, kind = ValueRenderer(self), type_of(x.dtype, x.lanes)
+            body, type_ = ValueRenderer(self), type_of(x.dtype, x.lanes)
             args = [variable("x", x.dtype, x.lanes) for _ in x.args]
-            given = [body.remember(arg, body.fresh()) for arg in args]
+            names = [body.remember(arg, body.fresh()) for arg in args]
             if x.op is Op.CALL:
                 result = body.value(table.inlined([table.form_of(x.payload, args)])[0])
             else:
-                result = body.lane_by_lane(x.payload, given, x.lanes)
-            body.lines.append(f"ret {kind} {result}")
-            parameters = ", ".join(f"{kind} {p}" for p in given)
-            body.define(f"internal fastcc {kind} @{name}({parameters})", name)
+                result = body.lane_by_lane(x.payload, names, x.lanes)
+            body.lines.append(f"ret {type_} {result}")
+            parameters = ", ".join(f"{type_} {p}" for p in names)
+            body.define(f"internal fastcc {type_} @{name}({parameters})", name)
         return name
 
 
@@ -125,10 +126,10 @@ class ValueRenderer:
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.label = "entry"
-        self.slots: dict[Any, str] = {}  # of variables, and of buffers' addresses
+        self.slots: dict[Any, str] = {}  # stack slots for variables and buffers' addresses
         self._numbers = count()
         self._known: dict[Expr, str] = {}
-        self._readers: dict[Any, list[Expr]] = defaultdict(list)  # of each source and expression
+        self._readers: dict[Any, list[Expr]] = defaultdict(list)  # what to forget on a write
         self._remembered: list[Expr] = []
 
     def define(self, header: str, name: str) -> None:
@@ -148,18 +149,18 @@ class ValueRenderer:
         self.lines.append(f"{label}:")
         self.label = label
 
-    def slot(self, key: Any, kind: str) -> str:
+    def slot(self, key: Any, type_: str) -> str:
         if key not in self.slots:
             self.slots[key] = self.fresh("%s")
-            self.entry.append(f"{self.slots[key]} = alloca {kind}")
+            self.entry.append(f"{self.slots[key]} = alloca {type_}")
         return self.slots[key]
 
     def call(self, name: str, result: str, *arguments: tuple[str, object]) -> str:
         """Each argument is a type and a value. A name that starts with % holds an address."""
         if not name.startswith("%"):
-            self.module.declare(name, result, [kind for kind, _ in arguments])
+            self.module.declare(name, result, [type_ for type_, _ in arguments])
         callee = name if name.startswith("%") else f"@{name}"
-        call = f"call {result} {callee}({', '.join(f'{kind} {a}' for kind, a in arguments)})"
+        call = f"call {result} {callee}({', '.join(f'{type_} {a}' for type_, a in arguments)})"
         if result != "void":
             return self.emit(call)
         self.lines.append(call)
@@ -176,7 +177,7 @@ class ValueRenderer:
         return place
 
     def bounds(self, buffer: Buffer) -> list[str]:
-        """The slots of the addresses between which it lies."""
+        """The slots that hold the buffer's lowest address and its end, for checks of bounds."""
         return [self.slot((buffer, side), "i64") for side in ("low", "high")]
 
     def accessed(self, buffer: Buffer, offset: Expr, lanes: int) -> str:
@@ -206,15 +207,15 @@ class ValueRenderer:
         return name
 
     def forget(self, source: Any) -> None:
-        """After a write, or before a loop that writes."""
+        """Drops the remembered values that read `source`, after a write or before a loop's."""
         stale = self._readers.pop(self._region(source), [])
         for x in stale:
             self._known.pop(x, None)
             stale += self._readers.pop(x, ())
 
     def assign(self, target: Expr, value: str) -> None:
-        kind = type_of(target.dtype, target.lanes)
-        self.lines.append(f"store {kind} {value}, ptr {self.slot(target.payload, kind)}")
+        type_ = type_of(target.dtype, target.lanes)
+        self.lines.append(f"store {type_} {value}, ptr {self.slot(target.payload, type_)}")
         self.forget(target.payload)
 
     @contextmanager
@@ -227,7 +228,7 @@ class ValueRenderer:
         del self._remembered[start:]
 
     def value(self, root: Expr, lanes: int | None = None) -> str:
-        # The operands of these are spelled on demand.
+        # The walk stops at a branch, which renders its operands only on the side that needs them.
         for x in walk([root], lambda x: x.op is Op.BRANCH or x in self._known):
             if x not in self._known:
                 self.remember(x, self._spell(x))
@@ -240,23 +241,23 @@ class ValueRenderer:
         if x.op is Op.CONSTANT:
             return f"splat ({element} {name})"
         if (wide := Expr(Op.PACK, (x,) * lanes, x.dtype, lanes)) not in self._known:
-            kind = type_of(x.dtype, lanes)
-            one = self.emit(f"insertelement {kind} poison, {element} {name}, i32 0")
+            type_ = type_of(x.dtype, lanes)
+            one = self.emit(f"insertelement {type_} poison, {element} {name}, i32 0")
             lowest = f"<{lanes} x i32> zeroinitializer"
-            self.remember(wide, self.emit(f"shufflevector {kind} {one}, {kind} poison, {lowest}"))
+            self.remember(wide, self.emit(f"shufflevector {type_} {one}, {type_} poison, {lowest}"))
         return self._known[wide]
 
     def _intrinsic(self, name: str, dtype: str, lanes: int, operands: Sequence[str]) -> str:
-        name, kind = f"llvm.{name}.{_suffix(dtype, lanes)}", type_of(dtype, lanes)
-        return self.call(name, kind, *((kind, a) for a in operands))
+        name, type_ = f"llvm.{name}.{_suffix(dtype, lanes)}", type_of(dtype, lanes)
+        return self.call(name, type_, *((type_, a) for a in operands))
 
     def _spell(self, x: Expr) -> str:
-        kind = type_of(x.dtype, x.lanes)
+        type_ = type_of(x.dtype, x.lanes)
         match x.op:
             case Op.CONSTANT:
                 return _literal(x)
             case Op.VARIABLE:
-                return self.emit(f"load {kind}, ptr {self.slot(x.payload, kind)}")
+                return self.emit(f"load {type_}, ptr {self.slot(x.payload, type_)}")
             case Op.LOAD:
                 stored = type_of(in_memory(x.dtype), x.lanes)
                 place = self.accessed(x.payload[0], x.args[0], x.lanes)
@@ -283,39 +284,39 @@ class ValueRenderer:
             case Op.SELECT:
                 flag, a, b = x.args[0], *(self._widened(arg, x.lanes) for arg in x.args[1:])
                 test = f"{type_of('bool', flag.lanes)} {self._known[flag]}"
-                return self.emit(f"select {test}, {kind} {a}, {kind} {b}")
+                return self.emit(f"select {test}, {type_} {a}, {type_} {b}")
         return self._operation(x, [self._widened(arg, x.lanes) for arg in x.args])
 
     def _operation(self, x: Expr, operands: list[str]) -> str:
         dtype, a, b = x.args[0].dtype, operands[0], operands[-1]
-        kind, flags = type_of(dtype, x.lanes), type_of("bool", x.lanes)
+        type_, flags = type_of(dtype, x.lanes), type_of("bool", x.lanes)
         if x.op in _INSTRUCTIONS:
             assert x.op in COMPARISONS or dtype == x.dtype
-            return self.emit(f"{_INSTRUCTIONS[x.op][_kind(dtype)]} {kind} {a}, {b}")
+            return self.emit(f"{_INSTRUCTIONS[x.op][_type_class(dtype)]} {type_} {a}, {b}")
         match x.op:
             case Op.CALL | Op.FOREIGN:
-                arguments = ", ".join(f"{kind} {operand}" for operand in operands)
-                return self.emit(f"call fastcc {kind} @{self.module.outlined(x)}({arguments})")
+                arguments = ", ".join(f"{type_} {operand}" for operand in operands)
+                return self.emit(f"call fastcc {type_} @{self.module.outlined(x)}({arguments})")
             case Op.CAST:
                 return self._cast(a, dtype, x.dtype, x.lanes)
             case Op.BITCAST:
-                return self.emit(f"bitcast {kind} {a} to {type_of(x.dtype, x.lanes)}")
+                return self.emit(f"bitcast {type_} {a} to {type_of(x.dtype, x.lanes)}")
             case Op.NOT:
                 ones = "-1" if x.lanes == 1 else f"splat ({type_of(dtype)} -1)"
-                return self.emit(f"xor {kind} {a}, {ones}")
+                return self.emit(f"xor {type_} {a}, {ones}")
             case Op.NEG:
                 return self.emit(
-                    f"fneg {kind} {a}" if x.is_float else f"sub {kind} zeroinitializer, {a}"
+                    f"fneg {type_} {a}" if x.is_float else f"sub {type_} zeroinitializer, {a}"
                 )
             case Op.MAXIMUM | Op.MINIMUM:
                 ordered = f"{b}, {a}" if x.op is Op.MAXIMUM else f"{a}, {b}"
-                first = self.emit(f"{_INSTRUCTIONS[Op.LT][_kind(dtype)]} {kind} {ordered}")
+                first = self.emit(f"{_INSTRUCTIONS[Op.LT][_type_class(dtype)]} {type_} {ordered}")
                 if x.is_float:
-                    is_nan = self.emit(f"fcmp uno {kind} {a}, {a}")
+                    is_nan = self.emit(f"fcmp uno {type_} {a}, {a}")
                     first = self.emit(f"or {flags} {first}, {is_nan}")
-                return self.emit(f"select {flags} {first}, {kind} {a}, {kind} {b}")
+                return self.emit(f"select {flags} {first}, {type_} {a}, {type_} {b}")
             case Op.ABS if not x.is_float:
-                negated = self.emit(f"sub {kind} zeroinitializer, {a}")
+                negated = self.emit(f"sub {type_} zeroinitializer, {a}")
                 return (
                     self._intrinsic("smax", dtype, x.lanes, [a, negated]) if dtype[0] == "i" else a
                 )
@@ -333,7 +334,7 @@ class ValueRenderer:
             whole = self.emit(f"{instruction} {before} {name} to {type_of(wide, lanes)}")
             return self._cast(self.emit(f"freeze {type_of(wide, lanes)} {whole}"), wide, new, lanes)
         if new[0] == "f":
-            instruction = ("fpext" if grows else "fptrunc", "sitofp", "uitofp")[_kind(old)]
+            instruction = ("fpext" if grows else "fptrunc", "sitofp", "uitofp")[_type_class(old)]
         else:
             instruction = ("sext" if old[0] == "i" else "zext") if grows else "trunc"
         return self.emit(f"{instruction} {before} {name} to {after}")
@@ -348,8 +349,8 @@ class ValueRenderer:
             value, taken = self.value(rare, x.lanes), self.label
         self.lines.append(f"br label %{after}")
         self.start(after)
-        kind = type_of(x.dtype, x.lanes)
-        return self.emit(f"phi {kind} [{value}, %{taken}], [{otherwise}, %{before}]")
+        type_ = type_of(x.dtype, x.lanes)
+        return self.emit(f"phi {type_} [{value}, %{taken}], [{otherwise}, %{before}]")
 
     def _iterate(self, x: Expr) -> str:
         """One run of the loop gives all its results."""
@@ -385,39 +386,39 @@ class ValueRenderer:
     def _pack(self, x: Expr) -> str:
         if len(set(x.args)) == 1:
             return self._widened(x.args[0], x.lanes)
-        element, kind = type_of(x.dtype), type_of(x.dtype, x.lanes)
+        element, type_ = type_of(x.dtype), type_of(x.dtype, x.lanes)
         entries = [f"{element} {self._known[arg]}" for arg in x.args]
         if all(arg.op is Op.CONSTANT for arg in x.args):
             return f"<{', '.join(entries)}>"
         vector = "poison"
         for n, entry in enumerate(entries):
-            vector = self.emit(f"insertelement {kind} {vector}, {entry}, i32 {n}")
+            vector = self.emit(f"insertelement {type_} {vector}, {entry}, i32 {n}")
         return vector
 
     def _shuffle(self, x: Expr) -> str:
-        kind = type_of(x.dtype, x.args[0].lanes)
+        type_ = type_of(x.dtype, x.args[0].lanes)
         first, second = (*(self._known[arg] for arg in x.args), "poison")[:2]
         if x.lanes == 1:
-            return self.emit(f"extractelement {kind} {first}, i32 {x.payload[0]}")
+            return self.emit(f"extractelement {type_} {first}, i32 {x.payload[0]}")
         numbers = f"<{x.lanes} x i32> <{', '.join(f'i32 {n}' for n in x.payload)}>"
-        return self.emit(f"shufflevector {kind} {first}, {kind} {second}, {numbers}")
+        return self.emit(f"shufflevector {type_} {first}, {type_} {second}, {numbers}")
 
     def lane_by_lane(self, routine: str, operands: Sequence[str], lanes: int) -> str:
         # Cython's functions take a last flag, whether to skip Python's dispatch.
-        flag = ["i32 0"] * routine.startswith("scipy.")
+        flag = ["i32 0"] if routine.startswith("scipy.") else []
         self.module.declare(routine, "double", ["double"] * len(operands) + ["i32"] * len(flag))
         self.module.routines[routine] = len(operands)
-        kind, result = type_of("float64", lanes), "poison"
+        type_, result = type_of("float64", lanes), "poison"
         for n in range(lanes):
-            own = [
-                a if lanes == 1 else self.emit(f"extractelement {kind} {a}, i32 {n}")
+            scalars = [
+                a if lanes == 1 else self.emit(f"extractelement {type_} {a}, i32 {n}")
                 for a in operands
             ]
-            arguments = ", ".join([*(f"double {a}" for a in own), *flag])
+            arguments = ", ".join([*(f"double {a}" for a in scalars), *flag])
             value = self.emit(f"call double @{routine}({arguments})")
             result = (
                 value
                 if lanes == 1
-                else self.emit(f"insertelement {kind} {result}, double {value}, i32 {n}")
+                else self.emit(f"insertelement {type_} {result}, double {value}, i32 {n}")
             )
         return result
