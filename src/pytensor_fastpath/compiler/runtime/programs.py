@@ -25,7 +25,7 @@ from pytensor_fastpath.compiler.subset.tracing import traced_kernel
 
 Arrays = Sequence[np.ndarray[Any, Any]]
 
-# The errors of all kernels in the process. A kernel's own stand side by side.
+# The errors of all kernels in the process. Those of one kernel are consecutive.
 _errors: list[Error] = []
 _first_errors: dict[tuple[Error, ...], int] = {}
 
@@ -41,7 +41,7 @@ def _array(address: int, dtype: str, shape: Sequence[int], strides: Any = None) 
 
 
 def checks_bounds() -> bool:
-    """The tests ask for this. Then the IR is verified too."""
+    """Whether kernels check every access and the IR is verified, as in the tests."""
     return os.environ.get("PYTENSOR_FASTPATH_CHECK_BOUNDS", "0") not in ("", "0")
 
 
@@ -53,7 +53,7 @@ class Version:
         key: object,
         build: Callable[[Machine], Kernel],
         block: Sequence[int] = (),
-        kinds: Sequence[type[Exception]] = (),
+        raised: Sequence[type[Exception]] = (),
         is_optimised: bool = False,
     ) -> None:
         """The `repr` of the key must tell the kernel from all others."""
@@ -61,7 +61,7 @@ class Version:
         addresses, errors = loading.compiled(
             key,
             lambda: {"kernel": entry_point(build(host().machine))},
-            kinds,
+            raised,
             is_optimised,
             checks_bounds(),
         )
@@ -70,8 +70,8 @@ class Version:
             _errors.extend(errors)
         words = 0, 0, addresses["kernel"], _first_errors[errors], 0, *block
         self.words = (ctypes.c_int64 * len(words))(*words)
-        self.refuses = False  # it only recognises the calls that no kernel serves
-        self.tracking: Callable[[], Version | None] | None = None  # makes the one for bad indices
+        self.refuses = False  # true if it has only guards, and hands its calls to Python
+        self.tracking: Callable[[], Version | None] | None = None  # builds the bad-index version
 
 
 class NativeProgram:
@@ -79,12 +79,12 @@ class NativeProgram:
         running.addresses()
         self.signature = signature
         self.versions: dict[int, Version] = {}  # by address
-        self.launcher: Any = None  # which `link/launching.py` makes
+        self.launcher: Any = None  # set by `link/launching.py`
         self._header = (ctypes.c_int64 * 2)(0, id(self))
         self.address = ctypes.addressof(self._header)
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
-        """One that serves this call. With None, `interpreted` does."""
+        """A new version for this call, or None to have `interpreted` compute the results."""
         raise NotImplementedError
 
     def interpreted(self, arguments: Arrays) -> Arrays:
@@ -92,24 +92,24 @@ class NativeProgram:
 
     def __call__(self, request: int) -> int:
         """Answers `running.ask` with the address of a version, or 0 if the results are written."""
-        status, link, given, wanted = abi.words(request, 4)
+        status, link, argument_words, result_words = abi.words(request, 4)
         if status > 0:
-            kind, message = _errors[status - running.SHARED_ERRORS]
-            raise kind(message)
-        arguments = self._arguments(given)
+            error, message = _errors[status - running.SHARED_ERRORS]
+            raise error(message)
+        arguments = self._arguments(argument_words)
         with loading.lock:
-            if linked := abi.words(link, 1)[0]:  # by another thread
+            if linked := abi.words(link, 1)[0]:  # another thread has compiled it meanwhile
                 return linked
             if status == Status.REFUSED:
                 version = None
             elif status == Status.BAD_INDEX:
                 version = self.versions[link - 8 * running.TRACKING].tracking()  # type: ignore[misc]
             else:
-                header = abi.words(wanted, FIRST_RESULT)
+                header = abi.words(result_words, FIRST_RESULT)
                 version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
             if version is not None:
                 return self._linked(version, link)
-        self._hand_over(self.interpreted(arguments), wanted)
+        self._hand_over(self.interpreted(arguments), result_words)
         return 0
 
     def prepare(self, arguments: Arrays) -> bool:
@@ -132,13 +132,13 @@ class NativeProgram:
             address += 8 * (1 + 2 * ndim)
         return arrays
 
-    def _hand_over(self, results: Arrays, wanted: int) -> None:
+    def _hand_over(self, results: Arrays, header: int) -> None:
         prototype = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
         allocate = prototype(running.addresses()["fastpath_result"])
         for n, (x, (dtype, _)) in enumerate(zip(results, self.signature.results, strict=True)):
             shape = np.array(np.shape(x), "int64")
             size = np.dtype(dtype).itemsize
-            if not (address := allocate(wanted, n, len(shape), shape.ctypes.data, size, False)):
+            if not (address := allocate(header, n, len(shape), shape.ctypes.data, size, False)):
                 raise NO_MEMORY.kind(NO_MEMORY.message)
             _array(address, dtype, shape.tolist())[...] = x
 
@@ -186,7 +186,7 @@ def _kernel_program(key: str, signature: Signature) -> _KernelProgram:
 
 
 def program_of(source: KernelSource, signature: Signature) -> NativeProgram:
-    """It is compiled when it is first called, and lasts as long as the process."""
+    """The program of a kernel. It is compiled at its first call, and is never freed."""
     program = _kernel_program(repr(source.key), signature)
     program.source = source
     return program
