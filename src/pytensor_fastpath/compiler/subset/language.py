@@ -1,6 +1,6 @@
 """The primitives of the kernel language, a subset of Python (docs/internals/compiler.md).
 
-Each is defined by what it does to a translation in progress, which kernels do not pass.
+Each takes the tracer as its first argument. A kernel omits that argument when it calls one.
 """
 
 from collections.abc import Callable
@@ -93,7 +93,7 @@ def muladd(tracer: Any, a: Expr, b: Expr, c: Expr) -> Expr:
 
 @primitive
 def key_bits(tracer: Any, key: Expr) -> Expr:
-    """An int64 that is equal for two keys of one dtype just where they are, NaN aside."""
+    """The key as an int64. For one dtype, only equal keys give equal numbers, NaN aside."""
     # Adding zero turns -0.0 into 0.0.
     return ir.bitcast(ir.cast(key, "float64") + 0.0, INDEX) if key.is_float else ir.cast(key, INDEX)
 

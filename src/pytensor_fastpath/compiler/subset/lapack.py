@@ -22,19 +22,19 @@ UPPER = UNIT = ord("U")
 RIGHT, TRANSPOSED, VECTORS = map(ord, "RTV")
 
 
-def _routine(library: str, name: str, kinds: str) -> Callable[..., Any]:
-    """A letter for each argument: a character, an integer, a float or an array."""
+def _routine(library: str, name: str, letters: str) -> Callable[..., Any]:
+    """`letters` gives each argument's type: c(haracter), i(nteger), f(loat) or a(rray)."""
 
     def call(tracer: Any, *arguments: Any) -> Any:
-        code, dtype = tracer.code, arguments[kinds.index("a")].dtype.name
-        for x in (x for x, kind in zip(arguments, kinds, strict=True) if kind == "i"):
+        code, dtype = tracer.code, arguments[letters.index("a")].dtype.name
+        for x in (x for x, letter in zip(arguments, letters, strict=True) if letter == "i"):
             code.require(converted(x, "int64") <= LARGEST_INTEGER, _TOO_LARGE)
         dtypes = {"c": "uint8", "i": "int32", "f": dtype}
         addresses = [
             x.address
-            if kind == "a"
-            else address(code.words([converted(x, dtypes[kind])], dtypes[kind]))
-            for x, kind in zip(arguments, kinds, strict=True)
+            if letter == "a"
+            else address(code.words([converted(x, dtypes[letter])], dtypes[letter]))
+            for x, letter in zip(arguments, letters, strict=True)
         ]
         info = code.words([0], "int32")
         addresses += [address(info)] if library == "lapack" else []

@@ -51,7 +51,7 @@ def converted(x: Any, dtype: str) -> Expr:
 
 
 def promoted(operands: Sequence[Any], is_arithmetic: bool = False) -> list[Expr]:
-    """In one dtype. Arithmetic on integers has 64 bits, and a literal adapts if it can."""
+    """The operands in one dtype. Integer arithmetic has 64 bits, and a literal adapts if it can."""
     numbers = [x for x in operands if not isinstance(x, Expr)]
     dtypes = {x.dtype for x in operands if isinstance(x, Expr)}
     dtype = min(dtypes or {np.result_type(*numbers).name})
@@ -75,7 +75,7 @@ def truth(x: Any) -> Expr:
 
 
 def indexed(x: StridedArray, index: Any) -> StridedArray:
-    """Nothing is checked or wrapped. A slice has bounds, or else a step of 1 or -1."""
+    """`x[index]`, with no check or wrap-around. A slice has bounds, or else a step of 1 or -1."""
     offset, shape, strides = x.offset, [], []
     entries = index if isinstance(index, tuple) else (index,)
     for n, (length, stride) in enumerate(zip(x.shape, x.strides, strict=True)):
@@ -92,7 +92,7 @@ def indexed(x: StridedArray, index: Any) -> StridedArray:
 
 
 def merged(values: Sequence[Any], branches: Sequence[list[Statement]]) -> Any:
-    """The value of whichever branch has run. Each gets the statements that hand its own on."""
+    """The value of whichever branch has run. Appends to each branch an assignment of its value."""
     first = values[0]
     if all(x is first for x in values):
         return first

@@ -57,7 +57,7 @@ _MOST_UNROLLED = 8
 def traced_kernel(
     function: Callable[..., Any], params: Mapping[str, Any], signature: Signature, machine: Machine
 ) -> Kernel:
-    arguments = [argument(f"x{n}", *kind, True) for n, kind in enumerate(signature.arguments)]
+    arguments = [argument(f"x{n}", *type_, True) for n, type_ in enumerate(signature.arguments)]
     arrays = [StridedArray(x.buffer, constant(0), x.lengths, x.strides or ()) for x in arguments]
     tracer = Tracer(params, machine, signature)
     tracer.call(function, arrays)
@@ -74,8 +74,8 @@ def traced_routine(function: Callable[..., Any], machine: Machine, **params: Any
 
 @cache
 def _definitions(module: ModuleType) -> dict[str, ast.FunctionDef]:
-    found = ast.walk(ast.parse(inspect.getsource(module)))
-    return {node.name: node for node in found if isinstance(node, ast.FunctionDef)}
+    nodes = ast.walk(ast.parse(inspect.getsource(module)))
+    return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
 def _is_assigned(name: str, statements: Sequence[ast.stmt]) -> bool:
@@ -158,7 +158,7 @@ class Tracer:
         frame.names = frame.names.parents
 
     def _statements(self, body: Sequence[ast.stmt]) -> None:
-        """Up to the first that leaves the block."""
+        """Translates statements, up to the first that leaves the block."""
         todo = list(body)
         while todo:
             node = todo.pop(0)
@@ -185,10 +185,11 @@ class Tracer:
                 if len(frame.names.maps) > 1 or frame.returns:
                     self.code.add(handing_on, Leave(frame.block))
                 frame.returns.append((result, handing_on.body))
-            case ast.Raise(ast.Call(kind, [message])):
-                self.code.add(Exit(Error(self._value(kind), self._value(message))))
+            case ast.Raise(ast.Call(error, [message])):
+                self.code.add(Exit(Error(self._value(error), self._value(message))))
             case _:
-                self.code.add(Leave(frame.loops[-1][isinstance(node, ast.Continue)]))
+                whole, step = frame.loops[-1]
+                self.code.add(Leave(step if isinstance(node, ast.Continue) else whole))
 
     def _statement(self, node: ast.stmt, later: Sequence[ast.stmt]) -> None:
         match node:
@@ -197,9 +198,9 @@ class Tracer:
             case ast.AugAssign(target, op, value):
                 term = self._value(value)
                 self._assign(target, binary(op, self._value(target), term), later)
-            case ast.For(ast.Name(name), ast.Call(ast.Name(kind), bounds), body, []):
+            case ast.For(ast.Name(name), ast.Call(ast.Name(over), bounds), body, []):
                 with self.code.block() as whole:
-                    self._for(name, kind != "range", list(map(self._value, bounds)), body, whole)
+                    self._for(name, over != "range", list(map(self._value, bounds)), body, whole)
             case ast.While(test, body, []):
                 with self.code.block() as whole, self.code.repeat_while(TRUE):
                     with self.code.when(~truth(self._value(test))):
@@ -215,8 +216,8 @@ class Tracer:
             case ast.Name(name):
                 self._bind(name, value, later)
             case ast.Tuple(parts):
-                for part, own in zip(parts, self._frozen(value), strict=True):
-                    self._assign(part, own, later)
+                for part, item in zip(parts, self._frozen(value), strict=True):
+                    self._assign(part, item, later)
             case ast.Subscript(array, index):
                 entry = indexed(self._value(array), self._value(index))
                 self.code.store(entry.buffer, entry.offset, value)
@@ -279,14 +280,14 @@ class Tracer:
             case ast.IfExp(test, body, otherwise):
                 return self._either(test, body, otherwise)
             case ast.Attribute(owner, name):
-                found = self._value(owner)
-                is_params = isinstance(found, type) and issubclass(found, language.KernelParams)
-                return self.params[name] if is_params else getattr(found, name)
+                base = self._value(owner)
+                is_params = isinstance(base, type) and issubclass(base, language.KernelParams)
+                return self.params[name] if is_params else getattr(base, name)
             case ast.Subscript(array, index):
-                found, place = self._value(array), self._value(index)
-                if not isinstance(found, StridedArray):
-                    return found[place]
-                return part if (part := indexed(found, place)).ndim else part.item()
+                base, place = self._value(array), self._value(index)
+                if not isinstance(base, StridedArray):
+                    return base[place]
+                return part if (part := indexed(base, place)).ndim else part.item()
             case ast.Call(function, arguments, []):
                 return self.call(self._value(function), list(map(self._value, arguments)))
         raise NotImplementedError(f"not in the kernel language: {ast.unparse(node)}")
@@ -294,7 +295,7 @@ class Tracer:
     def _either(self, test: ast.expr, *sides: ast.expr) -> Any:
         """Outside a vector loop, memory is read only on the side that is taken."""
         if (condition := truth(self._value(test))).value is not None:
-            return self._value(sides[not condition.value])
+            return self._value(sides[0] if condition.value else sides[1])
         values, branches = [], list[list[Statement]]()
         for side in sides:
             with self.code.into([]) as branch:
