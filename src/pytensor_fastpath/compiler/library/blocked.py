@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.ir.statements import Builder
 from pytensor_fastpath.compiler.ir.strided import StridedArray
 from pytensor_fastpath.compiler.subset.language import Array, KernelParams, primitive, result
 
-# These hold the operands of a block, and the other registers its sums.
+# The registers that hold a block's operands, not its sums; and the most vectors in a block's row.
 _SPARE_REGISTERS, _MOST_VECTORS = 4, 3
 
 
@@ -56,7 +56,7 @@ def _multiply(tracer: Any, a: StridedArray, b: StridedArray, out: StridedArray) 
 
 
 def blocked_product(a: Array, b: Array) -> None:
-    """Of two stacks of matrices, with any strides."""
+    """The product of two stacks of matrices, with any strides."""
     m, k, n = BlockParams.lengths
     out, packed = result(0, (a.shape[0], m, n)), np.empty((k, n), b.dtype)
     for s in range(a.shape[0]):

@@ -26,8 +26,8 @@ class DrawParams(KernelParams):
 @cache
 def routine_address(name: str) -> int | None:
     library = ctypes.CDLL(import_module("numpy.random._generator").__file__)
-    found = getattr(library, f"random_{name}", None)
-    return found and ctypes.cast(found, ctypes.c_void_p).value
+    routine = getattr(library, f"random_{name}", None)
+    return routine and ctypes.cast(routine, ctypes.c_void_p).value
 
 
 @primitive
@@ -36,7 +36,7 @@ def _drawn(tracer: Any, routine: Any, dtype: Any, *arguments: Any) -> Any:
 
 
 def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None:
-    """One for each entry of the parameters. A C function ignores those that it does not take.
+    """Draws once for each entry of `a`, `b` and `c`. A C routine ignores surplus parameters.
 
     The first result is the generator's address again, which puts later draws after these.
     """

@@ -32,7 +32,7 @@ def _is_by_rows(x: Array) -> Any:
 
 
 def for_blas(x: Array) -> Any:
-    """`x` or its transpose, stored by rows; and which. A copy keeps the order of the memory."""
+    """`x` or `x.T`, stored by rows, and whether it is transposed. A copy keeps the memory order."""
     down, across = abs(x.strides[0]), abs(x.strides[1])
     is_transposed = not _is_by_rows(x) and (_is_by_rows(x.T) or (down > 0 and down < across))
     rows = x.T if is_transposed else x
@@ -51,7 +51,7 @@ def _times_vector(matrix: Array, vector: Array, out: Array) -> None:
 
 
 def matmul_into(left: Array, right: Array, out: Array) -> None:
-    """`out` is contiguous."""
+    """Writes `left @ right` to `out`, which must be contiguous."""
     m, k = left.shape
     n = right.shape[1]
     if m * n * k == 0:
@@ -71,14 +71,14 @@ def _direction(stride: Any, is_worthwhile: Any) -> Any:
 
 
 def _reverse(x: Array) -> None:
-    """In place, along the first axis."""
+    """Reverses the rows of `x` in place."""
     for i in range(x.shape[0] // 2):
         for j in range(x.shape[1]):
             x[i, j], x[x.shape[0] - 1 - i, j] = x[x.shape[0] - 1 - i, j], x[i, j]
 
 
 def stacked_product(a: Array, b: Array) -> None:
-    """Of two stacks of matrices whose lengths fit.
+    """The product of two stacks of matrices whose lengths fit.
 
     BLAS runs on forward views, so that a flip costs a pass over the smaller array that it touches.
     """
@@ -127,7 +127,7 @@ def _product_in(dtype: Any, a: Array, b: Array, out: Array) -> None:
 
 
 def integer_product(a: Array, b: Array) -> None:
-    """Of two stacks of int64 matrices. BLAS does the work if floats hold every sum exactly."""
+    """The product of two stacks of int64 matrices, by BLAS if floats hold every sum exactly."""
     out = result(0, (a.shape[0], a.shape[1], b.shape[2]))
     for s in range(a.shape[0]):
         left, right = np.ascontiguousarray(a[s]), np.ascontiguousarray(b[s])

@@ -10,7 +10,7 @@ from pytensor_fastpath.compiler.subset.language import (
     simd_range,
 )
 
-# So many searches take each step together, so that none waits for its own loads.
+# This many searches advance in lockstep, so that their loads overlap.
 _KEYS = 64
 
 

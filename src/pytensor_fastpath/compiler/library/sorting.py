@@ -24,7 +24,7 @@ def _merge_runs(source: Array, width: int, target: Array) -> None:
 
 
 def sort_in_place(x: Array) -> None:
-    """Of a contiguous vector without NaN."""
+    """Merge-sorts a contiguous vector that holds no NaN."""
     spare = np.empty(x.size, x.dtype)
     width = 1
     while width < x.size:
