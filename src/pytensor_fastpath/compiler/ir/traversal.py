@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pytensor_fastpath.compiler.ir.expressions import (
-    Buffer,
     Expr,
     Op,
     any_lane,
@@ -61,10 +60,6 @@ def substituted(roots: Sequence[Expr], replacements: dict[Expr, Expr]) -> list[E
         if x not in new:
             new[x] = rebuilt(x, [new.get(arg, arg) for arg in x.args])
     return [new[root] for root in roots]
-
-
-def buffers_read(roots: Iterable[Expr]) -> list[Buffer]:
-    return list(dict.fromkeys(x.payload[0] for x in walk(roots) if x.op is Op.LOAD))
 
 
 def stride(offset: Expr, index: Expr) -> Expr | None:

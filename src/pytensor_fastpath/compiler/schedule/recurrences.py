@@ -27,9 +27,9 @@ class Loop:
         self._recurrence = Recurrence(count, self.inner)
         self._carried: dict[Array, BufferView] = {}
 
-    def row(self, sequence: Array, first: int = 0) -> Array:
-        """In step t, the entry `first + t`."""
-        source, place = sequence.reused(), self._recurrence.step + first
+    def row(self, sequence: Array) -> Array:
+        """In step t, row t of the sequence."""
+        source, place = sequence.reused(), self._recurrence.step
         return Array(
             self.inner,
             source.shape[1:],

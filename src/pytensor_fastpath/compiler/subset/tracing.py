@@ -64,10 +64,10 @@ def traced_kernel(
     return Kernel(arguments, (), tracer.code.body, is_handwritten=True)
 
 
-def traced_routine(function: Callable[..., Any], machine: Machine, **params: Any) -> Routine:
+def traced_routine(function: Callable[..., Any], machine: Machine) -> Routine:
     """A C function whose parameters and result are 64-bit words."""
     parameters = [variable(name) for name in inspect.signature(function).parameters]
-    tracer = Tracer(params, machine, Signature((), ()))
+    tracer = Tracer({}, machine, Signature((), ()))
     tracer.code.add(Exit(converted(tracer.call(function, parameters), INDEX)))
     return Routine(parameters, tracer.code.body, is_handwritten=True)
 
