@@ -12,13 +12,13 @@ from pytensor_fastpath.link.linker import NativeLinker
 
 
 def claim(fgraph: FunctionGraph) -> None:
-    """The mark is on the nodes, so that a copy of the function has it too."""
+    """Marks the graph for our linker. The marks are on its nodes, so that copies keep them."""
     for node in fgraph.apply_nodes:
         node.tag.fastpath_links = True
 
 
-def _is_ours(linker: Any, profile: object) -> bool:
-    """A profile and these options are about what stock's linker does."""
+def _takes_graph(linker: Any, profile: object) -> bool:
+    """Whether our linker takes the graph. A profile or one of these options needs stock's."""
     options = ("callback", "callback_input", "allow_partial_eval", "lazy")
     if profile or any(getattr(linker, name, None) for name in options):
         return False
@@ -32,14 +32,14 @@ def _is_ours(linker: Any, profile: object) -> bool:
     )
 
 
-def take_over(kind: Any) -> None:
-    """Modes hold their linkers from the moment that they are made, so the class must hand over."""
-    accept = kind.accept
+def take_over(linker_class: Any) -> None:
+    """Patches the class's `accept`, since modes that exist already hold instances of it."""
+    accept = linker_class.accept
 
     @wraps(accept)
     def hand_over(self: Any, fgraph: Any, no_recycling: Any = None, profile: Any = None) -> Any:
         linker = accept(self, fgraph, no_recycling, profile)
-        is_ours = type(linker) is kind and _is_ours(linker, profile)
+        is_ours = type(linker) is linker_class and _takes_graph(linker, profile)
         return NativeLinker(linker) if is_ours else linker
 
-    kind.accept = hand_over
+    linker_class.accept = hand_over

@@ -17,30 +17,30 @@ def drawing(
     sources: dict[int, int],
     in_place: bool,
 ) -> Callable[[], None]:
-    """`generators` are inputs. `sources` has the one that each output is the next state of."""
+    """A thunk that draws. `generators` lists input positions; `sources` maps outputs to those."""
     inputs, outputs, *returned = cells
     arguments: Cells = [[None] if n in generators else cell for n, cell in enumerate(inputs)]
     current: dict[int, Any] = dict.fromkeys(generators)
-    changed = set(sources.values()) if in_place else ()
+    in_place_inputs = set(sources.values()) if in_place else ()
     locks: list[Any] = []
 
     def thunk() -> None:
-        is_new = False
+        moved = False
         for n in generators:
-            generator = inputs[n][0] if n in changed else custom_rng_deepcopy(inputs[n][0])
+            generator = inputs[n][0] if n in in_place_inputs else custom_rng_deepcopy(inputs[n][0])
             if generator is not current[n]:
                 address = capsule_address(generator.bit_generator.capsule, b"BitGenerator")
-                current[n], arguments[n][0], is_new = generator, np.array(address, "int64"), True
-        if is_new:  # A fixed order keeps two functions from waiting for each other's locks.
-            locks[:] = sorted({current[n].bit_generator.lock for n in changed}, key=id)
-        taken = []
+                current[n], arguments[n][0], moved = generator, np.array(address, "int64"), True
+        if moved:  # A fixed order keeps two functions from waiting for each other's locks.
+            locks[:] = sorted({current[n].bit_generator.lock for n in in_place_inputs}, key=id)
+        acquired = []
         try:
-            for lock in locks:  # NumPy holds it too, while it draws without the GIL.
+            for lock in locks:  # NumPy holds this lock too, while it draws without the GIL.
                 lock.acquire()
-                taken.append(lock)
+                acquired.append(lock)
             launch(arguments, outputs, *returned)
         finally:
-            for lock in taken:
+            for lock in acquired:
                 lock.release()
         for n, source in sources.items():
             outputs[n][0] = current[source]

@@ -35,15 +35,15 @@ class GraphOp(NativeOp):
 
     def program(self, node: Apply) -> GraphProgram:
         if node not in self._programs:
-            described = self.subgraph_of(node), signature_of(node), self.leniency
-            self._programs[node] = type(self).program_type(*described)
+            arguments = self.subgraph_of(node), signature_of(node), self.leniency
+            self._programs[node] = type(self).program_type(*arguments)
         return self._programs[node]
 
     def program_key(self, node: Apply) -> str:
         digest = sha256()
-        described = self.subgraph_of(node), self.leniency, self.destroy_map
+        identity = self.subgraph_of(node), self.leniency, self.destroy_map
         try:
-            pickled = pickle.dumps(described, 5, buffer_callback=lambda x: digest.update(x.raw()))
+            pickled = pickle.dumps(identity, 5, buffer_callback=lambda x: digest.update(x.raw()))
         except (pickle.PicklingError, AttributeError):  # as for an exception of a local class
             return uuid4().hex
         digest.update(pickled)
@@ -52,8 +52,8 @@ class GraphOp(NativeOp):
     def thunk(self, node: Apply, *cells: Cells) -> Callable[[], Any]:
         if not (subgraph := self.subgraph_of(node)).generators:
             return super().thunk(node, *cells)
-        places = subgraph.generators, subgraph.generator_sources, bool(self.destroy_map)
-        return drawing(launcher(self.program(node)), cells, *places)
+        generator_layout = subgraph.generators, subgraph.generator_sources, bool(self.destroy_map)
+        return drawing(launcher(self.program(node)), cells, *generator_layout)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         self.thunk(node, [[x] for x in inputs], outputs)()
@@ -63,7 +63,7 @@ class GraphOp(NativeOp):
 
 
 class TranslatedOp(GraphOp):
-    """Its program is compiled from its own translation, as that of a fused kernel would be."""
+    """An Op whose program is compiled from its registered translation, as a fused kernel's is."""
 
     def subgraph_of(self, node: Apply) -> Subgraph:
         inputs = [x.type() for x in node.inputs]

@@ -1,6 +1,6 @@
 """Runs PyTensor's own nodes in Python, and says where and when compiling them would pay.
 
-That is decided by the graph, its sizes and the number of calls, never by a clock, so that a seed
+The choice depends on the graph, its sizes and the number of calls, never on a clock, so that a seed
 gives the same draws on every run.
 """
 
@@ -19,16 +19,16 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor_fastpath import compat
 from pytensor_fastpath.link.op import NativeOp
 
-# Compiling a node takes several times as long as interpreting it this often,
+# Compiling a node takes several times as long as interpreting it this many times.
 _CALLS_PER_NODE = 20_000
-# and this many entries of its inputs count as one more call.
+# This many entries of a node's inputs cost as much as one more call.
 _ENTRIES_PER_CALL = 2_000
-# Python loops over the entries of some formulas, and over the members of some batches.
+# The most entries of an Elemwise, or members of a Blockwise, that Python may loop over.
 _MOST_PYTHON_STEPS = 16
 
 
-def _plain(node: Apply) -> Apply:
-    """Without the wrapper that tells Numba the shapes of its results."""
+def _unwrapped(node: Apply) -> Apply:
+    """The node without the wrapper Op that tells Numba the shapes of its results."""
     if not isinstance(node.op, compat.WITH_CORE_SHAPE):
         return node
     [inner] = node.op.fgraph.apply_nodes
@@ -43,16 +43,16 @@ def _is_short(shape: Sequence[int | None]) -> bool:
 
 
 def _has_compiled_form(op: Op) -> bool:
-    """Any form for Numba was registered after its module was imported."""
+    """Whether the Op has code for Numba or C. It has none for Numba until that is imported."""
     numba = sys.modules.get("pytensor.link.numba.dispatch.basic")
     tables = (numba.numba_funcify, numba.numba_funcify_and_cache_key) if numba else ()
-    is_known = any(table.dispatch(type(op)) is not table.dispatch(object) for table in tables)
-    return is_known or isinstance(op, COp) or type(op).__module__.startswith("pytensor.")
+    in_numba = any(table.dispatch(type(op)) is not table.dispatch(object) for table in tables)
+    return in_numba or isinstance(op, COp) or type(op).__module__.startswith("pytensor.")
 
 
 def can_interpret(node: Apply) -> bool:
-    """Whether Python loses no more than some microseconds on it."""
-    op = (node := _plain(node)).op
+    """Whether running the node in Python wastes at most some microseconds a call."""
+    op = (node := _unwrapped(node)).op
     if isinstance(op, NativeOp | RandomVariable):
         return True
     if isinstance(getattr(op, "core_op", op), HasInnerGraph | compat.IfElse):
@@ -71,33 +71,33 @@ def can_interpret(node: Apply) -> bool:
 
 
 def gains_from_compiling(node: Apply) -> bool:
-    op = _plain(node).op
+    op = _unwrapped(node).op
     return not isinstance(op, NativeOp) and _has_compiled_form(op)
 
 
 def budget(nodes: Sequence[Apply]) -> float:
-    """Numba draws some distributions in another way, so a function keeps to one way."""
-    if any(isinstance(_plain(node).op, RandomVariable) for node in nodes):
+    """The `cost` at which to switch to stock's linker. Never with draws, which Numba changes."""
+    if any(isinstance(_unwrapped(node).op, RandomVariable) for node in nodes):
         return inf
     return _CALLS_PER_NODE * (1 + sum(map(gains_from_compiling, nodes)))
 
 
 def cost(thunk: Any) -> float:
-    """Of the call that it has just made."""
+    """What this thunk's last call cost, in units of one cheap Python call."""
     entries = 0 if thunk.is_view else sum(getattr(x, "size", 0) for [x] in thunk.inputs)
     return 1 + entries / _ENTRIES_PER_CALL
 
 
 def thunk_of(node: Apply, cells: dict[Any, list[Any]]) -> Callable[[], Any]:
-    """No other thread may use the cells, since a long kernel releases the GIL."""
+    """The node's thunk. No other thread may use its cells, as a long kernel releases the GIL."""
     inputs, outputs = ([cells[x] for x in side] for side in (node.inputs, node.outputs))
     if isinstance(node.op, NativeOp):
         thunk: Any = node.op.thunk(node, inputs, outputs, [])
     else:
-        plain = _plain(node).clone()  # as an Op may leave a local function in a node's tag
-        storage = {x: cells.get(x) or [x.data] for x in plain.inputs}
-        storage |= zip(plain.outputs, outputs, strict=True)
-        thunk = plain.op.make_thunk(plain, storage, {x: [True] for x in storage}, [], impl="py")
-        thunk.is_view = bool(plain.op.view_map)
+        copy = _unwrapped(node).clone()  # as an Op may leave a local function in a node's tag
+        storage = {x: cells.get(x) or [x.data] for x in copy.inputs}
+        storage |= zip(copy.outputs, outputs, strict=True)
+        thunk = copy.op.make_thunk(copy, storage, {x: [True] for x in storage}, [], impl="py")
+        thunk.is_view = bool(copy.op.view_map)
     thunk.inputs, thunk.outputs = inputs, outputs
     return thunk

@@ -37,14 +37,14 @@ Cells = list[list[Any]]
 
 _FAST_CALL = 0x80  # Python's convention for a built-in function
 
-# The words of a plan. A descriptor and a number of axes follow for each input, then each output.
+# A plan is a table of these words, then a dtype descriptor and `ndim` for each input and output.
 PROGRAM, NUMPY, NEW_ARRAY, INPUTS, OUTPUTS, ARGUMENT_WORDS, TYPES = range(7)
 
 
 def fastpath_new_array(context: int, number: int, lengths: int, size: int, is_fortran: int) -> Any:
-    """The context holds the plan, and then the arrays of the inputs and the outputs."""
-    held = memory_at(context)
-    plan = memory_at(held[0])
+    """Allocates an output. `context` points to the plan, then the input and output arrays."""
+    slots = memory_at(context)
+    plan = memory_at(slots[0])
     api = memory_at(plan[NUMPY])
     place = plan[INPUTS] + number
     descriptor, ndim = plan[TYPES + 2 * place], plan[TYPES + 2 * place + 1]
@@ -53,14 +53,14 @@ def fastpath_new_array(context: int, number: int, lengths: int, size: int, is_fo
         api[NEW_FROM_DESCRIPTOR], api[ARRAY_TYPE], descriptor, ndim, lengths, 0, 0, is_fortran, 0
     )
     if array == 0:
-        c_call("PyErr_Clear")  # the kernel reports it
+        c_call("PyErr_Clear")  # the kernel reports the failed allocation
         return 0
-    held[1 + place] = array
+    slots[1 + place] = array
     return memory_at(array)[DATA]
 
 
 def _as_array(value: Any, api: Array, descriptor: Any) -> Any:
-    """A new reference, or 0 after an error. With `trust_input`, the value may be anything."""
+    """A new reference to `value` as an array, or 0 on error. `trust_input` lets anything in."""
     fields = memory_at(value)
     is_array = fields[TYPE] == api[ARRAY_TYPE]
     if is_array and fields[DESCRIPTOR] == descriptor and fields[FLAGS] & ALIGNED != 0:
@@ -70,20 +70,20 @@ def _as_array(value: Any, api: Array, descriptor: Any) -> Any:
     return c_call(api[FROM_ANY], value, descriptor, 0, 0, ALIGNED | FORCE_CAST, 0)
 
 
-def _describe_inputs(own: Any, plan: Array, cells: Any, held: Array, words: Array) -> Any:
-    """Returns whether all are fit."""
+def _describe_inputs(bound: Any, plan: Array, cells: Any, arrays: Array, words: Array) -> Any:
+    """Writes each input's address, lengths and strides to `words`. Returns False on error."""
     first = 0
     for n in range(plan[INPUTS]):
         value = c_call("PyList_GetItem", c_call("PyList_GetItem", cells, n), 0)
-        held[n] = _as_array(value, memory_at(plan[NUMPY]), plan[TYPES + 2 * n])
-        if held[n] == 0:
+        arrays[n] = _as_array(value, memory_at(plan[NUMPY]), plan[TYPES + 2 * n])
+        if arrays[n] == 0:
             return False
-        fields, ndim = memory_at(held[n]), plan[TYPES + 2 * n + 1]
+        fields, ndim = memory_at(arrays[n]), plan[TYPES + 2 * n + 1]
         if np.int32(fields[NDIM]) != ndim:
             c_call(
                 "PyErr_SetObject",
-                c_call("PyTuple_GetItem", own, 1),
-                c_call("PyTuple_GetItem", own, 2),
+                c_call("PyTuple_GetItem", bound, 1),
+                c_call("PyTuple_GetItem", bound, 2),
             )
             return False
         words[first] = fields[DATA]
@@ -95,7 +95,7 @@ def _describe_inputs(own: Any, plan: Array, cells: Any, held: Array, words: Arra
 
 
 def _values_in(cells: Any) -> Any:
-    """A new list, or 0 after an error."""
+    """A new list of the cells' values, or 0 on error."""
     values = c_call("PyList_New", c_call("PyList_Size", cells))
     for n in range(c_call("PyList_Size", values) if values else 0):
         value = c_call("PyList_GetItem", c_call("PyList_GetItem", cells, n), 0)
@@ -104,30 +104,30 @@ def _values_in(cells: Any) -> Any:
     return values
 
 
-def fastpath_launch(own: int, given: int, count: int) -> Any:
-    """The built-in function that `launcher` describes."""
-    plan = memory_at(c_call("PyBytes_AsString", c_call("PyTuple_GetItem", own, 0)))
+def fastpath_launch(bound: int, argv: int, argc: int) -> Any:
+    """The built-in function that `launcher` describes. `_new_launcher` makes the tuple `bound`."""
+    plan = memory_at(c_call("PyBytes_AsString", c_call("PyTuple_GetItem", bound, 0)))
     inputs, outputs = plan[INPUTS], plan[OUTPUTS]
     first_result = 1 + inputs + outputs
     first_argument = first_result + FIRST_RESULT + 2 * outputs
     words = clear(np.empty(first_argument + plan[ARGUMENT_WORDS], np.int64))
-    held, results, arguments = words[1:], words[first_result:], words[first_argument:]
+    arrays, results, arguments = words[1:], words[first_result:], words[first_argument:]
     words[0] = plan.address
     results[ALLOCATE], results[CONTEXT] = plan[NEW_ARRAY], words.address
-    results[TAKES_FORTRAN_ORDER], results[MAY_RELEASE_GIL] = True, count > 2
-    is_done = _describe_inputs(own, plan, memory_at(given)[0], held, arguments) and (
+    results[TAKES_FORTRAN_ORDER], results[MAY_RELEASE_GIL] = True, argc > 2
+    is_done = _describe_inputs(bound, plan, memory_at(argv)[0], arrays, arguments) and (
         c_call("fastpath_run_or_raise", plan[PROGRAM], arguments.address, results.address) == 0
     )
     for n in range(outputs if is_done else 0):
-        cell = c_call("PyList_GetItem", memory_at(given)[1], n)
-        c_call("PyList_SetItem", cell, 0, held[inputs + n])  # which takes the reference
+        cell = c_call("PyList_GetItem", memory_at(argv)[1], n)
+        c_call("PyList_SetItem", cell, 0, arrays[inputs + n])  # this steals the reference
     for n in range(inputs if is_done else inputs + outputs):
-        c_call("Py_DecRef", held[n])
+        c_call("Py_DecRef", arrays[n])
     if not is_done:
         return 0
-    if count > 2:
-        return _values_in(memory_at(given)[2])
-    none = c_call("PyTuple_GetItem", own, 3)
+    if argc > 2:
+        return _values_in(memory_at(argv)[2])
+    none = c_call("PyTuple_GetItem", bound, 3)
     c_call("Py_IncRef", none)
     return none
 
@@ -144,17 +144,17 @@ class _MethodDefinition(ctypes.Structure):
 @cache
 def _loaded() -> tuple[_MethodDefinition, int]:
     running.addresses()
-    found = running.load(fastpath_launch, fastpath_new_array)
-    definition = _MethodDefinition(b"launch", found["fastpath_launch"], _FAST_CALL, None)
-    return definition, found["fastpath_new_array"]
+    entries = running.load(fastpath_launch, fastpath_new_array)
+    definition = _MethodDefinition(b"launch", entries["fastpath_launch"], _FAST_CALL, None)
+    return definition, entries["fastpath_new_array"]
 
 
 def launcher(program: NativeProgram) -> Callable[..., Any]:
     """A function that runs the program on a list of input cells, and fills a list of output cells.
 
     A cell is a list of one value, as PyTensor's storage is. Threads that call one `Function` share
-    its cells, so the program keeps the GIL. A caller that is safe from that passes a third list of
-    cells, and gets their values back before any other thread can change them.
+    its cells, so the program keeps the GIL. A caller that is safe from this passes a third list of
+    cells. The GIL may then be released, and the call returns the values in those cells.
     """
     program.launcher = program.launcher or _new_launcher(program)
     return program.launcher
@@ -166,12 +166,12 @@ def _new_launcher(program: NativeProgram) -> Any:
     plan.append(sum(1 + 2 * ndim for _, ndim in arguments))
     plan += [word for dtype, ndim in (*arguments, *results) for word in (id(np.dtype(dtype)), ndim)]
     message = "an input has another number of axes than its type"
-    own = np.array(plan, "int64").tobytes(), TypeError, message, None, program
+    bound = np.array(plan, "int64").tobytes(), TypeError, message, None, program
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), own, None
+        ctypes.addressof(definition), bound, None
     )
 
 

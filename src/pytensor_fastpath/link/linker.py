@@ -16,14 +16,14 @@ from pytensor_fastpath.link.op import NativeOp
 
 
 class NativeLinker(Linker):
-    """It stands in for PyTensor's Numba or C linker, which has accepted the graph too."""
+    """Stands in for PyTensor's Numba or C linker, which has accepted the graph too."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__(allow_gc=stock.allow_gc)
         self.stock, self.fgraph = stock, stock.fgraph
 
     def accept_var_updates(self, updated: object) -> None:
-        """The graph's `update_mapping` says the same."""
+        """Does nothing, as the updates are read from the graph's `update_mapping`."""
 
     def make_thunk(
         self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
@@ -54,7 +54,7 @@ def _is_one_call(fgraph: FunctionGraph, nodes: Sequence[Apply]) -> bool:
 
 
 class _NativeVM:
-    """What `Function`, and those who look inside it, expect."""
+    """The attributes that `Function`, and code that inspects one, expect of its VM."""
 
     link_stock: Callable[[], Sequence[Any]]
     position_of_error = 0
@@ -71,12 +71,12 @@ class _NativeVM:
 
 
 class _OneCall(_NativeVM, partial):
-    """Calling it runs no Python code, so the calls of several threads cannot mix."""
+    """The VM of a single program. It runs no Python code, so threads' calls cannot interleave."""
 
 
 class _NodeByNode(_NativeVM):
-    """Threads take turns. The nodes work in cells of their own, as `Function` fills and clears
-    its cells for one thread while another is still running."""
+    """Runs the nodes in turn, for one thread at a time. They use private cells, as `Function` fills
+    and clears its cells for one thread while another is still running."""
 
     def __init__(
         self, fgraph: FunctionGraph, nodes: Sequence[Apply], cells: dict[Any, list[Any]]
@@ -95,9 +95,9 @@ class _NodeByNode(_NativeVM):
         self.thunks = [interpreting.thunk_of(node, cells) for node in nodes]
         self._steps: list[tuple[Any, Cells, bool]] = []
         for node, thunk in zip(nodes, self.thunks, strict=True):
-            spent = [x for x in node.inputs if x in computed and last_reader[x] is node]
-            spent += [x for x in node.outputs if x not in last_reader]
-            freed = [cells[x] for x in spent if x not in fgraph.outputs]
+            dead = [x for x in node.inputs if x in computed and last_reader[x] is node]
+            dead += [x for x in node.outputs if x not in last_reader]
+            freed = [cells[x] for x in dead if x not in fgraph.outputs]
             self._steps.append((thunk, freed, interpreting.gains_from_compiling(node)))
         self._budget = interpreting.budget(nodes)
         self._turn = RLock()
@@ -110,18 +110,18 @@ class _NodeByNode(_NativeVM):
             results = self._interpret() if self._budget >= 0 else self._call_stock()
             for n, cell in self._updates:
                 cell[0] = results[n]
-            # Some Ops would write into an array that stayed in their cell, and the caller holds it.
-            for shown, cell in self._results:
-                shown[0], cell[0] = cell[0], None
+            # Empty the cells: some Ops would overwrite an array left there, which the caller holds.
+            for public, cell in self._results:
+                public[0], cell[0] = cell[0], None
             for cell in self._inputs:
                 cell[0] = None
         return results
 
     def _interpret(self) -> list[Any]:
-        for n, (thunk, freed, counts) in enumerate(self._steps):
+        for n, (thunk, freed, uses_budget) in enumerate(self._steps):
             self.position_of_error = n
             thunk()
-            if counts:
+            if uses_budget:
                 self._budget -= interpreting.cost(thunk)
             for cell in freed:
                 cell[0] = None

@@ -33,7 +33,7 @@ _CALL = """
 
 
 class _Launch(NamedTuple):
-    """Unlike a launcher it can be pickled, with the linker that makes one module of a graph."""
+    """Launches a node's program. Unlike a launcher it can be pickled, as `CLinker` requires."""
 
     node: Apply
 
@@ -45,7 +45,7 @@ class NativeOp(CompatibleOp, COp):
     """Subclasses give `source`, and a NumPy reference in `perform`."""
 
     params_type = Generic()
-    remarks: tuple[Any, ...] = ()  # of the rules that put this very Op in a graph, for `explain`
+    remarks: tuple[Any, ...] = ()  # from the rules that made this instance, for `explain`
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "remarks"}
@@ -58,7 +58,7 @@ class NativeOp(CompatibleOp, COp):
         return program_of(self.source(node), signature_of(node))
 
     def program_key(self, node: Apply) -> str:
-        """Equal, in any process, only for nodes whose programs compute the same."""
+        """A cache key that holds across processes: nodes with equal keys compute the same."""
         return repr((self.source(node).key, signature_of(node)))
 
     def thunk(self, node: Apply, *cells: Cells) -> Callable[[], Any]:
@@ -66,7 +66,7 @@ class NativeOp(CompatibleOp, COp):
         return partial(launcher(self.program(node)), *cells)
 
     def make_c_thunk(self, node: Apply, storage_map: Any, *unused: Any) -> Callable[[], None]:
-        """The program is called as it is, so no C is compiled."""
+        """A thunk that calls the program directly, so that no C is compiled."""
         inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
         thunk: Any = self.thunk(node, inputs, outputs)
         thunk.inputs, thunk.outputs, thunk.lazy = inputs, outputs, False
@@ -78,7 +78,7 @@ class NativeOp(CompatibleOp, COp):
     def c_code(
         self, node: Apply, name: str, inputs: Sequence[str], outputs: Sequence[str], sub: Any
     ) -> str:
-        """For the linker that makes one module of a whole graph."""
+        """C that calls the launcher, for `CLinker`, which compiles a whole graph as one module."""
         return _CALL.format(
             input_cells="[O]" * len(inputs),
             inputs="".join(f", {x}" for x in inputs),
