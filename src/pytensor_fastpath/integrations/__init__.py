@@ -1,1 +1,1 @@
-"""Sampling runs of PyMC and nutpie. `hooks` alone changes anything of theirs."""
+"""Integration with PyMC's and nutpie's sampling runs. `hooks` installs every patch to them."""

@@ -18,11 +18,11 @@ from pytensor_fastpath.integrations.shapes import with_shapes
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
 from pytensor_fastpath.rewrites.framework.passes import rewrites_data
 
-# These sort or factorise all the data, which takes as long as some hundreds of evaluations.
+# These rules sort or factorise all the data, which takes as long as hundreds of evaluations.
 _SLOW_TO_REPAY = [
     f"fastpath_{rule}" for rule in ("collapse_rows", "sufficient_statistics", "tabulate_terms")
 ]
-# By a function's graph: how to compile it again, in a run or with other data.
+# For each function's graph, a callable that compiles it again, in a run or with other data.
 _recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()
 
 
@@ -55,33 +55,33 @@ def compile_in_run(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    # These name variables of the graph as it was given.
+    # These arguments name variables of the original graph, which fixing the data would replace.
     if rest or options.get("givens") or options.get("return_updates"):
         return original(inputs, outputs, random_seed, mode, *rest, **options)
     run, updates = current(), dict(options.get("updates") or {})
-    # A function of nothing, as in `pm.draw`, is called too seldom to gain.
+    # A function without inputs, as in `pm.draw`, is called too seldom to gain.
     gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
     if not gains:
         return original(inputs, outputs, random_seed, mode, **options)
     model = sys.modules["pymc"].Model.get_context(error_if_none=False)
-    context = nullcontext if model is None else weakref.ref(model)
+    model_ref = nullcontext if model is None else weakref.ref(model)
 
-    def again() -> Any:
-        with context() or nullcontext():  # the model's `check_bounds` counts
+    def recompile() -> Any:
+        with model_ref() or nullcontext():  # PyMC reads the model's `check_bounds`
             return compile_in_run(original, inputs, outputs, random_seed, mode, **options)
 
-    own = get_mode(mode).excluding(*_SLOW_TO_REPAY) if run and run.is_short else mode
+    run_mode = get_mode(mode).excluding(*_SLOW_TO_REPAY) if run and run.is_short else mode
     if run and (fixed := _fixed_graph(run, inputs, outputs, updates)):
-        function = original(*fixed[:2], random_seed, own, **options | {"updates": fixed[2]})
-        run.endings.append(partial(expire, function, again))
+        function = original(*fixed[:2], random_seed, run_mode, **options | {"updates": fixed[2]})
+        run.endings.append(partial(expire, function, recompile))
     else:
-        function = original(inputs, outputs, random_seed, own, **options)
-    _recipes[function.maker.fgraph] = again
+        function = original(inputs, outputs, random_seed, run_mode, **options)
+    _recipes[function.maker.fgraph] = recompile
     return function
 
 
 def recipe_of(function: Any) -> Callable[[], Any]:
-    """Compiles the function again, with the data of the run that is then in progress."""
+    """A callable that compiles the function again, with the data of the run then in progress."""
     return _recipes.get(function.maker.fgraph, lambda: function)
 
 
@@ -93,7 +93,7 @@ def _compiled_again(function: Any) -> Any:
 
 @contextmanager
 def recompiled(steps: list[Any]) -> Iterator[None]:
-    """Step methods that the user made hold functions from before the run. Lend them new ones."""
+    """Swaps in recompiled functions, as the user's step methods hold ones from before the run."""
     places = list(_functions_in(steps))
     new = {function: _compiled_again(function) for function in {place[2] for place in places}}
     try:
@@ -110,11 +110,11 @@ def _functions_in(steps: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
     seen = set()
     for holder in holders:
         for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            is_part = (
+            may_hold = (
                 is_pymcs(value) and hasattr(value, "__dict__") and not hasattr(value, "free_RVs")
             )
             if isinstance(value, compat.Function):
                 yield holder, key, value
-            elif (is_part or isinstance(value, list)) and id(value) not in seen:
+            elif (may_hold or isinstance(value, list)) and id(value) not in seen:
                 seen.add(id(value))
-                holders.append(vars(value) if is_part else value)
+                holders.append(vars(value) if may_hold else value)

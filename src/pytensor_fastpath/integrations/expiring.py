@@ -10,7 +10,7 @@ from pytensor_fastpath import compat
 
 
 class _Expired(compat.Function):
-    """At its next use it becomes the function that its `vm` compiles."""
+    """A function whose `vm` is a callable that recompiles it. Its next use triggers that."""
 
     __slots__ = ()
 
@@ -23,13 +23,13 @@ class _Expired(compat.Function):
         except BaseException:
             self.__class__ = _Expired
             raise
-        if name == "__reduce_ex__":  # `pickle` has already looked for a way by the class
+        if name == "__reduce_ex__":  # `pickle` has already missed this class in its dispatch table
             return lambda protocol: copyreg.dispatch_table[compat.Function](self)
         return getattr(self, name)
 
 
 def _renew(function: Any) -> None:
-    """Compiling reseeds the generators, so they are put back."""
+    """Recompiles the function in place, and restores the generators, which compiling reseeds."""
     cells = (x.container.storage for x in function.get_shared())
     generators = [(cell, cell[0]) for cell in cells if isinstance(cell[0], np.random.Generator)]
     new = function.vm()

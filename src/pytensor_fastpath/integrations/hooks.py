@@ -27,9 +27,9 @@ from pytensor_fastpath.rewrites.framework.rule import Stage
 
 class Hook(NamedTuple):
     module: str  # where the target is defined: with `autoload`, its package is half imported
-    install: Callable[[ModuleType], None]  # which raises if the target is not as expected
+    install: Callable[[ModuleType], None]  # raises if the target is not as expected
     loss: str  # what users lose while the hook is off
-    is_for_our_ops: bool = False  # the public functions need it, even where no rule may fire
+    is_for_our_ops: bool = False  # public Ops need this hook even while the rules are off
 
     @property
     def host(self) -> str:
@@ -123,7 +123,7 @@ def _warn(cause: str, hooks: list[Hook], remedy: str = "") -> None:
 
 @cache  # so that it warns once
 def _is_tested(host: str) -> bool:
-    """A hook can check a target's signature, but not how the host uses that target."""
+    """Whether to hook this version. Hooks can check signatures, but not how a host uses them."""
     if host == "pytensor" or switch.requested() or not (obstacle := support.untested(host)):
         return True
     remedy = " To force the hooks on, set PYTENSOR_FASTPATH=1."

@@ -15,26 +15,23 @@ from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """The constants have no names, but they borrow the data's memory."""
-    return (a.shape, a.strides, a.dtype) == (
-        b.shape,
-        b.strides,
-        b.dtype,
-    ) and a.ctypes.data == b.ctypes.data
+    """Whether two arrays view the same memory. That identifies PyMC's unnamed data constants."""
+    same_layout = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+    return same_layout and a.ctypes.data == b.ctypes.data
 
 
 def _shaped(fgraph: FunctionGraph, run: Run) -> dict[Variable, Variable]:
-    """The graph's inputs are copies of the model's parameters, under the same names."""
+    """The inputs with their shapes specified. They are matched to the parameters by name."""
     if run.model is None or not switch.is_enabled() or compat.is_inner_graph(fgraph):
         return {}
     parameters = {(x.name, x.type): x for x in run.model.value_vars if is_open(x)}
-    found = {x: parameters.get((x.name, x.type)) for x in fgraph.inputs}
-    shapes = {x: run.shapes.get(own) for x, own in found.items() if own is not None}
+    matches = {x: parameters.get((x.name, x.type)) for x in fgraph.inputs}
+    shapes = {x: run.shapes.get(match) for x, match in matches.items() if match is not None}
     return {x: pt.specify_shape(x, shape) for x, shape in shapes.items() if shape is not None}
 
 
 class FixConstants(GraphRewriter):
-    """Treats those constants as the run's fixed data, and gives the parameters their shapes."""
+    """Treats PyMC's data constants as the run's fixed data, and gives the parameters shapes."""
 
     def apply(self, fgraph: FunctionGraph) -> None:
         if (run := current()) is None:

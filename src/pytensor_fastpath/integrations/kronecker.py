@@ -18,7 +18,7 @@ from pytensor_fastpath.integrations.wrapping import require_parameters
 
 
 def _transformed(x: Variable, matrices: Sequence[Variable]) -> Variable:
-    """Each axis but the first, times its matrix."""
+    """Multiplies each axis of `x` but the first by its matrix."""
     for matrix in matrices:
         x = pt.tensordot(x, matrix, [[1], [0]])
     return x
@@ -59,13 +59,13 @@ def _log_density(
     is_plain = mean.ndim <= value.ndim and sigma.ndim == 0 and all(x.ndim == 2 for x in factors)
     if not (switch.is_enabled() and is_plain):
         return stock(op, values, *parameters, **options)
-    given = [x if x.dtype.startswith("float") else 1.0 * x for x in (value - mean, sigma, *factors)]
-    residual, *own = inputs = [x.type() for x in given]
-    density = stock(op, [residual], generator, size, pt.zeros((), residual.dtype), *own, **options)
-    return compat.with_pullback(inputs, [density], _pullback)(*given)
+    args = [x if x.dtype.startswith("float") else 1.0 * x for x in (value - mean, sigma, *factors)]
+    residual, *rest = inputs = [x.type() for x in args]
+    density = stock(op, [residual], generator, size, pt.zeros((), residual.dtype), *rest, **options)
+    return compat.with_pullback(inputs, [density], _pullback)(*args)
 
 
 def register(multivariate: ModuleType) -> None:
-    kind, densities = multivariate.KroneckerNormalRV, multivariate._logprob
+    rv_class, densities = multivariate.KroneckerNormalRV, multivariate._logprob
     require_parameters(multivariate.KroneckerNormal.logp, "value rng size mu sigma covs")
-    densities.register(kind, partial(_log_density, densities.dispatch(kind)))
+    densities.register(rv_class, partial(_log_density, densities.dispatch(rv_class)))

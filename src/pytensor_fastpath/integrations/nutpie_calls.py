@@ -12,9 +12,9 @@ from pytensor_fastpath.compiler.runtime import running
 from pytensor_fastpath.compiler.runtime.programs import NativeProgram
 from pytensor_fastpath.compiler.subset.language import Array, c_call, clear, memory_at, simd_range
 
-# nutpie's codes. After a positive one it goes on, and a negative one ends the run.
+# nutpie's return codes. Sampling goes on after a positive one, and ends after a negative one.
 RAISED, GRADIENT_NOT_FINITE, VALUE_NOT_FINITE, WRONG_LENGTH, NOT_EXPANDED = 1, 3, 4, -1, -2
-# The words of a plan. Those that describe the program's arguments follow, the point's first.
+# A plan is a table of these words, then each argument's address, lengths and strides, point first.
 PROGRAM, ARGUMENT_WORDS, ARGUMENTS = range(3)
 
 
@@ -53,7 +53,7 @@ def fastpath_expand(length: int, expanded: int, point: int, draw: int, plans: in
 
 
 class CFunction(NamedTuple):
-    """What samplers read of Numba's compiled callback."""
+    """The attributes of a Numba `cfunc` that samplers read."""
 
     address: int
     ctypes: Any
@@ -62,14 +62,14 @@ class CFunction(NamedTuple):
 @cache
 def entry_points() -> list[CFunction]:
     running.addresses()
-    found = running.load(fastpath_log_density, fastpath_expand)
+    addresses = running.load(fastpath_log_density, fastpath_expand)
     size, array, data = ctypes.c_uint64, ctypes.POINTER(ctypes.c_double), ctypes.c_void_p
     parameters: Any = (size, array, array, array, data), (size, size, array, array, data)
-    pairs = zip(found.values(), parameters, strict=True)
-    return [CFunction(x, ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(x)) for x, kinds in pairs]
+    pairs = zip(addresses.values(), parameters, strict=True)
+    return [CFunction(x, ctypes.CFUNCTYPE(ctypes.c_int64, *types)(x)) for x, types in pairs]
 
 
 def plan_of(program: NativeProgram, arguments: Sequence[Any]) -> Any:
-    """Both must outlive it."""
+    """The plan holds raw pointers to the program and its arguments: the caller keeps both alive."""
     words = [word for x in arguments for word in (x.ctypes.data, *x.shape, *x.strides)]
     return np.array([program.address, len(words), *words], "int64")

@@ -22,14 +22,14 @@ from pytensor_fastpath.integrations.compiling import recipe_of
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
-# Those of nutpie's compiled model, and the ones among them that nutpie 0.16.8 lacks.
+# The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
 _NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
 _FIELDS = _NEWER_FIELDS | {
     *("compiled_logp_func", "compiled_expand_func", "logp_func", "expand_func", "user_data"),
     *("initial_point_func", "shared_data", "n_expanded", "shape_info", "dims"),
     *("_n_dim", "_shapes", "_coords"),
 }
-# The functions that we have made for a model, while nutpie compiles them in its own way.
+# Functions already made for a model, which nutpie reuses when it falls back to Numba.
 _made: ContextVar[Any] = ContextVar("fastpath_nutpie_functions", default=None)
 
 
@@ -38,14 +38,12 @@ def _snapshot(value: Any, dtype: Any = None) -> Any:
     return copy
 
 
-def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
+def _native_fields(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
     """The fields of a compiled model that depend on its data. None unless all nodes compile."""
     plans, kept = [], []
     for function in functions:
         fgraph, shared = function.maker.fgraph, function.get_shared()
-        if not all(
-            isinstance(getattr(x, "data", None), np.ndarray) for x in (y.container for y in shared)
-        ):
+        if not all(isinstance(getattr(x.container, "data", None), np.ndarray) for x in shared):
             return None
         subgraph = Subgraph.between(fgraph.inputs, [x.astype("float64") for x in fgraph.outputs])
         sides = subgraph.inputs, subgraph.output_types
@@ -62,7 +60,7 @@ def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str,
     return {
         "user_data": np.array([plan.ctypes.data for plan in plans], "int64"),
         "kept": kept,
-        "shared_data": {x.name: value for *_, own in kept for x, value in own.items()},
+        "shared_data": {x.name: value for *_, arrays in kept for x, value in arrays.items()},
     }
 
 
@@ -76,22 +74,22 @@ def register(host: ModuleType) -> None:
     required = {field.name for field in fields if field.default is dataclasses.MISSING}
     if changed := (required - _FIELDS) | (_FIELDS - _NEWER_FIELDS - {x.name for x in fields}):
         raise TypeError(f"the fields of CompiledPyMCModel have changed: {sorted(changed)}")
-    wrap(host, "_compile_pymc_model_numba", partial(_compiled, host))
+    wrap(host, "_compile_pymc_model_numba", partial(_compile_model, host))
     wrap(host, "_make_functions", lambda make, *args, **named: _made.get() or make(*args, **named))
 
 
-def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     options |= zip(("model", "pymc_initial_point_fn", "var_names"), args, strict=False)
     model, outer = options["model"], current()
     data = data_for_a_run(model) if outer is None else outer.data
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
     with running(data):
-        parts = _functions(host, options)
-        # The names of the transformed variables follow, except from nutpie 0.16.8.
+        parts = _model_functions(host, options)
+        # Versions after nutpie 0.16.8 also return the names of the transformed variables.
         length, expanded, *functions, initial_point, shape_info = parts[:6]
         names = parts[6:]
-        native, recipes = _native(functions, {}), list(map(recipe_of, functions))
+        native, recipes = _native_fields(functions, {}), list(map(recipe_of, functions))
         if native is None and (outer is not None or not data):
             token = _made.set(parts)
             try:
@@ -115,15 +113,15 @@ def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: An
         "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
         **{"reparameterized_names": next(iter(names), None), "shared_var_keys": {}},
     }
-    kind: Any = _native_model(host.CompiledPyMCModel)
-    known = {field.name for field in dataclasses.fields(kind)}
-    own = {name: value for name, value in fields.items() if name in known}
-    return kind(**own, **native, data=data, recipes=recipes)
+    model_class: Any = _native_model(host.CompiledPyMCModel)
+    field_names = {field.name for field in dataclasses.fields(model_class)}
+    accepted = {name: value for name, value in fields.items() if name in field_names}
+    return model_class(**accepted, **native, data=data, recipes=recipes)
 
 
 @contextmanager
 def naming_errors(model: Any) -> Iterator[None]:
-    """nutpie hears only that a kernel raised. Called from Python, the kernel says why."""
+    """nutpie sees only a kernel's error code, so rerun the log-density to raise the real error."""
     try:
         yield
     except RuntimeError as error:
@@ -132,16 +130,16 @@ def naming_errors(model: Any) -> Iterator[None]:
         raise
 
 
-def _functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
-    given = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
+def _model_functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    forwarded = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
     return host._make_functions(
-        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **given
+        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **forwarded
     )
 
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
-    """The graphs are rewritten for the new data, which as a rule finds its machine code."""
-    live = {x: value for *_, own in compiled.kept for x, value in own.items()}
+    """Rewrites the graphs for the new data. Their machine code is usually in the cache."""
+    live = {x: value for *_, arrays in compiled.kept for x, value in arrays.items()}
     data: Data = dict(compiled.data)
     for name, value in updates.items():
         if not (named := [x for x in {**data, **live} if x.name == name]):
@@ -155,8 +153,8 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
         if x in data:
             data[x] = data[x]._replace(value=array)
     with switch.set_to(True), running(data):  # on, as it was for the first compile
-        known = {x: fixed.value for x, fixed in data.items()} | live
-        native = _native([recipe() for recipe in compiled.recipes], known)
+        values = {x: fixed.value for x, fixed in data.items()} | live
+        native = _native_fields([recipe() for recipe in compiled.recipes], values)
     if native is None:
         raise ValueError("the new data's shapes do not fit the model that was compiled")
     return dataclasses.replace(compiled, data=data, **native)

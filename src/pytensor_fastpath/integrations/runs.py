@@ -28,7 +28,7 @@ class Run:
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Of the parameters. There are none where data is left open, as they may depend on it."""
+        """The parameters' shapes. Empty if the data is not fixed, as they may depend on it."""
         model = self.model
         is_fixed = model is not None and (
             self.data or not (fixable_data(model) or _keeps_functions(model))
@@ -81,10 +81,10 @@ def is_pymcs(x: Any) -> bool:
 
 def step_methods(step: Any) -> list[Any]:
     """Every step method in a `step` argument, however nested."""
-    found = list(step) if isinstance(step, list | tuple) else [step] if step is not None else []
-    for method in found:
-        found += getattr(method, "methods", ())
-    return found
+    steps = list(step) if isinstance(step, list | tuple) else [step] if step is not None else []
+    for method in steps:
+        steps += getattr(method, "methods", ())
+    return steps
 
 
 def takes_user_callbacks(arguments: dict[str, Any], model: Any) -> bool:
@@ -96,11 +96,11 @@ def takes_user_callbacks(arguments: dict[str, Any], model: Any) -> bool:
     checks = pymc.variational.callbacks.CheckParametersConvergence
     if any(type(callback) is not checks for callback in arguments.get("callbacks") or ()):
         return True
-    # An optimiser of the user's; or an inference, which keeps its function for `refine`.
+    # `method` is the user's optimiser, or an inference, which keeps its function for `refine`.
     if not isinstance(arguments.get("method", ""), str):
         return True
-    given = [*step_methods(arguments.get("step")), arguments.get("kernel"), arguments.get("trace")]
+    parts = [*step_methods(arguments.get("step")), *map(arguments.get, ("kernel", "trace"))]
     registered = (method for method in pymc.step_methods.STEP_METHODS if not is_pymcs(method))
-    return any(x is not None and not is_pymcs(x) for x in given) or any(
+    return any(x is not None and not is_pymcs(x) for x in parts) or any(
         method._competence(rv, True) != [0] for method in registered for rv in model.free_RVs
     )

@@ -35,8 +35,8 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         data = {} if takes_user_callbacks(arguments, model) else data_for_a_run(model)
     except (TypeError, AttributeError):  # a faulty call, which PyMC reports in its own words
         data, arguments, model = {}, {}, None
-    worth_it = not all(fixed.is_length for fixed in data.values())
-    steps = step_methods(arguments.get("step")) if worth_it else []
+    has_data = not all(fixed.is_length for fixed in data.values())
+    steps = step_methods(arguments.get("step")) if has_data else []
     is_short = original.__name__ == "find_MAP"
     with (
         running(data, model, is_short),
@@ -50,7 +50,7 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _sharing_cores(
     blas_cores: Any = "auto", cores: Any = None, chains: Any = None, **others: Any
 ) -> AbstractContextManager[None]:
-    """PyMC applies `blas_cores` itself only where it does not fork. By default it is `cores`."""
+    """Shares `blas_cores` (by default `cores`) among chains. PyMC does so only without fork."""
     total = cores if isinstance(blas_cores, str) else blas_cores
     at_once = cores if isinstance(cores, int) else _MOST_DEFAULT_CORES
     at_once = min(at_once, chains) if isinstance(chains, int) else at_once
@@ -60,7 +60,7 @@ def _sharing_cores(
 def within_support(
     original: Callable[..., Any], point: Any, out_vars: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """SMC evaluates the likelihood apart from the prior, and so at impossible indices too."""
+    """Gives -inf outside the prior's support, where SMC evaluates the likelihood at bad indices."""
     model = run.model if (run := current()) else None
     if model is not None and model.discrete_value_vars:
         prior = model.logp([model.values_to_rvs[x] for x in model.discrete_value_vars])

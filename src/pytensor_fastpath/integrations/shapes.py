@@ -20,10 +20,10 @@ def is_open(x: Variable) -> bool:
 
 def open_shapes(model: Any) -> Shapes:
     """The present shape of each value variable whose type does not give it."""
-    vague = list(filter(is_open, model.value_vars))
+    open_vars = list(filter(is_open, model.value_vars))
     with suppress(Exception), switch.set_to(False):  # a faulty model, which PyMC will report
-        shapes = model.eval_rv_shapes() if vague else {}
-        return {x: tuple(map(int, shapes[x.name])) for x in vague}
+        shapes = model.eval_rv_shapes() if open_vars else {}
+        return {x: tuple(map(int, shapes[x.name])) for x in open_vars}
     return {}
 
 
@@ -33,16 +33,16 @@ def with_shapes(
     parameters: Sequence[Variable],
     shapes: Callable[[], Shapes],
 ) -> dict[Variable, Variable]:
-    """What stands for each parameter in a graph of PyMC's, be it an input or shared.
+    """A variable of static shape for each parameter in a PyMC graph, whether input or shared.
 
-    The shapes take a compile to find, so they are asked for only if there is one.
+    Finding the shapes takes a compile, so `shapes` is called only if a parameter needs one.
     """
     shared = {f"{x.name}_shared": x for x in parameters}
-    found = {
+    candidates = {
         x: shared.get(x.name) if isinstance(x, SharedVariable) else x
         for x in filter(is_open, graph_inputs(outputs))
     }
-    known = {x: shapes().get(own) for x, own in found.items() if own in parameters}
+    known = {x: shapes().get(source) for x, source in candidates.items() if source in parameters}
     return {
         x: x.type.clone(shape=shape)(x.name) if x in inputs else pt.specify_shape(x, shape)
         for x, shape in known.items()

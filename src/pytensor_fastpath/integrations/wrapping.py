@@ -13,13 +13,13 @@ _CALL = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code_
 
 
 def _called_from(caller: FrameType, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A warning names the line a fixed number of frames up, so that frame must be the caller's."""
+    """Calls `function` from a frame that mimics the caller's, so that warnings name that line."""
     code = _CALL.replace(
         co_name="<fastpath hook>",
         co_filename=caller.f_code.co_filename,
         co_firstlineno=caller.f_lineno,
     )
-    # Just what `warnings` reads, as the result may be kept and must not keep the caller's objects.
+    # Only the globals that `warnings` reads, lest a stored wrapper keep the caller's objects alive.
     names = {
         "__name__": caller.f_globals.get("__name__", ""),
         "__warningregistry__": caller.f_globals.setdefault("__warningregistry__", {}),
@@ -28,7 +28,7 @@ def _called_from(caller: FrameType, function: Callable[..., Any]) -> Callable[..
 
 
 def require_parameters(function: Callable[..., Any], names: str) -> None:
-    """Its parameters must begin with those before a `*,`, and include those after it."""
+    """Raises unless the parameters start with the names before `*,` and include those after it."""
     leading, _, anywhere = (part.split() for part in names.partition("*,"))
     parameters = list(signature(function).parameters)
     if parameters[: len(leading)] != leading or not set(anywhere) <= set(parameters):
@@ -36,7 +36,7 @@ def require_parameters(function: Callable[..., Any], names: str) -> None:
 
 
 def wrap(module: ModuleType, name: str, hook: Callable[..., Any]) -> None:
-    """The hook gets the original and the arguments. While the switch is off, it is passed by."""
+    """Replaces a function by `hook(original, *args)`, which is skipped while the switch is off."""
     original = getattr(module, name)
 
     @wraps(original)
