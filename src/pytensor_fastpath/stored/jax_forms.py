@@ -18,7 +18,7 @@ def _on_host(op: FusedInstructions, node: Apply, **kwargs: Any) -> Callable[...,
 
     def callback(*inputs: Any) -> list[Any]:
         pairs = zip(run(op.program(node), *inputs), types, strict=True)
-        return [result.astype(kind.dtype) for result, kind in pairs]
+        return [result.astype(struct.dtype) for result, struct in pairs]
 
     def fused(*inputs: Any) -> Any:
         results = jax.pure_callback(callback, types, *inputs, vmap_method="sequential")

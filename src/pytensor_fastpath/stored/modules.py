@@ -21,14 +21,14 @@ _RENAMED = {
 
 def _current_class(name: str) -> type:
     for path, module in list(sys.modules.items()):
-        found = vars(module).get(_RENAMED.get(name, name)) if path.startswith(_PACKAGE) else None
-        if isinstance(found, type) and found.__module__ == path:
-            return found
+        cls = vars(module).get(_RENAMED.get(name, name)) if path.startswith(_PACKAGE) else None
+        if isinstance(cls, type) and cls.__module__ == path:
+            return cls
     raise AttributeError(name)
 
 
 def install() -> None:
-    """`pickle` imports a module's parents too."""
+    """Registers each former module and its parents, which `pickle` imports too."""
     for path in _FORMER_MODULES:
         while path:
             module = sys.modules[f"{_PACKAGE}.{path}"] = ModuleType(f"{_PACKAGE}.{path}")

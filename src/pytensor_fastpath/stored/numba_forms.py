@@ -17,29 +17,29 @@ from pytensor_fastpath.stored.pools import Unpack
 
 @register_funcify_and_cache_key(Unpack)
 def _unpack(op: Unpack, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    kinds = [numba.types.Array(numba.from_dtype(np.dtype(t.dtype)), t.ndim, "C") for t in op.types]
-    result = numba.types.Tuple(kinds) if len(kinds) > 1 else kinds[0]
+    types = [numba.types.Array(numba.from_dtype(np.dtype(t.dtype)), t.ndim, "C") for t in op.types]
+    result = numba.types.Tuple(types) if len(types) > 1 else types[0]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         words = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        places = iter(range(sum(1 + kind.ndim for kind in kinds)))
+        places = iter(range(sum(1 + typ.ndim for typ in types)))
 
         def next_word() -> Any:
             return builder.load(builder.gep(words, [cgutils.intp_t(next(places))]))
 
         views = []
-        for kind in kinds:
+        for typ in types:
             first, shape = (
                 builder.gep(words, [next_word()]),
-                [next_word() for _ in range(kind.ndim)],
+                [next_word() for _ in range(typ.ndim)],
             )
-            steps = [cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+            strides = [cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(typ.dtype)))]
             for length in reversed(shape):
-                steps.insert(0, builder.mul(steps[0], length))
-            view = context.make_array(kind)(context, builder)
-            # The pool outlives the call, so the views need no counting of references.
+                strides.insert(0, builder.mul(strides[0], length))
+            view = context.make_array(typ)(context, builder)
+            # The pool outlives the call, so the views need no reference counts.
             populate_array(
-                view, builder.bitcast(first, view.data.type), shape, steps[1:], steps[-1], None
+                view, builder.bitcast(first, view.data.type), shape, strides[1:], strides[-1], None
             )
             views.append(view._getvalue())
         return context.make_tuple(builder, result, views) if len(views) > 1 else views[0]
@@ -50,4 +50,4 @@ def _unpack(op: Unpack, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     def unpack(pool: Any) -> Any:
         return views_of(pool)
 
-    return unpack, sha256(str(kinds).encode() + Path(__file__).read_bytes()).hexdigest()
+    return unpack, sha256(str(types).encode() + Path(__file__).read_bytes()).hexdigest()

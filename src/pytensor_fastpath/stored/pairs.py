@@ -11,7 +11,7 @@ _RENAMED = {"number": "cast", "single": "to_single", "switch": "select"}
 def values_of(
     steps: Sequence[Any], make: Callable[..., Any], leaf: Callable[..., Any]
 ) -> list[Any]:
-    """One for each step. `make` takes an operation and its operands, and `leaf` an input's."""
+    """The value of each step. `make` builds one from an operation, and `leaf` from an input."""
     values: list[Any] = []
     for name, numbers, payload in steps:
         args = [values[n] for n in numbers]

@@ -24,14 +24,14 @@ class Unpack(CompatibleOp):
         return "Unpack"
 
     def make_node(self, pool: Variable) -> Apply:
-        return Apply(self, [pool], [kind() for kind in self.types])
+        return Apply(self, [pool], [view_type() for view_type in self.types])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         raise ShapeError("The lengths that the types leave open are in the pool")
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         [pool], place = inputs, 0
-        for kind, output in zip(self.types, outputs, strict=True):
-            offset, *shape = pool[place : place + 1 + kind.ndim]
-            output[0] = np.ndarray(shape, kind.dtype, pool, 8 * offset)
-            place += 1 + kind.ndim
+        for view_type, output in zip(self.types, outputs, strict=True):
+            offset, *shape = pool[place : place + 1 + view_type.ndim]
+            output[0] = np.ndarray(shape, view_type.dtype, pool, 8 * offset)
+            place += 1 + view_type.ndim

@@ -14,7 +14,7 @@ from pytensor_fastpath.link.graph_op import GraphOp
 
 
 class Instruction(NamedTuple):
-    """Its operands are the numbers of earlier instructions."""
+    """One step of a stored program. `args` are the numbers of earlier instructions."""
 
     name: str
     args: tuple[int, ...]
@@ -23,16 +23,16 @@ class Instruction(NamedTuple):
     option: Any = None
 
 
-_WITHOUT_ATTRIBUTES = {
+_NO_ATTRIBUTES = {
     **{"widen": o.Widen, "reshape": o.Reshape, "broadcast": o.Broadcast, "gather": o.Take},
     **{"product": o.MatMul, "row": o.LoopRow, "carry": o.LoopState, "end": o.LoopEnd},
     **{"last": o.LastState, "history": o.History, "total": o.StepTotal, "loop": o.LoopStart},
 }
-_WITH_ONE = {
+_ONE_ATTRIBUTE = {
     **{"constant": o.Literal, "map": o.Map, "transpose": o.Transpose, "join": o.Concatenate},
     **{"checked": o.CheckIndices, "scatter": o.Scatter},
 }
-_WITH_SEVERAL = {"ramp": o.Ramp, "reduce": o.Reduce, "running": o.Accumulate, "require": o.Require}
+_ATTRIBUTES = {"ramp": o.Ramp, "reduce": o.Reduce, "running": o.Accumulate, "require": o.Require}
 
 
 def _operation(name: str, option: Any) -> o.Operation:
@@ -40,9 +40,9 @@ def _operation(name: str, option: Any) -> o.Operation:
         ranges = option if name == "slice" else option[0]
         spans = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
         return o.Slice(*spans) if name == "slice" else o.UpdateSlice(*spans, option[1])
-    if name in _WITHOUT_ATTRIBUTES:
-        return _WITHOUT_ATTRIBUTES[name]()
-    return _WITH_ONE[name](option) if name in _WITH_ONE else _WITH_SEVERAL[name](*option)
+    if name in _NO_ATTRIBUTES:
+        return _NO_ATTRIBUTES[name]()
+    return _ONE_ATTRIBUTE[name](option) if name in _ONE_ATTRIBUTE else _ATTRIBUTES[name](*option)
 
 
 def _value(x: Instruction, args: Sequence[Value]) -> Value:
@@ -72,8 +72,8 @@ class FusedInstructions(GraphOp):
         return tuple(pt.TensorType(x.dtype, x.shape) for x in instructions)
 
     def make_node(self, *inputs: Variable) -> Apply:
-        kinds = self._types([self.instructions[n] for n in self.results])
-        return Apply(self, inputs, [kind() for kind in kinds])
+        output_types = self._types([self.instructions[n] for n in self.results])
+        return Apply(self, inputs, [output_type() for output_type in output_types])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [x.type.shape for x in node.outputs]
