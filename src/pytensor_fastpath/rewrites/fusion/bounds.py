@@ -42,9 +42,9 @@ def _entries_of(x: Variable) -> Variable:
 
 
 def _differences(a: Variable, b: Variable, context: Context) -> list[tuple[Variable, ...]] | None:
-    """If `b` is the formula `a` with constants in some places, the operands of both there.
+    """The pairs (operand of `a`, constant of `b`) in which the two formulas differ.
 
-    None unless it is, and the formula holds a maths function.
+    None if they differ in any other way, or hold no maths function.
     """
     pairs, differences, has_function = [(a, b)], [], False
     for x, y in (map(_entries_of, pair) for pair in pairs):

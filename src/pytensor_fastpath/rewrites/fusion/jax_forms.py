@@ -14,9 +14,10 @@ from pytensor_fastpath.link.graph_op import GraphOp
 def _subgraph(op: GraphOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     inputs, outputs = op.subgraph_of(node).graph()
     function = jax_funcify(FunctionGraph(inputs, outputs, clone=False))
+    clear_flags = [False] * (len(node.outputs) - len(outputs))  # see `Leniency`
 
-    def subgraph(*given: Any) -> Any:
-        results = [*function(*given[: len(inputs)]), *[False] * (len(node.outputs) - len(outputs))]
+    def subgraph(*args: Any) -> Any:
+        results = [*function(*args[: len(inputs)]), *clear_flags]
         return results if len(results) > 1 else results[0]
 
     return subgraph

@@ -24,36 +24,36 @@ Origins = Mapping[Variable, list[Variable]]
 def _has_index_array(op: Op) -> bool:
     if hasattr(op, "inner_outputs"):
         return any(_has_index_array(node.op) for node in op.fgraph.apply_nodes)
-    kinds = *compat.INDEX_READS, AdvancedIncSubtensor, *compat.LABEL_WRITES, WrapLabels
-    return isinstance(op, kinds)
+    indexing_ops = *compat.INDEX_READS, AdvancedIncSubtensor, *compat.LABEL_WRITES, WrapLabels
+    return isinstance(op, indexing_ops)
 
 
-def _reached(node: Apply, origins: Origins) -> list[Variable]:
+def _tainted_outputs(node: Apply, origins: Origins) -> list[Variable]:
     subgraph = node.op.subgraph
-    reached = [x in origins for x in node.inputs] + [False] * len(subgraph.constants)
-    for op, operands, kinds in subgraph.steps:
-        reached += [_has_index_array(op) or any(reached[n] for n in operands)] * len(kinds)
-    return [x for x, n in zip(node.outputs, subgraph.outputs, strict=True) if reached[n]]
+    tainted = [x in origins for x in node.inputs] + [False] * len(subgraph.constants)
+    for op, operands, types in subgraph.steps:
+        tainted += [_has_index_array(op) or any(tainted[n] for n in operands)] * len(types)
+    return [x for x, n in zip(node.outputs, subgraph.outputs, strict=True) if tainted[n]]
 
 
 def _origins(fgraph: FunctionGraph) -> Origins:
-    found: dict[Variable, list[Variable]] = {}
+    origins: dict[Variable, list[Variable]] = {}
     for node in fgraph.toposort():
         if isinstance(node.op, FusedLoops):
-            found |= {x: [x] for x in _reached(node, found)}
-        elif sources := list(dict.fromkeys(chain(*(found.get(x, ()) for x in node.inputs)))):
-            found |= dict.fromkeys(node.outputs, sources)
-    return found
+            origins |= {x: [x] for x in _tainted_outputs(node, origins)}
+        elif sources := list(dict.fromkeys(chain(*(origins.get(x, ()) for x in node.inputs)))):
+            origins |= dict.fromkeys(node.outputs, sources)
+    return origins
 
 
 def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
-    """The replacements of each kernel's outputs. Make those before asking for the next."""
+    """Yields replacements for each kernel's outputs. Apply them before asking for the next."""
     kernels = [node for node in fgraph.toposort() if isinstance(node.op, FusedLoops)]
-    # In the second case, the graph was rewritten before.
+    # A kernel that already has flags shows that the graph was rewritten before.
     if len(kernels) < 2 or any(node.op.leniency != Leniency() for node in kernels):
         return
     origins = _origins(fgraph)
-    # A result that leaves the graph without meeting another kernel must be judged by its own.
+    # If a result leaves the graph without meeting another kernel, its own kernel must raise.
     final = {source for x in fgraph.outputs for source in origins.get(x, ())}
     suspects = {
         node: [(n, source) for n, x in enumerate(node.inputs) for source in origins.get(x, ())]
@@ -61,12 +61,12 @@ def made_lenient(fgraph: FunctionGraph) -> Iterator[dict[Variable, Variable]]:
     }
     flags: dict[Variable, Variable] = {}
     for node in kernels:
-        if not (reached := [x for x in node.outputs if x in origins]):
+        if not (tainted := [x for x in node.outputs if x in origins]):
             continue
-        given = [(n, flags[source]) for n, source in suspects[node] if source in flags]
-        deferred = [x for x in reached if x not in final]
-        places = tuple(n for n, _ in given), tuple(x.index for x in deferred)
+        incoming = [(n, flags[source]) for n, source in suspects[node] if source in flags]
+        deferred = [x for x in tainted if x not in final]
+        places = tuple(n for n, _ in incoming), tuple(x.index for x in deferred)
         op = node.op.changed(leniency=Leniency(*places))
-        outputs = op(*node.inputs, *(flag for _, flag in given), return_list=True)
+        outputs = op(*node.inputs, *(flag for _, flag in incoming), return_list=True)
         flags |= zip(deferred, outputs[len(node.outputs) :], strict=True)
         yield dict(zip(node.outputs, outputs, strict=False))

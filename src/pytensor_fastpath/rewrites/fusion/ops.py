@@ -32,10 +32,10 @@ class FusedLoops(GraphOp):
 
     def make_node(self, *inputs: Variable) -> Apply:
         suspects, deferred = self.leniency or Leniency()
-        taken = list(map(array_type, self.subgraph.inputs)) + [("bool", 0) for _ in suspects]
-        if taken != [array_type(x.type) for x in inputs]:
+        expected = [*map(array_type, self.subgraph.inputs), *(("bool", 0) for _ in suspects)]
+        if expected != [array_type(x.type) for x in inputs]:
             raise TypeError(f"{self} was made for inputs of other dtypes or axes")
-        outputs = [kind() for kind in self.subgraph.output_types]
+        outputs = [output_type() for output_type in self.subgraph.output_types]
         return Apply(self, inputs, outputs + [pt.scalar(dtype="bool") for _ in deferred])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
@@ -46,4 +46,4 @@ class FusedLoops(GraphOp):
 
 
 class CountSteps(FusedLoops):
-    """It stays a kernel of its own, since the next one needs the result to lay out its arrays."""
+    """Counts a scan's steps. It is never fused, as the next kernel's shapes need the count."""

@@ -35,7 +35,7 @@ def size(x: Variable, unknown: int = hint(UNKNOWN)) -> int:
 class Partition:
     def __init__(self, fgraph: FunctionGraph) -> None:
         self.fgraph, self.order = fgraph, fgraph.toposort()
-        self.values: dict[Variable, Value] = {}  # in terms of the operands of each one's node
+        self.values: dict[Variable, Value] = {}  # each variable, from its node's operands
         self.refusals: dict[Apply, str] = {}
         with trial():
             self._translate()
@@ -80,28 +80,28 @@ class Partition:
 
     def _eager(self) -> set[Apply]:
         """The nodes that run whichever branches are taken."""
-        found: set[Apply] = set()
+        eager: set[Apply] = set()
         for node in reversed(self.order):
             clients = (pair for x in node.outputs for pair in self.fgraph.clients[x])
             if any(
                 isinstance(c.op, Output)
-                or (c in found and not (n and isinstance(c.op, compat.IfElse)))
+                or (c in eager and not (n and isinstance(c.op, compat.IfElse)))
                 for c, n in clients
             ):
-                found.add(node)
-        return found
+                eager.add(node)
+        return eager
 
     def clients(self, node: Apply) -> list[Apply]:
         return [client for x in node.outputs for client, _ in self.fgraph.clients[x]]
 
     def is_view(self, x: Variable) -> bool:
-        """Whether a kernel can read it from its source at no cost."""
+        """Whether a kernel can read `x` from its source at no cost."""
         if x not in self.values:
             return False
         return all(isinstance(part.op, _VIEWS) for part in v.postorder([self.values[x]]))
 
     def is_empty_buffer(self, x: Variable) -> bool:
-        """Whether it is large and mostly unwritten, as a scan's buffer is before the first step.
+        """Whether `x` is large and mostly unwritten, as a scan's buffer is before the first step.
 
         Stock never touches the rest of that memory, but a kernel would fill it to hand it on.
         """
@@ -136,7 +136,7 @@ class Partition:
         return is_large and may_change and base.owner not in self.members
 
     def regions(self) -> Iterator[list[Apply]]:
-        """Last first. A region's nodes follow equally many alternations of stock and kernels."""
+        """The regions, last first. Each holds the members with equally many stock stages before."""
         levels: dict[Apply | None, int] = defaultdict(int)
         for node in self.order:
             producers = [x.owner for x in node.inputs if x.owner is not None]
@@ -144,7 +144,7 @@ class Partition:
                 levels[node] = max(
                     (levels[p] + (p not in self.members) for p in producers), default=0
                 )
-            else:  # one that waits for no kernel precedes them all
+            else:  # a stock node that waits for no kernel precedes them all
                 levels[node] = max((levels[p] for p in producers), default=-1)
         for node in reversed(self.order):
             clients = self.clients(node)
@@ -162,6 +162,6 @@ class Partition:
             yield by_level[level]
 
     def _is_best_late(self, node: Apply) -> bool:
-        """Whether its operands are no larger than its results, and so no dearer to keep."""
+        """Whether the node's operands are no larger than its results, and so no dearer to keep."""
         operands = (size(x) for x in node.inputs if x.owner in self.members)
         return max(operands, default=0) <= sum(map(size, node.outputs))

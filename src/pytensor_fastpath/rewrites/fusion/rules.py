@@ -63,17 +63,18 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
 
 
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:
-    """A length that is not known may be 1."""
+    """Whether a kernel saves more than its call costs. An unknown length counts as 1."""
     saved = 0
     for x in (x for node in nodes for x in node.outputs):
         parts = postorder([partition.values[x]])
         calls = sum(isinstance(part.op, o.Map) and part.op.function in FUNCTIONS for part in parts)
-        saved += costs.PER_ARRAY * bool(declared_shape(x)) + costs.PER_FUNCTION * calls * size(x, 1)
+        saved += costs.PER_ARRAY if declared_shape(x) else 0
+        saved += costs.PER_FUNCTION * calls * size(x, unknown=1)
     return saved >= costs.PER_KERNEL or any(isinstance(node.op, Scan) for node in nodes)
 
 
 def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
-    """One for each reason."""
+    """One remark for each reason for which a scan or a formula is not fused."""
     sites = {
         (isinstance(node.op, Scan), reason): x
         for node, reason in reversed(partition.refusals.items())
@@ -87,15 +88,15 @@ def _near_misses(partition: Partition) -> Iterator[tuple[Variable, Declined]]:
 
 
 def _obstacles(partition: Partition) -> list[Obstacle]:
-    """One for each kind of operation, those from the user's own lines first."""
-    left = defaultdict[tuple[str, str | None], list[Variable]](list)
+    """One obstacle for each unfused Op and reason, those from the user's own lines first."""
+    unfused = defaultdict[tuple[str, str | None], list[Variable]](list)
     for node in partition.order:
         is_free = isinstance(node.op, NativeOp | MakeSlice) or node.op.view_map
         if node in partition.fgraph.apply_nodes and (isinstance(node.op, Scan) or not is_free):
             name, reason = op_name(node.op), partition.refusals.get(node)
-            left[name, None if reason == f"it holds {name}" else reason] += node.outputs
-    found = (Obstacle(*kind, user_line(xs), nearest_names(xs)) for kind, xs in left.items())
-    return sorted(found, key=lambda obstacle: obstacle.location is None)
+            unfused[name, None if reason == f"it holds {name}" else reason] += node.outputs
+    obstacles = (Obstacle(*key, user_line(xs), nearest_names(xs)) for key, xs in unfused.items())
+    return sorted(obstacles, key=lambda obstacle: obstacle.location is None)
 
 
 def _message(nodes: Sequence[Apply]) -> str:
@@ -107,15 +108,15 @@ def _message(nodes: Sequence[Apply]) -> str:
 
 
 def _read_outside(partition: Partition, nodes: Sequence[Apply]) -> list[Variable]:
-    clients, own = partition.fgraph.clients, set(nodes)
+    clients, region_nodes = partition.fgraph.clients, set(nodes)
     outputs = (x for node in nodes for x in node.outputs)
-    return [x for x in outputs if any(client not in own for client, _ in clients.get(x, ()))]
+    return [x for x in outputs if any(c not in region_nodes for c, _ in clients.get(x, ()))]
 
 
 def _replacements(
     partition: Partition, nodes: Sequence[Apply], leniency: Leniency | None
 ) -> dict[Variable, Variable]:
-    own, read = set(nodes), _read_outside(partition, nodes)
+    region_nodes, read = set(nodes), _read_outside(partition, nodes)
     outputs = [x for node in nodes for x in node.outputs]
     is_native = len(nodes) == 1 and isinstance(nodes[0].op, NativeOp)
     if not read or is_native or (len(nodes) < 3 and all(map(partition.is_view, outputs))):
@@ -123,15 +124,15 @@ def _replacements(
 
     def is_inside(x: Variable) -> bool:
         is_cheap_to_repeat = partition.is_view(x) or partition.is_empty_buffer(x)
-        return x.owner in own or is_cheap_to_repeat or isinstance(op_of(x), MakeSlice)
+        return x.owner in region_nodes or is_cheap_to_repeat or isinstance(op_of(x), MakeSlice)
 
     inputs = boundary(read, is_inside)
     # A kernel takes and returns arrays alone.
     arrays = {x: pt.scalar(dtype=x.dtype) for x in inputs if _is_scalar(x)}
-    given = {x: pt.scalar_from_tensor(y) for x, y in arrays.items()}
+    inner = {x: pt.scalar_from_tensor(y) for x, y in arrays.items()}
     for x in filter(_may_be_mistyped, inputs):
-        given[x] = arrays[x] = x.type.clone(shape=[n if n == 1 else None for n in x.type.shape])()
-    results = substitute(read, {x: x for x in inputs} | given) if given else read
+        inner[x] = arrays[x] = x.type.clone(shape=[n if n == 1 else None for n in x.type.shape])()
+    results = substitute(read, {x: x for x in inputs} | inner) if inner else read
     results = [
         pt.specify_shape(new, old.type.shape) if isinstance(old.type, pt.TensorType) else new
         for old, new in zip(read, results, strict=True)

@@ -29,49 +29,49 @@ def is_worth_counting(node: Apply, partition: Partition) -> bool:
         return False
     try:
         with trial():
-            translated(*_counter(node).graph(), list(map(partition.operand, _read(node))))
+            translated(*_counter(node).graph(), list(map(partition.operand, _counter_inputs(node))))
     except Unsupported:
         return False
     return True
 
 
-def _like(op: Scan, inputs: list[Variable], outputs: list[Variable], **changes: Any) -> Scan:
+def _new_scan(op: Scan, inputs: list[Variable], outputs: list[Variable], **changes: Any) -> Scan:
     return Scan(inputs, outputs, replace(op.info, **changes), mode=op.mode, name=op.name)
 
 
-def _places(op: Scan) -> tuple[int, int, int]:
-    """Where the buffers begin and end among its operands, and where the untraced states end."""
+def _operand_bounds(op: Scan) -> tuple[int, int, int]:
+    """Where a scan's buffers begin and end among its operands, and where untraced states end."""
     first = 1 + op.info.n_seqs
     return first, (end := first + len(op.info.tap_array)), end + op.info.n_untraced_sit_sot
 
 
-def _read(node: Apply) -> list[Variable]:
+def _counter_inputs(node: Apply) -> list[Variable]:
     """The operands, with just the first rows of each buffer."""
     operands = list(node.inputs)
-    for n, taps in enumerate(node.op.info.tap_array, _places(node.op)[0]):
+    for n, taps in enumerate(node.op.info.tap_array, _operand_bounds(node.op)[0]):
         shape = (depth := -min(taps)), *operands[n].type.shape[1:]
         operands[n] = pt.specify_shape(operands[n][:depth], shape)
     return operands
 
 
 def _counter(node: Apply) -> Subgraph:
-    op, info, place = node.op, node.op.info, _places(node.op)[2]
+    op, info, place = node.op, node.op.info, _operand_bounds(node.op)[2]
     (inputs, outputs), steps = compat.fresh_body(op), pt.lscalar()
     inputs.insert(len(inputs) - info.n_non_seqs, steps)
     outputs.insert(-1, steps + 1)
-    scan = _like(op, inputs, outputs, n_untraced_sit_sot=info.n_untraced_sit_sot + 1)
-    given = [x.type() for x in _read(node)]
+    scan = _new_scan(op, inputs, outputs, n_untraced_sit_sot=info.n_untraced_sit_sot + 1)
+    outer = [x.type() for x in _counter_inputs(node)]
     added = map(pt.constant, np.array([0, *[1] * info.n_nit_sot], "int64"))
-    results = scan(*given[:place], *added, *given[place + info.n_nit_sot :], return_list=True)
-    return Subgraph.between(given, results[-1:])
+    results = scan(*outer[:place], *added, *outer[place + info.n_nit_sot :], return_list=True)
+    return Subgraph.between(outer, results[-1:])
 
 
 def with_counted_steps(node: Apply) -> list[Variable]:
-    op, operands, (first, _, place) = node.op, list(node.inputs), _places(node.op)
-    operands[0] = count = CountSteps(_counter(node))(*_read(node))
+    op, operands, (first, _, place) = node.op, list(node.inputs), _operand_bounds(node.op)
+    operands[0] = count = CountSteps(_counter(node))(*_counter_inputs(node))
     for n, taps in enumerate(op.info.tap_array, first):
         operands[n] = operands[n][: count - min(taps)]
     for n in range(place, place + op.info.n_nit_sot):
         operands[n] = pt.minimum(operands[n], count)
     inputs, outputs = compat.fresh_body(op)
-    return _like(op, inputs, outputs[:-1], as_while=False)(*operands, return_list=True)
+    return _new_scan(op, inputs, outputs[:-1], as_while=False)(*operands, return_list=True)
