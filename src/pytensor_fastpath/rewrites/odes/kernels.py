@@ -26,25 +26,25 @@ _TIMES = (*DOP853.C.tolist(), 1.0, *DOP853.C_EXTRA.tolist())
 _FIFTH_ORDER, _THIRD_ORDER = tuple(DOP853.E5.tolist()), tuple(DOP853.E3.tolist())
 _INTERPOLANT = tuple(map(tuple, DOP853.D.tolist()))
 # `odeint` allows each entry an error of 2**-26 times one plus its size. A step here is bound to
-# these parts of the entry's size and of its peak so far. They leave room for a jump in the slope,
+# these fractions of the entry's size and peak so far. They leave room for a jump in the slope,
 # across which the error can be 35 times its estimate.
 _OF_SIZE, _OF_PEAK = 2.0**-32, 2.0**-36
-# The peak of an entry that starts at zero begins at the first number. None exceeds the second.
+# The initial peak of an entry that starts at zero, and the cap on every peak.
 _PEAK_OF_ZERO, _LARGEST_PEAK = 2.0**-8, 2.0**8
-# Each step also aims for this part of the size alone, which serves an entry far below its peak.
+# Each step also aims for this relative error, which serves an entry far below its peak.
 _AIM = 2.0**-28
 # No step is short enough to give relative accuracy to rounding noise, or to an entry that leaves
-# zero. So the aim is given up at these parts of the span, and of the time up to the next output.
+# zero. So the aim is dropped at these fractions of the span and of the time to the next output.
 _SHORTEST_OF_SPAN, _SHORTEST_OF_ELAPSED = 1 / 256, 1 / 8
-# With more entries than this, such short steps could be slower than stock, so the part grows.
+# With more entries than this, such short steps could be slower than stock, so that fraction grows.
 _FEW_ENTRIES = 64
-# A step passes over output times only within these parts of the span, lest it miss a pulse, and of
+# A step skips output times only within these fractions of the span, lest it miss a pulse, and of
 # the time so far, since an entry that leaves zero would be too small for the interpolant.
 _REACH_OF_SPAN, _REACH_OF_ELAPSED = 1 / 32, 1 / 4
-# A problem is stiff once so many steps were so long, in units of its fastest time scale.
+# A problem is stiff after this many steps of this length, in units of its fastest time scale.
 _STIFF_STEPS, _STIFF_LENGTH = 15, 1.0
-# The other solver takes about as long as the first number of steps. It also gets a problem that
-# needs the second number from one output time to the next.
+# SciPy takes about as long as `_WORTH_STEPS` steps. It also gets a problem that needs more than
+# `_MOST_STEPS` from one output time to the next.
 _WORTH_STEPS, _MOST_STEPS = 1_000, 2_500
 # `odeint` needs fewer slopes, which outweighs its calls of Python for more entries than this.
 _MOST_ENTRIES = 4096
@@ -52,7 +52,7 @@ _TINY = 2.0**-1000
 
 
 class OdeParams(KernelParams):
-    states: int | None  # their number, if it is small enough to be worth code of its own
+    states: int | None  # the number of states, if it is small enough to compile into the code
 
 
 def _fill_stages(
@@ -61,7 +61,7 @@ def _fill_stages(
     system: Any,
     t: Any,
     step: Any,
-    given: Array,
+    parameters: Array,
     points: Array,
     slopes: Array,
 ) -> None:
@@ -77,7 +77,7 @@ def _fill_stages(
                         change += _WEIGHTS[stage][earlier] * slopes[earlier, i]
                 points[stage, i] = points[0, i] + step * change
             time[()] = t + _TIMES[stage] * step
-            if not run_program(system, (points[stage], time, given), (slopes[stage],)):
+            if not run_program(system, (points[stage], time, parameters), (slopes[stage],)):
                 slopes[stage, 0] = np.nan
 
 
@@ -142,16 +142,16 @@ def _interpolate(t: Any, step: Any, times: Array, points: Array, slopes: Array, 
                 change += _INTERPOLANT[k][stage] * slopes[stage, i]
             terms[3 + k, i] = step * change
     for n in range(times.size):
-        part = (times[n] - t) / step
+        theta = (times[n] - t) / step
         for i in simd_range(points.shape[1]):
             change = 0.0
             for k in range(7):
-                change = (change + terms[6 - k, i]) * (part if k % 2 == 0 else 1.0 - part)
+                change = (change + terms[6 - k, i]) * (theta if k % 2 == 0 else 1.0 - theta)
             out[n, i] = points[0, i] + change
 
 
 def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Array) -> Any:
-    """Returns whether it has reached the last time."""
+    """Integrates into `out`, and returns whether the last time was reached."""
     shape = _STAGES, start.size if OdeParams.states is None else OdeParams.states
     points, slopes = np.empty(shape, np.float64), np.empty(shape, np.float64)
     state, time = points[0], np.empty((), np.float64)
@@ -166,7 +166,7 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
         return False
     span = abs(times[times.size - 1] - t)
     finest = span * _SHORTEST_OF_SPAN * (1.0 if state.size <= _FEW_ENTRIES else 4.0)
-    wanted = finest
+    proposed = finest
     n = 1
     steps = 0
     steps_at_output = 0
@@ -177,30 +177,30 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
             n += 1
             steps_at_output = steps
             continue
-        if steps - steps_at_output > _MOST_STEPS or abs(t) + span + wanted == abs(t) + span:
+        if steps - steps_at_output > _MOST_STEPS or abs(t) + span + proposed == abs(t) + span:
             return False
         steps += 1
         if steps % 16 == 0:
             check_signals()
 
         # The step ends at an output time if one is within reach.
-        reach = min(wanted, _REACH_OF_SPAN * span, _REACH_OF_ELAPSED * abs(t - times[0]))
+        reach = min(proposed, _REACH_OF_SPAN * span, _REACH_OF_ELAPSED * abs(t - times[0]))
         last = n
         while last + 1 < times.size and abs(times[last + 1] - t) <= reach:
             last += 1
-        is_cut = abs(times[last] - t) <= 1.01 * wanted
-        end = times[last] if is_cut else t + wanted if times[n] > t else t - wanted
+        is_cut = abs(times[last] - t) <= 1.01 * proposed
+        end = times[last] if is_cut else t + proposed if times[n] > t else t - proposed
         step = end - t
         _fill_stages(1, _END + 1, system, t, step, parameters, points, slopes)
         of_bound, of_aim = _errors(abs(step), points, slopes, peaks)
         shortest = min(finest, _SHORTEST_OF_ELAPSED * abs(times[n] - times[0]))
-        is_accepted = of_bound <= 1.0 and (of_aim <= 1.0 or min(wanted, abs(step)) <= shortest)
+        is_accepted = of_bound <= 1.0 and (of_aim <= 1.0 or min(proposed, abs(step)) <= shortest)
         allowed = min(abs(step) * _growth(of_bound), max(abs(step) * _growth(of_aim), shortest))
-        wanted = max(wanted, allowed) if is_accepted and is_cut else allowed
+        proposed = max(proposed, allowed) if is_accepted and is_cut else allowed
         if not is_accepted:
             continue
 
-        if span > _WORTH_STEPS * wanted:
+        if span > _WORTH_STEPS * proposed:
             stiff_steps += _is_stiff(step, points, slopes)
             if stiff_steps >= _STIFF_STEPS:
                 return False
@@ -218,11 +218,13 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
     return True
 
 
-def integrate(system: Array, other: Array, times: Array, start: Array, parameters: Array) -> None:
-    """The state at each time but the first. `system` and `other` are addresses of programs.
+def integrate(
+    system: Array, fallback: Array, times: Array, start: Array, parameters: Array
+) -> None:
+    """The state at each time but the first. `system` and `fallback` are addresses of programs.
 
-    The one gives the slope, and the other solves a problem that is large, stiff or unfinished.
+    `system` gives the slope, and `fallback` solves a problem that is large, stiff or unfinished.
     """
     out = result(0, (times.size - 1, start.size))
     if start.size > _MOST_ENTRIES or not _solved(system.item(), times, start, parameters, out):
-        run_program(other.item(), (start, parameters), (out,))
+        run_program(fallback.item(), (start, parameters), (out,))
