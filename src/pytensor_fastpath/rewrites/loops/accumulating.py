@@ -16,7 +16,7 @@ from pytensor_fastpath.rewrites.loops.uses import Clients, readers, uses_of_map
 
 
 def first_or_zeros(sequence: Variable) -> Variable:
-    """A row on which to infer a step's shape, even if there are none."""
+    """The first row, or zeros if there is none. It serves to infer a step's shape."""
     zeros = pt.zeros([1, *shape_of(sequence)[1:]], sequence.dtype)
     return pt.specify_shape(pt.concatenate([sequence[:1], zeros])[0], sequence.type.shape[1:])
 
@@ -27,7 +27,7 @@ def wide_zeros(step: Variable) -> Variable:
 
 
 def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
-    """Replacements for the outputs that are only summed, and for all others. Empty if none is."""
+    """Replacements for all outputs of a scan. Empty unless some output is only summed."""
     op = node.op
     inputs, outputs = compat.fresh_body(op)
     values = dict(
@@ -38,13 +38,13 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
     summed = {out: x for out, x in values.items() if uses[out].reduced and not uses[out].others}
     if not summed or (compat.LAST_STATE_NEEDS_A_STEP and not known_count):
         return {}
-    first = [
+    first_inputs = [
         *map(first_or_zeros, op.outer_seqs(node.inputs)),
         *(buffer[0] for buffer in op.outer_sitsot(node.inputs)),
         *op.outer_untraced_sit_sot(node.inputs),
         *op.outer_non_seqs(node.inputs),
     ]
-    steps = substitute(list(summed.values()), dict(zip(inputs, first, strict=True)))
+    steps = substitute(list(summed.values()), dict(zip(inputs, first_inputs, strict=True)))
     zeros = [
         with_type_of(x.astype(wide_dtype(x.dtype)), wide_zeros(step))
         for x, step in zip(summed.values(), steps, strict=True)
@@ -63,7 +63,7 @@ def accumulated(node: Apply, clients: Clients) -> dict[Variable, Variable]:
         name=op.name,
         allow_gc=op.allow_gc,
     )
-    buffers = [expand_empty(x[None], node.inputs[0]) for x in zeros]  # stock shrinks them
+    buffers = [expand_empty(x[None], node.inputs[0]) for x in zeros]  # stock trims them to one row
     results = new_op(
         *node.inputs[: 1 + place], *buffers, *node.inputs[1 + place :], return_list=True
     )

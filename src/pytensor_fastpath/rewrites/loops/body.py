@@ -15,7 +15,7 @@ from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.rewrites.loops import sequences
 from pytensor_fastpath.rewrites.loops.sequences import Count, Counter
 
-# A narrower total of integers may wrap, and one of booleans is no sum.
+# The dtypes of running totals. A narrower integer may wrap, and adding booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
 _RECURRENT = "a step depends on the one before, other than by adding to a total"
 
@@ -29,12 +29,12 @@ class ScanBody:
     """A scan's body, on the rows of its sequences and on variables from outside it."""
 
     count: Count
-    sequences: dict[Variable, Variable]  # by the variable for one row
-    backwards: bool  # the scan goes from their last rows to their first
+    sequences: dict[Variable, Variable]  # keyed by the body's variable for one row
+    backwards: bool  # the scan reads the sequences from their last rows to their first
     maps: dict[Variable, Variable] = field(default_factory=dict)  # by output: one step's value
-    # By output: one step's share of a running total, and its start.
+    # By output: what one step adds to a running total, and the total's start.
     totals: dict[Variable, tuple[Variable, Variable]] = field(default_factory=dict)
-    constants: dict[Variable, Variable] = field(default_factory=dict)  # by output: its every row
+    constants: dict[Variable, Variable] = field(default_factory=dict)  # by output: the repeated row
 
 
 def read_body(node: Apply, counter: Counter) -> ScanBody:
@@ -57,10 +57,10 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
     if any(counter.count(length) != steps.count for length in op.outer_nitsot(node.inputs)):
         raise NotVectorisable("a result may have more or fewer rows than there are steps")
     carries, values = op.inner_sitsot(inputs), op.inner_nitsot_outs(outputs)
-    shares = list(map(_share, op.inner_sitsot_outs(outputs), carries))
-    if None in shares or not _read_cotangents(node, inputs, outputs, counter, steps, outside):
+    added = list(map(_increment, op.inner_sitsot_outs(outputs), carries))
+    if None in added or not _read_cotangents(node, inputs, outputs, counter, steps, outside):
         raise NotVectorisable(_RECURRENT)
-    used = set(ancestors([*shares, *values]))
+    used = set(ancestors([*added, *values]))
     if used & {*carries, *op.inner_mitmot(inputs)[1::2]}:
         raise NotVectorisable(_RECURRENT)
     rows: dict[Variable, tuple[Variable, bool]] = {}
@@ -71,21 +71,21 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
             source, flipped = counter.rows(_cut(sequence, steps.count, counter))
             if source in counter.recipes:
                 value, sources = counter.recipes[source]
-                own = {old: old.type() for old in sources}
-                [outside[row]] = substitute([value], own)
-                rows |= {own[old]: (x, flipped) for old, x in sources.items()}
+                copies = {old: old.type() for old in sources}
+                [outside[row]] = substitute([value], copies)
+                rows |= {copies[old]: (x, flipped) for old, x in sources.items()}
             else:
                 rows[row] = source, flipped
     steps.backwards = bool(rows) and all(flipped for _, flipped in rows.values())
     for row, (source, flipped) in rows.items():
         steps.sequences[row] = source[::-1] if flipped != steps.backwards else source
-    known = {old: old.type.filter_variable(new) for old, new in outside.items() if old in used}
-    bound = substitute([*shares, *values], known)
+    bindings = {old: old.type.filter_variable(new) for old, new in outside.items() if old in used}
+    bound = substitute([*added, *values], bindings)
     starts = map(sequences.first_row, op.outer_sitsot(node.inputs))
     steps.totals = dict(
         zip(op.outer_sitsot_outs(node.outputs), zip(bound, starts, strict=False), strict=True)
     )
-    steps.maps = dict(zip(op.outer_nitsot_outs(node.outputs), bound[len(shares) :], strict=True))
+    steps.maps = dict(zip(op.outer_nitsot_outs(node.outputs), bound[len(added) :], strict=True))
     return steps
 
 
@@ -96,7 +96,7 @@ def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
     return pt.specify_shape(sequence[:n], (n, *[None] * (sequence.ndim - 1)))
 
 
-def _share(new: Variable, old: Variable) -> Variable | None:
+def _increment(new: Variable, old: Variable) -> Variable | None:
     """`x`, if `new` is `old + x`."""
     return walked(_added, new, old)
 
@@ -135,12 +135,12 @@ def _read_cotangents(
     for n, (new, buffer) in enumerate(zip(op.inner_mitmot_outs(outputs), buffers, strict=True)):
         source, flipped = counter.rows(buffer)
         cotangent = sequences.only_last_row(source) if flipped or is_zeros(source) else None
-        share = _share(new, taps[2 * n + 1])
+        added = _increment(new, taps[2 * n + 1])
         # A total of integers passes no gradient on.
         stays_zero = is_zeros(source) and (
-            new is taps[2 * n + 1] or is_zeros(new if share is None else share)
+            new is taps[2 * n + 1] or is_zeros(new if added is None else added)
         )
-        if cotangent is None or not (share is taps[2 * n] or stays_zero):
+        if cotangent is None or not (added is taps[2 * n] or stays_zero):
             return False
         outside[taps[2 * n]] = steps.constants[op.outer_mitmot_outs(node.outputs)[n]] = cotangent
     return True

@@ -2,7 +2,7 @@
 
 from pytensor_fastpath.rewrites.framework.rule import Backend
 
-# The entries that a chunk's largest array may hold. A few such arrays fit in the last cache.
+# The most entries in a chunk's largest array. A few such arrays fit in the last-level cache.
 CHUNK_ENTRIES = 2**19
 # Steps whose arrays are no larger than this take about as much memory as their sequences do.
 SMALL_STEP = 8

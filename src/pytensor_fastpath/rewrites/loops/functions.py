@@ -40,10 +40,10 @@ def _sequences(data: Any) -> list[Variable]:
         raise TypeError(
             "data must hold arrays with a row for each step; a list is a container, not an array"
         )
-    known = {leaf.type.shape[0] for leaf in leaves} - {None}
-    if len(known) > 1:
-        raise ValueError(f"{_UNEQUAL}, but have the lengths {sorted(known)}")
-    count = known.pop() if known else leaves[0].shape[0]
+    lengths = {leaf.type.shape[0] for leaf in leaves} - {None}
+    if len(lengths) > 1:
+        raise ValueError(f"{_UNEQUAL}, but have the lengths {sorted(lengths)}")
+    count = lengths.pop() if lengths else leaves[0].shape[0]
 
     def checked(leaf: Variable) -> Variable:
         if leaf.type.shape[0] is not None or (leaf is leaves[0] and isinstance(count, Variable)):
@@ -75,8 +75,8 @@ def map_sum(fn: Callable[..., Any], data: Any, rng: Variable | None = None) -> A
     values = [pt.as_tensor(leaf) for leaf in _leaves(result)]
     _check_draws(values, inputs)
 
-    def bound(outputs: list[Variable], given: list[Variable]) -> list[Variable]:
-        return graph_replace(outputs, dict(zip(inputs, given, strict=True)), strict=False)
+    def bound(outputs: list[Variable], args: list[Variable]) -> list[Variable]:
+        return graph_replace(outputs, dict(zip(inputs, args, strict=True)), strict=False)
 
     def step(*arguments: Variable) -> list[Variable]:
         totals = arguments[len(rows) : len(rows) + len(values)]

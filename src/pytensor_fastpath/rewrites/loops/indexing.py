@@ -12,7 +12,7 @@ from pytensor_fastpath.ops.labels.ops import WrapLabels
 
 
 def has_only_labels(node: Apply) -> bool:
-    """Whether every part of its index is a slice or holds whole numbers."""
+    """Whether every part of the node's index is a slice or holds integers."""
     parts = (part for part in compat.indices_of(node) if not isinstance(part, slice))
     return all("int" in getattr(part, "dtype", "") for part in parts)
 
@@ -64,5 +64,5 @@ class Selection:
 
 
 def _padded(stack: Variable, ndim: int) -> Variable:
-    """With new axes after the first, so that each step has `ndim`."""
+    """`stack` with new axes after the first, so that each step has `ndim` axes."""
     return stack.dimshuffle(0, *["x"] * (ndim + 1 - stack.ndim), *range(1, stack.ndim))

@@ -47,7 +47,7 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> Callable[..., Any]:
 
 
 def _steps_a_chunk(body: Callable[..., Any], sequences: list[Any]) -> int:
-    """The node's own figure may be traced. Here, see by how much the arrays grow with a step."""
+    """The chunk size, from how the arrays grow with a step. The node's own may be a tracer."""
 
     def equations(steps: int) -> list[Any]:
         rows = (jax.ShapeDtypeStruct((steps, *x.shape[1:]), x.dtype) for x in sequences)

@@ -38,7 +38,7 @@ class Mapping:
             raise NotVectorisable("only some of the steps are used")
         self.as_written = _without_inner_scans(steps)
         self.values = _simplified(self.as_written, list(steps.sequences))
-        # Stock must see `log(sum(exp(x)))` whole, so there the steps give x.
+        # Stock stabilises `log(sum(exp(x)))` only whole, so for these outputs the steps give x.
         self.exponents = {
             out
             for out in steps.maps
@@ -57,7 +57,7 @@ class Mapping:
 
     @property
     def copied(self) -> list[Variable]:
-        """The lookups that cost more here than in stock, which pays a whole table for a write."""
+        """Lookups that vectorising copies. A write excuses them: it costs stock a whole table."""
         return [] if self._totals.written else self.whole.copied
 
     def _results(self, totals: Totals) -> list[Variable]:
@@ -66,10 +66,8 @@ class Mapping:
     def _temporaries(self) -> list[Variable]:
         """The arrays with a row for each step that are neither views nor results."""
         stacks, sources = self._at_once[len(self.summed) :], list(self.steps.sequences.values())
-        needed = set(ancestors([*self._totals.built, *stacks], blockers=sources)) - {
-            *sources,
-            *stacks,
-        }
+        needed = set(ancestors([*self._totals.built, *stacks], blockers=sources))
+        needed -= {*sources, *stacks}
         made = dict.fromkeys(x for x in self.whole.varying.values() if x in needed)
         return [x for x in made if x.owner and not x.owner.op.view_map]
 
@@ -103,8 +101,8 @@ class Mapping:
         return [x.squeeze(0) if n < n_sums else x for n, x in enumerate(results)]
 
     def _first_step(self, rows: list[Variable]) -> list[Variable]:
-        given = {row: x[0] for row, x in zip(self.steps.sequences, rows, strict=True)}
-        values = substitute([*self.summed, *self.stacked], given)
+        first_rows = {row: x[0] for row, x in zip(self.steps.sequences, rows, strict=True)}
+        values = substitute([*self.summed, *self.stacked], first_rows)
         return [
             x.astype(wide_dtype(x.dtype))
             if n < len(self.summed)
@@ -113,7 +111,7 @@ class Mapping:
         ]
 
     def replacements(self, max_copied: int | None = None) -> dict[Variable, Variable]:
-        """Late variables first. Those that nothing reads are left for their shapes."""
+        """The replacements, late variables first. Unread outputs get one too, for their shapes."""
         steps, results = self.steps, self._at_once if self.fits else self._in_chunks(max_copied)
         sums = dict(zip(self.summed, results, strict=False))
         stacks = dict(zip(self.stacked, results[len(sums) :], strict=True))
@@ -154,13 +152,13 @@ def finished_sum(client: Apply, total: Variable) -> Variable:
 
 
 def _largest_row(arrays: Iterable[Variable]) -> Variable:
-    """Shape inference finds this size without computing the arrays."""
+    """The most entries in a row of any array. Shape inference finds it without the arrays."""
     sizes = (pt.prod(x.shape[1:]) for x in arrays if x.ndim > 1)
     return reduce(pt.maximum, sizes, pt.constant(1, dtype="int64"))
 
 
 def _looped(
-    kind: type[Chunked],
+    op_class: type[Chunked],
     step: Variable,
     rows: list[Variable],
     outputs: list[Variable],
@@ -175,18 +173,18 @@ def _looped(
     outside = {x: x.type() for x in read if x not in literals}
     inputs = [step.type(), *rows, *outside.values(), *(x.type() for x in others)]
     body = substitute(outputs, outside | literals)
-    op = kind(inputs, body, len(rows), n_sums, on_unused_input="ignore")
+    op = op_class(inputs, body, len(rows), n_sums, on_unused_input="ignore")
     return op(step, *sequences, *outside, *others, return_list=True)
 
 
 def _from_outside(outputs: list[Variable], rows: list[Variable]) -> list[Variable]:
     """What the graph reads that does not depend on the rows, constants aside."""
-    given = truncated_graph_inputs(outputs, rows)
-    return [x for x in given if x not in rows and not isinstance(x, Constant)]
+    inputs = truncated_graph_inputs(outputs, rows)
+    return [x for x in inputs if x not in rows and not isinstance(x, Constant)]
 
 
 def _literals(variables: Iterable[Variable]) -> dict[Variable, Variable]:
-    """As constants, those that are plain numbers: stock's rewrites match the 1 in `log(1 + x)`."""
+    """Constants for the variables that are plain numbers: stock matches the 1 in `log(1 + x)`."""
     numbers = {x: scalar_value(x) for x in variables if isinstance(x.type, pt.TensorType)}
     return {
         x: pt.constant(np.full(x.type.shape, number, x.dtype), dtype=x.dtype)
@@ -196,7 +194,7 @@ def _literals(variables: Iterable[Variable]) -> dict[Variable, Variable]:
 
 
 def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
-    """Stock stabilises the body first: lookups and the axes of a batch would hide its patterns."""
+    """The body after stock's stabilisation, whose patterns lookups and batch axes would hide."""
     outputs = list(values.values())
     read = _from_outside(outputs, rows)
     literals = _literals(read)
@@ -213,13 +211,13 @@ def _without_inner_scans(steps: ScanBody) -> dict[Variable, Variable]:
     outside = _from_outside(outputs, rows)
     if not rows or not any(isinstance(n.op, Scan) for n in toposort(outputs, blockers=outside)):
         return values
-    given = {x: x.type() for x in (*rows, *outside)}
-    body = FunctionGraph(list(given.values()), substitute(outputs, given), clone=False)
+    copies = {x: x.type() for x in (*rows, *outside)}
+    body = FunctionGraph(list(copies.values()), substitute(outputs, copies), clone=False)
     counter = Counter()
     for node in body.toposort():
         if isinstance(node.op, Scan) and node in body.apply_nodes:
             if not (inner := Mapping(node, body.clients, counter)).fits:
                 raise NotVectorisable("a step holds a scan whose own steps may be large")
             body.replace_all(inner.replacements().items(), import_missing=True)
-    new = substitute(body.outputs, {copy: x for x, copy in given.items()})
+    new = substitute(body.outputs, {copy: x for x, copy in copies.items()})
     return dict(zip(values, new, strict=True))

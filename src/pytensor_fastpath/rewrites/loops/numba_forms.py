@@ -14,7 +14,7 @@ from pytensor.link.numba.dispatch.basic import (
 )
 
 from pytensor_fastpath.compiler.runtime import running
-from pytensor_fastpath.link import numba_call  # whole, as it may still be loading
+from pytensor_fastpath.link import numba_call  # the module, as it may still be loading
 from pytensor_fastpath.rewrites.loops.ops import Chunked, Stepwise
 
 _SOURCE = """
@@ -44,18 +44,18 @@ def _chunked(op: Chunked, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any
         else f"out{n} = np.empty((count,) + part{n}.shape[1:], part{n}.dtype); {update[n]}"
         for n in outputs
     ]
-    given = ", ".join(inputs[-len(outputs) :])
+    passed_on = ", ".join(inputs[-len(outputs) :])
     source = _SOURCE.format(
-        skip=f"if step == 0: return {given}" * isinstance(op, Stepwise),
+        skip=f"if step == 0: return {passed_on}" if isinstance(op, Stepwise) else "",
         inputs=", ".join(inputs),
         parts=", ".join(f"part{n}" for n in outputs),
-        chunk=", ".join(x + rows * (1 <= n <= op.n_sequences) for n, x in enumerate(inputs)),
+        chunk=", ".join(x + rows if 1 <= n <= op.n_sequences else x for n, x in enumerate(inputs)),
         begin="; ".join(begin),
         update="; ".join(update),
         results=", ".join(f"out{n}" for n in outputs),
     )
     namespace: dict[str, Any] = {"__name__": __name__, "np": np, "body": body}
-    running.addresses()  # which `check_signals` calls into
+    running.addresses()  # loads the runtime, which `check_signals` calls
     namespace["check_signals"] = numba_call.check_signals
     exec(source, namespace)
     return numba_njit(namespace["chunked"]), key and sha256((key + source).encode()).hexdigest()

@@ -19,7 +19,7 @@ from pytensor_fastpath.compiler.ir.tensors import Span, Value
 
 
 class Chunked(OpFromGraph):
-    """Means just what its graph does on all steps at once, but takes them in chunks.
+    """Computes what its graph does on all steps at once, but takes the steps in chunks.
 
     Inputs: the steps in a chunk, `n_sequences` arrays with a row for each step, then the rest.
     Outputs: `n_sums` sums over the steps, then arrays with a row for each.
@@ -88,8 +88,8 @@ class Stepwise(Chunked):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         if inputs[0]:
             return super().perform(node, inputs, outputs)
-        for output, given in zip(outputs, inputs[-len(outputs) :], strict=True):
-            output[0] = given
+        for output, value in zip(outputs, inputs[-len(outputs) :], strict=True):
+            output[0] = value
 
 
 @translates(Chunked, Stepwise)

@@ -18,7 +18,7 @@ from pytensor_fastpath.rewrites.loops.sequences import Counter
 
 @dataclass
 class _Scans:
-    """What one rule has found out for the other."""
+    """What each of the two rules has learnt about scans, for the other to read."""
 
     accumulating: set[Apply] = field(default_factory=set)
     not_vectorisable: dict[Apply, str] = field(default_factory=dict)
@@ -34,10 +34,8 @@ def vectorise_scan(node: Apply, context: Context) -> Outcome:
         is_static = mapping.fits and mapping.steps.count.unknown is None
         if context.backend is Backend.JAX and not is_static and (op := mapping.whole.needs_lengths):
             raise NotVectorisable(f"on JAX, {op} needs the number of steps at compile time")
-        limit, shapes = (
-            costs.max_copied(context.backend),
-            [x.type.shape[1:] for x in mapping.copied],
-        )
+        limit = costs.max_copied(context.backend)
+        shapes = [x.type.shape[1:] for x in mapping.copied]
         if any(None not in shape and prod(shape) > limit for shape in shapes):
             raise NotVectorisable("each step picks a large array, which need not be copied")
     except NotVectorisable as refusal:

@@ -49,11 +49,11 @@ def first_index(x: Variable) -> Any:
 
 
 class Counter:
-    """Works out lengths, and remembers the outputs of scans that are gone for their gradients."""
+    """Works out lengths, and remembers vectorised scans' outputs for their gradients' scans."""
 
     def __init__(self) -> None:
         self.stacks: dict[Variable, Count] = {}
-        # One row of such an output, from the rows of these sequences.
+        # For each such output: the graph of one row, and the sequences whose rows it reads.
         self.recipes: dict[Variable, tuple[Variable, dict[Variable, Variable]]] = {}
         self._counts: dict[Any, Count] = {}
 
@@ -124,7 +124,7 @@ class Counter:
         return (source, False) if whole else None
 
     def rows(self, x: Variable) -> tuple[Variable, bool]:
-        """The array that `x` shows whole, and whether it shows it reversed."""
+        """The array of which `x` views all rows, and whether it views them reversed."""
         flipped = False
         while (source := self._same_rows(x)) is not None:
             x, flipped = source[0], flipped ^ source[1]

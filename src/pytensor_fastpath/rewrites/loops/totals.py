@@ -22,12 +22,12 @@ _LINEAR_IN_FIRST = (DimShuffle, Sum, Reshape, SpecifyShape, Subtensor, *compat.I
 
 
 class Totals:
-    """The gradient of `u[g]` writes a little into zeros as large as `u`. Such writes, and all that
-    is linear in them, are done once for all steps."""
+    """Sums over the steps. The gradient of `u[g]` writes a little into zeros as large as `u`. Such
+    writes, and all that is linear in them, are done once for all steps."""
 
     def __init__(self, batch: StepBatch) -> None:
         self.batch = batch
-        self.built: list[Variable] = []  # what the totals need for every step
+        self.built: list[Variable] = []  # the arrays with a row for each step that the sums need
         self._known: dict[Any, Variable] = {}
         self._by_rows: dict[Any, Variable] = {}
         self.written: set[Variable] = set()
@@ -58,7 +58,7 @@ class Totals:
         return total.astype(wide)
 
     def _or_zeros(self, total: Variable) -> Variable:
-        """No steps sum to zero, even if each would be infinite."""
+        """The total, or zero if there are no steps, even if each would be infinite."""
         return pt.switch(pt.eq(self.batch.count, 0), 0, total)
 
     def _linear_in(self, out: Variable) -> list[Variable]:
@@ -127,16 +127,17 @@ def _as_one_product(x: Variable) -> Variable | None:
     """The sum over the steps of their outer products, as one matrix product."""
     if x.owner is None or not (is_dot(x.owner) or isinstance(scalar_op_of(x), ps.Mul)):
         return None
-    a, b, *more = x.owner.inputs * (2 if len(x.owner.inputs) == 1 else 1)
+    factors = x.owner.inputs
+    a, b, *more = (factors[0], factors[0]) if len(factors) == 1 else factors
     if more or a.dtype != b.dtype or 1 in (a.type.shape[0], b.type.shape[0]):
         return None
     if is_dot(x.owner) and x.ndim == 3 and a.type.shape[2] == b.type.shape[1] == 1:
         return pt.dot(a.squeeze(2).T, b.squeeze(1))
-    own = [[axis for axis in varying_axes(y) if axis] for y in (a, b)]
-    if is_dot(x.owner) or set(own[0]) & set(own[1]) or max(map(len, own)) != 1:
+    spans = [[axis for axis in varying_axes(y) if axis] for y in (a, b)]
+    if is_dot(x.owner) or set(spans[0]) & set(spans[1]) or max(map(len, spans)) != 1:
         return None
     left, right = (
-        y.dimshuffle(0, axes[0] if axes else "x") for y, axes in zip((a, b), own, strict=True)
+        y.dimshuffle(0, axes[0] if axes else "x") for y, axes in zip((a, b), spans, strict=True)
     )
-    places = {axes[0]: side for side, axes in enumerate(own) if axes}
+    places = {axes[0]: side for side, axes in enumerate(spans) if axes}
     return pt.dot(left.T, right).dimshuffle([places.get(axis, "x") for axis in range(1, x.ndim)])

@@ -31,21 +31,21 @@ class OneRow:
 
 
 def without_unit_vectors(outputs: list[Variable], rows: Sequence[Variable]) -> list[Variable]:
-    """A step's graph, whose sums and products over such an axis read that one place."""
+    """A step's graph, in which sums and products over a unit vector read only its nonzero row."""
     varying = set(rows)
-    known: dict[Variable, OneRow] = {}
+    one_rows: dict[Variable, OneRow] = {}
     new: dict[Variable, Variable] = {}
     for node in toposort(outputs, blockers=rows):
         if varying.isdisjoint(node.inputs):
             continue
         varying.update(node.outputs)
         out = node.outputs[0]
-        has_row = any(x in known for x in node.inputs)
-        found = _through(node, known) if has_row else _written(node, varying)
-        if isinstance(found, OneRow):
-            known[out] = found
-        elif found is not None:
-            new[out] = pt.specify_shape(found.astype(out.dtype), out.type.shape)
+        has_row = any(x in one_rows for x in node.inputs)
+        result = _through(node, one_rows) if has_row else _written(node, varying)
+        if isinstance(result, OneRow):
+            one_rows[out] = result
+        elif result is not None:
+            new[out] = pt.specify_shape(result.astype(out.dtype), out.type.shape)
     return substitute(outputs, new)
 
 
@@ -63,12 +63,12 @@ def _written(node: Apply, varying: set[Variable]) -> OneRow | None:
     return OneRow(axis, pt.as_tensor(label), values)
 
 
-def _through(node: Apply, known: dict[Variable, OneRow]) -> OneRow | Variable | None:
+def _through(node: Apply, one_rows: dict[Variable, OneRow]) -> OneRow | Variable | None:
     """The node's result: as one row, or whole if the node sums that row's axis away."""
-    op, place = node.op, next(n for n, x in enumerate(node.inputs) if x in known)
-    row = known[node.inputs[place]]
+    op, place = node.op, next(n for n, x in enumerate(node.inputs) if x in one_rows)
+    row = one_rows[node.inputs[place]]
     if isinstance(op, Elemwise):
-        return _elementwise(node, row, known)
+        return _elementwise(node, row, one_rows)
     if isinstance(op, DimShuffle) and row.axis in op.new_order:
         axis = op.new_order.index(row.axis)
         return replace(row, axis=axis, values=row.values.dimshuffle(op.new_order))
@@ -86,12 +86,12 @@ def _through(node: Apply, known: dict[Variable, OneRow]) -> OneRow | Variable | 
     return _scattered(node, row) if is_scatter and place == 1 else None
 
 
-def _elementwise(node: Apply, row: OneRow, known: dict[Variable, OneRow]) -> OneRow | None:
+def _elementwise(node: Apply, row: OneRow, one_rows: dict[Variable, OneRow]) -> OneRow | None:
     op = node.op.scalar_op
-    same = {
-        x: known[x].values
+    aligned = {
+        x: one_rows[x].values
         for x in node.inputs
-        if x in known and (known[x].axis, known[x].label) == (row.axis, row.label)
+        if x in one_rows and (one_rows[x].axis, one_rows[x].label) == (row.axis, row.label)
     }
     if isinstance(op, ps.Add | ps.Sub | ps.Neg | ps.Cast | ps.Identity):
         terms = node.inputs
@@ -103,14 +103,14 @@ def _elementwise(node: Apply, row: OneRow, known: dict[Variable, OneRow]) -> One
         terms = []
     else:
         return None
-    if not all(x in same or is_zeros(x) for x in terms):
+    if not all(x in aligned or is_zeros(x) for x in terms):
         return None
     picked = {
         x: row.pick(x, row.axis)
         for x in node.inputs
-        if x not in same and x.type.shape[row.axis] != 1
+        if x not in aligned and x.type.shape[row.axis] != 1
     }
-    values = node.op(*((same | picked).get(x, x) for x in node.inputs))
+    values = node.op(*((aligned | picked).get(x, x) for x in node.inputs))
     is_read = bool(picked) and isinstance(op, ps.Mul | ps.TrueDiv)
     return replace(row, values=values, is_checked=row.is_checked or is_read)
 

@@ -27,7 +27,7 @@ class Uses:
 
     @property
     def in_part(self) -> bool:
-        """Stock stores, and often runs, only the steps that such a use needs."""
+        """Whether only some steps are read. Stock then stores, and often runs, only those."""
         return bool(self.others) and all(map(_reads_few, self.others))
 
 
@@ -57,7 +57,7 @@ def _needs_no_values(client: Apply, place: int, clients: Clients, recomputed: bo
 
 
 def readers(stack: Variable, clients: Clients, recomputed: bool = False) -> list[Apply]:
-    """With `recomputed`, the gradient's scan is none: it will work the steps out again."""
+    """The nodes that read the values. With `recomputed`, a gradient's scan does not count."""
     return [
         use[0] for use in clients.get(stack, ()) if not _needs_no_values(*use, clients, recomputed)
     ]
@@ -89,7 +89,7 @@ def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
 
 
 def absorb(maps: dict[Variable, Variable], scan: Apply, clients: Clients) -> dict[Variable, Uses]:
-    """Add to `maps` what the graph makes of them row by row, and return the uses of all."""
+    """Adds to `maps` what the graph computes from them row by row, and returns the uses of all."""
     absorbed, stacks = set(), list(maps)
     later = set(walk(scan.outputs, lambda x: [y for c, _ in clients.get(x, ()) for y in c.outputs]))
     for stack in stacks:

@@ -22,7 +22,7 @@ from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.loops.body import NotVectorisable
 from pytensor_fastpath.rewrites.loops.indexing import Selection, has_only_labels
 
-_SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # by their inputs after the first
+_SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # their inputs after the first give shapes
 _INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)
 # Vectorised, these take no length as a value, which JAX would trace.
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
@@ -34,7 +34,7 @@ class StepBatch:
     def __init__(self, sequences: dict[Variable, Variable], count: Variable) -> None:
         self.count = count
         self.varying = dict(sequences)
-        self.fixed: dict[Variable, Variable] = {}  # shapes of those that vary, and what they give
+        self.fixed: dict[Variable, Variable] = {}  # shapes, and values computed from them
         self.needs_lengths: str | None = None  # an Op that JAX may not run on unknown lengths
         self.copied: list[Variable] = []  # lookups that a single step would only view
 
@@ -75,11 +75,11 @@ class StepBatch:
         if not (isinstance(op, _TRACEABLE) or is_dot(node) or outputs is inputs):
             self.needs_lengths = op_name(op)
         for old, new in zip(node.outputs, outputs, strict=False):
-            known = (None, *getattr(old.type, "shape", ()))
+            static = (None, *getattr(old.type, "shape", ()))
             lost = any(
-                n is not None and m is None for n, m in zip(known, new.type.shape, strict=True)
+                n is not None and m is None for n, m in zip(static, new.type.shape, strict=True)
             )
-            self.varying[old] = pt.specify_shape(new, known) if lost else new
+            self.varying[old] = pt.specify_shape(new, static) if lost else new
 
     def _check(self, node: Apply) -> None:
         op = node.op
@@ -114,10 +114,12 @@ class StepBatch:
         if any(isinstance(x, Variable) and x in self.varying for x in bounds + masks):
             raise NotVectorisable("a shape differs from step to step")
         source, writes = node.inputs[0], isinstance(node.op, compat.INDEX_WRITES)
-        if any(x in self.varying for x in node.inputs[1 + writes :]) and has_only_labels(node):
+        index_inputs = node.inputs[2:] if writes else node.inputs[1:]
+        if any(x in self.varying for x in index_inputs) and has_only_labels(node):
             if not writes and source not in self.varying:
                 rows = Selection(node, inputs[0], self.value, self.varying).read()
-                self.copied += [rows] * isinstance(node.op, Subtensor)
+                if isinstance(node.op, Subtensor):
+                    self.copied.append(rows)
                 return rows
             if any(bound is not None for bound in bounds):  # stock's batch fails on Numba
                 self.needs_lengths = op_name(node.op)
@@ -131,12 +133,12 @@ def _unbatchable(op: Any) -> NotVectorisable:
 
 
 def _reshaped(node: Apply, x: Variable, shape: Variable) -> Variable:
-    """With no steps there is no telling what a length of -1 stands for, so work that out first."""
-    known = node.outputs[0].type.shape
+    """Reshapes each step. A length of -1 is worked out first, as with no steps it is ambiguous."""
+    static = node.outputs[0].type.shape
     rest = pt.prod(x.shape[1:]) // pt.maximum(abs(pt.prod(shape)), 1)
     lengths = [
         pt.switch(pt.eq(shape[d], -1), rest, shape[d]) if n is None else n
-        for d, n in enumerate(known)
+        for d, n in enumerate(static)
     ]
     return x.reshape([shape_of(x)[0], *lengths])
 
