@@ -41,7 +41,7 @@ from pytensor_fastpath.rewrites.pairwise.values import (
 )
 
 OFF_DIAGONAL = PairValue(NEQ, ROW, COLUMN)
-# A formula that reuses its terms could double each of these at every step.
+# Caps on counts that could double at every level of a formula that reuses its terms.
 _MAX_MONOMIALS, _MAX_FACTORS, _MAX_CONTEXTS = 4, 8, 4
 
 Guards = tuple[PairValue, ...]
@@ -53,30 +53,30 @@ def guards(
 ) -> dict[PairValue, Guards]:
     """For every term, the conditions on a pair that must all hold for it not to be masked out.
 
-    Those of a `where` always count, and those that multiply if `is_mask` says so.
+    The condition of a `where` always counts. One that is a factor counts if `is_mask` says so.
     """
-    found: dict[PairValue, Guards] = {}
+    guards_of: dict[PairValue, Guards] = {}
     for term in walk(roots):
-        args = [found[arg] for arg in term.args]
-        own: Guards = ()
+        args = [guards_of[arg] for arg in term.args]
+        needed: Guards = ()
         if term.op in (MUL, AND):
-            own = args[0] + args[1]
+            needed = args[0] + args[1]
         elif term.op in CONDITIONS:
-            own = (term,)
+            needed = (term,)
         elif term.leaf and term.leaf.has_zeros:
-            own = (as_condition(term),)
+            needed = (as_condition(term),)
         elif term.op == NUMBER:
-            own = tuple(filter(is_mask, args[0]))
+            needed = tuple(filter(is_mask, args[0]))
         elif term.op in (DIV, NEG, ABS, SQR, SINGLE, FEATURE_SUM):
-            own = args[0]
+            needed = args[0]
         elif term.op == SWITCH and term.args[2].value == 0:
-            own = args[0] + args[1]
+            needed = args[0] + args[1]
         elif term.op == SWITCH and term.args[1].value == 0:
-            own = (negation(term.args[0]), *args[2])
+            needed = (negation(term.args[0]), *args[2])
         elif term.op in (ADD, SUB, SWITCH):
-            own = tuple(guard for guard in args[-1] if guard in args[-2])
-        found[term] = tuple(dict.fromkeys(guard for guard in own if guard.axes == PAIR))
-    return found
+            needed = tuple(guard for guard in args[-1] if guard in args[-2])
+        guards_of[term] = tuple(dict.fromkeys(guard for guard in needed if guard.axes == PAIR))
+    return guards_of
 
 
 def all_of(conditions: Sequence[PairValue]) -> PairValue:
@@ -88,12 +88,12 @@ def _conjuncts(condition: PairValue) -> list[PairValue]:
 
 
 def without_roots(roots: Sequence[PairValue]) -> list[PairValue]:
-    """Where a distance's inverse powers are taken, do without its root if they come out even.
+    """Computes even inverse powers of a distance from its square, without the root.
 
     Each term becomes an even part, times one inverse root at most.
     """
-    found = walk(roots)
-    inverses = [t.args[0] for t in found if t.op == SQR and _is_inverse_distance(t.args[0])]
+    terms = walk(roots)
+    inverses = [t.args[0] for t in terms if t.op == SQR and _is_inverse_distance(t.args[0])]
     if not inverses:
         return list(roots)
     inverse = inverses[0]
@@ -105,7 +105,7 @@ def without_roots(roots: Sequence[PairValue]) -> list[PairValue]:
         even, is_odd = parts[term]
         return times(even, inverse) if is_odd else even
 
-    for term in found:
+    for term in terms:
         args = [parts[arg] for arg in term.args]
         divides = term.op == DIV and term.args[1] is distance
         if "k" not in term.axes and (divides or term.op in (MUL, SQR)):
@@ -132,19 +132,19 @@ def hide_masked(root: PairValue, is_mask: Callable[[PairValue], bool]) -> PairVa
     visits: Counter[PairValue] = Counter()
 
     @cache
-    def hidden(term: PairValue, known: frozenset[PairValue]) -> PairValue:
+    def hidden(term: PairValue, assumed: frozenset[PairValue]) -> PairValue:
         if not term.args or term.op in CONDITIONS:
             return term
         visits[term] += 1
-        if known and visits[term] > _MAX_CONTEXTS:
-            return hidden(term, frozenset())  # which only tests a mask again
-        if term.op in (NUMBER, SWITCH) and known.issuperset(_conjuncts(term.args[0])):
-            return ONE if term.op == NUMBER else hidden(term.args[1], known)
+        if assumed and visits[term] > _MAX_CONTEXTS:
+            return hidden(term, frozenset())  # this only tests a mask again
+        if term.op in (NUMBER, SWITCH) and assumed.issuperset(_conjuncts(term.args[0])):
+            return ONE if term.op == NUMBER else hidden(term.args[1], assumed)
         multiplies = term.op in (MUL, DIV) and "k" not in term.axes
-        new = [guard for guard in guards_of[term] if multiplies and guard not in known]
-        contexts = [known.union(new)] * len(term.args)
+        new = [guard for guard in guards_of[term] if multiplies and guard not in assumed]
+        contexts = [assumed.union(new)] * len(term.args)
         if term.op == SWITCH:
-            contexts[1] = known.union(guards_of[term.args[0]])
+            contexts[1] = assumed.union(guards_of[term.args[0]])
         args = list(map(hidden, term.args, contexts))
         result = times(*args) if term.op == MUL else term.rebuilt(args)
         return where(all_of(new), result) if new else result
@@ -192,29 +192,28 @@ def _monomials(root: PairValue) -> dict[PairValue, PairValue]:
     def expand(term: PairValue) -> tuple[tuple[PairValue, PairValue], ...]:
         if "k" not in term.axes:
             return ((ONE, term),)
-        found = [(term, ONE)]
+        monomials = [(term, ONE)]
         if term.op == NEG:
-            found = [(part, PairValue(NEG, c)) for part, c in expand(term.args[0])]
+            monomials = [(part, PairValue(NEG, c)) for part, c in expand(term.args[0])]
         elif term.op == MUL:
             left, right = map(expand, term.args)
-            found = [(times(p, q), times(c, d)) for p, c in left for q, d in right]
+            monomials = [(times(p, q), times(c, d)) for p, c in left for q, d in right]
         elif term.op == SQR and _is_lifted(term.args[0]):
-            found = [(PairValue(SQR, term.args[0].args[0]), PairValue(SQR, term.args[0].args[1]))]
+            quotient, lift = term.args[0].args
+            monomials = [(PairValue(SQR, quotient), PairValue(SQR, lift))]
         elif term.op == DIV:
             above, below = expand(term.args[0]), term.args[1]
             if "k" in below.axes:
-                found = [(PairValue(DIV, part, below), c) for part, c in above]
+                monomials = [(PairValue(DIV, part, below), c) for part, c in above]
             else:
-                found = [(part, PairValue(DIV, c, below)) for part, c in above]
+                monomials = [(part, PairValue(DIV, c, below)) for part, c in above]
         # A difference of a row and a column stays whole: apart, the two would cancel.
         elif term.op in (ADD, SUB) and all(arg.axes == term.axes for arg in term.args):
             left, right = map(expand, term.args)
-            found = [
-                *left,
-                *((p, PairValue(NEG, c) if term.op == SUB else c) for p, c in right),
-            ]
+            signed = ((p, PairValue(NEG, c) if term.op == SUB else c) for p, c in right)
+            monomials = [*left, *signed]
         merged: dict[PairValue, PairValue] = {}
-        for part, c in found:
+        for part, c in monomials:
             merged[part] = PairValue(ADD, merged[part], c) if part in merged else c
         plain = len(merged) > 1 and all(c is ONE for c in merged.values())
         return ((term, ONE),) if plain or len(merged) > _MAX_MONOMIALS else tuple(merged.items())
@@ -223,13 +222,13 @@ def _monomials(root: PairValue) -> dict[PairValue, PairValue]:
 
 
 def is_part_of_inverse(term: PairValue) -> bool:
-    """Whether it is one of the two factors that `scalars` puts in place of a division."""
+    """Whether the term is one of the two factors that `scalars` puts in place of a division."""
     source = term.leaf.source if term.leaf else None
     return hasattr(getattr(source, "tag", None), "fastpath_divides")
 
 
 def _is_lifted(term: PairValue) -> bool:
-    """Whether it is a quotient times the power of two that is kept apart from it."""
+    """Whether the term is a quotient times the power of two that `scalars` keeps apart from it."""
     return term.op == MUL and is_part_of_inverse(term.args[1]) and not term.args[1].axes
 
 
@@ -242,15 +241,15 @@ def _is_self_difference(term: PairValue) -> bool:
 
 def vanishes_on_diagonal(root: PairValue) -> bool:
     """Whether `root` has x[i] - x[j] as a factor."""
-    found: dict[PairValue, bool] = {}
+    vanishes: dict[PairValue, bool] = {}
     for term in walk([root]):
         inherits = term.op in (NEG, ABS, SQR, DIV, SINGLE, *OVER_FEATURES)
-        found[term] = (
+        vanishes[term] = (
             _is_self_difference(term)
-            or (term.op == MUL and any(found[arg] for arg in term.args))
-            or (inherits and found[term.args[0]])
+            or (term.op == MUL and any(vanishes[arg] for arg in term.args))
+            or (inherits and vanishes[term.args[0]])
         )
-    return found[root]
+    return vanishes[root]
 
 
 def _factored(term: PairValue) -> list[tuple[PairValue, PairValue]]:
@@ -262,7 +261,8 @@ def _factored(term: PairValue) -> list[tuple[PairValue, PairValue]]:
 
 
 def _divides(term: PairValue) -> bool:
-    return any(t.op in (DIV, POW) and t.args[-1 * (t.op == DIV)].axes == PAIR for t in walk([term]))
+    divisors = (t.args[1 if t.op == DIV else 0] for t in walk([term]) if t.op in (DIV, POW))
+    return any(divisor.axes == PAIR for divisor in divisors)
 
 
 def by_coefficients(term: PairValue) -> PairValue:
@@ -276,7 +276,7 @@ def feature_sum(term: PairValue) -> PairValue:
         case [(part, coefficient)]:
             total = PairValue(FEATURE_SUM, part)
             if coefficient.op == MUL and not coefficient.axes >= PAIR:
-                # One by one, as the factors of an inverse may overflow together.
+                # Multiply one factor at a time, as those of an inverse may overflow together.
                 return reduce(times, coefficient.args, total)
             return times(coefficient, total)
     return PairValue(FEATURE_SUM, by_coefficients(term))
@@ -304,7 +304,7 @@ def is_symmetric(root: PairValue) -> bool:
 
 
 def derivative(root: PairValue, by: PairValue) -> PairValue:
-    """Of a polynomial, by one of its leaves."""
+    """The derivative of a polynomial with respect to one of its leaves."""
 
     def product(a: PairValue, b: PairValue) -> PairValue:
         return ZERO if ZERO in (a, b) else times(a, b)
@@ -312,9 +312,9 @@ def derivative(root: PairValue, by: PairValue) -> PairValue:
     def total(a: PairValue, b: PairValue) -> PairValue:
         return b if a is ZERO else a if b is ZERO else PairValue(ADD, a, b)
 
-    found: dict[PairValue, PairValue] = {}
+    slope_of: dict[PairValue, PairValue] = {}
     for term in walk([root]):
-        slopes = [found[arg] for arg in term.args]
+        slopes = [slope_of[arg] for arg in term.args]
         if term.op == ADD:
             slope = total(*slopes)
         elif term.op == SUB:
@@ -325,5 +325,5 @@ def derivative(root: PairValue, by: PairValue) -> PairValue:
             slope = product(product(constant(2), slopes[0]), term.args[0])
         else:
             slope = ONE if term is by else ZERO
-        found[term] = slope
-    return found[root]
+        slope_of[term] = slope
+    return slope_of[root]

@@ -12,7 +12,7 @@ Array = np.ndarray[Any, Any]
 
 
 def runs_of_index(index: list[Array], shape: tuple[int, ...]) -> Array | None:
-    """The runs of an index that takes a good share of a matrix row by row, as `triu_indices`."""
+    """Each row's range of columns, for an index like `triu_indices` that takes enough pairs."""
     if len(index) == 1 and index[0].dtype == bool and index[0].shape == shape:
         index = list(index[0].nonzero())
     if len(index) != 2 or any(x.ndim != 1 or x.dtype == bool or x.size < 2 for x in index):
@@ -33,7 +33,7 @@ def runs_of_index(index: list[Array], shape: tuple[int, ...]) -> Array | None:
 
 
 def two_values(matrix: Array) -> tuple[Any, Any] | None:
-    """All that the matrix holds, if that is at most two numbers."""
+    """The least and the largest entry, if the matrix holds no other number."""
     if len(np.unique(matrix[[0, -1]])) > 2:
         return None
     low, high = matrix.min(), matrix.max()
@@ -43,14 +43,14 @@ def two_values(matrix: Array) -> tuple[Any, Any] | None:
 def find_gaps(matrix: Array) -> tuple[Array, Array, bool] | None:
     """Vectors a and b for which the matrix is `a[:, None] - b` to the last bit, or its magnitude.
 
-    The last result says which.
+    The last result says whether it is the magnitude.
     """
     if matrix.dtype.kind != "f" or not np.isfinite(matrix[[0, -1]]).all():
         return None
-    is_own = matrix.shape[0] == matrix.shape[1] and not matrix.diagonal().any()
-    absolute = bool(is_own and (matrix[0] == matrix[:, 0]).all())
+    one_set = matrix.shape[0] == matrix.shape[1] and not matrix.diagonal().any()
+    absolute = bool(one_set and (matrix[0] == matrix[:, 0]).all())
     with np.errstate(all="ignore"):
-        if is_own and np.isfinite(matrix[:, 0]).all():
+        if one_set and np.isfinite(matrix[:, 0]).all():
             # Only points on a line have these distances, and one end is farthest from any of them.
             origin = matrix[:, matrix[:, 0].argmax() if absolute else 0]
             if not _reproduces(matrix[:2], origin[:2], origin, absolute, 1e-5):

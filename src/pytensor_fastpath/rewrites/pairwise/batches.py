@@ -36,11 +36,11 @@ class Batch:
 
     def __init__(self, fgraph: FunctionGraph) -> None:
         self.axes: dict[Variable, int] = {}  # the batch axis of each variable that is taken in
-        self.members: dict[Variable, Variable] = {}  # their counterparts
-        self.totals: set[Variable] = set()  # those that are yet to be reduced over the batch
-        self.sources: dict[Variable, tuple[Variable, int]] = {}  # of what enters from outside
+        self.members: dict[Variable, Variable] = {}  # each of those, for one member
+        self.totals: set[Variable] = set()  # the variables yet to be reduced over the batch
+        self.sources: dict[Variable, tuple[Variable, int]] = {}  # each input's source and axis
         self._entered: dict[tuple[Variable, int], Variable] = {}
-        self._needs: dict[Variable, set[Variable]] = {}  # the members that an outsider waits for
+        self._needs: dict[Variable, set[Variable]] = {}  # the members that a variable waits for
         taken = set()
         for node in fgraph.toposort():
             if self._take(node):
@@ -93,16 +93,16 @@ class Batch:
     def _enter(self, x: Variable, axis: int) -> Variable:
         if isinstance(x, Constant) and x.type.shape[axis] == 1:
             return pt.constant(x.data.squeeze(axis))
-        # Through the new axes, so that a set is still seen to be paired with itself.
+        # Look through a DimShuffle, so that a set is still seen to be paired with itself.
         if isinstance(op := op_of(x), DimShuffle) and op.new_order[axis] != "x":
             source_axis = op.new_order[axis]
             return _shuffled(self._member(x.owner.inputs[0], source_axis), op, source_axis)
-        kind = pt.TensorType(x.dtype, _without(x.type.shape, axis))
+        member_type = pt.TensorType(x.dtype, _without(x.type.shape, axis))
         needs = self._needs.get(x, set()) | ({x} & self.members.keys())
         earlier = [member for y, member in self.members.items() if y in needs]
         # This Op never runs. It keeps a loop from being merged with one whose result it needs.
-        stand_in = FromFunctionOp(lambda: None, [y.type for y in earlier], [kind], None)
-        member = stand_in(*earlier) if earlier else kind()
+        stand_in = FromFunctionOp(lambda: None, [y.type for y in earlier], [member_type], None)
+        member = stand_in(*earlier) if earlier else member_type()
         self.sources[member] = x, axis
         return member
 
@@ -110,7 +110,7 @@ class Batch:
         return not all(x.type.shape[axis] for x, axis in self.axes.items())
 
     def replacements(self) -> dict[Variable, Variable]:
-        """From `graph` as it now stands, late ones first: the others must reach into them."""
+        """The batched results of `graph`, late ones first, as they read the earlier ones."""
         new = {
             member: x.squeeze(axis) if x.type.shape[axis] == 1 else pt.moveaxis(x, axis, 0)
             for member, (x, axis) in self.sources.items()

@@ -35,13 +35,11 @@ def contracted(operands: Sequence[Operand], kept: str, dtype: str) -> Variable:
 
 
 def unrolled(operands: Sequence[Operand], kept: str, dtype: str, features: str) -> Variable | None:
-    """The same, one value at a time of one of two feature letters, if it has few enough."""
+    """As `contracted`, but unrolled over one of the two feature letters, if that axis is short."""
     letter = min(features, key=kept.__contains__)
     lengths = {x.type.shape[word.index(letter)] for x, word in operands if letter in word}
-    if (
-        len(known := lengths - {None}) != 1
-        or not 0 < (count := min(known)) <= costs.MAX_TRANSFORMED
-    ):
+    static = lengths - {None}
+    if len(static) != 1 or not 0 < (count := min(static)) <= costs.MAX_TRANSFORMED:
         return None
 
     def at(x: Variable, word: str, n: int) -> Operand:
@@ -61,7 +59,7 @@ def feature_letters(
 ) -> str | None:
     """The two letters that are not those of the pairs, if unrolling one will lead to a loop."""
     if context.backend is Backend.JAX:
-        return None  # unrolled, it takes two to four times as long there
+        return None  # unrolled, the product takes two to four times as long on JAX
     pairs = set()
     for x, word in operands:
         if len(word) > 2:
@@ -78,8 +76,8 @@ def feature_letters(
 
 def are_only_reduced(operands: Sequence[Operand], context: Context) -> bool:
     """Whether nothing needs the large operands whole, or any array that they go into."""
-    found = [x for x, word in operands if len(word) > 2]
-    for x in found:
+    large = [x for x, word in operands if len(word) > 2]
+    for x in large:
         for client in context.clients(x):
             if isinstance(client.op, Elemwise | DimShuffle | Reshape):
                 later = client.outputs
@@ -89,7 +87,7 @@ def are_only_reduced(operands: Sequence[Operand], context: Context) -> bool:
                 later = []
             else:
                 return False
-            found += [y for y in later if y not in found]
+            large += [y for y in later if y not in large]
     return True
 
 
@@ -135,7 +133,7 @@ def unflattened(x: Variable) -> Variable:
 
 
 def _operand(x: Variable, word: str) -> Operand:
-    """Without its broadcast axes. Where two axes were flattened into "a", they are "aA"."""
+    """`x` without its broadcast axes. Two axes that were flattened into "a" become "aA"."""
     if (whole := unflattened(x)) is x:
         return squeezed(x), "".join(word[axis] for axis in varying_axes(x))
     pairs, features = (word[axis] for axis in unshuffled(x)[1])

@@ -27,7 +27,7 @@ class Points(NamedTuple):
 
 
 def find_points(array: Array, factor: float = 1) -> tuple[Points, str | None] | None:
-    """For an array that is `factor` times `x[:, None] - y`, or its "abs" or "sqr", to the bit."""
+    """The points, if the array is bitwise `factor` times `x[:, None] - y` or its "abs" or "sqr"."""
     if array.dtype != "float64":
         return None
     candidates: dict[str | None, tuple[Callable[[Array], Iterator[Array]], Any]] = {
@@ -48,13 +48,13 @@ def find_points(array: Array, factor: float = 1) -> tuple[Points, str | None] | 
 def _by_feature(
     array: Array, guesses: Callable[[Array], Iterator[Array]], function: Any
 ) -> Points | None:
-    found = []
+    per_feature = []
     for layer in map(np.ascontiguousarray, np.moveaxis(array, 2, 0)):
         points = next(filter(None, map(_on_a_line, guesses(layer))), None)
         if points is None or not np.array_equal(function(points.differences()), layer):
             return None
-        found.append(points)
-    return Points(*(np.stack(part, -1) for part in zip(*found, strict=True)))
+        per_feature.append(points)
+    return Points(*(np.stack(part, -1) for part in zip(*per_feature, strict=True)))
 
 
 def _with_signs(distances: Array) -> Iterator[Array]:

@@ -1,6 +1,7 @@
 """Evaluates a formula on whole arrays, a tile of rows at a time, with NumPy or with JAX."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -145,24 +146,22 @@ def _row_size(layout: Layout, inputs: Sequence[Any]) -> int:
 
 def by_numpy(layout: Layout, inputs: Sequence[Any]) -> list[Any]:
     inputs, mask = unpacked(layout, inputs)
-    n, step = (
-        layout.length([x.shape for x in inputs], "i"),
-        -(-_NUMPY_TILE // _row_size(layout, inputs)),
-    )
+    n = layout.length([x.shape for x in inputs], "i")
+    step = ceil(_NUMPY_TILE / _row_size(layout, inputs))
     pieces: list[list[Any]] = [[] for _ in layout.targets]
     for start in range(0, max(n, 1), step):
         rows = np.arange(start, min(start + step, n))
-        own = [
+        sliced = [
             x[rows] if is_by_row(axes) else x for x, axes in zip(inputs, layout.axes, strict=False)
         ]
-        tile = RowBlock(layout, own, rows, layout.dtype)
-        for target, found in zip(layout.targets, pieces, strict=True):
-            found.append(tile.result(target))
-            if len(found) > 1 and not is_by_row(target.kept):
-                found[:] = [combined(np, target, *found)]
+        tile = RowBlock(layout, sliced, rows, layout.dtype)
+        for target, parts in zip(layout.targets, pieces, strict=True):
+            parts.append(tile.result(target))
+            if len(parts) > 1 and not is_by_row(target.kept):
+                parts[:] = [combined(np, target, *parts)]
     results = [
-        np.concatenate(found) if is_by_row(s.kept) else found[0]
-        for s, found in zip(layout.targets, pieces, strict=True)
+        np.concatenate(parts) if is_by_row(s.kept) else parts[0]
+        for s, parts in zip(layout.targets, pieces, strict=True)
     ]
     return [
         np.asarray(x[mask] if s.kept == PACKED else x, s.dtype)

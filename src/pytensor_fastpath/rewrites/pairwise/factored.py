@@ -33,7 +33,7 @@ UNINTERRUPTED = 2**31
 class PowerParams(KernelParams):
     dtype: Any
     power: int
-    least: float  # the magnitudes whose power is a normal number
+    least: float  # from `least` to `most`, a magnitude's power is a normal number
     most: float
 
 
@@ -105,7 +105,7 @@ def by_arrays(
 
 
 class PowerProduct(NativeOp):
-    """`x**power @ (y**power).T`. If a power would leave the range, the products come first."""
+    """`x**power @ (y**power).T`. If a power would over- or underflow, it multiplies first."""
 
     __props__ = ("power",)
 
@@ -161,13 +161,13 @@ def as_matrix_product(term: PairValue, dtype: str) -> Variable | None:
     if not all(f.leaf and f.leaf.axes in ("ik", "ki", "jk", "kj", "k") for f in factors):
         return None
     sides = []
-    for axes, own in (
+    for axes, side in (
         ("ik", [f for f in factors if "j" not in f.axes]),
         ("jk", [f for f in factors if "j" in f.axes]),
     ):
-        if not any(axes[0] in factor.axes for factor in own):
+        if not any(axes[0] in factor.axes for factor in side):
             return None
-        sides.append(reduce(pt.mul, (arranged(f.leaf, axes).astype(dtype) for f in own)))
+        sides.append(reduce(pt.mul, (arranged(f.leaf, axes).astype(dtype) for f in side)))
     x, y = sides
     if any(
         n is not None and n < costs.MIN_FEATURES_FOR_BLAS

@@ -54,7 +54,7 @@ from pytensor_fastpath.rewrites.pairwise.values import (
 )
 
 _DTYPES = (*NUMBERS, "bool")
-# A deeper formula is cut there. It would take longer to compile as a kernel than in stock.
+# Formulas are cut at this depth. A deeper one would compile more slowly than in stock.
 _MAX_DEPTH = 100
 _REDUCTIONS = {Sum: "sum", Max: "max", AnyOf: "max", Min: "min", All: "min"}
 
@@ -80,7 +80,7 @@ class PairAnalysis:
         self._constant_terms: dict[Any, bool] = {}
         self.needed_whole: dict[Variable, Apply] = {}  # arrays of three axes, and what needs each
         self.judged: set[Variable] = set()
-        self._used: list[Variable] = []  # by the node being read
+        self._used: list[Variable] = []  # the formulas that the node being read takes in
         self._literal: set[Variable] = set()
         again = self._read()
         self.candidates = self.formulas  # before any array of three axes turned out to be needed
@@ -94,7 +94,7 @@ class PairAnalysis:
         ]
 
     def _read(self) -> bool:
-        """Returns whether to read again, as an array of three axes turned out to be needed."""
+        """Reads all nodes. Returns whether to do so again, as a 3-axis array is needed whole."""
         self.formulas: dict[Variable, PairFormula] = {}
         self.reductions: dict[Variable, PairReduction] = {}
         self.absorbed: dict[Apply, list[Variable]] = {}  # the inputs that a node reads as formulas
@@ -102,14 +102,14 @@ class PairAnalysis:
             if len(node.outputs) != 1 or getattr(node.outputs[0], "dtype", None) not in _DTYPES:
                 continue
             [out], self._used = node.outputs, []
-            found = None if out in self._literal else self._lift(node)
-            if isinstance(found, PairFormula) and found.term.depth > _MAX_DEPTH:
+            lifted = None if out in self._literal else self._lift(node)
+            if isinstance(lifted, PairFormula) and lifted.term.depth > _MAX_DEPTH:
                 continue
-            if isinstance(found, PairFormula):
-                self.formulas[out] = self._rounded(found, out)
-            elif found:
-                self.reductions[out] = found
-            if found:
+            if isinstance(lifted, PairFormula):
+                self.formulas[out] = self._rounded(lifted, out)
+            elif lifted:
+                self.reductions[out] = lifted
+            if lifted:
                 self.absorbed[node] = self._used
         needed = [
             x for x, formula in self.formulas.items() if len(formula.axes) == 3 and self.stored(x)
@@ -167,18 +167,15 @@ class PairAnalysis:
         if roles is None or (args := self._operands(node.inputs, roles)) is None:
             return None
         terms, ranges = [arg.term for arg in args], [arg.range for arg in args]
-        known = None
-        if (
-            out.dtype not in FLOATS
-            and (known := scalars.whole_range(op, ranges, out.dtype)) is None
-        ):
+        bounds = None if out.dtype in FLOATS else scalars.whole_range(op, ranges, out.dtype)
+        if out.dtype not in FLOATS and bounds is None:
             return self._wide_integers(op, args, roles)
         if (term := scalars.as_term(op, terms, out.dtype)) is None:
             return None
         function = term.op.function if isinstance(term.op, Map) else "cast"
         if self._is_for_jax and function not in ("cast", *readings.in_jax()):
             return None
-        formula = _combined(term, roles, args, known)
+        formula = _combined(term, roles, args, bounds)
         if not set(formula.axes) <= {PACKED, *formula.lengths}:
             return None  # an operand has since turned out to have length one
         return None if self._is_better_folded(formula) else formula
@@ -191,13 +188,13 @@ class PairAnalysis:
         spans = [spanned_axes(x) for x in node.inputs]
         main = max(formulas, key=_precedence, default=None)
         matrices = {span for span in spans if len(span) == 2}
-        # Points less points, where one set happens to be an outer product itself.
+        # A difference of two sets of points, of which one is itself an outer product, starts anew.
         anew = len(axes) == 3 and len(matrices) > 1 and max(map(len, spans)) < 3
         if main and not (
             anew and isinstance(node.op.scalar_op, ps.Sub) and _precedence(main) < (False, 2, True)
         ):
             extra = [axis for axis in axes if main.roles[axis] is None]
-            if len(extra) > (len(main.axes) == 2):
+            if len(extra) > (1 if len(main.axes) == 2 else 0):  # a matrix may gain features
                 return None
             return tuple("k" if axis in extra else role for axis, role in enumerate(main.roles))
         whole = [x for x, span in zip(node.inputs, spans, strict=True) if len(span) == len(axes)]
@@ -246,48 +243,48 @@ class PairAnalysis:
         return None if term is None else _combined(term, roles, args, (0, 1))
 
     def _is_better_folded(self, formula: PairFormula) -> bool:
-        """Whether it is an expensive constant of a size that can be stored."""
+        """Whether the formula is an expensive constant that is small enough to store."""
         if formula.term.op not in (*costs.LIBRARY_CALLS, *costs.VECTOR_CALLS, *OVER_FEATURES):
             return False
         size = size_of(formula, "".join(formula.lengths))
-        known = walked(_is_constant, formula.term, known=self._constant_terms)
-        return known and size is not None and size < costs.HUGE
+        is_constant = walked(_is_constant, formula.term, known=self._constant_terms)
+        return is_constant and size is not None and size < costs.HUGE
 
     def _reduced(self, node: Apply, formula: PairFormula) -> PairFormula | PairReduction | None:
-        [x], [out], kind = node.inputs, node.outputs, _REDUCTIONS[type(node.op)]
+        [x], [out], how = node.inputs, node.outputs, _REDUCTIONS[type(node.op)]
         axes = range(x.ndim) if node.op.axis is None else node.op.axis
         roles = tuple(role for axis, role in enumerate(formula.roles) if axis not in axes)
-        gone, term = {formula.roles[axis] for axis in axes}, as_number(formula.term)
+        removed, term = {formula.roles[axis] for axis in axes}, as_number(formula.term)
         if out.dtype not in FLOATS and formula.range != (0, 1):
             return None
-        if kind == "sum" and out.dtype not in (*FLOATS, "int64", "uint64"):
+        if how == "sum" and out.dtype not in (*FLOATS, "int64", "uint64"):
             return None
         needs_pairs = isinstance(node.op, Max | Min) and not getattr(node.op, "initial", False)
         result = replace(formula, roles=roles)
-        if "k" in gone:
+        if "k" in removed:
             term = spanning(term, formula, "k")
-            if kind != "sum" and not (needs_pairs and kind == "max"):
+            if how != "sum" and not (needs_pairs and how == "max"):
                 return None
-            term = feature_sum(term) if kind == "sum" else PairValue(FEATURE_MAX, term)
+            term = feature_sum(term) if how == "sum" else PairValue(FEATURE_MAX, term)
             result = replace(result, term=term)
             if self._is_better_folded(result):
                 return None
             counts = (
                 (0, size_of(formula, "k") or 2**40)
-                if formula.range and kind == "sum"
+                if formula.range and how == "sum"
                 else formula.range
             )
             lengths = {role: n for role, n in formula.lengths.items() if role != "k"}
             result = replace(result, range=None if out.dtype in FLOATS else counts, lengths=lengths)
-        if not gone & {"i", "j", PACKED}:
+        if not removed & {"i", "j", PACKED}:
             return result
-        if kind != "sum" and "k" in roles:
+        if how != "sum" and "k" in roles:
             return None
-        if PACKED in gone:
+        if PACKED in removed:
             term = where(
-                self.mask(formula), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[kind])
+                self.mask(formula), term, constant({"sum": 0, "max": "-inf", "min": "inf"}[how])
             )
-        return PairReduction(replace(result, term=term), kind, needs_pairs)
+        return PairReduction(replace(result, term=term), how, needs_pairs)
 
     def _dot(self, node: Apply) -> PairFormula | PairReduction | None:
         a, b = node.inputs
@@ -303,10 +300,8 @@ class PairAnalysis:
                 term = times(as_number(formula.term), as_number(other.term))
                 roles = (kept, None) if inner else (None, kept)
                 return PairReduction(_combined(term, roles, [formula, other], None), "sum")
-        is_outer = a.type.shape[1] == b.type.shape[0] == 1 and varying_axes(node.outputs[0]) == (
-            0,
-            1,
-        )
+        is_matrix = varying_axes(node.outputs[0]) == (0, 1)
+        is_outer = is_matrix and a.type.shape[1] == b.type.shape[0] == 1
         if not is_outer or (args := self._operands(node.inputs, ("i", "j"))) is None:
             return None
         return _combined(times(*(as_number(arg.term) for arg in args)), ("i", "j"), args, None)
@@ -316,9 +311,9 @@ class PairAnalysis:
         if offset is None or len(varying_axes(out := node.outputs[0])) < 2:
             return None
         mask = PairValue(EQ, PairValue(ADD, ROW, constant(offset)) if offset else ROW, COLUMN)
-        known = [scalar_value(n) for n in node.inputs[:2]]
+        static = [scalar_value(n) for n in node.inputs[:2]]
         lengths = {
-            r: x if n is None else n for r, n, x in zip("ij", known, node.inputs, strict=False)
+            r: x if n is None else n for r, n, x in zip("ij", static, node.inputs, strict=False)
         }
         term = mask if out.dtype == "bool" else as_number(mask)
         return PairFormula(term, ("i", "j"), lengths, None if out.dtype in FLOATS else (0, 1))
@@ -327,7 +322,7 @@ class PairAnalysis:
         [out] = node.outputs
         roles = (None,) * (out.ndim - len(formula.roles)) + formula.roles
         extra = [axis for axis in varying_axes(out) if roles[axis] is None]
-        if len(extra) > (len(formula.axes) == 2) or PACKED in roles:
+        if len(extra) > (1 if len(formula.axes) == 2 else 0) or PACKED in roles:
             return None
         roles = tuple("k" if axis in extra else role for axis, role in enumerate(roles))
         static = {r: n for r, n in zip(roles, out.type.shape, strict=True) if r and n is not None}
@@ -417,15 +412,15 @@ def _is_large_tanh(node: Apply) -> bool:
 
 
 def _precedence(formula: PairFormula) -> tuple[bool, int, bool]:
-    """Whose roles an elementwise result takes."""
+    """A sort key: an elementwise result takes the roles of its operand that ranks highest."""
     return formula.runs is not None, len(formula.axes), has_features(formula.term)
 
 
 def _combined(
-    term: PairValue, roles: Roles, args: list[PairFormula], known: scalars.Range | None
+    term: PairValue, roles: Roles, args: list[PairFormula], bounds: scalars.Range | None
 ) -> PairFormula:
     runs = _first_runs(args)
-    return PairFormula(term, roles, merged(*(arg.lengths for arg in args)), known, runs)
+    return PairFormula(term, roles, merged(*(arg.lengths for arg in args)), bounds, runs)
 
 
 def _compares(client: Apply, fgraph: FunctionGraph) -> bool:

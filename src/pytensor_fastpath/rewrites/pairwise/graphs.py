@@ -28,10 +28,10 @@ def arranged(leaf: p.Leaf, axes: str) -> Variable:
 def as_graph(
     roots: Sequence[PairValue], inputs: Sequence[Variable], length: Callable[[str], Any], dtype: str
 ) -> list[Variable]:
-    """The leaves are numbers of inputs, with a matrix in the place of a packed vector."""
-    made: dict[PairValue, Variable] = {}
+    """The roots as variables. A leaf's source indexes `inputs`; a packed leaf reads a matrix."""
+    variables: dict[PairValue, Variable] = {}
     for x in p.walk(roots):
-        args = [made[arg] for arg in x.args]
+        args = [variables[arg] for arg in x.args]
         match x.op:
             case o.Placeholder(p.Leaf(number, axes)):
                 source = p.Leaf(inputs[number].astype(dtype), axes.replace(p.PACKED, "ij"))
@@ -50,31 +50,31 @@ def as_graph(
                 new = args[0].astype("float32").astype(dtype)
             case o.Map(function):
                 new = Elemwise(scalar_op_named(function))(*args)
-        made[x] = new
-    return [made[x] for x in roots]
+        variables[x] = new
+    return [variables[x] for x in roots]
 
 
 def from_graph(outputs: Sequence[Variable], leaves: dict[Variable, PairValue]) -> list[PairValue]:
-    """Reads what `as_graph` has made, of inputs in the formula's own dtype."""
-    read = dict(leaves)
+    """The inverse of `as_graph`, for a graph whose inputs have the formula's own dtype."""
+    terms = dict(leaves)
 
     def value_of(x: Variable) -> PairValue:
-        return p.constant(x.data.item()) if isinstance(x, Constant) else read[x]
+        return p.constant(x.data.item()) if isinstance(x, Constant) else terms[x]
 
     for node in toposort(outputs):
         op, [out], first = node.op, node.outputs, node.inputs[0]
         if isinstance(op, DimShuffle) and isinstance(op_of(first), ARange):
-            read[out] = p.COLUMN if op.new_order[0] == "x" else p.ROW
-        elif out.ndim < 2 + isinstance(op, Elemwise | DimShuffle):
-            continue  # it only gives the length of an index
+            terms[out] = p.COLUMN if op.new_order[0] == "x" else p.ROW
+        elif out.ndim < (3 if isinstance(op, Elemwise | DimShuffle) else 2):
+            continue  # this node only builds the range of a row or column index
         elif isinstance(op, DimShuffle):
-            read[out] = read[first]
+            terms[out] = terms[first]
         elif isinstance(op, CAReduce):
-            read[out] = PairValue(o.Reduce(name_of(op.scalar_op), (2,)), value_of(first))
+            terms[out] = PairValue(o.Reduce(name_of(op.scalar_op), (2,)), value_of(first))
         elif (name := name_of(op.scalar_op)) != "cast":
-            read[out] = PairValue(o.Map(name), *map(value_of, node.inputs))
+            terms[out] = PairValue(o.Map(name), *map(value_of, node.inputs))
         elif (first.dtype, out.dtype) == ("float64", "float32"):
-            read[out] = PairValue(p.SINGLE, value_of(first))
+            terms[out] = PairValue(p.SINGLE, value_of(first))
         else:
-            read[out] = p.as_number(value_of(first))
+            terms[out] = p.as_number(value_of(first))
     return list(map(value_of, outputs))

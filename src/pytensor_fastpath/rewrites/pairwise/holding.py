@@ -17,7 +17,7 @@ from pytensor_fastpath.rewrites.pairwise import costs
 
 
 class Held(compat.CompatibleOp, TypeCastingOp):
-    """Its input, which constant folding does not see through."""
+    """The identity, which constant folding does not see through."""
 
     hides_constants = True
 

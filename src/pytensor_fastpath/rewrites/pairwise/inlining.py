@@ -76,7 +76,7 @@ def _shape(node: Apply, formula: PairFormula | None) -> dict[Variable, Variable]
 
 
 def _argmax(node: Apply, formula: PairFormula | None, context: Context) -> dict[Variable, Variable]:
-    """The least of the places that hold the maximum, or a NaN."""
+    """`argmax` as two reductions: the least index that holds the maximum, or a NaN."""
     [x], [out] = node.inputs, node.outputs
     if formula is None or set(formula.axes) != PAIR or x.dtype not in FLOATS:
         return {}
@@ -87,7 +87,7 @@ def _argmax(node: Apply, formula: PairFormula | None, context: Context) -> dict[
     axes = sorted(range(x.ndim) if node.op.axis is None else node.op.axis)
     roles = "".join(filter(None, (formula.roles[axis] for axis in axes)))
     if context.backend is Backend.JAX and size_of(formula, roles) is None:
-        return {}  # it has no `arange` of such a length
+        return {}  # JAX has no `arange` of an unknown length
     dtype = x.dtype if (size_of(formula, roles) or 2**24) < 2**24 else "float64"
     places = pt.zeros((), dtype)
     for role in roles:

@@ -53,7 +53,7 @@ def _frozen_unless(condition: Any, x: Any) -> Any:
 
 
 def _rounded(x: Any) -> Any:
-    """XLA would fuse a product into a sum in one pass, and perhaps not in another."""
+    """Forces `x` to be rounded, as XLA might fuse a multiply-add in one pass and not in another."""
     return jnp.where(x == x, x, jnp.nan)
 
 
@@ -67,7 +67,7 @@ def _may_fuse(term: PairValue) -> bool:
     return term.op not in _ARITHMETIC and term.value is None
 
 
-def _is_given(term: PairValue) -> bool:
+def _is_operand(term: PairValue) -> bool:
     return "k" not in term.axes or not term.args
 
 
@@ -79,8 +79,8 @@ class _Tile(evaluate.RowBlock):
     functions = readings.in_jax()
     mask: Any = None
     unmasked: "_Tile"
-    is_narrow = False  # it holds all pairs, of which one side has few
-    masks: list[PairValue]  # those that its branches have a tile for, shared with them
+    is_narrow = False  # the tile holds all pairs, as there are few rows or few columns
+    masks: list[PairValue]  # the masks that have a tile; all those tiles share this list
 
     @property
     def wide(self) -> Any:
@@ -135,20 +135,20 @@ class _Tile(evaluate.RowBlock):
         """Reduce one axis of three. The other two remain, in order."""
         features = self.layout.length([x.shape for x in self.inputs], "k", summand)
         lengths = dict(zip("ijk", (*self.shape, features), strict=True))
-        rest, parts = "ijk".replace(axis, ""), walk([summand], stop=_is_given)
+        rest, parts = "ijk".replace(axis, ""), walk([summand], stop=_is_operand)
 
         def operands(order: str) -> dict[int, Any]:
-            found = {n: jnp.asarray(self.value(t)) for n, t in enumerate(parts) if _is_given(t)}
+            arrays = {n: jnp.asarray(self.value(t)) for n, t in enumerate(parts) if _is_operand(t)}
             return {
                 n: x.reshape((1,) * (3 - x.ndim) + x.shape).transpose(list(map("kij".index, order)))
-                for n, x in found.items()
+                for n, x in arrays.items()
             }
 
-        def summand_at(given: dict[int, Any], apply: Callable[..., Any] = self.apply) -> Any:
+        def summand_at(entries: dict[int, Any], apply: Callable[..., Any] = self.apply) -> Any:
             values: dict[PairValue, Any] = {}
             for n, term in enumerate(parts):
                 values[term] = (
-                    given[n] if n in given else apply(term, [values[a] for a in term.args])
+                    entries[n] if n in entries else apply(term, [values[a] for a in term.args])
                 )
             return values[summand]
 
@@ -206,11 +206,11 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     }
 
     def tile(start: Any, count: int) -> list[Any]:
-        own = [
+        sliced = [
             jax.lax.dynamic_slice_in_dim(x, start, count) if is_by_row(axes) else x
             for x, axes in zip(inputs, layout.axes, strict=False)
         ]
-        values = _Tile(layout, own, start + jnp.arange(count), dtype)
+        values = _Tile(layout, sliced, start + jnp.arange(count), dtype)
         values.is_narrow, values.masks = is_narrow, []
         return [values.result(target) for target in layout.targets]
 

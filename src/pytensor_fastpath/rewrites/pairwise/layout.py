@@ -63,25 +63,25 @@ class Layout:
         return substituted(term, sources.get)
 
     def places(self, axis: str, summand: PairValue | None = None) -> list[Place]:
-        """All that have the length of i or j, or of a summand's k. One of known length is first."""
+        """The input axes along i, j or a summand's k. Those of static length come first."""
         parts = feature_leaves(summand) if summand and axis == "k" else self.leaves
-        found = [(n, axes.index(axis)) for n, axes, _ in (p.leaf for p in parts) if axis in axes]
-        return sorted(found, key=lambda place: self.shapes[place[0]][place[1]] is None)
+        matches = [(n, axes.index(axis)) for n, axes, _ in (p.leaf for p in parts) if axis in axes]
+        return sorted(matches, key=lambda place: self.shapes[place[0]][place[1]] is None)
 
     def agreements(self) -> list[tuple[str, tuple[Place, ...]]]:
         """The sets of places whose lengths must be equal, each with its error message."""
-        found = [(axis, self.places(axis)) for axis in "ij"]
-        found += [("k", self.places("k", summand)) for summand in self.summands]
+        groups = [(axis, self.places(axis)) for axis in "ij"]
+        groups += [("k", self.places("k", summand)) for summand in self.summands]
         return list(
-            dict.fromkeys((MISMATCH.format(NAMES[a]), tuple(places)) for a, places in found)
+            dict.fromkeys((MISMATCH.format(NAMES[a]), tuple(places)) for a, places in groups)
         )
 
     def non_empty(self) -> list[Place]:
         """The places whose length must not be zero."""
         strict = [target for target in self.targets if target.needs_pairs]
-        found = [self.places(axis) for target in strict for axis in "ij" if axis not in target.kept]
-        found += [self.places("k", t.args[0]) for t in self.terms if t.op == FEATURE_MAX]
-        return [places[0] for places in found]
+        sets = [self.places(axis) for target in strict for axis in "ij" if axis not in target.kept]
+        sets += [self.places("k", t.args[0]) for t in self.terms if t.op == FEATURE_MAX]
+        return [places[0] for places in sets]
 
     def check(self, shapes: Sequence[Sequence[int]]) -> None:
         for message, places in self.agreements():

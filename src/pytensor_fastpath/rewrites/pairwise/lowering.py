@@ -33,7 +33,7 @@ def limits() -> Limits:
 
 
 def lower(layout: Layout, dtypes: Sequence[str], packed: int | None, machine: Machine) -> Kernel:
-    """The dtypes are those of the inputs, and `packed` is the length of any packed output."""
+    """The node's kernel. `dtypes` are the inputs', and `packed` is a packed output's length."""
     lowering = _Lowering(layout, dtypes)
     lowering.check_lengths()
     nest = lowering.nest(packed)
@@ -50,17 +50,16 @@ class _Lowering:
         ]
         self.shapes = [
             [
-                own if n is None else constant(int(n))
-                for own, n in zip(x.lengths, shape, strict=True)
+                passed if n is None else constant(int(n))
+                for passed, n in zip(x.lengths, shape, strict=True)
             ]
             for x, shape in zip(self.arguments, layout.shapes, strict=True)
         ]
         self.rows, self.columns = self._length("i"), self._length("j")
         for n, axes in enumerate(layout.axes):
             # Matrices, and the columns' features unless rows are long, are copied tile by tile.
-            long = limits().has_long_rows(
-                self.rows, self.columns, [constant(1), *self.shapes[n]][-1]
-            )
+            last_length = self.shapes[n][-1] if self.shapes[n] else constant(1)
+            long = limits().has_long_rows(self.rows, self.columns, last_length)
             if axes != "ij" and (axes != "jk" or long is not ir.FALSE):
                 self.arguments[n] = self.arguments[n]._replace(strides=None)
         self.values: dict[PairValue, Expr] = {}
@@ -85,7 +84,7 @@ class _Lowering:
 
     @cached_property
     def _starts(self) -> Buffer:
-        """Of each row's run in a packed vector."""
+        """Where each row's run starts in a packed vector."""
         code, mismatch = self.code, MISMATCH.format("pairs")
         self._require(ir.equal(self.arguments[-1].lengths[0], self.rows), MISMATCH.format("rows"))
         starts, total = code.allocate("starts", INDEX, self.rows), code.variable("pairs", 0)
@@ -149,8 +148,8 @@ class _Lowering:
         kept = zip(outputs, layout.targets, strict=True)
         buffers += [output.result.buffer for output, target in kept if target.kept == PACKED]
         guards = {
-            values[term]: [self._condition(g) for g in found if g is not algebra.OFF_DIAGONAL]
-            for term, found in algebra.guards([target.term for target in layout.targets]).items()
+            values[term]: [self._condition(g) for g in masks if g is not algebra.OFF_DIAGONAL]
+            for term, masks in algebra.guards([target.term for target in layout.targets]).items()
         }
         return Nest(
             self.rows,
@@ -166,5 +165,5 @@ class _Lowering:
         )
 
     def _condition(self, guard: PairValue) -> Expr:
-        """It is a term of the formula, or the negation of one."""
+        """The guard's expression. A guard is a term of the formula, or the negation of one."""
         return self.values[guard] if guard in self.values else self._value(guard)

@@ -57,7 +57,7 @@ class PairFormula:
     term: PairValue
     roles: Roles
     lengths: Lengths = field(default_factory=dict)
-    range: scalars.Range | None = None  # of whole numbers
+    range: scalars.Range | None = None  # bounds on the values, if they are integers
     runs: Variable | None = None  # the pairs that a packed axis or leaf lists
 
     @property
@@ -159,7 +159,7 @@ class Operands:
         )
 
     def interned(self, data: Any) -> Variable:
-        """One variable for equal vectors, as folding leaves a copy for each way they are turned."""
+        """One constant for all equal arrays, as folding leaves a copy for each transpose of one."""
         data = np.ascontiguousarray(data)
         key = (data.shape, data.dtype, sha256(data).digest())
         if key not in self._constants:
@@ -206,8 +206,8 @@ class Operands:
         data = data.transpose([axes.index(role) for role in sorted(axes)])
         if data.ndim == 3:
             return self._gaps(data) or (self._differences(data) if self._recovers_points else None)
-        if found := self._mask(data) or self._gaps(data):
-            return found
+        if term := self._mask(data) or self._gaps(data):
+            return term
         return leaf(self.interned(data), "ij", has_zeros=0 in (analysis.two_values(data) or ()))
 
     def _mask(self, matrix: Any) -> PairValue | None:
@@ -216,7 +216,8 @@ class Operands:
         low, high = (constant(value + 0) for value in values)  # a folded mask may hold -0.0
         if low is high:
             return low
-        for inside, outside in ((low, high), (high, low))[:: 1 if high.value == 0 else -1]:
+        orders = (low, high), (high, low)
+        for inside, outside in orders if high.value == 0 else reversed(orders):
             if (mask := self._region(matrix == inside.value)) is None:
                 continue
             if inside is ZERO:
@@ -237,17 +238,17 @@ class Operands:
         return None if runs is None else transposed(self.runs_mask(runs))
 
     def _gaps(self, data: Any) -> PairValue | None:
-        found = []
+        per_layer = []
         for layer in [data] if data.ndim == 2 else np.moveaxis(data, 2, 0):
             if (gaps := analysis.find_gaps(layer)) is None:
                 return None
-            found.append(gaps)
-        rows, columns, absolute = zip(*found, strict=True)
+            per_layer.append(gaps)
+        rows, columns, absolute = zip(*per_layer, strict=True)
         if len(set(absolute)) > 1:
             return None
-        extra = "k" * (data.ndim - 2)
-        a, b = (self.interned(np.stack(side, -1) if extra else side[0]) for side in (rows, columns))
-        difference = PairValue(SUB, leaf(a, f"i{extra}"), leaf(b, f"j{extra}"))
+        k = "k" if data.ndim == 3 else ""
+        a, b = (self.interned(np.stack(side, -1) if k else side[0]) for side in (rows, columns))
+        difference = PairValue(SUB, leaf(a, f"i{k}"), leaf(b, f"j{k}"))
         return PairValue(ABS, difference) if absolute[0] else difference
 
     def _differences(self, data: Any) -> PairValue | None:
@@ -255,11 +256,11 @@ class Operands:
         # An array and its negation get the same points, so a loop subtracts them only once.
         sign = np.copysign(1.0, data.flat[(data != 0).argmax()])
         for factor in (sign, sign / 2):
-            if found := differences.find_points(data, factor):
+            if recovered := differences.find_points(data, factor):
                 break
         else:
             return None
-        points, function = found
+        points, function = recovered
         parts = list(map(leaf, map(self.interned, points), ("ik", "jk") * 2))
         difference = PairValue(ADD, PairValue(SUB, *parts[:2]), PairValue(SUB, *parts[2:]))
         term = PairValue(Map(function), difference) if function else difference

@@ -1,4 +1,4 @@
-"""The Op that makes one pass over all pairs, and its differentiable kind."""
+"""The Op that makes one pass over all pairs, and its differentiable subclass."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -140,7 +140,7 @@ _layout = cache(Layout)
 
 @translates(PairMap)
 def _without_tiles(node: Apply, op: PairMap, *args: Value) -> list[Value]:
-    """If one side turns out to be short, passes share a loop. Otherwise each calls its kernel."""
+    """Joins the fused kernel's loops if rows or columns are few. Otherwise the Op's kernel runs."""
     layout = op.layout(node.inputs)
     require_supported(set("".join(layout.axes)) == set("ij"), "it has features or runs")
     for _, places in layout.agreements():
@@ -156,7 +156,7 @@ def _without_tiles(node: Apply, op: PairMap, *args: Value) -> list[Value]:
 class PairPolynomial(PairMap):
     """One polynomial of the leaves, summed over the axes that are not kept.
 
-    Its derivatives are of the same kind. Each leaf is an input of its own, used in one direction.
+    Its derivatives are such Ops too. Each leaf has an input of its own, read along fixed axes.
     """
 
     @property
@@ -227,14 +227,14 @@ def _polynomial_sum(
 
 
 def polynomial_sum(term: PairValue, kept: str, dtype: str) -> Variable:
-    """The sources of the leaves are `Slot`s."""
-    found = leaves([term])
-    numbered = {part: leaf(n, part.leaf.axes) for n, part in enumerate(found)}
+    """`term` summed over the axes that are not kept. The sources of its leaves are `Slot`s."""
+    term_leaves = leaves([term])
+    numbered = {part: leaf(n, part.leaf.axes) for n, part in enumerate(term_leaves)}
     term = substituted(term, numbered.get)
     if "k" not in kept:
         term = PairValue(FEATURE_SUM, term)
     target = Target(term, kept, dtype=dtype if kept == "ij" else "float64")
-    inputs = [part.leaf.source.variable.astype(dtype) for part in found]
+    inputs = [part.leaf.source.variable.astype(dtype) for part in term_leaves]
     return PairPolynomial([target], dtype)(*inputs).astype(dtype)
 
 
@@ -253,11 +253,11 @@ def fuse(
     for part in leaves(target.term for target in todo):
         axes = "".join(sorted(part.leaf.axes))
         x = arranged(part.leaf, axes)
-        known = [
+        static = [
             n if isinstance(n := lengths.get(axis), int) and axis != "k" else None for axis in axes
         ]
-        if any(n is not None and n != own for n, own in zip(known, x.type.shape, strict=True)):
-            x = pt.specify_shape(x, known)
+        if any(n is not None and n != m for n, m in zip(static, x.type.shape, strict=True)):
+            x = pt.specify_shape(x, static)
         numbered[part] = leaf(len(inputs), axes)
         inputs.append(x if part.axes >= PAIR else x.astype(dtype))
     if PACKED in (*(target.kept for target in todo), *(part.leaf.axes for part in numbered)):

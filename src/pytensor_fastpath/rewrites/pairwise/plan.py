@@ -43,11 +43,11 @@ class LiveOut:
 
     variable: Variable
     formula: PairFormula  # its term is that of the target, and its roles are those of the variable
-    kept: str  # by the target. The graph sums over any that the variable lacks.
+    kept: str  # the axes that the target keeps. The graph sums over any that the variable lacks.
     reduction: str = "sum"
     needs_pairs: bool = False
     factors: tuple[algebra.Factor, ...] = ()  # applied after the sum
-    unfactored: "LiveOut | None" = None  # the same with those factors inside the sum
+    unfactored: "LiveOut | None" = None  # the same result with those factors inside the sum
     level: int = 1  # how many passes run before it is known, its own included
 
     @property
@@ -81,17 +81,17 @@ class PairRegion:
         self.pairs = pairs
         self.members = _connected(pairs, start)
         self.formulas = [pairs.formulas[x] for x in self.members if x in pairs.formulas]
-        self.hides_pairs = False  # whether it avoids a NaN of stock's
+        self.hides_pairs = False  # whether a mask hides pairs that may give stock a NaN
         self.levels: dict[Variable, int] = {}
         self.live_outs: list[LiveOut] = []
         places = [pairs.places[x.owner] for x in self.members]
         for node in pairs.order[min(places) : max(places) + 1]:
             before = max((self._level(x) for x in node.inputs), default=0)
             self.levels.update(dict.fromkeys(node.outputs, before))
-            if node.outputs and (found := self._live_out(node.outputs[0])):
-                self.live_outs.append(found)
-                late = (self._latest(factor) for factor, _ in found.factors)
-                self.levels[found.variable] = max([found.level, *late])
+            if node.outputs and (needed := self._live_out(node.outputs[0])):
+                self.live_outs.append(needed)
+                late = (self._latest(factor) for factor, _ in needed.factors)
+                self.levels[needed.variable] = max([needed.level, *late])
         roots = algebra.without_roots([live_out.formula.term for live_out in self.live_outs])
         self.live_outs = [
             replace(e, formula=replace(e.formula, term=t))
@@ -101,7 +101,7 @@ class PairRegion:
 
     @property
     def dtype(self) -> str:
-        """float32, if that holds every value exactly that is not a float32 itself."""
+        """The loop's dtype: float32 if nothing is float64 and all integers fit it exactly."""
         sources = [term.leaf.source for term in self.terms if term.leaf]
         inputs = [x for member in self.members for x in member.owner.inputs]
         wide = {x.dtype for x in (*self.members, *inputs) if hasattr(x, "dtype")} & {"float64"}
@@ -111,7 +111,7 @@ class PairRegion:
         return "float32" if not wide and small and bounded else "float64"
 
     def _level(self, x: Variable) -> int:
-        if x not in self.levels:  # from before the region, or made for a formula from the graph's
+        if x not in self.levels:  # it precedes the region, or was made for a formula
             is_new = x.owner is not None and x.owner not in self.pairs.places
             self.levels[x] = max(map(self._level, x.owner.inputs), default=0) if is_new else 0
         return self.levels[x]
@@ -124,40 +124,40 @@ class PairRegion:
             return None
         if reduction := self.pairs.reductions.get(x):
             formula = reduction.formula
-            found = LiveOut(
+            live_out = LiveOut(
                 x, formula, "".join(sorted(formula.axes)), reduction.kind, reduction.needs_pairs
             )
             if reduction.kind == "sum":
-                factored = self._with_factors_outside(found)
+                factored = self._with_factors_outside(live_out)
                 if _may_shrink(factored.factors):
-                    factored = replace(factored, unfactored=self._with_masks_hidden(found))
-                found = factored
+                    factored = replace(factored, unfactored=self._with_masks_hidden(live_out))
+                live_out = factored
         elif self.pairs.stored(x) and not isinstance(op_of(x), Eye):
             formula = self.pairs.formulas[x]
-            found = LiveOut(x, formula, "".join(sorted(formula.axes)))
+            live_out = LiveOut(x, formula, "".join(sorted(formula.axes)))
         else:
             return None
-        return self._with_masks_hidden(found)
+        return self._with_masks_hidden(live_out)
 
-    def _with_masks_hidden(self, found: LiveOut) -> LiveOut:
-        formula, term = found.formula, as_number(found.formula.term)
-        if found.kept == PACKED:
+    def _with_masks_hidden(self, out: LiveOut) -> LiveOut:
+        formula, term = out.formula, as_number(out.formula.term)
+        if out.kept == PACKED:
             term = where(self.pairs.mask(formula), term)
-        term = spanning(term, formula, "ijk" if "k" in found.kept else "ij")
-        if "k" in found.kept:
+        term = spanning(term, formula, "ijk" if "k" in out.kept else "ij")
+        if "k" in out.kept:
             term = algebra.by_coefficients(term)
         hidden = algebra.hide_masked(term, self._is_structural)
         self.hides_pairs |= hidden is not term or algebra.OFF_DIAGONAL in walk([term])
-        return replace(found, formula=replace(formula, term=hidden), level=self._latest(hidden) + 1)
+        return replace(out, formula=replace(formula, term=hidden), level=self._latest(hidden) + 1)
 
     def _is_structural(self, condition: PairValue) -> bool:
-        """A comparison of floats fails at a NaN, which a product with it must still show."""
+        """Whether a condition is a mask. One on varying floats is not, as it would hide a NaN."""
         sources = (part.leaf.source for part in leaves([condition]))
         return all(x.dtype not in FLOATS or self.pairs.will_fold(x) for x in sources)
 
-    def _with_factors_outside(self, found: LiveOut) -> LiveOut:
-        """A gradient is often a sum times what an earlier sum gives. Apart, they share a pass."""
-        term = as_number(found.formula.term)
+    def _with_factors_outside(self, result: LiveOut) -> LiveOut:
+        """Moves factors out of a sum. One that an earlier sum gives then needs no second pass."""
+        term = as_number(result.formula.term)
 
         def pulled(kept: str, lateness: int) -> LiveOut:
             def movable(part: PairValue) -> bool:
@@ -169,15 +169,15 @@ class PairRegion:
                 return part.leaf and part.axes <= set(kept) and self._latest(part) > lateness
 
             factors, rest = algebra.pull(term, movable)
-            formula = replace(found.formula, term=rest)
+            formula = replace(result.formula, term=rest)
             return replace(
-                found, formula=formula, kept=kept, factors=factors, level=self._latest(rest)
+                result, formula=formula, kept=kept, factors=factors, level=self._latest(rest)
             )
 
         latest = self._latest(term)
-        sides = [""] if PAIR & set(found.kept) else ["", "i", "j"]
-        options = [pulled(found.kept, latest)]
-        options += [pulled(side + found.kept, 0) for side in sides if latest]
+        sides = [""] if PAIR & set(result.kept) else ["", "i", "j"]
+        options = [pulled(result.kept, latest)]
+        options += [pulled(side + result.kept, 0) for side in sides if latest]
         return min(options, key=lambda option: option.level)
 
     @property
@@ -192,38 +192,38 @@ class PairRegion:
         return not self.touches_matrices and all(map(algebra.guards(roots).get, roots))
 
     def replacements(self, is_native: bool) -> dict[Variable, Variable]:
-        """The new variables, late ones first: the others' replacements must reach into them."""
+        """The new variables, late ones first, as they read earlier ones that are replaced next."""
         keeps_small = is_native and self.touches_matrices
         dtype, passes = self.dtype, _passes(self.live_outs)
-        known: dict[PairValue, PairValue] = {}
+        saved: dict[PairValue, PairValue] = {}
         if any(live_out.is_stored for live_out in self.live_outs):
             products = {term: as_matrix_product(term, dtype) for term in self.terms}
             for term, product in products.items():
                 if product is not None:
-                    _remember(known, term, product)
+                    _remember(saved, term, product)
         results: dict[Variable, Variable] = {}
         for n, current in enumerate(passes):
             later = [p for p in passes[n:] if p.live_outs[0].level > current.live_outs[0].level]
-            kept = [t for t in _worth_keeping(current, later, dtype, keeps_small) if t not in known]
+            kept = [t for t in _worth_keeping(current, later, dtype, keeps_small) if t not in saved]
             targets = [_target(live_out) for live_out in current.live_outs] + [
                 Target(t, "ij", dtype=dtype) for t in kept
             ]
             targets = [
-                target._replace(term=substituted(target.term, known.get)) for target in targets
+                target._replace(term=substituted(target.term, saved.get)) for target in targets
             ]
             lengths = merged(*(live_out.formula.lengths for live_out in current.live_outs))
             outputs = fuse(targets, dtype, lengths, current.runs)
             for live_out, output in zip(current.live_outs, outputs, strict=False):
                 results[live_out.variable] = _guarded(live_out, _finished(live_out, output), dtype)
             for term, output in zip(kept, outputs[len(current.live_outs) :], strict=True):
-                _remember(known, term, output)
+                _remember(saved, term, output)
         order = sorted((live_out.variable for live_out in self.live_outs), key=self._level)
         return {x: results[x] for x in reversed(order)}
 
 
-def _remember(known: dict[PairValue, PairValue], term: PairValue, matrix: Variable) -> None:
-    known[term] = leaf(matrix, "ij")
-    known.setdefault(transposed(term), leaf(matrix, "ji"))
+def _remember(saved: dict[PairValue, PairValue], term: PairValue, matrix: Variable) -> None:
+    saved[term] = leaf(matrix, "ij")
+    saved.setdefault(transposed(term), leaf(matrix, "ji"))
 
 
 def _connected(pairs: PairAnalysis, start: Variable) -> dict[Variable, None]:
@@ -238,7 +238,7 @@ def _connected(pairs: PairAnalysis, start: Variable) -> dict[Variable, None]:
 
 
 def _pair_terms(terms: Iterable[PairValue]) -> set[PairValue]:
-    """Those that tie a formula to one set of rows and one of columns."""
+    """The terms that tie a formula to one set of rows and one of columns."""
     return {t for t in terms if t.axes >= PAIR and t.all_axes}
 
 
@@ -280,10 +280,10 @@ def _worth_keeping(
     stored = {
         target.term
         for target in map(_target, current.live_outs)
-        if target[1:4] == ("ij", "sum", dtype)
+        if (target.kept, target.reduction, target.dtype) == ("ij", "sum", dtype)
     }
 
-    # One that stays in the cache is read faster than any formula with an `exp` or a `log` in it.
+    # A matrix in the cache is read faster than any formula with an `exp` or a `log` is computed.
     with_calls: set[PairValue] = set()
     for term in current.terms if keeps_small and (size or costs.HUGE) <= costs.CACHED_PAIRS else ():
         if (term.op in costs.VECTOR_CALLS and term.axes == PAIR) or with_calls.intersection(
@@ -317,13 +317,13 @@ def _target(live_out: LiveOut) -> Target:
 
 
 def _may_shrink(factors: Iterable[algebra.Factor]) -> bool:
-    """A factor that is not a constant counts as tiny."""
+    """Whether the factors' product may be below 1. A factor that is not constant counts as tiny."""
     sizes = (abs(x.value) ** (-1 if divides else 1) if x.value else 0.0 for x, divides in factors)
     return prod(sizes) < 1
 
 
 def _guarded(live_out: LiveOut, result: Variable, dtype: str) -> Variable:
-    """A sum may overflow before the factors that would have shrunk its terms are applied."""
+    """Reruns the sum with its factors inside if it overflows, as they may shrink its terms."""
     if (plain := live_out.unfactored) is None or result.dtype not in FLOATS:
         return result
     [total] = fuse([_target(plain)], dtype, plain.formula.lengths, plain.formula.runs)
@@ -331,7 +331,7 @@ def _guarded(live_out: LiveOut, result: Variable, dtype: str) -> Variable:
 
 
 def _finished(live_out: LiveOut, total: Variable) -> Variable:
-    """The live_out's variable from its target's result."""
+    """The variable that replaces `live_out.variable`, from its target's result."""
     old, result = live_out.variable, total
     for factor, divides in live_out.factors:
         value = factor.value if factor.value is not None else arranged(factor.leaf, live_out.kept)
@@ -346,7 +346,7 @@ def _finished(live_out: LiveOut, total: Variable) -> Variable:
         elif not all(isinstance(n, int) and n for n in lengths):
             result = pt.switch(pt.all(pt.stack(lengths)), result, total)
     if live_out.reduction != "sum" and old.dtype not in FLOATS:
-        result = result > 0  # of no pairs, an infinity
+        result = result > 0  # over no pairs, the reduction gives an infinity
     remaining = [role for role in live_out.kept if role in live_out.formula.roles]
     if len(remaining) < len(live_out.kept):
         result = result.sum(0)

@@ -42,7 +42,7 @@ def as_points(total: Variable) -> tuple[Variable, Variable] | None:
 
 
 def _summands(total: Variable) -> list[Variable]:
-    """Of a nest of sums, or just enough to show that they are more than three."""
+    """The terms of nested sums, or just enough of them to show that there are more than three."""
     parts = [total]
     while len(parts) <= 3 and (sums := [x for x in parts if isinstance(scalar_op_of(x), ps.Add)]):
         parts.remove(sums[0])

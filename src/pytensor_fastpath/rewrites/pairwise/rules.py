@@ -72,7 +72,7 @@ def hold_constants(node: Apply, context: Context) -> Outcome:
 
 @rule("pairwise", tracks=[Held, HeldEye], stages=[Stage.CANONICAL], suits_gpu=True)
 def release_constants(node: Apply, context: Context) -> Outcome:
-    """Undo the above. Nothing folds constants between here and `fuse_pairs`."""
+    """Undoes `hold_constants`. Nothing folds constants between here and `fuse_pairs`."""
     return Fired(node.op.decompose(*node.inputs))
 
 
@@ -138,7 +138,7 @@ def fuse_batches(context: Context) -> Iterator[tuple[Variable, Fired | Declined]
     if not sites or not context.runs("fuse_pairs"):
         return
     batch = batches.Batch(context.fgraph)
-    # Elsewhere stock's `Blockwise` raises on an empty batch.
+    # On other backends, stock's `Blockwise` raises on an empty batch.
     needs_length = context.backend not in (Backend.NUMBA, Backend.JAX)
     if not batch.results or (needs_length and batch.may_be_empty()):
         unknown = "its length" if batch.results else "the size of its sets"
@@ -191,7 +191,7 @@ def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
     new = region.replacements(is_native=context.backend is not Backend.JAX)
     stored = [live_out.variable for live_out in region.live_outs if live_out.is_stored]
     passes = len({live_out.level for live_out in region.live_outs})
-    message = f"all pairs are visited in {passes} vectorised loop{'s' * (passes > 1)}, "
+    message = f"all pairs are visited in {passes} vectorised loop{'s' if passes > 1 else ''}, "
     if stored:
         users = {op_name(c.op) for x in stored for c in pairs.stored(x)}
         message += f"and a matrix is stored for {', '.join(sorted(users))}"
@@ -203,7 +203,7 @@ def _fused(out: Variable, pairs: PairAnalysis, context: Context) -> Outcome:
 
 
 def _known_size(region: PairRegion, axes: str) -> int:
-    """From whichever variable's type gives it. An unknown one is taken to be huge."""
+    """The size along `axes`, from any formula that knows it. An unknown size counts as huge."""
     sizes = (size_of(formula, axes) for formula in region.formulas)
     return max((size for size in sizes if size is not None), default=costs.HUGE)
 
@@ -221,7 +221,7 @@ def _gains(region: PairRegion, context: Context) -> bool | Declined:
     if not any(x.dtype in FLOATS for x in region.members):
         return False
     if region.hides_pairs and any(t.op in (DIV, LOG, POW) for t in region.terms):
-        return True  # for the right value
+        return True  # at any size, as the loop avoids stock's NaN
     if context.fits_gpu:
         return False
     pairs = _known_size(region, "ij")

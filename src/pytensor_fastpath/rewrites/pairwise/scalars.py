@@ -105,7 +105,7 @@ _SPELLINGS: dict[str, Any] = {
 
 
 def as_term(op: Any, args: Sequence[PairValue], dtype: str) -> PairValue | None:
-    """None if the compiler has no such function of floats."""
+    """The scalar Op applied to terms, or None if the compiler has no such function of floats."""
     try:
         name = name_of(op)
         if dtype == "bool" and name in (*ASSOCIATIVE, "not", "cast"):
@@ -127,14 +127,14 @@ def _of_conditions(name: str, args: Sequence[PairValue]) -> PairValue:
 
 
 def dtype_range(dtype: str) -> Range | None:
-    """None for floats."""
+    """The least and the largest value of a dtype, or None for floats."""
     if dtype in FLOATS:
         return None
     return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def is_exact(known: Range | None) -> bool:
-    return known is None or max(map(abs, known)) <= EXACT
+def is_exact(bounds: Range | None) -> bool:
+    return bounds is None or max(map(abs, bounds)) <= EXACT
 
 
 def whole_range(op: Any, ranges: Sequence[Range | None], dtype: str) -> Range | None:
@@ -142,22 +142,22 @@ def whole_range(op: Any, ranges: Sequence[Range | None], dtype: str) -> Range | 
     if dtype == "bool":
         compares = isinstance(op, ps.LogicalComparison)
         return None if compares and not any(map(is_exact, ranges)) else (0, 1)
-    known = [r for r in ranges[isinstance(op, ps.Switch | ps.Second) :] if r is not None]
-    if len(known) < len(ranges) - isinstance(op, ps.Switch | ps.Second):
+    operands = ranges[1:] if isinstance(op, ps.Switch | ps.Second) else ranges
+    if len(bounds := [r for r in operands if r is not None]) < len(operands):
         return None
     low: float
     high: float
-    largest = [max(map(abs, r)) for r in known]
+    largest = [max(map(abs, r)) for r in bounds]
     if isinstance(op, ps.Add):
-        low, high = map(sum, zip(*known, strict=True))
+        low, high = map(sum, zip(*bounds, strict=True))
     elif isinstance(op, ps.Sub):
-        low, high = known[0][0] - known[1][1], known[0][1] - known[1][0]
+        low, high = bounds[0][0] - bounds[1][1], bounds[0][1] - bounds[1][0]
     elif isinstance(op, ps.Mul | ps.Sqr | ps.Neg | ps.Abs):
-        high = np.prod(largest * (2 if isinstance(op, ps.Sqr) else 1), dtype=float)
-        signed = isinstance(op, ps.Neg) or any(r[0] < 0 for r in known)
+        high = np.prod([*largest, *largest] if isinstance(op, ps.Sqr) else largest, dtype=float)
+        signed = isinstance(op, ps.Neg) or any(r[0] < 0 for r in bounds)
         low = -high if signed and not isinstance(op, ps.Sqr | ps.Abs) else 0
     elif isinstance(op, ps.Cast | ps.Identity | ps.Switch | ps.Second | ps.Maximum | ps.Minimum):
-        low, high = min(r[0] for r in known), max(r[1] for r in known)
+        low, high = min(r[0] for r in bounds), max(r[1] for r in bounds)
     else:
         return None
     limits = np.iinfo(dtype)

@@ -20,7 +20,7 @@ LT, LE, EQ, NEQ, AND, OR, XOR, NOT = CONDITIONS = tuple(
 FEATURE_SUM, FEATURE_MAX = OVER_FEATURES = o.Reduce("add", (2,)), o.Reduce("maximum", (2,))
 
 PAIR = frozenset("ij")
-# As an array's axes: one entry for each pair in the rows' runs, and the table of those runs.
+# Two more axis letters: a vector with an entry for each pair in the rows' runs, and the run table.
 PACKED, RUNS = "p", "r"
 
 
@@ -31,11 +31,11 @@ class Leaf(NamedTuple):
 
 
 class PairValue(o.Value):
-    """Equal ones are the same object. float64 stands for the precision that the loop will have."""
+    """A term of a formula. Equal terms are one object. float64 stands for the loop's dtype."""
 
     args: tuple["PairValue", ...]
-    axes: frozenset[str]  # those that it varies along
-    all_axes: frozenset[str]  # those of its leaves, even if they are summed over
+    axes: frozenset[str]  # the axes that the term varies along
+    all_axes: frozenset[str]  # the axes of its leaves, even if they are summed over
     depth: int
     _known: ClassVar[WeakValueDictionary[Any, "PairValue"]] = WeakValueDictionary()
 
@@ -53,7 +53,7 @@ class PairValue(o.Value):
         return x
 
     def __init__(self, op: o.Operation, *args: "PairValue") -> None:
-        """`__new__` has done it, once for all equal values."""
+        """Does nothing, as `__new__` initialises each distinct term once."""
 
     @property
     def value(self) -> float | None:
@@ -61,7 +61,7 @@ class PairValue(o.Value):
 
     @property
     def leaf(self) -> Any:
-        """The `Leaf` that it reads, or None."""
+        """The `Leaf` that the term reads, or None."""
         return self.op.source if isinstance(self.op, o.Placeholder) else None
 
     def rebuilt(self, args: Iterable["PairValue"]) -> "PairValue":
@@ -131,8 +131,8 @@ def has_features(root: PairValue) -> bool:
 
 def feature_leaves(term: PairValue) -> list[PairValue]:
     """The leaves that span the features which `term` varies along."""
-    found = walk([term], stop=lambda part: "k" not in part.axes)
-    return [part for part in found if part.leaf and "k" in part.axes]
+    parts = walk([term], stop=lambda part: "k" not in part.axes)
+    return [part for part in parts if part.leaf and "k" in part.axes]
 
 
 def substituted(root: PairValue, change: Callable[[PairValue], PairValue | None]) -> PairValue:
