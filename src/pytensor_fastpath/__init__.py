@@ -46,7 +46,7 @@ try:
     former_modules.install()
     activation.support_our_ops()
 except Exception as error:
-    # With `autoload`, an error here would be one of `import pytensor`.
+    # With `autoload`, raising here would make `import pytensor` fail.
     _obstacle = _obstacle or f"pytensor-fastpath fails to load with this PyTensor ({error!r})"
     _import_error = error
 
@@ -67,7 +67,7 @@ def _start() -> bool:
     wanted = switch.requested()
     if _import_error is not None:
         globals().update({name: _unavailable for name in __all__ if name not in globals()})
-    # Only an untested version can be overruled.
+    # The user can override an untested version, but not a failed import or self-test.
     fatal = _obstacle if _import_error is not None else abi.obstacle()
     if fatal is None and (_obstacle is None or wanted):
         activation.install()
@@ -77,7 +77,7 @@ def _start() -> bool:
         force = " To force it on, set PYTENSOR_FASTPATH=1 or call pytensor_fastpath.enable()."
         warnings.warn(
             f"{fatal or _obstacle}, so it stays off. Nothing gets faster, and"
-            f" {support.KRONECKER_LOSS}.{force * (fatal is None)}",
+            f" {support.KRONECKER_LOSS}.{force if fatal is None else ''}",
             stacklevel=3,
         )
     return is_enabled()

@@ -34,7 +34,7 @@ def main() -> int:
         if not arguments.m and (not Path(script).is_file() or script.endswith(".ipynb")):
             parser.error(f"run takes the path of a Python script, and {script} is none")
         rest = sys.argv[sys.argv.index(script, 2) :]  # argparse would drop a `--`
-        return startup.run_python(["-m"] * arguments.m + rest)
+        return startup.run_python(["-m", *rest] if arguments.m else rest)
     if arguments.command == "autoload":
         try:
             if arguments.state:

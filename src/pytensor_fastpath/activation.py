@@ -8,7 +8,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor_fastpath.compiler.codegen import abi
 from pytensor_fastpath.integrations import hooks
 from pytensor_fastpath.integrations.jax_data import FixConstants
-from pytensor_fastpath.ops.labels import translation  # noqa: F401 (which registers itself)
+from pytensor_fastpath.ops.labels import translation  # noqa: F401 (importing it registers the translations
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
 from pytensor_fastpath.rewrites.families import RULES
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
@@ -62,7 +62,7 @@ def mode(base: Mode | str | None = None) -> Mode:
 
 @cache  # once, even if the package is reloaded
 def support_our_ops() -> None:
-    """A graph may hold our Ops whatever the switch, the tags and the versions are."""
+    """Registers what our Ops need. A graph may hold them whatever the switch, tags and versions."""
     always = ("fast_run", "fast_compile", "minimum_compile")
     optdb.register("fastpath_decompose", Decompose(), *always, position=0.01)
     hooks.install(is_for_our_ops=True)
@@ -70,14 +70,14 @@ def support_our_ops() -> None:
 
 @cache
 def install() -> None:
-    """The passes, and the hooks that they need."""
+    """Registers the passes, and the hooks that they need."""
     if reason := abi.obstacle():
         raise RuntimeError(f"{reason}, so it cannot run")
     for stage, position in POSITIONS.items():
         name = f"fastpath_{stage.name.lower()}"
         optdb.register(name, StageDatabase(stage, RULES), "fast_run", "fastpath", position=position)
-    for name, (kind, place) in PASSES.items():
-        optdb.register(f"fastpath_{name}", kind(), "fast_run", "fastpath", position=place)
+    for name, (rewriter, place) in PASSES.items():
+        optdb.register(f"fastpath_{name}", rewriter(), "fast_run", "fastpath", position=place)
     # Samplers canonicalize before they compile, which would fold the `eye(k)` of a Potential.
     # Without a mode's tags, this runs only where canonicalize is asked for by name.
     optdb["canonicalize"].register("fastpath_model", RulePass(Stage.MODEL, RULES))

@@ -8,7 +8,7 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 
-ENTRIES = 2**16  # of a block
+ENTRIES = 2**16  # in one block
 
 
 def row_blocks(length: int, width: int = 1) -> Iterator[slice]:
@@ -26,7 +26,7 @@ def flat_blocks(array: Array, dtype: Any = None) -> Iterator[Array]:
 
 
 def fingerprint(array: Array, dtype: Any = None) -> tuple[Any, ...]:
-    """Equal for arrays that are equal bit for bit, as `dtype` if given, whatever their layout."""
+    """A key that is equal for bitwise equal arrays, cast to `dtype` if given, in any layout."""
     digest = sha256()
     for block in flat_blocks(array, dtype):
         digest.update(block.data)

@@ -39,11 +39,11 @@ LABEL_WRITES: tuple[type, ...] = (
     (subtensor.AdvancedIncSubtensor1,) if hasattr(subtensor, "AdvancedIncSubtensor1") else ()
 )
 
-# Where stock's Numba products copy a reversed operand, and where it still has a rank-one update.
+# Whether stock's Numba products copy a reversed operand. Then the rank-one updates of 2.38.
 NUMBA_COPIES_REVERSED = _OLD
 GER: tuple[type, ...] = (import_module("pytensor.tensor.blas").Ger,) if _OLD else ()
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
-# It moved within the 3.3 series.
+# `IfElse` moved within the 3.3 series.
 _has_conditional = find_spec("pytensor.conditional") is not None
 IfElse = import_module("pytensor.conditional.op" if _has_conditional else "pytensor.ifelse").IfElse
 CGemv = import_module("pytensor.tensor.blas_c" if _OLD else "pytensor.tensor.blas").CGemv
@@ -159,7 +159,7 @@ def join_parts(node: Apply) -> tuple[int | None, list[Variable]]:
 
 
 def max_or_minus_infinity(x: Variable, axis: Any) -> Variable:
-    """The maximum as softmax takes it, with its axes kept. An empty one used to raise."""
+    """The maximum as softmax takes it, with its axes kept: -inf if empty, where `max` allows."""
     has_initial = "initial" in signature(x.max).parameters
     return x.max(axis, keepdims=True, **({"initial": float("-inf")} if has_initial else {}))
 
@@ -178,7 +178,7 @@ def is_gradient_of(client: Apply, node: Apply) -> bool:
 
 
 def with_pullback(inputs: Any, outputs: Any, pullback: Callable[..., list[Variable]]) -> Op:
-    """An Op with a gradient of its own, which gives way to its graph when that is compiled."""
+    """An Op with a custom gradient, which is inlined when the graph is compiled."""
     override = {"lop_overrides" if _OLD else "pullback": pullback}
     return OpFromGraph(inputs, outputs, inline=True, **override)
 
@@ -188,10 +188,10 @@ def is_same_graph(x: Variable, y: Variable) -> bool:
     if not _OLD:
         return equal_computations([x], [y])
 
-    def kind(z: Variable) -> object:
+    def node_key(z: Variable) -> object:
         op = getattr(z.owner.op, "core_op", z.owner.op)
-        own = (op.axis1, op.axis2, op.offset) if isinstance(op, AllocDiag) else z.owner.op
-        return own, z.index, len(z.owner.inputs)
+        op_key = (op.axis1, op.axis2, op.offset) if isinstance(op, AllocDiag) else z.owner.op
+        return op_key, z.index, len(z.owner.inputs)
 
     pairs = [(x, y)]
     for a, b in pairs:
@@ -200,7 +200,7 @@ def is_same_graph(x: Variable, y: Variable) -> bool:
         if a.owner is None or b.owner is None:
             if not equal_computations([a], [b]):
                 return False
-        elif kind(a) != kind(b):
+        elif node_key(a) != node_key(b):
             return False
         else:
             pairs += [p for p in zip(a.owner.inputs, b.owner.inputs, strict=True) if p not in pairs]
@@ -210,8 +210,8 @@ def is_same_graph(x: Variable, y: Variable) -> bool:
 def fresh_body(op: Any) -> tuple[list[Variable], list[Variable]]:
     """A copy of an Op's inner inputs and outputs, on which new graphs can be built."""
     inputs = [x.type() for x in op.inner_inputs]
-    given = dict(zip(op.inner_inputs, inputs, strict=True))
-    return inputs, list(clone_replace(op.inner_outputs, given) if _OLD else op.fgraph.bind(given))
+    copies = dict(zip(op.inner_inputs, inputs, strict=True))
+    return inputs, list(clone_replace(op.inner_outputs, copies) if _OLD else op.fgraph.bind(copies))
 
 
 def with_rewritten_body(op: Any, rewrite: Callable[[FunctionGraph], None]) -> Op:
@@ -228,5 +228,5 @@ def linalg_ops(*names: str) -> tuple[type, ...]:
     modules = ["decomposition.cholesky", "decomposition.lu", "inverse", "summary"]
     modules += ["solvers.general", "solvers.psd", "solvers.triangular"]
     paths = ["slinalg", "nlinalg"] if _OLD else [f"linalg.{x}" for x in modules]
-    found = (vars(import_module(f"pytensor.tensor.{path}")) for path in paths)
-    return tuple({module[name] for module in found for name in names if name in module})
+    namespaces = (vars(import_module(f"pytensor.tensor.{path}")) for path in paths)
+    return tuple({module[name] for module in namespaces for name in names if name in module})

@@ -26,9 +26,9 @@ def release(text: str) -> tuple[int, ...]:
 
 
 def _installed(package: str) -> str | None:
-    """Its version, without importing it, which takes long."""
-    if found := getattr(sys.modules.get(package), "__version__", None):
-        return str(found)
+    """The package's version, read without importing it, which takes long."""
+    if loaded := getattr(sys.modules.get(package), "__version__", None):
+        return str(loaded)
     with suppress(PackageNotFoundError):
         return version(package)
     return None
@@ -44,7 +44,7 @@ def untested(package: str) -> str | None:
 
 
 def obstacle() -> str | None:
-    """Which version keeps the whole plugin off, if any."""
+    """A message about the version that keeps the whole plugin off, if there is one."""
     if message := untested("pytensor"):
         return message
     if (numba := _installed("numba")) and release(numba) < LEAST_NUMBA:

@@ -15,7 +15,7 @@ from pytensor_fastpath.ops.running_sum import RunningSum
 
 
 def at_full_precision(form: Callable[..., Any]) -> Callable[..., Any]:
-    """For every JAX form of ours that holds a matrix product: see `FullPrecision`."""
+    """Wraps any JAX form of ours that holds a matrix product: see `FullPrecision`."""
 
     def precise(*inputs: Any) -> Any:
         with jax.default_matmul_precision("highest"):

@@ -54,12 +54,12 @@ class RerunUnlessFinite(TranslatedOp):
 
 
 def mended(xp: Any, fast: Any, safe: Any) -> Any:
-    """A NaN of the safe formula says less than an infinity of the fast one."""
+    """Takes `safe` where `fast` is not finite, but never a NaN, which says less than infinity."""
     return xp.where(xp.isfinite(fast) | xp.isnan(safe), fast, safe)
 
 
 def rerun_unless_finite(fast: Variable, safe: Variable, operands: Sequence[Variable]) -> Variable:
-    """`safe` is the same array as `fast`, as a function of the operands and of constants."""
+    """`fast`, mended where it overflows by `safe`: the same array from `operands` and constants."""
     inputs = [x for x in dict.fromkeys(operands) if not isinstance(x, Constant)]
     return RerunUnlessFinite(Subgraph.between(inputs, [safe]))(fast, *inputs)
 
