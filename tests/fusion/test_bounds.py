@@ -60,3 +60,14 @@ def test_other_ways_to_meet(f, mode):
 def test_where_it_fires(build, fires):
     x, y = pt.dvectors(2)
     assert has_fired(compiled([x, y], build(x, y, pt.constant(BOUNDS)), "numba")) is fires
+
+
+@backends
+def test_formulas_that_differ_in_precision_or_in_the_sign_of_zero_stay_apart(mode):
+    x, single = pt.dvector(), np.float32(0.5)
+    outputs = [
+        pt.log(abs(pt.exp(x) - pt.exp(pt.constant(single))))[0],
+        (pt.arctan2(x, -1.0) < pt.arctan2(np.float64(0), -1.0))[1:],
+    ]
+    gap, is_less = compiled([x], outputs, mode)([0.5, -0.0, 0.0])
+    assert np.isfinite(gap) and is_less.tolist() == [True, False]

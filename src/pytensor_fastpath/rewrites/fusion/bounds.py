@@ -6,6 +6,7 @@ an ulp apart. Under a logarithm, a root or a comparison, that ulp decides the wh
 
 from functools import reduce
 
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable, equal_computations
@@ -18,6 +19,7 @@ from pytensor_fastpath.compiler.frontend.scalars import is_maths_function
 from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, substitute
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 
 _SENSITIVE = (
     *(ps.Log, ps.Log2, ps.Log10, ps.Log1p, ps.Log1mexp, ps.Sqrt, ps.Sign),
@@ -51,14 +53,24 @@ def _differences(a: Variable, b: Variable, context: Context) -> list[tuple[Varia
         if x is y or (context.will_fold(x) and equal_computations([x], [y])):
             continue
         is_alike = isinstance(op_of(x), Elemwise) and scalar_op_of(x) == scalar_op_of(y)
+        is_alike = is_alike and x.dtype == y.dtype
         if is_alike and len(x.owner.inputs) == len(y.owner.inputs) and len(pairs) < _MOST_NODES:
             has_function |= is_maths_function(scalar_op_of(x))
             pairs += [p for p in zip(x.owner.inputs, y.owner.inputs, strict=True) if p not in pairs]
-        elif context.will_fold(y) and not context.will_fold(x):
+        elif context.will_fold(y) and context.walked(is_known, y) and not context.will_fold(x):
             differences.append((x, y))
         else:
             return None
     return list(dict.fromkeys(differences)) if has_function else None
+
+
+def _is_at(x: Variable, bound: Variable) -> Variable:
+    """A formula may tell -0.0 from 0.0, as their reciprocals do."""
+    values = np.asarray(value_of(bound), "float64")
+    if values.all():
+        return pt.eq(x, bound)
+    with np.errstate(all="ignore"):
+        return pt.eq(x, bound) & pt.eq(1 / x.astype("float64"), 1 / values)
 
 
 @rule("fusion", tracks=[Elemwise], stages=[Stage.BEFORE_FOLDING])
@@ -73,7 +85,7 @@ def exact_at_bounds(node: Apply, context: Context) -> Outcome:
         operands = x.owner.inputs
         for a, b in (operands, operands[::-1]) if len(operands) == 2 else ():
             if differences := _differences(a, b, context):
-                at_bound = reduce(pt.and_, (pt.eq(*pair) for pair in differences))
+                at_bound = reduce(pt.and_, (_is_at(*pair) for pair in differences))
                 usual, exact = node.clone(), substitute([out], {a: b})[0]
                 usual.tag.fastpath_is_exact = exact.owner.tag.fastpath_is_exact = True
                 return Fired([pt.switch(at_bound, exact.astype(out.dtype), usual.outputs[0])])
