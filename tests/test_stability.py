@@ -7,7 +7,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
-from tests.fuzz.extremes import FORMULAS, PLACES, less_stable
+from tests.fuzz.excuses import EXCUSES
+from tests.fuzz.extremes import FORMULAS, PLACES
+from tests.fuzz.oracle import Reference, difference
 from tests.helpers import compiled, like, our_ops
 
 
@@ -27,10 +29,10 @@ def test_every_formula_in_every_place(family, place, static):
         with fastpath.disabled():
             stock = compiled([X, w], outputs)
         for at in arguments:
-            values = {X: np.full(shape, float(at)), w: np.ones(shape[1])}
+            reference = Reference(stock, [np.full(shape, float(at)), np.ones(shape[1])])
             with np.errstate(all="ignore"):
-                results = ours(*values.values()), stock(*values.values())
-            assert less_stable(*results, name) is None
+                results = ours(*reference.arguments), reference.results
+            assert difference(*results, reference, EXCUSES) is None, (name, at)
 
 
 def test_a_bernoulli_density_in_chunks(any_backend):

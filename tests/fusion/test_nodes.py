@@ -1,5 +1,7 @@
 """Each kind of node in a kernel, and each reason to leave one to stock."""
 
+from collections import Counter
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -13,7 +15,7 @@ from pytensor.tensor.rewriting.basic import topo_constant_folding
 from pytensor_fastpath.compiler.frontend import translation
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
-from tests.fuzz import programs
+from tests.fuzz import campaign, programs
 from tests.helpers import compiled, like, with_gradient
 
 ROWS = np.array([2, 0, -1, 2, 59])
@@ -49,7 +51,8 @@ def test_with_its_gradient(name, dtype, rng):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_programs_agree(seed):
-    programs.run(seed)  # which compares with the literal graph
+    with campaign.bounds_checks(campaign.checks_bounds(seed)), campaign.quietly():
+        assert programs.fault(seed, Counter()) is None
 
 
 def test_an_inner_graph_outlasts_its_entry_in_the_cache(monkeypatch):

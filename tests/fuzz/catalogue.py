@@ -4,24 +4,18 @@
 checkout of ricardoV94/pymc-model-catalogue.
 """
 
-import argparse
-import logging
-import multiprocessing
 import runpy
 import sys
-import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import nutpie  # noqa: F401 (once, for all the forked processes)
 import pymc as pm
-import pytensor
 
 import pytensor_fastpath as fastpath
-from tests.fuzz import densities
-from tests.helpers import MODES
+from tests.fuzz import campaign, densities
+from tests.fuzz.excuses import EXCUSES
+from tests.fuzz.oracle import Reference, difference
 
 
 def _error_of(function, *arguments):
@@ -45,59 +39,52 @@ def _sample(model):
     assert all(np.isfinite(trace.posterior[x.name]).all() for x in model.free_RVs)
 
 
-def _compare(model, start):
-    """What is wrong with the log-density and its gradient, near the initial point."""
+def _difference(model, start, asked, counts):
+    """What is wrong with the log-density or its gradient, near the initial point."""
     middle = np.concatenate([np.ravel(start[x.name]) for x in model.continuous_value_vars] or [[]])
     points = middle + np.random.default_rng(0).normal(size=(2, middle.size)) * [[0.01], [0.1]]
-    with fastpath.disabled(), pytensor.config.change_flags(mode=MODES["python"], cxx=""):
-        graph = densities.with_gradient(model, start)
+    ours = densities.compile_in_a_run(model, *densities.density_graph(model, start, asked), "numba")
+    results = [densities.results_at(ours, point) for point in points]
+    with fastpath.disabled(), densities.interpreting():
+        graph = densities.density_graph(model, start, asked)
         stock = densities.compile_in_a_run(model, *graph, "python")
-        if _error_of(stock, middle):  # as for a sum of more terms than NumPy takes at once
+        if not (interprets := not _error_of(stock, middle)):  # as for a sum of too many terms
             stock = densities.compile_in_a_run(model, *graph, "numba")
-        expected = [densities.results_at(stock, point) for point in points]
-    ours = densities.compile_in_a_run(model, *densities.with_gradient(model, start), "numba")
-    for point, wanted in zip(points, expected, strict=True):
-        if densities.difference(got := densities.results_at(ours, point), wanted):
-            with pytensor.config.change_flags(mode=MODES["python"], cxx=""):
-                noise = densities.rounding_noise(stock, point, wanted)
-            if reason := densities.difference(got, wanted, noise):
-                yield f"differs from stock: {reason}"
-                break
-    if (error := densities.gradient_error(ours, points[0]) or 0) > 1e-4:
-        yield f"differs from finite differences: by {error:.0e}"
+        for point, got in zip(points, results, strict=True):
+            reference = Reference(stock, [point])
+            if reason := difference(got, reference.results, interprets and reference, EXCUSES):
+                return f"of {asked}, {reason}"
+    if asked == densities.BOTH and (reason := densities.count_slopes(ours, points[0], counts)):
+        print(f"note: as in stock, {reason}", flush=True)
+    return None
 
 
-def check(path):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    pytensor.config.on_opt_error = "raise"
+def fault(path, counts):
+    print(path.stem, flush=True)
     sys.path.insert(0, str(path.parent))
     try:
         model, start = runpy.run_path(str(path))["build_model"]()
     except ImportError as error:
-        return [f"does not build: {error}"]
-    found = []
-    if error := _error_of(found.extend, _compare(model, start)):
-        found.append(f"fails to compare: {error}")
+        counts[f"does not build: {error}"] += 1
+        return None
+    for asked in (densities.BOTH, ("logp",)):
+        if reason := _difference(model, start, asked, counts):
+            return reason
     if error := _error_of(_sample, model):
         with fastpath.disabled():
-            side = "with or without" if _error_of(_sample, model) else "only with"
-        found.append(f"fails to sample {side} the plugin: {error}")
-    return found or ["agrees and samples"]
+            if not _error_of(_sample, model):
+                return f"it fails to sample only with the plugin: {error}"
+    counts["agrees, but samples on neither side" if error else "agrees and samples"] += 1
+    return None
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = campaign.parser_for(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    paths, counts = [x for x in parser.parse_args().files if x.name[0] != "_"], Counter()
-    for path in paths:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            done = process.submit(check, path)
-        found = [f"ends its process: {done.exception()!r}"] if done.exception() else done.result()
-        counts.update(finding.partition(":")[0] for finding in found)
-        print(path.stem, *found, sep="; ", flush=True)
-    print(f"{len(paths)} models", *(f"{name}: {n}" for name, n in counts.items()), sep="\n")
+    arguments = parser.parse_args()
+    paths = [x for x in arguments.files if x.name[0] != "_"]
+    return campaign.run(fault, paths, arguments, shares_processes=False)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

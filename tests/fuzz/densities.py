@@ -3,35 +3,32 @@
 `python -m tests.fuzz.densities --models 500 --backend numba`
 """
 
-import argparse
 import sys
-import warnings
-from collections import Counter
 from functools import partial
 
 import numpy as np
 import pymc as pm
 import pytensor
-import pytensor.scalar as ps
 from pymc.pytensorf import join_nonshared_inputs, make_shared_replacements, rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.integrations.runs import fixable_data, running
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.framework import remarks
-from tests.fuzz import models
-from tests.fuzz.differences import slope_error
+from tests.fuzz import campaign, models
+from tests.fuzz.differences import slope_difference
+from tests.fuzz.excuses import EXCUSES
+from tests.fuzz.oracle import Reference, difference
 from tests.helpers import MODES, compiled
 
-TOLERANCE = 1e-10  # of an output's largest magnitude
 EXTREMES = (0.0, 1e-9, 8.0, 20.0, 38.0, 100.0, 400.0, 720.0, 1e4, 1e160)
 # On "c" stock's Ops are interpreted, and SciPy differs from C's library at the ends of the range.
 IN_FULL = {"c": "cvm"}
-_LEAST_LOG = -np.log(np.finfo(float).max)
-_ROUNDING = (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, ps.UnaryScalarOp)
+# What a function returns, by seed. NUTS asks for both, and SMC or Metropolis for the value alone.
+BOTH = ("logp", "gradient")
+ASKED = (BOTH, ("logp",), BOTH, BOTH, ("logp",), ("gradient",), BOTH)
 
 
 def _points(size, rng):
@@ -55,20 +52,23 @@ def _as_sampled(seed, kinds):
         whole += model.logp(model.observed_RVs[:1], sum=False)
     if seed % 3 == 0:
         whole += model.replace_rvs_by_values(model.deterministics)
-    return model, *with_gradient(model, point, whole), sum(point[x.name].size for x in free)
+    graph = density_graph(model, point, ASKED[seed % len(ASKED)], whole)
+    return model, *graph, sum(point[x.name].size for x in free)
 
 
-def with_gradient(model, point, whole=()):
-    """One vector of the continuous parameters, and the outputs. A missing gradient is NaN."""
+def density_graph(model, point, asked=BOTH, whole=()):
+    """One vector of the continuous parameters, and the outputs. A gradient may not exist."""
     free = model.continuous_value_vars
     imputed = make_shared_replacements(point, free, model)
     (logp, *others), joined = join_nonshared_inputs(point, [model.logp(), *whole], free, imputed)
-    logp = rewrite_pregrad(logp)
+    if "gradient" not in asked:
+        return joined, [logp, *others]
+    stable = rewrite_pregrad(logp)
     try:
-        others.insert(0, pytensor.grad(logp, joined, disconnected_inputs="ignore"))
+        gradient = pytensor.grad(stable, joined, disconnected_inputs="ignore")
     except (NullTypeGradError, NotImplementedError, MethodNotDefined):
-        others.insert(0, np.nan * joined)
-    return joined, [logp, *others]
+        gradient = np.nan * joined
+    return joined, [*[stable] * ("logp" in asked), gradient, *others]
 
 
 def compile_in_a_run(model, joined, outputs, backend):
@@ -87,60 +87,19 @@ def results_at(fn, point):
     return results
 
 
-def _jittered(fn, point, rng):
-    """An interpreted function's results, with each rounded operation off by an ulp or two."""
-    fgraph = fn.maker.fgraph
-    known = dict(zip(fgraph.inputs, [point, *(x.data for x in fn.input_storage[1:])], strict=True))
-    known |= {x: x.data for x in fgraph.variables if isinstance(x, Constant)}
-    for node in fgraph.toposort():
-        inputs = [known[x] for x in node.inputs]
-        inputs = [np.copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        cells = [[None] for _ in node.outputs]
-        node.op.perform(node, inputs, cells)
-        for x, [value] in zip(node.outputs, cells, strict=True):
-            if isinstance(getattr(node.op, "scalar_op", None), _ROUNDING) and x.dtype == "float64":
-                value = np.asarray(value * (1 + 2.0**-52 * rng.integers(-2, 3, np.shape(value))))
-            known[x] = value
-    return [known[x] for x in fgraph.outputs]
-
-
-def rounding_noise(fn, point, expected):
-    """How far rounding alone moves each of stock's results."""
-    rng = np.random.default_rng(0)
-    runs = [_jittered(fn, point, rng) for _ in range(8)]
-    errors = [np.abs(np.array([run[n] for run in runs]) - x) for n, x in enumerate(expected)]
-    return [np.where(np.isfinite(x), x, 0).max(0) for x in errors]
-
-
-def difference(got, expected, noise=None, fired=()):
-    """Why the results are not allowed, given stock's. None if they are."""
-    names = ["logp", "gradient", *(f"output {n}" for n in range(2, len(expected)))]
-    for name, a, b, slack in zip(names, got, expected, noise or [0] * len(names), strict=True):
-        if (a.shape, a.dtype) != (b.shape, b.dtype):
-            return f"{name} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
-        if name == "gradient" and not np.isfinite(expected[0]):
-            continue  # a sampler rejects the point
-        finite = np.isfinite(b)
-        scale = 1 + np.abs(b[finite]).max(initial=0)
-        wrong = finite & ~(np.abs(a - b) <= TOLERANCE * scale + 20 * slack)
-        if name != "gradient" and "double_complement" not in fired:
-            # A rule may cancel a `log` and an `exp` that leaves the range in stock. A sum can be
-            # that low with a check lost, so there only a table's rule is excused.
-            may_cancel = name != "logp" or "tabulate_terms" in fired
-            mended = may_cancel & (b == -np.inf) & (a < _LEAST_LOG)
-            wrong |= np.where(np.isinf(b), (a != b) & ~mended, np.isnan(b) & np.isfinite(a))
-        if wrong.any():
-            place = np.flatnonzero(wrong)[0]
-            return f"{name}[{place}] is {a.flat[place]}, not {b.flat[place]}"
-    return None
-
-
-def gradient_error(fn, point):
-    """By finite differences. None where there is no finite gradient to check."""
+def count_slopes(fn, point, counts):
+    """Checks the gradient by finite differences, if it is finite. Returns what is wrong."""
     logp, gradient, *_ = results_at(fn, point)
     if not (np.isfinite(logp) and np.isfinite(gradient).all()):
         return None
-    return slope_error(lambda x: float(fn(x)[0]), [point], [gradient], np.random.default_rng(0))
+    reason = slope_difference(lambda x: fn(x)[0], [point], [gradient], np.random.default_rng(0))
+    counts["finite differences " + ("differ, as in stock" if reason else "agree")] += 1
+    return reason
+
+
+def interpreting():
+    """What PyMC compiles along the way is then interpreted."""
+    return pytensor.config.change_flags(mode=MODES["python"], cxx="")
 
 
 def _left_to_stock(fn):
@@ -149,9 +108,8 @@ def _left_to_stock(fn):
     return {f"unfused {op!s:.40}" for op in ops if not isinstance(op, NativeOp)}
 
 
-def fault(seed, backend, kinds=models.KINDS, counts=None):
+def _difference(seed, counts, backend, kinds):
     """Stock's Python linker is the quick reference. Where it differs, stock on that backend is."""
-    counts = Counter() if counts is None else counts
     with fastpath.disabled():
         try:
             *graph, size = _as_sampled(seed, kinds)
@@ -163,56 +121,39 @@ def fault(seed, backend, kinds=models.KINDS, counts=None):
             return None
     ours, native = compile_in_a_run(*_as_sampled(seed, kinds)[:3], backend), None
     fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
-    counts.update(["compared", *fired, *_left_to_stock(ours)])
-    differs = partial(difference, fired=fired)
+    asked = ASKED[seed % len(ASKED)]
+    counts.update(["compared", f"asked for {' and '.join(asked)}", *fired, *_left_to_stock(ours)])
     for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
-        counts["finite points"] += bool(np.isfinite(wanted[0]))
-        if not differs(got := results_at(ours, point), wanted):
-            continue
+        counts["finite points"] += bool(np.isfinite(wanted[0]).all())
+        got, reference = results_at(ours, point), Reference(stock, [point])
         with fastpath.disabled():
-            if not (reason := differs(got, wanted, noise := rounding_noise(stock, point, wanted))):
+            if not (reason := difference(got, wanted, reference, EXCUSES)):
                 continue
             native = native or compile_in_a_run(*graph, IN_FULL.get(backend, backend))
-        if differs(got, results_at(native, point), noise):
-            return f"at point {n}, {reason}"
-    if (error := gradient_error(ours, points[0])) is not None:
-        counts["finite differences"] += 1
-        if error > 1e-4:
-            print(f"seed {seed}: finite differences are off by {error:.0e}, as in stock")
+            if difference(got, results_at(native, point), reference, EXCUSES):
+                return f"at point {n}, of {asked}, {reason}"
+        counts["points where stock's own backends differ"] += 1
+    if asked == BOTH and (reason := count_slopes(ours, points[0], counts)):
+        print(f"note on {seed}: as in stock, {reason}", flush=True)
     return None
 
 
-def faults(seeds, backend, kinds=models.KINDS, counts=None):
-    """Each with its seed and its model's story."""
-    for seed in seeds:
-        with (
-            np.errstate(all="ignore"),
-            warnings.catch_warnings(action="ignore"),
-            pytensor.config.change_flags(mode=MODES["python"], cxx="", on_opt_error="raise"),
-        ):
-            try:
-                reason = fault(seed, backend, kinds, counts)
-            except Exception as error:
-                reason = " ".join(repr(error).split())[:300]
-            story = reason and models.build(seed, kinds)[1]
-        if reason:
-            yield f"seed {seed} ({story}): {reason}"
+def fault(seed, counts, backend, kinds=models.KINDS):
+    with interpreting():
+        reason = _difference(seed, counts, backend, kinds)
+        return reason and f"{models.build(seed, kinds)[1]}: {reason}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = campaign.parser_for(__doc__)
     parser.add_argument("--models", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1000, help="of the first model")
     parser.add_argument("--backend", choices=MODES, default="c")
-    parser.add_argument("--kinds", nargs="+", choices=models.KINDS, default=models.KINDS)
-    arguments, counts = parser.parse_args(), Counter()
+    parser.add_argument("--kinds", nargs="+", choices=models.KINDS, default=list(models.KINDS))
+    arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.models)
-    for report in faults(seeds, arguments.backend, arguments.kinds, counts):
-        counts["faults"] += 1
-        print(report, flush=True)
-    print(*(f"{name}: {count}" for name, count in counts.items()), sep="\n")
-    print(f"{len(seeds)} models, {counts['faults']} faults")
-    return bool(counts["faults"])
+    judge = partial(fault, backend=arguments.backend, kinds=arguments.kinds)
+    return campaign.run(judge, seeds, arguments)
 
 
 if __name__ == "__main__":

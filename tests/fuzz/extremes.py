@@ -48,17 +48,6 @@ PLACES = {
 }
 
 
-def less_stable(got, stock, name):
-    """Why the value and the gradient are worse than stock's, which may itself overflow."""
-    for n, (a, b) in enumerate(zip(got, stock, strict=True)):
-        known = ~np.isnan(b) if name == "power" else np.isfinite(b)
-        # A gradient is a difference of terms near 1. A value that stock rounds to 0 may be kept.
-        slack = 1e-12 if n else np.where(b[known] == 0, 1e-12, 0)
-        if not np.isclose(a[known], b[known], 1e-9, slack).all():
-            return f"{name}: output {n} has {a[known][:3]} for {b[known][:3]}"
-    return None
-
-
 def build(builder, family):
     """The inputs with their values, and the outputs."""
     name, place = builder.pick(*FORMULAS), builder.pick(*PLACES[family])
@@ -68,4 +57,5 @@ def build(builder, family):
     shape = (3, 2) if family == "loops" else (70, 70)
     X, w = builder.given(np.full(shape, float(at)), 0), builder.given(np.ones(shape[1]), 0)
     out = PLACES[family][place](formula, X, w)
-    return builder.values, [out, *[pt.grad(out.sum(), w)] * builder.chance(0.7)]
+    gradient = pt.grad(out.sum(), w)
+    return builder.values, builder.pick([out, gradient], [out, gradient], [out], [gradient])

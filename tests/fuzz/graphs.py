@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from hypothesis import strategies as st
 from pytensor.ifelse import ifelse
 from pytensor.tensor.extra_ops import to_one_hot
 
@@ -450,11 +449,8 @@ def finished(builder, seed, n, m, stages):
             cost = pt.sqrt(1 + outputs[-1] ** 2).sum()
             gradients = pt.grad(cost, wrt, disconnected_inputs="ignore", return_disconnected="none")
             outputs = outputs + [x for x in gradients if x is not None][:3]
+        if builder.chance(0.2):  # a node may then have results that nothing uses
+            outputs = [builder.pick(*outputs)]
     except (ValueError, TypeError, IndexError, NotImplementedError, AssertionError):
         return None
     return Case(builder.values, outputs, builder.story, seed)
-
-
-def cases(families=FAMILIES, static=None):
-    seeds = st.integers(0, 2**32 - 1)
-    return seeds.map(lambda seed: build(seed, families, static)).filter(bool)

@@ -72,12 +72,9 @@ def first_report(file, right, wrong, fuzzer):
         path.write_text(path.read_text().replace(right, wrong))
         flags = f"{os.getenv('PYTENSOR_FLAGS', '')},base_compiledir={folder}/cache"
         environment = os.environ | {"PYTHONPATH": folder, "PYTENSOR_FLAGS": flags}
-        command = [sys.executable, "-m", *fuzzer.split()]
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as run:
-            reports = (x for x in run.stdout if x.startswith(("seed ", "Case(")))
-            report = next((x for x in reports if "as in stock" not in x), None)
-            run.kill()
-    return report
+        command = [sys.executable, "-m", *fuzzer.split(), "--fail-fast"]
+        run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    return next((x for x in run.stdout.splitlines() if x.startswith("fault in ")), None)
 
 
 def main():

@@ -1,8 +1,5 @@
 """Random array programs, compiled and as written: `python -m tests.fuzz.programs --count 2000`."""
 
-import argparse
-import warnings
-from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -15,8 +12,11 @@ from pytensor.tensor.shape import SpecifyShape
 
 import pytensor_fastpath as fastpath
 from tests.fusion.common import fused
-from tests.fuzz.differences import slope_error
-from tests.helpers import MODES, assert_same, compiled, like, literal
+from tests.fuzz import campaign
+from tests.fuzz.differences import slope_difference
+from tests.fuzz.excuses import EXCUSES
+from tests.fuzz.oracle import Reference, difference
+from tests.helpers import MODES, compiled, like, literal
 
 # Around the widths of vectors, and the limits of unrolling.
 SHORT, LONG = (1, 2, 3, 4, 5, 7, 8, 9, 12, 13), (16, 33, 47, 48, 50, 67, 130, 601)
@@ -250,85 +250,62 @@ class Program:
         return self.values | {x: value}
 
 
-def _assert_close(got, expected, dtype):
-    # A gradient may cancel to nothing, and is then as large as the rounding of its terms.
-    floor = np.array([1], dtype)
-    for pair in zip(got, expected, strict=True):
-        assert pair[0].shape == pair[1].shape
-        a, b = (np.append(x, floor) for x in pair)
-        assert_same([a], [b], 1e-9 if dtype == "float64" else 2e-3)
-
-
-def _is_ill_conditioned(program, written, expected):
-    """Whether a few roundings of the inputs already change the result, as in a chaotic scan."""
-    factor = 1 + 8 * np.finfo(program.dtype).eps
-    nudged = {x: np.asarray(program.values[x] * factor, x.dtype) for x in program.floats}
-    try:
-        _assert_close(written(*(program.values | nudged).values()), expected, program.dtype)
-    except AssertionError:
-        return True
-    return False
-
-
-def _slope_error(program, fn, gradients):
+def _slope_difference(program, fn, gradients):
     def cost(*floats):
         values = program.values | dict(zip(program.floats, floats, strict=True))
         return np.sin(fn(*values.values())[0]).sum()
 
-    return slope_error(cost, [program.values[x] for x in program.floats], gradients, program.rng)
+    point = [program.values[x] for x in program.floats]
+    return slope_difference(cost, point, gradients, program.rng)
 
 
-def run(seed):
-    """Raises if an answer differs. Returns what else was checked or seen."""
-    flags = pytensor.config.change_flags(cxx="", mode=MODES["python"])
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), flags:
+def _extreme_difference(program, fn, written):
+    reference = Reference(written, list(program.with_an_extreme().values()))
+    with suppress(np.linalg.LinAlgError):
+        got, expected = fn(*reference.arguments), reference.results
+        if program.roots:  # a solve's order decides which infinities meet and give NaN
+            got, expected = ([x + 0 * x for x in side] for side in (got, expected))
+        return difference(got, expected, reference, EXCUSES)
+    return None
+
+
+def fault(seed, counts):
+    """The graph as written is the reference. Where stock's rewrites change its result, stock is."""
+    with pytensor.config.change_flags(cxx="", mode=MODES["python"]):
         program = Program(seed)
-        outputs, inputs, notes = program.outputs(), list(program.values), []
-        written = literal(inputs, outputs)
-        expected = written(*program.values.values())
-        is_rewritten = program.chance(0.6)
+        outputs, inputs = program.outputs(), list(program.values)
+        arguments, is_rewritten = list(program.values.values()), program.chance(0.6)
+        counts["without a gradient"] += len(outputs) == 2
+        if is_cut_short := program.chance(0.25):  # a node may then have results that nothing uses
+            outputs = [program.pick(outputs)]
+        counts["with one output alone"] += is_cut_short
+        written = Reference(literal(inputs, outputs), arguments)
         fn = compiled(inputs, outputs, "numba") if is_rewritten else fused(inputs, outputs)
-        got = fn(*program.values.values())
-        try:
-            _assert_close(got, expected, program.dtype)
-        except AssertionError:
-            if _is_ill_conditioned(program, written, expected):
-                return ["too ill-conditioned to compare"]
-            if not is_rewritten:
-                raise
+        got = [np.array(x) for x in fn(*arguments)]
+        if (reason := difference(got, written.results, written)) and is_rewritten:
             with fastpath.disabled():
-                stock = compiled(inputs, outputs)(*program.values.values())
-            _assert_close(got, stock, program.dtype)
-            return ["stock's own rewrites change the result alike"]
+                stock = Reference(compiled(inputs, outputs), arguments)
+                reason = difference(got, stock.results, stock)
+            counts["stock's own rewrites change the result alike"] += not reason
+        if reason:
+            return reason
         if len(got) > 2 and program.dtype == "float64":
-            is_right = _slope_error(program, fn, [np.array(x) for x in got[2:]]) < 1e-5
-            notes.append("finite differences " + ("agree" if is_right else "differ, as in stock"))
+            differs = _slope_difference(program, fn, got[2:])
+            counts["finite differences " + ("differ, as in stock" if differs else "agree")] += 1
         # Stock's own rewrites move NaNs about, so only the graph as written can be held to them.
         if not is_rewritten:
-            values = program.with_an_extreme().values()
-            with suppress(np.linalg.LinAlgError):
-                sides = fn(*values)[:2], written(*values)[:2]
-                if program.roots:  # a solve's order decides which infinities meet and give NaN
-                    sides = [[x + 0 * x for x in side] for side in sides]
-                _assert_close(*sides, program.dtype)
-                notes.append("extreme values")
-    return notes
+            counts["extreme values"] += 1
+            if reason := _extreme_difference(program, fn, written.function):
+                return f"at an extreme value, {reason}"
+    return None
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = campaign.parser_for(__doc__)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, counts = parser.parse_args(), Counter()
-    for seed in range(arguments.seed, arguments.seed + arguments.count):
-        try:
-            counts.update(run(seed))
-        except Exception as error:
-            counts["faults"] += 1
-            print(f"seed {seed}: {' '.join(repr(error).split())[:300]}", flush=True)
-    print(*(f"{name}: {count}" for name, count in counts.items()), sep="\n")
-    print(f"{arguments.count} programs, {counts['faults']} faults")
-    return bool(counts["faults"])
+    arguments = parser.parse_args()
+    return campaign.run(fault, range(arguments.seed, arguments.seed + arguments.count), arguments)
 
 
 if __name__ == "__main__":

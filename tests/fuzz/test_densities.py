@@ -5,14 +5,21 @@ import numpy as np
 import pytest
 
 from pytensor_fastpath.rewrites.likelihoods import groups, regions
-from tests.fuzz import densities, models
+from tests.fuzz import campaign, densities, models
 
 SEEDS = (8, 15, 18)  # of plain models, whose rows are tabulated, summarised and collapsed
 
 
+def faults(seeds, backend, kinds, counts):
+    for seed in seeds:
+        with campaign.bounds_checks(campaign.checks_bounds(seed)), campaign.quietly():
+            if reason := densities.fault(seed, counts, backend, kinds):
+                yield reason
+
+
 def assert_agree(seeds, backend, kinds):
     counts = Counter()
-    assert list(densities.faults(seeds, backend, kinds, counts)) == []
+    assert list(faults(seeds, backend, kinds, counts)) == []
     assert counts["compared"] == len(seeds)
     return counts
 
@@ -36,13 +43,4 @@ def forgets_counts(weights):
 
 def test_a_planted_fault_is_caught():
     with patch.object(regions, "padded", forgets_counts):
-        assert "logp[0] is" in next(densities.faults(SEEDS[1:], "python", ["plain"]))
-
-
-def test_results_that_are_lost_or_cut_short_are_caught():
-    logp, gradient, rows = np.array(-3.0), np.ones(2), np.array([-1.0, -2.0])
-    expected = [logp, gradient, rows]
-    assert not densities.difference(expected, expected)
-    assert densities.difference([logp, gradient, rows[:1]], expected)
-    assert densities.difference([logp, gradient * np.nan, rows], expected)
-    assert densities.difference(expected, [np.array(-np.inf), gradient, rows])
+        assert "output 0[0] is" in next(faults(SEEDS[1:], "python", ["plain"], Counter()))

@@ -1,7 +1,7 @@
+from collections import Counter
 from contextlib import suppress
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 
 from pytensor_fastpath.ops.relations import levels
@@ -9,15 +9,22 @@ from pytensor_fastpath.rewrites.analysis import one_hot
 from pytensor_fastpath.rewrites.analysis.relation import Relation
 from pytensor_fastpath.rewrites.loops import mapping, sequences
 from pytensor_fastpath.rewrites.pairwise import scalars
-from tests.fuzz import compare, extremes, planted
-from tests.fuzz.compare import difference, fuzz
-from tests.fuzz.graphs import Case, build
+from tests.fuzz import campaign, compare, extremes, planted
+from tests.fuzz.graphs import FAMILIES, Case, build
+
+
+def faults(graphs, backend, counts, families=FAMILIES):
+    for seed in range(graphs):
+        with campaign.bounds_checks(campaign.checks_bounds(seed)), campaign.quietly():
+            if reason := compare.fault(seed, counts, backend, families):
+                yield reason
 
 
 @pytest.mark.slow("numba")
 def test_random_graphs_agree(any_backend):
-    graphs = 60 if any_backend == "python" else 2
-    assert fuzz(graphs, any_backend) >= 0.9 * graphs
+    graphs, counts = 60 if any_backend == "python" else 2, Counter()
+    assert list(faults(graphs, any_backend, counts)) == []
+    assert counts["compared"] >= 0.9 * graphs
 
 
 def ignores_strictness(xp, a, b, strict, original=levels._ordered_levels):
@@ -51,8 +58,8 @@ def test_a_planted_fault_is_caught(family):
         if isinstance(owner, dict)
         else patch.object(owner, name, fault)
     )
-    with planting, pytest.raises(AssertionError, match=r"Case\(seed="):
-        fuzz(400, "python", families=[family])
+    with planting:
+        assert any(faults(400, "python", Counter(), [family]))
 
 
 def test_an_unstable_formula_is_caught():
@@ -64,14 +71,8 @@ def test_an_unstable_formula_is_caught():
         patch.dict(places, {"product": places["product"]}, clear=True),
     ):
         cases = (build(seed, ["loops"]) for seed in range(100))
-        assert any(compare.fault(case, "python") for case in cases if case and case.is_extreme)
-
-
-def test_infinities_and_kinds_of_error_are_compared():
-    assert difference([np.array(-np.inf)], [np.array(np.inf)], False)
-    assert difference([np.array(1.0)], [np.array(np.inf)], False)
-    assert difference(TypeError(), IndexError(), False)
-    assert not difference(ValueError(), AssertionError(), False)
+        with campaign.quietly():
+            assert any(compare.case_fault(x, "python") for x in cases if x and x.is_extreme)
 
 
 def test_a_compile_that_swallows_the_timeout_is_still_ended():
@@ -81,7 +82,7 @@ def test_a_compile_that_swallows_the_timeout_is_still_ended():
         sum(1 for _ in range(10**9))
 
     with patch.object(compare, "SECONDS", 0.05):
-        assert isinstance(compare.outcome(endless, Case({}, [], [], 0)), TimeoutError)
+        assert isinstance(compare.outcome(endless, Case({}, [], [], 0)).results, TimeoutError)
 
 
 def test_each_planted_fault_has_its_place_in_the_source():
