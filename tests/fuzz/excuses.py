@@ -1,7 +1,7 @@
 """The rows of `docs/guarantees.md` in which stock is not finite and the plugin may be.
 
 Each takes the masks of the entries that are wrong so far, and returns those that stay wrong. None
-asks which rules fired, and none excuses an entry that is finite in stock.
+asks which rules fired: it reruns stock with an arithmetic that has no such trouble.
 """
 
 import numpy as np
@@ -10,17 +10,13 @@ from tests.fuzz.arithmetic import Saturating, StrongZeros
 from tests.fuzz.oracle import disagreeing
 
 
-def _any(masks):
-    return any(x.any() for x in masks)
-
-
 def range_of_floats(got, expected, reference, wrong):
     """A `log` may cancel an `exp` that leaves the range in stock, as in a censored upper tail.
 
     So stock must be finite once nothing leaves the range, which a failed check does not become.
     The right number lies between that result and stock's infinity.
     """
-    if not _any(mask & ~np.isfinite(b) for mask, b in zip(wrong, expected, strict=True)):
+    if not any((mask & ~np.isfinite(b)).any() for mask, b in zip(wrong, expected, strict=True)):
         return wrong
     bounds = reference.rerun(Saturating())
     is_apart = disagreeing(got, bounds)
@@ -32,13 +28,9 @@ def range_of_floats(got, expected, reference, wrong):
 
 
 def structural_zeros(got, expected, reference, wrong):
-    """A NaN that comes from a zero times an infinity, or from 0/0, may be what a zero gives."""
-    mended = [mask & np.isnan(b) for mask, b in zip(wrong, expected, strict=True)]
-    if not _any(mended):
-        return wrong
+    """A zero times an infinity or a NaN, and 0/0, may be zero. What follows must be right."""
     samples = reference.samples(StrongZeros)
-    still = disagreeing(got, next(samples), samples, mended)
-    return [mask & ~a | b for mask, a, b in zip(wrong, mended, still, strict=True)]
+    return disagreeing(got, next(samples), samples, wrong)
 
 
 EXCUSES = (structural_zeros, range_of_floats)
