@@ -303,6 +303,8 @@ class Builder:
             uneven=lambda: pt.exp(-r) * np.outer(np.cos(times), np.cos(times)),
         )
         noise = 1 + (self.vector(n) if self.chance(0.3) else self.floats()) ** 2
+        if self.dtypes == ["float64"] and self.chance(0.3):  # as little as `pm.gp` adds
+            noise = 1e-6 * noise
         is_lower = self.chance(0.8)
         factor = pt.linalg.cholesky(kernel + noise * pt.eye(n), lower=is_lower)
         y = self.vector(n)

@@ -167,3 +167,20 @@ def test_declines(dtype, shape, reason):
     slope = pt.grad(pt.sin(pt.linalg.cholesky(K)).sum(), K)
     assert not our_ops(compiled([K], slope))
     assert reason in reasons(slope)
+
+
+def test_an_ill_conditioned_factor_has_no_more_rounding_noise_than_in_stock(any_backend, rng):
+    points, scale = np.sort(rng.uniform(0, 3, 40)), pt.dscalar()
+    inducing = points[1::2]
+    cross, own = (scale * np.exp(-((x[:, None] - inducing) ** 2) / 4) for x in (points, inducing))
+    lower = pt.linalg.cholesky(own + 1e-6 * np.eye(20))
+    weights = pt.linalg.solve_triangular(lower.T, 0.1 * rng.normal(size=20), lower=False)
+    gradient = pt.grad(((cross @ weights - rng.normal(size=40)) ** 2).sum(), scale)
+
+    def noise(fn):
+        return np.ptp([float(fn(2 + k * 2.0**-51)) for k in range(30)])
+
+    fn = compiled([scale], gradient, any_backend)
+    assert "FactorPullback" in our_ops(fn)
+    with fastpath.disabled():
+        assert noise(fn) < 10 * noise(compiled([scale], gradient))

@@ -51,7 +51,7 @@ def _factor_pullback(op: FactorPullback, node: Apply, **kwargs: Any) -> Form:
         whole = lax.linalg.triangular_solve(
             upper.T, half, left_side=True, lower=True, transpose_a=True
         )
-        return (jnp.tril(whole) - jnp.diag(whole.diagonal() / 2)).T
+        return (jnp.triu(whole + whole.T) - jnp.diag(whole.diagonal())) / 2
 
     return at_full_precision(pullback)
 

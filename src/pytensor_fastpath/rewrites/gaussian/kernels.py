@@ -139,6 +139,12 @@ def pullback(upper: Array, diagonal: Array, left: Array, right: Array, dense: An
                 out[p, q] = out[q, p]
         trsm(LEFT, LOWER, TRANSPOSED, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
         trsm(RIGHT, LOWER, PLAIN, PLAIN, b, b, 1.0, factor[corner:], n, entries[corner:], n)
+        # The errors of the solves cancel against a smooth kernel, but only over both triangles.
+        for p in range(j, j + b):
+            for q in range(j, p):
+                mean = 0.5 * (out[p, q] + out[q, p])
+                out[p, q] = mean
+                out[q, p] = mean
         gemm(
             TRANSPOSED,
             PLAIN,

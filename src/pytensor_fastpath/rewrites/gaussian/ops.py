@@ -41,7 +41,7 @@ def _pulled_back(upper: Any, diagonal: Any, left: Any, right: Any, dense: Any = 
         raise ValueError(kernels.MISMATCH)
     inner = np.tril(upper @ np.triu(np.diag(diagonal) + right.T @ left + dense).T)
     whole = _solved(upper, _solved(upper, inner + np.tril(inner, -1).T, True).T, True)
-    return np.triu(whole) - np.diag(whole.diagonal() / 2)
+    return (np.triu(whole + whole.T) - np.diag(whole.diagonal())) / 2
 
 
 class Factorise(_PlainOp):
