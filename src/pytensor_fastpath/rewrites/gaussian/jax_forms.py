@@ -50,7 +50,7 @@ def _factor_pullback(op: FactorPullback, node: Apply, **kwargs: Any) -> Form:
         symmetric = lax.linalg.triangular_solve(
             upper.T, half, left_side=True, lower=True, transpose_a=True
         )
-        return (jnp.tril(symmetric) - jnp.diag(symmetric.diagonal() / 2)).T
+        return (jnp.triu(symmetric + symmetric.T) - jnp.diag(symmetric.diagonal())) / 2
 
     return at_full_precision(pullback)
 
