@@ -62,6 +62,29 @@ def test_derivatives_shapes_and_batching(name, rng):
     assert shape(v) == len(matrix)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint64", "float32"])
+@pytest.mark.parametrize(("size", "layers"), [(0, 1), (5, 1), (5, 14)])
+def test_labels_of_any_width_and_dtype(size, layers, dtype, raising_backend, rng):
+    labels = rng.integers(-1, 7, size=(23, layers)).astype("uint64")
+    matrix = (labels[:, :, None] == np.arange(size, dtype="uint64")).sum(1)
+    i, x = pt.matrix(dtype="uint64", shape=labels.shape), pt.vector(dtype=dtype)
+    taken = Gather(0)(x, i, size)
+    fn = compiled([i, x], [taken, ScatterAdd(0)(taken, i, size)], raising_backend)
+    values = rng.integers(100, size=size)
+    expected = matrix @ values, matrix.T @ matrix @ values
+    assert_same(fn(labels, values.astype(dtype)), [y.astype(dtype) for y in expected])
+
+
+def test_a_size_that_is_computed_from_the_labels(raising_backend):
+    i, x = pt.lvector(), pt.dvector()
+    fn = compiled(
+        [i, x], fastpath.gather(fastpath.scatter_add(x, i, i.max() + 1), i), raising_backend
+    )
+    assert_same([fn([4, 0, 4], [1.0, 2, 4]), fn([1, 1], [1.0, 2])], [[5.0, 2, 5], [3.0, 3]])
+    with pytest.raises(IndexError):
+        fn([-3, 0], [1.0, 2])
+
+
 def test_batched_labels(any_backend, rng):
     i, batch, x = pt.lvector(), pt.lmatrix(), pt.vector(shape=(4,))
     sums = fastpath.scatter_add(fastpath.gather(x, i), i, 4)

@@ -36,7 +36,7 @@ def test_every_op_is_in_a_stored_pickle():
         own = {op.__name__} if op.__module__.startswith("pytensor_fastpath") else set()
         return own.union(*map(concrete, op.__subclasses__()))
 
-    bases = {"CompatibleOp", "NativeOp", "GraphOp", "LinearMap", "AbstractLinearMap"}
+    bases = {"CompatibleOp", "NativeOp", "GraphOp", "LinearMap", "TranslatedOp"}
     bases |= {
         "_LabelMap",
         "_PlainOp",

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, NoReturn
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from pytensor.graph.basic import Apply
 from pytensor_fastpath.compiler.frontend.calls import signature_of
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.ir.guards import Unsupported
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.link.generators import drawing
 from pytensor_fastpath.link.launching import Cells, launcher
@@ -64,6 +65,10 @@ class GraphOp(NativeOp):
 
 class TranslatedOp(GraphOp):
     """Its program is compiled from its own translation, as that of a fused kernel would be."""
+
+    def source(self, node: Apply) -> NoReturn:
+        """The compiler asks for a kernel to call once the translation has refused a node."""
+        raise Unsupported("its shapes do not fit, or depend on an array's values")
 
     def subgraph_of(self, node: Apply) -> Subgraph:
         inputs = [x.type() for x in node.inputs]

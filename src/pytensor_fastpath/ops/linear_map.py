@@ -13,7 +13,6 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
-from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.link.op import NativeOp
@@ -38,7 +37,7 @@ def specialise_along(
     )
 
 
-class AbstractLinearMap(CompatibleOp):
+class LinearMap(NativeOp):
     """Multiplies each vector along `axis` of the first input by a matrix that the rest encode."""
 
     __props__: tuple[str, ...] = ("axis",)
@@ -81,18 +80,14 @@ class AbstractLinearMap(CompatibleOp):
             return [DisconnectedType()()]
         return [self(tangents[0], *inputs[1:])]
 
-
-class LinearMap(AbstractLinearMap, NativeOp):
-    """One whose kernel is written by hand."""
-
     def _specialise(
         self, kernel: Callable[..., Any], node: Apply, **constants: Any
     ) -> KernelSource:
         return specialise_along(kernel, node.inputs[0], self.axis, **constants)
 
 
-@_vectorize_node.register(AbstractLinearMap)
-def _vectorize(op: AbstractLinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
+@_vectorize_node.register(LinearMap)
+def _vectorize(op: LinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
     if any(new.ndim != old.ndim for new, old in zip(structure, node.inputs[1:], strict=True)):
         return vectorize_node_fallback(op, node, x, *structure)
     batched = copy(op)

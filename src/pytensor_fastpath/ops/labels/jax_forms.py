@@ -10,8 +10,8 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.graphs.patterns import scalar_value
-from pytensor_fastpath.ops.labels import kernels
-from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
+from pytensor_fastpath.ops.axis_kernels import MISMATCH
+from pytensor_fastpath.ops.labels.ops import BAD_LABEL, Gather, ScatterAdd, WrapLabels
 
 # Without float64, a scatter keeps partial sums of about this many terms, memory permitting.
 _BLOCK = 256
@@ -26,7 +26,7 @@ def _static_size(op: Gather | ScatterAdd, node: Apply, size: Any) -> int:
 
 def check_length(x: Any, axis: int, expected: int) -> None:
     if x.shape[axis] != expected:
-        raise ValueError(f"{kernels.MISMATCH}: {x.shape[axis]}, not {expected}")
+        raise ValueError(f"{MISMATCH}: {x.shape[axis]}, not {expected}")
 
 
 def _column(values: Any, like: Any) -> Any:
@@ -111,7 +111,7 @@ def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., An
         from_end = jnp.asarray(labels) < 0  # before the cast, which makes a huge uint64 negative
         labels = jnp.asarray(labels).astype(jax.dtypes.canonicalize_dtype(np.int64))
         if op.clamps and labels.size and scalar_value(node.inputs[1]) == 0:
-            raise IndexError(kernels.BAD_LABEL)  # there is nothing to clamp to
+            raise IndexError(BAD_LABEL)  # there is nothing to clamp to
         wrapped = jnp.where(from_end, labels + size, labels)
         return jnp.clip(wrapped, 0, size - 1) if op.clamps else wrapped
 
@@ -124,7 +124,7 @@ def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
         k = _static_size(op, node, size)
         check_length(x, op.axis, k)
         if op.strict and k == 0 and len(labels):
-            raise IndexError(kernels.BAD_LABEL)
+            raise IndexError(BAD_LABEL)
 
         def apply(x: Any, copies: int) -> Any:
             if op.strict and _may_be_invalid(labels, k):

@@ -1,4 +1,4 @@
-"""Gather and scatter-add: types, gradients and NumPy references."""
+"""Gather and scatter-add: types, gradients and NumPy references. See also `translation.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,18 +12,20 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
-from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.graphs.patterns import scalar_value, shape_of
-from pytensor_fastpath.link.op import NativeOp
-from pytensor_fastpath.ops.labels import kernels
+from pytensor_fastpath.link.graph_op import TranslatedOp
+from pytensor_fastpath.ops.axis_kernels import MISMATCH
 from pytensor_fastpath.ops.linear_map import LinearMap
+
+BAD_LABEL = "An index or label is out of bounds for its axis"
+NEGATIVE_SIZE = "The number of categories is negative"
 
 
 def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
     """The reference for every product: a SciPy sparse matrix times `x` along `axis`."""
     if x.shape[axis] != matrix.shape[1]:
-        raise ValueError(kernels.MISMATCH)
+        raise ValueError(MISMATCH)
     wide = wide_dtype(x.dtype)
     moved = np.moveaxis(x, axis, 0)
     columns = moved.reshape(len(moved), int(np.prod(moved.shape[1:]))).astype(wide)
@@ -31,7 +33,7 @@ def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
     return np.moveaxis(product, 0, axis).astype(x.dtype, order="C")
 
 
-class WrapLabels(NativeOp):
+class WrapLabels(TranslatedOp):
     """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
 
     JAX and MLX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of
@@ -50,18 +52,15 @@ class WrapLabels(NativeOp):
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         labels, size = inputs[0], int(inputs[1])
         if labels.size and not -size <= int(labels.min()) <= int(labels.max()) < size:
-            raise IndexError(kernels.BAD_LABEL)
+            raise IndexError(BAD_LABEL)
         outputs[0][0] = np.asarray(labels.astype("int64") + size * (labels < 0))
 
     def decompose(self, labels: Variable, size: Variable) -> list[Variable]:
         wide = labels.astype("int64")
         wrapped = pt.switch(labels < 0, wide + size, wide)
         are_valid = ((wrapped >= 0) & (wrapped < size)).all()
-        wrapped = CheckAndRaise(IndexError, kernels.BAD_LABEL)(wrapped, are_valid)
+        wrapped = CheckAndRaise(IndexError, BAD_LABEL)(wrapped, are_valid)
         return [pt.clip(wrapped, 0, size - 1) if self.clamps else wrapped]
-
-    def source(self, node: Apply) -> KernelSource:
-        return specialise(kernels.wrap_labels)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [shapes[0]]
@@ -83,7 +82,7 @@ def _vectorize_labels(op: WrapLabels, node: Apply, labels: Variable, size: Varia
     return op.make_node(labels, size)
 
 
-class _LabelMap(LinearMap):
+class _LabelMap(LinearMap, TranslatedOp):
     """Inputs: x, labels, size and, optionally, weights shaped like the labels.
 
     They encode a matrix of `size` columns, whose row i holds weights[i], or ones, in the columns
@@ -113,14 +112,10 @@ class _LabelMap(LinearMap):
         size = pt.as_tensor(size).astype("int64")
         known = scalar_value(size) if self.size is None else self.size
         if known is not None and known < 0:
-            raise ValueError(kernels.NEGATIVE_SIZE)
+            raise ValueError(NEGATIVE_SIZE)
         op = self if known == self.size else type(self)(self.axis, known, self.strict)
         inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
         return op._node(inputs, op._static_rows(labels))
-
-    def _label_source(self, kernel: Any, node: Apply) -> KernelSource:
-        layers = (*node.inputs[1].type.shape, 1)[1]
-        return self._specialise(kernel, node, layers=layers, weighted=len(node.inputs) == 4)
 
     def _leading(self, x: Variable, length: Variable) -> Variable:
         """x with the axis first, and its length checked."""
@@ -139,7 +134,7 @@ class _LabelMap(LinearMap):
     @staticmethod
     def _matrix(labels: Any, size: Any, weights: Any = None) -> Any:
         if size < 0:
-            raise ValueError(kernels.NEGATIVE_SIZE)
+            raise ValueError(NEGATIVE_SIZE)
         valid = np.nonzero((labels >= 0) & (labels < size))
         values = np.ones(len(valid[0]), "int8") if weights is None else weights[valid]
         return sparse.csr_array((values, (valid[0], labels[valid])), (len(labels), int(size)))
@@ -169,9 +164,6 @@ class Gather(_LabelMap):
         terms = pt.concatenate([x, spare])[self._slots(labels, size)]
         return [pt.moveaxis(self._weighted(terms, weights).sum(1), 0, self.axis)]
 
-    def source(self, node: Apply) -> KernelSource:
-        return self._label_source(kernels.gather, node)
-
 
 class ScatterAdd(_LabelMap):
     """The transpose of `Gather`: sums of x by label along `axis`."""
@@ -198,6 +190,3 @@ class ScatterAdd(_LabelMap):
         if self.strict:
             sums = pt.switch(pt.eq(slots, size).any(), np.nan, sums)
         return [pt.moveaxis(sums, 0, self.axis)]
-
-    def source(self, node: Apply) -> KernelSource:
-        return self._label_source(kernels.scatter_add, node)

@@ -1,86 +1,75 @@
-"""The gathers and scatters by label in the tensor IR, so that they join their neighbours' loops."""
+"""The gathers and scatters by label in the tensor IR, alone or in the loops of their neighbours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply
 
-from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.guards import (
-    require_supported,
-    same,
-)
+from pytensor_fastpath.compiler.ir.guards import require_at_most, same
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
-from pytensor_fastpath.dtypes import FLOATS
+from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 
 
-@translates(WrapLabels)
-def _wrap_labels(node: Apply, op: Any, labels: Value, size: Value) -> Value:
-    return v.cast(v.normalize_indices(labels, static_int(size)), "int64")
+class _Layer(NamedTuple):
+    """One column of the labels, which gives each row of their matrix one entry or none."""
+
+    index: Value  # the label, or 0 in place of one that is out of range
+    is_valid: Value
+    weights: Value | None
+
+    def terms(self, x: Value) -> Value:
+        """Each row of `x` times its weight, in the dtype of sums. An invalid label gives zero."""
+        column, x = (*self.index.shape, *[1] * (x.ndim - 1)), v.cast(x, wide_dtype(x.dtype))
+        if self.weights is not None:
+            x = elementwise("mul", x, v.cast(v.reshape(self.weights, column), x.dtype))
+        return elementwise("select", v.reshape(self.is_valid, column), x, 0)
 
 
-def _layers(
-    labels: Value, size: Length, weights: Sequence[Value], ndim: int
-) -> list[tuple[Value, Callable[[Value], Value]]]:
-    """For each column of labels: valid indices, and what weighs a row or leaves it out."""
-    require_supported(
-        labels.dtype != "uint64"
-        and size > 0
-        and prod(labels.shape[1:]) <= costs.MOST_LABELS_IN_A_ROW,
-        "it holds a wide sparse product",
-    )
-    rows = labels.shape[0]
-    found: list[tuple[Value, Callable[[Value], Value]]] = []
+def _layers(labels: Value, size: Length, weights: Sequence[Value]) -> Iterator[_Layer]:
+    def column_of(x: Value, n: int) -> Value:
+        return v.reshape(v.take_along(x, 1, n, n + 1) if x.ndim > 1 else x, x.shape[:1])
+
     for n in range(prod(labels.shape[1:])):
-        own, *weight = (
-            v.reshape(v.take_along(x, 1, n, n + 1) if x.ndim > 1 else x, (rows,))
-            for x in (labels, *weights)
-        )
-        if own.data is None or not isinstance(size, int):
-            own = v.cast(own, "int64")
-            is_valid = elementwise("and", v.compare("le", 0, own), v.compare("lt", own, size))
-            index = elementwise("select", is_valid, own, 0)
+        column = column_of(labels, n)
+        if column.data is None or not isinstance(size, int):
+            column = v.cast(column, "int64")
+            # As an unsigned number a negative label is too large, so one comparison is enough.
+            is_valid = v.compare("lt", v.cast(column, "uint64"), size)
+            index = elementwise("select", is_valid, column, 0)
         else:
-            is_valid = v.constant((own.data >= 0) & (own.data < size))
-            index = v.constant(np.where(is_valid.data, own.data, 0), "int64")
+            is_valid = v.constant((column.data >= 0) & (column.data < size))
+            index = v.constant(np.where(is_valid.data, column.data, 0), "int64")
+        yield _Layer(index, is_valid, column_of(weights[0], n) if weights else None)
 
-        def weighed(x: Value, is_valid: Value = is_valid, weight: list[Value] = weight) -> Value:
-            column = (rows, *[1] * (ndim - 1))
-            x = (
-                elementwise("mul", x, v.cast(v.reshape(weight[0], column), x.dtype))
-                if weight
-                else x
-            )
-            return elementwise("select", v.reshape(is_valid, column), x, 0)
 
-        found.append((index, weighed))
-    return found
+@translates(WrapLabels)
+def _wrap_labels(node: Apply, op: WrapLabels, labels: Value, size: Value) -> Value:
+    return v.cast(v.normalize_indices(labels, static_int(size)), "int64")
 
 
 @translates(Gather, ScatterAdd)
 def _label_product(
-    node: Apply, op: Any, x: Value, labels: Value, size: Value, *weights: Value
+    node: Apply, op: Gather | ScatterAdd, x: Value, labels: Value, size: Value, *weights: Value
 ) -> Value:
-    count, order = static_int(size), [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
-    require_supported(x.dtype in FLOATS, "it sums integers")
-    same(x.shape[op.axis], count if isinstance(op, Gather) else labels.shape[0])
-    source, layers = (
-        v.transpose(v.cast(x, "float64"), order),
-        _layers(labels, count, weights, x.ndim),
-    )
-    if isinstance(op, Gather):
-        total, *terms = [weighed(v.gather(source, [index])) for index, weighed in layers]
-        for term in terms:
-            total = elementwise("add", total, term)
+    count, is_gather = static_int(size) if op.size is None else op.size, isinstance(op, Gather)
+    require_at_most(0, count)
+    same(x.shape[op.axis], count if is_gather else labels.shape[0])
+    order = [op.axis, *(n for n in range(x.ndim) if n != op.axis)]
+    rows = v.transpose(x, order)
+    total = v.zeros((labels.shape[0] if is_gather else count, *rows.shape[1:]), wide_dtype(x.dtype))
+    layers = list(_layers(labels, count, weights)) if count > 0 else []
+    if is_gather and layers:
+        terms = (layer.terms(v.gather(rows, [layer.index])) for layer in layers)
+        total = reduce(partial(elementwise, "add"), terms)
     else:
-        total = v.zeros((count, *source.shape[1:]), "float64")
-        for index, weighed in layers:
-            total = v.scatter(total, [index], weighed(source), "add")
+        for layer in layers:
+            total = v.scatter(total, [layer.index], layer.terms(rows), "add")
     return v.transpose(v.cast(total, x.dtype), v.inverse(order))

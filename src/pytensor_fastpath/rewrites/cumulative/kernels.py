@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.labels.kernels import folded_result, narrow, zeros_for
+from pytensor_fastpath.ops.axis_kernels import folded_result, narrow, zeros_for
 from pytensor_fastpath.ops.running_sum_kernels import position
 
 MISMATCH = "Shape mismatch in the gradient of a cumulative product"

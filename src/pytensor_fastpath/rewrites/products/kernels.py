@@ -9,12 +9,11 @@ from pytensor_fastpath.compiler.frontend.language import (
     fold,
     simd_range,
 )
-from pytensor_fastpath.ops.labels.kernels import (
+from pytensor_fastpath.ops.axis_kernels import (
     MISMATCH,
-    LabelParams,
+    AxisParams,
     folded_result,
     narrow,
-    weighted,
     zeros_for,
 )
 
@@ -22,27 +21,34 @@ from pytensor_fastpath.ops.labels.kernels import (
 SIGNAL_ROWS = 64
 
 
+class SparseParams(AxisParams):
+    weighted: bool  # otherwise every entry is 1
+
+
+def _term(value: Any, weights: Any, entry: int) -> Any:
+    wide = SparseParams.accumulator(value)
+    return wide * weights[entry] if SparseParams.weighted else wide
+
+
 def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: Any = None) -> None:
-    if x.shape[LabelParams.axis] != size.item():
+    if x.shape[SparseParams.axis] != size.item():
         raise ValueError(MISMATCH)
-    source = fold(x, LabelParams.axis, LabelParams.inner)
+    source = fold(x, SparseParams.axis, SparseParams.inner)
     n = starts.size - 1
     inner = source.shape[2]
     bounds = flat(starts)
     labels = flat(columns)
-    factors = flat(weights) if LabelParams.weighted else None
+    factors = flat(weights) if SparseParams.weighted else None
     out = folded_result(x, n)
     totals = zeros_for(out)
     for o in range(source.shape[0]):
         check_signals()
         vector = flat(source[o])
         for i in range(n):
-            if LabelParams.inner == 1:
-                total = LabelParams.accumulator(0)
+            if SparseParams.inner == 1:
+                total = SparseParams.accumulator(0)
                 for entry in simd_range(bounds[i], bounds[i + 1]):
-                    total += weighted(
-                        LabelParams.accumulator(vector[labels[entry]]), factors, entry
-                    )
+                    total += _term(vector[labels[entry]], factors, entry)
                 totals[o, i, 0] = total
             else:
                 if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
@@ -50,6 +56,5 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
                 for entry in range(bounds[i], bounds[i + 1]):
                     j = labels[entry]
                     for c in simd_range(inner):
-                        value = LabelParams.accumulator(source[o, j, c])
-                        totals[o, i, c] += weighted(value, factors, entry)
+                        totals[o, i, c] += _term(source[o, j, c], factors, entry)
     narrow(totals, out)

@@ -10,9 +10,8 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
 from pytensor_fastpath.compiler.programs import KernelSource
-from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
-from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap
+from pytensor_fastpath.ops.linear_map import LinearMap
 from pytensor_fastpath.rewrites.products import kernels, mask_kernels
 
 
@@ -56,7 +55,7 @@ class SparseDot(LinearMap):
         return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
 
 
-class MaskDot(AbstractLinearMap, NativeOp):
+class MaskDot(LinearMap):
     """A boolean matrix times a float x along its last axis, without casting the matrix."""
 
     def make_node(self, x: Variable, mask: Variable) -> Apply:
