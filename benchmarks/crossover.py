@@ -1,10 +1,11 @@
 """The measurement behind each threshold in a `costs.py`.
 
-A row is a size near the threshold, with the speed-up over stock when the threshold is 0 and when
-it is huge. `python benchmarks/crossover.py [BACKEND ...] NAME ...` takes only those thresholds.
+A row is a size near the threshold, with the speed-up over stock when the threshold is least and
+when it is huge. `python benchmarks/crossover.py [BACKEND ...] NAME ...` takes only those.
 """
 
 import sys
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from unittest.mock import patch
@@ -80,9 +81,9 @@ def gaps(function, n, m):
 
 def mixture(n, k):
     def density(weights, y, means):
-        return pt.logsumexp(pt.log(weights) - (y[:, None] - means) ** 2, axis=1)
+        return pt.logsumexp(pt.log(weights) - squared(y, means), axis=1)
 
-    return graph(density, np.exp(normal(n, k)), normal(n), normal(k), gradient=True)
+    return graph(density, np.exp(normal(n, k)), normal(n, 2), normal(k, 2), gradient=True)
 
 
 def kept_in_a_run(formula, n):
@@ -323,7 +324,7 @@ CROSSOVERS = {
         [(20_000, 32), (20_000, 128)],
     ),
     "ops.relations.MIN_PAIRS": (ALL, partial(compared, pt.ge), [(64, 64), (256, 256)]),
-    "pairwise.MIN_WORK": (NATIVE, partial(gaps, pt.exp), [(32, 32), (128, 128), (2000, 3)]),
+    "pairwise.MIN_WORK": (NATIVE, with_gradient(clouds, gaussian), [(32, 32, 2), (48, 48, 3)]),
     "pairwise.MIN_PAIRS": (ALL, with_gradient(clouds, gaussian), [(16, 16, 32), (64, 64, 3)]),
     "pairwise.FEWEST_PAIRS": (ALL, with_gradient(clouds, gaussian), [(2, 2, 20_000), (8, 8, 2000)]),
     "pairwise.MIN_JAX_PAIRS": (JAX, partial(gaps, pt.exp), [(50, 50), (100, 100)]),
@@ -367,7 +368,7 @@ CROSSOVERS = {
     "gaussian.MAX_RANK": (NATIVE, scattered_process, [(200, 2), (200, 8)]),
     "gaussian.MAX_DISTINCT_SHARE": (ALL, process_with_gaps, [(128, 2**12), (128, 2**15)]),
     "gaussian.MAX_SORTED": (NUMBA, process_with_gaps, [(2000, 2**12)]),
-    "gaussian.MIN_JAX_TOEPLITZ": (JAX, process_with_gaps, [(32, 32), (128, 128)]),
+    "gaussian.MIN_JAX_TOEPLITZ": (JAX, lambda n: process(np.arange(n) / n), [(32,), (128,)]),
     "gaussian.MIN_SPARSE_ROWS": (NATIVE, banded_precision, [(14, 1), (24, 1), (48, 1)]),
     "gaussian.MAX_SPARSE_SHARE": (NATIVE, banded_precision, [(200, 5), (200, 15), (200, 40)]),
     "cumulative.MIN_SIDE": (ALL, risk_sets, [(2000, 16), (16, 2000), (2000, 40), (40, 2000)]),
@@ -395,7 +396,6 @@ CROSSOVERS = {
     "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
     "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
     "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
-    "compiler.frontend.MOST_LABELS_IN_A_ROW": (NATIVE, factors, [(2000, 8, 30), (2000, 14, 30)]),
     "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
     "compiler.frontend.LONGEST_ARGMAX": (NATIVE, best_in_each_row, [(100, 1000), (10, 10_000)]),
@@ -416,22 +416,43 @@ CROSSOVERS = {
 }
 
 
-def speed_ups(name, build, backend):
+def extremes(name):
+    """With a saving of 1 or less, the rows would be collapsed again and again."""
+    return 1.01 if name == "likelihoods.SAVING" else 0, HUGE
+
+
+def costs_of(name):
+    """The module that holds a threshold, and its name there."""
     family, threshold = name.rsplit(".", 1)
     floor = "" if "." in family else "rewrites."
-    costs = import_module(f"pytensor_fastpath.{floor}{family}.costs")
-    calls = [compiled_call(build, backend, plugin=False)]
-    for value in (0, HUGE):
+    return import_module(f"pytensor_fastpath.{floor}{family}.costs"), threshold
+
+
+@contextmanager
+def moved(name, value):
+    """Sets a threshold, and forgets the choices that were cached under another value."""
+    _layout.cache_clear()
+    try:
+        with patch.object(*costs_of(name), value):
+            yield
+    finally:
         _layout.cache_clear()
-        with patch.object(costs, threshold, value):
+
+
+def speed_ups(name, build, backend):
+    calls = [compiled_call(build, backend, plugin=False)]
+    for value in extremes(name):
+        with moved(name, value):
             calls.append(compiled_call(build, backend, plugin=True))
-            calls[-1]()  # JAX reads the threshold as it traces
+            calls[-1]()  # kernels and JAX read the threshold in the first call
     stock, *ours = microseconds(calls, rounds=3, seconds=0.02)
-    return f"{getattr(costs, threshold):g}", *(stock / time for time in ours)
+    return f"{getattr(*costs_of(name)):g}", *(stock / time for time in ours)
 
 
 def run(backends, names=CROSSOVERS):
-    heading("Speed-ups around each threshold", "threshold", "size", "backend", "is", "at 0", "huge")
+    heading(
+        "Speed-ups around each threshold", "threshold", "size", "backend", "is", "least", "huge"
+    )
     for name in names:
         wanted, build, sizes = CROSSOVERS[name]
         for size in sizes:
