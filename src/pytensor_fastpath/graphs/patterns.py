@@ -16,7 +16,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pytensor_fastpath.graphs.walks import Walk
+from pytensor_fastpath.graphs.walks import Walk, holds_for_all
 
 REVERSED = slice(None, None, -1)
 _USUAL_TAGS = {"fast_run", "fast_compile", "py_only", "numba", "jax", "fastpath_forced"}
@@ -88,10 +88,7 @@ def folds(x: Variable) -> Walk[bool]:
         return isinstance(x, Constant)
     if isinstance(x.owner.op, Shape | Shape_i):
         return None not in x.owner.inputs[0].type.shape
-    for operand in x.owner.inputs:
-        if not (yield (operand,)):
-            return False
-    return True
+    return (yield from holds_for_all(x.owner.inputs))
 
 
 def is_whole(index: Any) -> bool:

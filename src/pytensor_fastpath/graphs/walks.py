@@ -38,3 +38,11 @@ def each(operands: Any, *rest: Any) -> Walk[list[Any]]:
     for operand in operands:
         results.append((yield (operand, *rest)))
     return results
+
+
+def holds_for_all(operands: Any) -> Walk[bool]:
+    """`yield from` this to test the operands in turn, up to the first that fails."""
+    for operand in operands:
+        if not (yield (operand,)):
+            return False
+    return True

@@ -6,11 +6,11 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    KernelParams,
     fold,
     result,
     simd_range,
 )
+from pytensor_fastpath.ops.axis_kernels import AxisParams
 
 # From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
 LONG = 64
@@ -18,12 +18,8 @@ LONG = 64
 SHORT = 16
 
 
-class SumParams(KernelParams):
-    axis: int
-    inner: int  # the product of the later axes; 0 if not known at compile time
+class SumParams(AxisParams):
     reverse: bool
-    dtype: Any
-    accumulator: Any
 
 
 def position(step: int, n: int) -> Any:

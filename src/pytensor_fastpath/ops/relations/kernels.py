@@ -9,15 +9,14 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend.language import (
     Array,
-    KernelParams,
     clear,
     flat,
     fold,
     result,
     simd_range,
-    with_length,
 )
 from pytensor_fastpath.compiler.library.sorting import sort_in_place
+from pytensor_fastpath.ops.axis_kernels import AxisParams, folded_result
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
@@ -26,15 +25,11 @@ MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths
 BLOCK = 512
 
 
-class RelationParams(KernelParams):
+class RelationParams(AxisParams):
     comparison: str
     two_keys: bool
     counts: bool  # every value is 1, and there is no x
     price: int  # of labelling a key, in comparisons
-    axis: int
-    inner: int  # 0 if not known at compile time
-    dtype: Any
-    accumulator: Any
 
 
 def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -53,11 +48,7 @@ def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
 
 
 def _value(x: Any, place: Any) -> Any:
-    return (
-        RelationParams.accumulator(1)
-        if RelationParams.counts
-        else RelationParams.accumulator(x[place])
-    )
+    return RelationParams.accumulator(1 if RelationParams.counts else x[place])
 
 
 def _add_columns(
@@ -183,9 +174,18 @@ def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -
             out[i * inner + c] = totals[(rows[i] + 1) * inner + c]
 
 
-def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
-    if c.size != a.size or d.size != b.size:
-        raise ValueError(MISMATCH)
+def _with_keys(kernel: Any, a: Array, b: Array, c: Any, d: Any, first: Any, second: Array) -> None:
+    """Calls `kernel` on four contiguous vectors of keys, and on two arrays of its own."""
+    rows, columns = flat(a), flat(b)
+    if RelationParams.two_keys:
+        if c.size != a.size or d.size != b.size:
+            raise ValueError(MISMATCH)
+        kernel(rows, columns, flat(c), flat(d), first, second)
+    else:
+        kernel(rows, columns, rows, columns, first, second)
+
+
+def _multiply(a: Array, b: Array, c: Array, d: Array, x: Any, out: Array) -> None:
     by_pairs = out.shape[2] == 1 and is_cheaper_by_pairs(a.size, b.size, out.shape[0])
     rows = np.empty(0 if by_pairs else a.size, np.int64)
     columns = np.empty(0 if by_pairs else b.size, np.int64)
@@ -204,25 +204,12 @@ def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> Non
 def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> None:
     if x.shape[RelationParams.axis] != b.size:
         raise ValueError(MISMATCH)
-    axis, inner = RelationParams.axis, RelationParams.inner
-    source = fold(x, axis, inner)
-    out = fold(result(0, with_length(x.shape, axis, a.size)), axis, inner)
-    rows = flat(a)
-    columns = flat(b)
-    if RelationParams.two_keys:
-        _multiply(source, rows, columns, flat(c), flat(d), out)
-    else:
-        _multiply(source, rows, columns, rows, columns, out)
+    source = fold(x, RelationParams.axis, RelationParams.inner)
+    _with_keys(_multiply, a, b, c, d, source, folded_result(x, a.size))
 
 
 def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
-    out = result(0, a.size).reshape((1, a.size, 1))
-    rows = flat(a)
-    columns = flat(b)
-    if RelationParams.two_keys:
-        _multiply(None, rows, columns, flat(c), flat(d), out)
-    else:
-        _multiply(None, rows, columns, rows, columns, out)
+    _with_keys(_multiply, a, b, c, d, None, result(0, a.size).reshape((1, a.size, 1)))
 
 
 def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
@@ -277,13 +264,4 @@ def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: A
 
 
 def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
-    rows = flat(a)
-    columns = flat(b)
-    sources = result(0, b.size)
-    continues = result(1, b.size)
-    if RelationParams.two_keys:
-        if c.size != a.size or d.size != b.size:
-            raise ValueError(MISMATCH)
-        _chains(rows, columns, flat(c), flat(d), sources, continues)
-    else:
-        _chains(rows, columns, rows, columns, sources, continues)
+    _with_keys(_chains, a, b, c, d, result(0, b.size), result(1, b.size))

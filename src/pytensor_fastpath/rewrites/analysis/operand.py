@@ -73,7 +73,9 @@ Recogniser = Callable[[Variable, Use], Operand | Declined | None]
 
 
 @dataclass(frozen=True)
-class Transposed(Operand):
+class Derived(Operand):
+    """An operand made from another, which `explain` describes in its place."""
+
     base: Operand
 
     @property
@@ -84,6 +86,9 @@ class Transposed(Operand):
     def stored_bytes(self) -> int | None:
         return self.base.stored_bytes
 
+
+@dataclass(frozen=True)
+class Transposed(Derived):
     def times(self, x: Variable, axis: int) -> Variable:
         return self.base.transposed_times(x, axis)
 
@@ -120,10 +125,9 @@ class Dense(Operand):
 
 
 @dataclass(frozen=True)
-class Scaled(Operand):
+class Scaled(Derived):
     """diag(rows) @ base @ diag(columns), where each factor is a vector or a scalar."""
 
-    base: Operand
     rows: Factors
     columns: Factors
     # PyTensor may yet differentiate its products.
@@ -132,10 +136,6 @@ class Scaled(Operand):
     @property
     def summary(self) -> str:
         return f"is scaled by row or column, and otherwise {self.base.summary}"
-
-    @property
-    def stored_bytes(self) -> int | None:
-        return self.base.stored_bytes
 
     def times(self, x: Variable, axis: int) -> Variable:
         def scale(y: Variable, factors: Factors) -> Variable:

@@ -11,7 +11,7 @@ from pytensor.tensor.math import Sum
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import along, shape_of, static_bytes, unshuffled
 from pytensor_fastpath.rewrites.analysis.headroom import may_shrink, with_headroom
-from pytensor_fastpath.rewrites.analysis.operand import Operand, Use, summed
+from pytensor_fastpath.rewrites.analysis.operand import Derived, Operand, Use, summed
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot, rewrite_product
 from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
@@ -22,21 +22,12 @@ TermRecogniser = Callable[[Summand, Variable, Use], Operand | Declined | None]
 
 
 @dataclass(frozen=True)
-class Weighted(Operand):
+class Weighted(Derived):
     """A matrix whose rows and columns are multiplied by terms, and the whole by a third."""
 
-    base: Operand
     rows: Summand
     columns: Summand
     scale: Summand
-
-    @property
-    def summary(self) -> str:
-        return self.base.summary
-
-    @property
-    def stored_bytes(self) -> int | None:
-        return self.base.stored_bytes
 
     def times(self, x: Variable, axis: int) -> Variable:
         rows, columns = (

@@ -15,6 +15,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
 from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import is_ours
 from pytensor_fastpath.rewrites.framework.passes import is_foreign
 
 
@@ -39,7 +40,7 @@ def _needs_decomposing(op: Op) -> bool:
         return _needs_decomposing(op.core_op)
     if hasattr(op, "inner_outputs"):
         return any(_needs_decomposing(node.op) for node in op.fgraph.apply_nodes)
-    return type(op).__module__.startswith("pytensor_fastpath") and hasattr(op, "decompose")
+    return is_ours(op) and hasattr(op, "decompose")
 
 
 def _decomposed(op: Op, inputs: Sequence[Variable]) -> Sequence[Variable]:

@@ -15,7 +15,7 @@ from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.math import Dot
 from pytensor.tensor.type import TensorType
 
-from pytensor_fastpath.graphs.patterns import op_of
+from pytensor_fastpath.graphs.patterns import core_op_of
 from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.framework.survey import inferred_shape
 
@@ -44,8 +44,11 @@ def has_room_for(fgraph: FunctionGraph) -> bool:
 def keep_digits(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:
     """Ask for full precision in those that are float32 matrix products."""
     for x in variables:
-        op = getattr(op_of(x), "core_op", op_of(x))
-        if x in fgraph.variables and isinstance(op, Dot | Einsum) and x.dtype == "float32":
+        if (
+            x in fgraph.variables
+            and isinstance(core_op_of(x), Dot | Einsum)
+            and x.dtype == "float32"
+        ):
             inputs = [operand.type() for operand in x.owner.inputs]
             product = FullPrecision(inputs, x.owner.op.make_node(*inputs).outputs)
             fgraph.replace(x, product(*x.owner.inputs), reason=reason)

@@ -56,8 +56,6 @@ class RulePass(GraphRewriter):
         fgraph.attach_feature(ReplaceValidate())
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        if not (switch.is_enabled() or FORCED in self.tags):
-            return
         # Before there is a mode, the default one shows whether kernels can be compiled.
         if (backend := self._backend(fgraph)) is None:
             return
@@ -100,6 +98,9 @@ class RulePass(GraphRewriter):
                 record.remarks.append(make_remark(rule.family, rule.name, refusal, node.outputs[0]))
 
     def _backend(self, fgraph: FunctionGraph) -> Backend | None:
+        """None if the plugin is off, or its Ops should not run on this backend."""
+        if not (switch.is_enabled() or FORCED in self.tags):
+            return None
         # Tags first: JAX samplers and inner graphs run a mode's rewrites outside any compile.
         if Backend.JAX.value in self.tags:
             return Backend.JAX if _has_jax_forms() else None
@@ -167,12 +168,8 @@ class Claim(RulePass):
 
     def apply(self, fgraph: FunctionGraph) -> None:
         release_held()
-        is_on = switch.is_enabled() or FORCED in self.tags
-        if (
-            is_on
-            and self._backend(fgraph) in (Backend.C, Backend.NUMBA)
-            and not compat.is_inner_graph(fgraph)
-        ):
+        is_native = self._backend(fgraph) in (Backend.C, Backend.NUMBA)
+        if is_native and not compat.is_inner_graph(fgraph):
             choosing.claim(fgraph)
 
 

@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath.graphs.patterns import is_ours, op_of, substitute
-from pytensor_fastpath.graphs.walks import Walk
+from pytensor_fastpath.graphs.walks import Walk, holds_for_all
 from pytensor_fastpath.rewrites.framework import remarks
 
 
@@ -26,20 +26,14 @@ def is_known(x: Variable) -> Walk[bool]:
         return x.owner is not None or isinstance(x, Constant)
     if not type(x.owner.op).__module__.startswith("pytensor"):
         return False  # a user's Op may have to run every time
-    for operand in x.owner.inputs:
-        if not (yield (operand,)):
-            return False
-    return True
+    return (yield from holds_for_all(x.owner.inputs))
 
 
 def is_data(x: Variable) -> Walk[bool]:
     """Whether it depends on constants and shared variables alone, and so on no parameter."""
     if x.owner is None:
         return isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType)
-    for operand in x.owner.inputs:
-        if not (yield (operand,)):
-            return False
-    return True
+    return (yield from holds_for_all(x.owner.inputs))
 
 
 def value_of(x: Variable) -> Any:

@@ -9,7 +9,7 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import scalar_op_of, varying_axes
 from pytensor_fastpath.rewrites.analysis.describe import describe
 from pytensor_fastpath.rewrites.analysis.one_hot import as_one_hot
-from pytensor_fastpath.rewrites.analysis.operand import Operand, Summed, Use
+from pytensor_fastpath.rewrites.analysis.operand import Derived, Operand, Summed, Use
 from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.filled import as_filled
@@ -19,17 +19,7 @@ _MAX_TERMS = 32
 
 
 @dataclass(frozen=True)
-class Negated(Operand):
-    base: Operand
-
-    @property
-    def summary(self) -> str:
-        return self.base.summary
-
-    @property
-    def stored_bytes(self) -> int | None:
-        return self.base.stored_bytes
-
+class Negated(Derived):
     def times(self, x: Variable, axis: int) -> Variable:
         return -self.base.times(x, axis)
 
