@@ -1,6 +1,6 @@
 """Helpers for the kernels that work along one axis (docs/internals/compiler.md).
 
-Such a kernel sees `x` as (outer, length, inner): the axes before its own, that one, and the rest.
+Such a kernel sees `x` as (outer, length, inner): the earlier axes, that axis, and the later ones.
 """
 
 from typing import Any

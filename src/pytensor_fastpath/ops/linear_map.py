@@ -17,7 +17,7 @@ from pytensor_fastpath.compiler.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.link.op import NativeOp
 
-# Rows up to this length are unrolled. Longer ones share a kernel, which spares compiles.
+# Rows up to this length are unrolled. All longer rows share one kernel, to compile less.
 _UNROLLED_ROW = 8
 
 
@@ -38,7 +38,7 @@ def specialise_along(
 
 
 class LinearMap(NativeOp):
-    """Multiplies each vector along `axis` of the first input by a matrix that the rest encode."""
+    """Multiplies each vector along `axis` of the first input by the matrix that the rest encode."""
 
     __props__: tuple[str, ...] = ("axis",)
 
@@ -65,15 +65,15 @@ class LinearMap(NativeOp):
         return [[x.ndim > 0] for x in node.inputs]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        def by_structure(n: int, x: Variable) -> Variable:
+        def structure_gradient(n: int, x: Variable) -> Variable:
             if x.dtype.startswith("float"):
                 return grad_not_implemented(self, n, x)
-            # Labels may come from comparing a parameter, whose gradient is zero, not missing.
+            # Labels may be computed from a parameter, which must then get a gradient of zero.
             return x.zeros_like(config.floatX) if x.ndim else DisconnectedType()()
 
-        structure = [by_structure(n, x) for n, x in enumerate(inputs[1:], start=1)]
+        others = [structure_gradient(n, x) for n, x in enumerate(inputs[1:], start=1)]
         gradient = self.transposed(cotangents[0], *inputs[1:])
-        return [pt.specify_shape(gradient, inputs[0].type.shape), *structure]
+        return [pt.specify_shape(gradient, inputs[0].type.shape), *others]
 
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
         if isinstance(tangents[0].type, DisconnectedType):

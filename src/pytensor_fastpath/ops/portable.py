@@ -13,7 +13,7 @@ _LONGEST_AXIS = 2**31
 
 
 def positions(x: Variable) -> Variable:
-    """`arange(len(x))`. Stock would turn a running sum of nothing but ones into just that."""
+    """`arange(len(x))`. The first term is 0, or stock would rewrite the sum into an `arange`."""
     return pt.ones((x.shape[0],), "int64")[:1].set(0).cumsum(0)
 
 
@@ -32,12 +32,12 @@ def by_doubling(
 ) -> Variable:
     """y[k] = combine(links[k], y[k - 1], x[k]), or x[k] where the link is zero, as a prefix scan.
 
-    Each round doubles the stretch that an entry covers, and multiplies the links along it.
+    Each round doubles the number of inputs that an entry has combined (Hillis and Steele's scan).
     """
-    places, column = positions(links), (slice(None), *[None] * (x.ndim - 1))
-    is_linked = pt.neq(links, 0) & (places > 0)
+    indices, column = positions(links), (slice(None), *[None] * (x.ndim - 1))
+    is_linked = pt.neq(links, 0) & (indices > 0)
     for power in range(((links.type.shape[0] or _LONGEST_AXIS) - 1).bit_length()):
-        before = pt.maximum(places - 2**power, 0)
+        before = pt.maximum(indices - 2**power, 0)
         x = pt.switch(is_linked[column], combine(links[column], x[before], x), x)
         links, is_linked = links * links[before], is_linked & is_linked[before]
     return x

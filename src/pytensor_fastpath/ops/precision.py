@@ -4,8 +4,8 @@ from pytensor.compile.builders import OpFromGraph
 
 
 class FullPrecision(OpFromGraph):
-    """Its graph, with matrix products that use all the digits of float32.
+    """Runs its inner graph with matrix products that use all the digits of float32.
 
-    On a GPU, JAX by default uses only three. A sum of products that the user wrote uses them all,
-    so the matrix product that replaces it must too.
+    On a GPU, JAX by default rounds a product's operands to three digits. A multiply-then-sum that
+    the user wrote keeps them all, so the matrix product that replaces it must too.
     """

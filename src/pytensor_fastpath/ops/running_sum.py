@@ -60,6 +60,6 @@ class RunningSum(LinearMap):
 
 
 @translates(RunningSum)
-def _among_other_loops(node: Apply, op: RunningSum, x: v.Value) -> v.Value:
+def _fused_running_sum(node: Apply, op: RunningSum, x: v.Value) -> v.Value:
     require_supported(x.size <= costs.LARGEST_RUNNING_SUM, "its own kernel is faster")
     return v.cast(v.running("add", v.cast(x, wide_dtype(x.dtype)), op.axis, op.reverse), x.dtype)

@@ -12,9 +12,9 @@ from pytensor_fastpath.compiler.frontend.language import (
 )
 from pytensor_fastpath.ops.axis_kernels import AxisParams
 
-# From this length, a vector is summed four entries at a time. Shorter ones keep stock's order.
+# From this length, a vector is summed four entries at a time. Shorter ones round as in stock.
 LONG = 64
-# Rows under this length are added four at a time.
+# In a sum down the columns, rows shorter than this are added four at a time.
 SHORT = 16
 
 
@@ -31,7 +31,7 @@ def _along_rows(x: Array, out: Array) -> None:
     blocked = n - n % 4 if n >= LONG else 0
     for row in range(x.shape[0]):
         total = SumParams.accumulator(0)
-        # Each addition waits for the one before. Sums within a block do not wait for the total.
+        # Only one addition in four depends on `total`, so the CPU overlaps the others.
         for step in range(0, blocked, 4):
             a = SumParams.accumulator(x[row, position(step, n)])
             b = a + SumParams.accumulator(x[row, position(step + 1, n)])
@@ -62,7 +62,7 @@ def _down_columns(x: Array, out: Array, totals: Array) -> None:
     n = x.shape[0]
     for c in range(totals.size):
         totals[c] = 0
-    # A short row is done before its totals are back from memory, so take several at once.
+    # A short row would stall on loading the totals just stored, so four rows share one load.
     blocked = n - n % 4 if totals.size < SHORT else 0
     for step in range(0, blocked, 4):
         _add_rows(x, out, totals, step, 4)

@@ -1,4 +1,4 @@
-"""Gather and scatter-add in JAX. Samplers differentiate these, so their transposes count too."""
+"""Gather and scatter-add in JAX. Samplers differentiate them, so gradients must be accurate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +13,15 @@ from pytensor_fastpath.graphs.patterns import scalar_value
 from pytensor_fastpath.ops.axis_kernels import MISMATCH
 from pytensor_fastpath.ops.labels.ops import BAD_LABEL, Gather, ScatterAdd, WrapLabels
 
-# Without float64, a scatter keeps partial sums of about this many terms, memory permitting.
+# Without float64, a scatter adds into several copies of its result, each of about this many terms.
 _BLOCK = 256
 
 
 def _static_size(op: Gather | ScatterAdd, node: Apply, size: Any) -> int:
-    known = scalar_value(node.inputs[2]) if op.size is None else op.size
-    if known is None and isinstance(size, jax.core.Tracer):
+    static_size = scalar_value(node.inputs[2]) if op.size is None else op.size
+    if static_size is None and isinstance(size, jax.core.Tracer):
         raise NotImplementedError("JAX needs the number of categories at compile time")
-    return int(size if known is None else known)
+    return int(size if static_size is None else static_size)
 
 
 def check_length(x: Any, axis: int, expected: int) -> None:
@@ -73,7 +73,7 @@ def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
 
 
 def _nan_if_invalid(slots: Any, k: int, dtype: Any) -> Any:
-    """A factor, not a choice between results, so that JAX's own gradient is NaN too."""
+    """NaN if a label is invalid, else 0. It is multiplied in, so that the gradient is NaN too."""
     return jnp.where((slots == k).any(), jnp.nan, 0).astype(dtype)
 
 

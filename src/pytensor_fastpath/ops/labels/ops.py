@@ -23,7 +23,7 @@ NEGATIVE_SIZE = "The number of categories is negative"
 
 
 def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
-    """The reference for every product: a SciPy sparse matrix times `x` along `axis`."""
+    """The `perform` of every product Op: a SciPy sparse matrix times `x` along `axis`."""
     if x.shape[axis] != matrix.shape[1]:
         raise ValueError(MISMATCH)
     wide = wide_dtype(x.dtype)
@@ -36,8 +36,8 @@ def sparse_product(matrix: Any, x: Any, axis: int) -> Any:
 class WrapLabels(TranslatedOp):
     """Labels as indexing reads them: a negative one counts from the end, a bad one raises.
 
-    JAX and MLX cannot raise. There a bad label is clamped, as `x[i]` does, or else left out of
-    range, so that it is dropped, as `x.at[i]` does.
+    JAX and MLX cannot raise. With `clamps` they clamp a bad label, as their `x[i]` does. Without
+    it they leave the label out of range, so that a scatter drops it, as their `x.at[i]` does.
     """
 
     __props__ = ("clamps",)
@@ -88,8 +88,8 @@ class _LabelMap(LinearMap, TranslatedOp):
     They encode a matrix of `size` columns, whose row i holds weights[i], or ones, in the columns
     labels[i]. A label outside range(size) stands for no entry.
 
-    If `strict`, x holds floats, the labels are a vector from `WrapLabels`, and such a label is an
-    error. Where that Op cannot raise, the label stands for a row of NaN.
+    If `strict`, x holds floats, the labels are a vector from `WrapLabels`, and a label out of
+    range is an error. On a backend that cannot raise, that label stands for a row of NaN.
     """
 
     __props__ = ("axis", "size", "strict")
@@ -97,7 +97,7 @@ class _LabelMap(LinearMap, TranslatedOp):
 
     def __init__(self, axis: int, size: int | None = None, strict: bool = False) -> None:
         super().__init__(axis)
-        self.size = size  # the size input, if constant: a `Blockwise` hides that from its core
+        self.size = size  # the size input if constant, since a `Blockwise` hides constants
         self.strict = strict
 
     def _static_rows(self, labels: Variable) -> int | None:
@@ -110,10 +110,10 @@ class _LabelMap(LinearMap, TranslatedOp):
         if any(w.type.shape != labels.type.shape or None in w.type.shape for w in weights):
             raise TypeError("weights must have the labels' shape, known at compile time")
         size = pt.as_tensor(size).astype("int64")
-        known = scalar_value(size) if self.size is None else self.size
-        if known is not None and known < 0:
+        static_size = scalar_value(size) if self.size is None else self.size
+        if static_size is not None and static_size < 0:
             raise ValueError(NEGATIVE_SIZE)
-        op = self if known == self.size else type(self)(self.axis, known, self.strict)
+        op = self if static_size == self.size else type(self)(self.axis, static_size, self.strict)
         inputs = [x, labels, size, *(w.astype(x.dtype) for w in weights)]
         return op._node(inputs, op._static_rows(labels))
 

@@ -24,7 +24,7 @@ SCRAMBLE = -0x61C8864680B583EB
 
 
 def table_design(indexed: Array, others: int) -> Array:
-    """The number of slots; a direct table's least key; and for hashing, a shift other than 0."""
+    """Returns [number of slots, least key, hash shift]. A shift of 0 means direct addressing."""
     if indexed.size > MAX_KEYS:
         raise ValueError(TOO_MANY_KEYS)
     design = np.zeros(3, np.int64)
@@ -47,7 +47,7 @@ def table_design(indexed: Array, others: int) -> Array:
 
 
 def _slot(key: Any, table: Array, indexed: Array, low: int, shift: int) -> Any:
-    """Where the key is, or would go. The table has one spare slot at its end, always empty."""
+    """The key's slot, by linear probing. A key outside a direct table gets its empty last slot."""
     spare = np.uint64(table.size - 1)
     if shift == 0:
         return min(np.uint64(key) - np.uint64(low), spare)
@@ -60,7 +60,7 @@ def _slot(key: Any, table: Array, indexed: Array, low: int, shift: int) -> Any:
 
 
 def chained_table(indexed: Array, design: Array, following: Array) -> Array:
-    """The table of each key's first position. `following` gets each position's next equal one."""
+    """The table of each key's first position. `following` chains the positions of equal keys."""
     table = np.zeros(design[0] + 1, np.uint32)
     low = design[1]
     shift = design[2]
@@ -90,9 +90,10 @@ def label_matches(a: Array, b: Array, rows: Array, columns: Array) -> None:
 
 
 def combined(first: Any, second: Any, size: Any, unmatched: int) -> Any:
-    """One key for two labels below `size`. Each side has its own `unmatched`, for a label of -1.
+    """Packs two labels below `size` into one key, or gives `unmatched` if either label is -1.
 
-    It is plain arithmetic, so that kernels, arrays and graphs all share it.
+    Rows and columns pass different values of `unmatched`, so that those keys never match. This is
+    plain arithmetic, so that it runs in kernels, on arrays and in graphs.
     """
     return unmatched + ((first >= 0) & (second >= 0)) * (first * size + second - unmatched)
 
@@ -103,7 +104,7 @@ def _combine(labels: Array, more: Array, size: int, unmatched: int) -> None:
 
 
 def number_combinations(a: Array, b: Array, c: Array, d: Array, left: Array, right: Array) -> None:
-    """Keys that are equal just where a equals b and c equals d."""
+    """Fills `left` and `right` with keys that are equal just where a == b and c == d."""
     more_left = np.empty(a.size, np.int64)
     more_right = np.empty(b.size, np.int64)
     label_matches(a, b, left, right)

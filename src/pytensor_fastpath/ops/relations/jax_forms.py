@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.ops.labels import jax_forms as labels  # whole, as it may be loading
+from pytensor_fastpath.ops.labels import jax_forms as labels  # a module: it may be mid-import
 from pytensor_fastpath.ops.relations import costs, levels
 from pytensor_fastpath.ops.relations.ops import (
     RelationCount,
@@ -19,7 +19,7 @@ from pytensor_fastpath.ops.relations.ops import (
 
 
 def _mask_if_small(comparison: str, keys: Sequence[Any]) -> Any:
-    """The matrix itself, if comparing all pairs is the faster way."""
+    """The boolean matrix, if comparing all pairs is faster than sorting the keys."""
     a, b, *second = map(jnp.asarray, keys)
     if len(a) * len(b) > costs.JAX_SEARCH * (len(a) + len(b)):
         return None

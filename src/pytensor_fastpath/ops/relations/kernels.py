@@ -1,6 +1,7 @@
 """The loops of the relation Ops, in the kernel language (docs/internals/compiler.md).
 
-The keys are a and b. A second pair, c and d, must be equal too; with one pair they repeat it.
+Row i takes column j if a[i] and b[j] compare so, and c[i] == d[j]. Without a second pair of keys,
+c and d repeat a and b. A level is an integer that stands in for a key, or -1 if it matches none.
 """
 
 from typing import Any
@@ -120,7 +121,7 @@ def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: A
 
 
 def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
-    """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
+    """Fills in levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
     strict = RelationParams.comparison in ("gt", "lt")
     sorts_lesser = lesser.size <= greater.size
     shorter = lesser if sorts_lesser else greater
@@ -155,7 +156,7 @@ def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) 
 
 
 def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -> None:
-    """For flat arrays whose rows have `inner` entries. The first total is that of the level -1."""
+    """Sums x by column level, and reads each row's total. The first total is for the level -1."""
     size = (min(rows.size, columns.size) + 2) * inner
     totals = np.zeros(size, RelationParams.accumulator)
     for j in range(columns.size):
@@ -175,7 +176,7 @@ def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -
 
 
 def _with_keys(kernel: Any, a: Array, b: Array, c: Any, d: Any, first: Any, second: Array) -> None:
-    """Calls `kernel` on four contiguous vectors of keys, and on two arrays of its own."""
+    """Calls `kernel` on four contiguous vectors of keys, followed by `first` and `second`."""
     rows, columns = flat(a), flat(b)
     if RelationParams.two_keys:
         if c.size != a.size or d.size != b.size:
@@ -213,7 +214,7 @@ def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
 
 
 def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
-    """`order`, stably sorted by labels from -1 up to `size`."""
+    """Writes `order` to `out`, sorted by labels from -1 up to `size`: a stable counting sort."""
     ends = np.zeros(size + 3, np.int64)
     for j in range(labels.size):
         ends[labels[j] + 2] += 1
@@ -226,7 +227,7 @@ def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
 
 
 def _ascending(levels: Array, strata: Array, size: int) -> None:
-    """Levels such that a row takes the columns up to its own. A key without one has no stratum."""
+    """Renumbers levels so that a row takes all up to its level. Level -1 gets the stratum -1."""
     for n in range(levels.size):
         strata[n] = -1 if levels[n] < 0 else strata[n]
         if RelationParams.comparison in ("le", "lt"):

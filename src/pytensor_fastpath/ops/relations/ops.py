@@ -30,7 +30,7 @@ def check_lengths(keys: Sequence[Any], columns: int) -> None:
 
 
 def relation_mask(comparison: str, keys: Sequence[Variable]) -> Variable:
-    """The matrix itself, as a stock graph."""
+    """The boolean matrix of the comparison, as a stock graph."""
     mask = getattr(pt, comparison)(keys[0][:, None], keys[1])
     return mask & relation_mask("eq", keys[2:]) if keys[2:] else mask
 
@@ -41,7 +41,7 @@ def _constants(comparison: str, keys: Sequence[Variable]) -> dict[str, Any]:
 
 
 def _multiply(comparison: str, keys: Sequence[Any], x: Any) -> Any:
-    """The reference, along the first axis. The last total, of the level -1, is zero."""
+    """The product in NumPy, along the first axis. The level -1 reads the last total, a zero."""
     check_lengths(keys, len(x))
     rows, columns = levels.levels(np, comparison, keys)
     totals = np.zeros((min(len(rows), len(columns)) + 2, *x.shape[1:]), wide_dtype(x.dtype))
@@ -98,7 +98,7 @@ class RelationProduct(LinearMap):
 
 
 class RelationCount(NativeOp):
-    """The row sums of that matrix in `dtype`. As booleans: whether a row holds any pair."""
+    """The row sums of `comparison(a[:, None], b)` in `dtype`. For booleans that is `any`."""
 
     __props__ = ("comparison", "dtype")
 
@@ -136,11 +136,11 @@ class RelationCount(NativeOp):
 
 
 class SortIntoChains(NativeOp):
-    """Sorts the columns of `comparison(a[:, None], b)` so that each row takes one stretch of them.
+    """Sorts the columns of `comparison(a[:, None], b)` so that each row's are contiguous.
 
-    A second pair of keys, the strata, must be equal too. The outputs are the columns in order,
-    whether each is in the stratum of the one before, and the last place that each row takes from
-    the start of its stratum, or -1.
+    A second pair of keys, the strata, must be equal too. The outputs are the sorted columns,
+    whether each is in the same stratum as the one before, and for each row the position of its
+    last column, or -1. A row takes all columns from the start of its stratum up to that one.
     """
 
     __props__ = ("comparison",)
@@ -149,8 +149,8 @@ class SortIntoChains(NativeOp):
         self.comparison = comparison
 
     def make_node(self, *keys: Variable) -> Apply:
-        kinds = zip(("int64", "bool", "int64"), (keys[1], keys[1], keys[0]), strict=True)
-        return Apply(self, keys, [pt.tensor(dtype=t, shape=x.type.shape) for t, x in kinds])
+        sides = zip(("int64", "bool", "int64"), (keys[1], keys[1], keys[0]), strict=True)
+        return Apply(self, keys, [pt.tensor(dtype=d, shape=x.type.shape) for d, x in sides])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         return [shapes[1], shapes[1], shapes[0]]
@@ -163,19 +163,19 @@ class SortIntoChains(NativeOp):
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         check_lengths(inputs, len(inputs[1]))
-        found = levels.chains(np, self.comparison, inputs)
-        for output, values, variable in zip(outputs, found, node.outputs, strict=True):
+        results = levels.chains(np, self.comparison, inputs)
+        for output, values, variable in zip(outputs, results, node.outputs, strict=True):
             output[0] = values.astype(variable.dtype)
 
     def decompose(self, *keys: Variable) -> list[Variable]:
         """Within a stratum, the columns that more rows take come first, with ties in any order."""
         mask = relation_mask(self.comparison, keys)
         equal = keys if self.comparison == "eq" else keys[2:]
-        takers, places = mask.sum(0), positions(keys[1])
+        rows_per_column, places = mask.sum(0), positions(keys[1])
         strata = pt.switch(
-            takers > 0, first_true(relation_mask("eq", equal), 0) if equal else 0, -1
+            rows_per_column > 0, first_true(relation_mask("eq", equal), 0) if equal else 0, -1
         )
-        sources = pt.argsort(strata * (keys[0].shape[0] + 1) - takers)
+        sources = pt.argsort(strata * (keys[0].shape[0] + 1) - rows_per_column)
         strata, taken = strata[sources], mask[:, sources]
         continues = pt.eq(strata, strata[places - 1]) & (places > 0)
         counts = taken.sum(1)
