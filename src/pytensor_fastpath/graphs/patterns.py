@@ -32,7 +32,7 @@ def core_op_of(x: Variable) -> Any:
 
 
 def op_name(op: Any) -> str:
-    """For a message."""
+    """The name by which a message to the user calls the Op."""
     op = getattr(op, "core_op", op)
     return "the output" if isinstance(op, Output) else type(getattr(op, "scalar_op", op)).__name__
 
@@ -59,26 +59,26 @@ def scalar_value(x: Variable | int | None) -> Any:
         return None
 
 
-def operands_of(x: Variable, kind: Any) -> list[Variable]:
-    """What a nest of elementwise Ops of one kind combines, each variable once."""
-    found = walk(
+def operands_of(x: Variable, op_types: Any) -> list[Variable]:
+    """The leaves of a tree of elementwise Ops of these scalar types, each variable once."""
+    variables = walk(
         [x],
-        lambda y: y.owner.inputs[::-1] if isinstance(scalar_op_of(y), kind) else None,
+        lambda y: y.owner.inputs[::-1] if isinstance(scalar_op_of(y), op_types) else None,
         bfs=False,
     )
-    return [y for y in found if not isinstance(scalar_op_of(y), kind)]
+    return [y for y in variables if not isinstance(scalar_op_of(y), op_types)]
 
 
 def uncast(x: Variable) -> Variable:
-    """`x` before any casts. They keep the values of a mask, though not of everything."""
+    """`x` before any casts. A cast keeps zeros and ones, but may change other values."""
     while isinstance(scalar_op_of(x), ps.Cast):
         x = x.owner.inputs[0]
     return x
 
 
 def is_zeros(x: Variable) -> bool:
-    while (fills := isinstance(scalar_op_of(x), ps.Second)) or isinstance(op_of(x), Alloc):
-        x = x.owner.inputs[fills]
+    while (is_fill := isinstance(scalar_op_of(x), ps.Second)) or isinstance(op_of(x), Alloc):
+        x = x.owner.inputs[is_fill]
     return not x.data.any() if isinstance(x, Constant) else scalar_value(x) == 0
 
 
@@ -161,12 +161,12 @@ def has_own_rewrites(mode: Any) -> bool:
     return opts_out or bool(query.extra_rewrites) or not set(query.include) <= _USUAL_TAGS
 
 
-def substitute(outputs: list[Variable], given: dict[Variable, Variable]) -> list[Variable]:
-    """The graph on other inputs, of which one may well be an ancestor of another."""
-    new = dict(given)
-    for node in toposort(outputs, blockers=list(given)):
+def substitute(outputs: list[Variable], replacements: dict[Variable, Variable]) -> list[Variable]:
+    """A copy of the graph with variables replaced, even if one is an ancestor of another."""
+    new = dict(replacements)
+    for node in toposort(outputs, blockers=list(replacements)):
         if any(x in new for x in node.inputs):
             copy = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
             pairs = zip(node.outputs, copy.outputs, strict=True)
-            new.update((old, x) for old, x in pairs if old not in given)
+            new.update((old, x) for old, x in pairs if old not in replacements)
     return [new.get(x, x) for x in outputs]

@@ -8,20 +8,20 @@ import gc
 
 from pytensor.graph.rewriting.basic import OpToRewriterTracker
 
-# Finding the rewriters takes some milliseconds, so it waits until this much may be freed.
+# Finding the rewriters takes some milliseconds, so wait until this much can be freed.
 _LEAST_BYTES = 2**20
 
 _held_bytes = 0
 
 
 def note_held(size: int) -> None:
-    """An Op has been made that holds so many bytes."""
+    """Records that a new Op holds `size` bytes of data."""
     global _held_bytes
     _held_bytes += size
 
 
 def release_held() -> None:
-    """Called after a graph's last rewrite."""
+    """Clears the rewriters' caches of Ops. It runs after a graph's last rewrite."""
     global _held_bytes
     if _held_bytes >= _LEAST_BYTES:
         _held_bytes = 0

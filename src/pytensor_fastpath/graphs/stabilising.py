@@ -1,4 +1,4 @@
-"""Applies stock's stabilising rewrites to a formula before it goes where they cannot see it."""
+"""Applies stock's stabilising rewrites to a formula before it is hidden inside one of our Ops."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -17,8 +17,8 @@ from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, substitute
 
 # Every formula that stock makes stable holds one of these.
 _EXPONENTIALS = (ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)
-# These run in `specialize`: the first five there alone, the others again on what those leave.
-# Each PyTensor version has most of them.
+# Stabilising rewrites that stock runs as late as `specialize`. The first five run only there, and
+# can make new work for the others. A PyTensor version may lack some of them.
 _LATE = (
     *("local_mul_exp_to_exp_add", "local_div_exp_to_mul_exp", "local_mul_pow_to_pow_add"),
     *("local_exp_log_nan_switch", "local_log_sqrt"),
@@ -35,9 +35,9 @@ def stabilised(outputs: list[Variable], inputs: Sequence[Variable], *later: str)
 
 
 def with_constants_merged(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
-    """Stock takes constants that it can merge for a gain from multiplying out `(a + b) * x`.
+    """Canonicalizes the graph, so that stock has no cause to multiply out `(a + b) * x` later.
 
-    Where x is infinite and a is zero, that turns an infinity into NaN.
+    Stock does so if it can then merge constants, which gives NaN where x is infinite and a is zero.
     """
     products = (x for x in ancestors(outputs, inputs) if _is_one_of(x, ps.Mul | ps.TrueDiv))
     if not any(_is_one_of(y, ps.Add | ps.Sub) for x in products for y in x.owner.inputs):
@@ -45,8 +45,8 @@ def with_constants_merged(outputs: list[Variable], inputs: Sequence[Variable]) -
     return _rewritten(outputs, inputs, ["canonicalize"], "local_greedy_distributor")
 
 
-def _is_one_of(x: Variable, kinds: Any) -> bool:
-    return isinstance(scalar_op_of(x), kinds)
+def _is_one_of(x: Variable, op_types: Any) -> bool:
+    return isinstance(scalar_op_of(x), op_types)
 
 
 def _rewritten(
@@ -64,14 +64,14 @@ def _late_rewrites() -> list[Any]:
 
 
 def _with_exponentials_exposed(node: Apply) -> Apply:
-    """In a product, `exp(x)[:, None]` as `exp(x[:, None])`, which `specialize` would make of it."""
+    """Rewrites a factor `exp(x)[:, None]` as `exp(x[:, None])`, as `specialize` would."""
     exposed = {}
     for x in node.inputs if isinstance(node.op.scalar_op, ps.Mul) else ():
         if isinstance(op_of(x), DimShuffle) and isinstance(scalar_op_of(x.owner.inputs[0]), ps.Exp):
             exposed[x] = pt.exp(x.owner.op(x.owner.inputs[0].owner.inputs[0]))
     inputs = [exposed.get(x, x) for x in node.inputs]
     patterns = [x.type.broadcastable for x in inputs if isinstance(scalar_op_of(x), ps.Exp)]
-    # Those of a row and of a column stay apart: their product is far cheaper than an `exp`.
+    # exp(row) * exp(column) stays a product, which is far cheaper than an `exp` for each pair.
     is_joined = exposed and len(patterns) > 1 and len(set(patterns)) == 1
     return node.op.make_node(*inputs) if is_joined else node
 
@@ -79,18 +79,18 @@ def _with_exponentials_exposed(node: Apply) -> Apply:
 def late_stabilisations(
     fgraph: FunctionGraph, variables: Iterable[Variable]
 ) -> dict[Variable, Variable]:
-    """What `specialize` would yet put in place of some of the variables, in their order."""
-    found = {}
+    """Maps each variable that a late rewrite would stabilise to its replacement, in order."""
+    replacements = {}
     for x in variables:
         if x.owner is None or not isinstance(x.owner.op, Elemwise) or len(x.owner.outputs) > 1:
             continue
         node = _with_exponentials_exposed(x.owner)
         results = (rewrite.transform(fgraph, node) for rewrite in _late_rewrites())
         if (new := next(filter(None, results), None)) and x.type.is_super(new[0].type):
-            found[x] = new[0]
-    return found
+            replacements[x] = new[0]
+    return replacements
 
 
 def specialised(outputs: list[Variable], inputs: Sequence[Variable]) -> list[Variable]:
-    """As `stabilised`, with the rewrites of `specialize` too, which would else never see it."""
+    """As `stabilised`, and specialized too, for a graph that stock's passes will never see."""
     return stabilised(outputs, inputs, "specialize")

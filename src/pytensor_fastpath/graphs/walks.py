@@ -12,23 +12,23 @@ Walk = Generator[tuple[Any, ...], Any, T]
 def walked(
     function: Callable[..., Walk[T]], *arguments: Any, known: dict[Any, T] | None = None
 ) -> T:
-    """The function's result. It runs once for any arguments, whose results go into `known`."""
+    """Runs a `Walk` without Python's stack. `known` memoises its results by their arguments."""
     known = {} if known is None else known
     if arguments in known:
         return known[arguments]
     stack: list[tuple[tuple[Any, ...], Walk[T]]] = [(arguments, function(*arguments))]
     result: Any = None
     while stack:
-        key, running = stack[-1]
+        key, generator = stack[-1]
         try:
-            wanted = running.send(result)
+            request = generator.send(result)
         except StopIteration as stop:
             result = known[key] = stop.value
             stack.pop()
             continue
-        result = known.get(wanted)
-        if wanted not in known:
-            stack.append((wanted, function(*wanted)))
+        result = known.get(request)
+        if request not in known:
+            stack.append((request, function(*request)))
     return known[arguments]
 
 
