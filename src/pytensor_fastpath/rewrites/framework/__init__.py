@@ -1,1 +1,1 @@
-"""What all rules are made of: outcomes, passes, and queries and walks of a graph."""
+"""What all rules are made of: their outcomes, their context, and the passes that run them."""

@@ -46,19 +46,19 @@ class Factors:
         return x
 
     def without(self, factor: Variable) -> "Factors":
-        """Divide by one of the factors above."""
+        """The product without one occurrence of a factor of the numerator."""
         n = self.above.index(factor)
         return replace(self, above=self.above[:n] + self.above[n + 1 :])
 
     def splits(self) -> Iterator[tuple[Variable, "Factors"]]:
-        """Each factor that may be a matrix, with the rest."""
+        """Yields each factor that varies along two axes, with the product of the others."""
         for factor in self.above:
             if len(varying_axes(factor)) == 2:
                 yield factor, self.without(factor)
 
 
 def factorise(x: Variable, depth: int = _MAX_DEPTH) -> Factors:
-    """Factors whose product in `x`'s dtype is `x`, though it may broadcast along more axes."""
+    """Factors whose product, in `x`'s dtype and broadcast to its shape, is `x`."""
     if isinstance(op_of(x), Alloc):
         return factorise(pt.atleast_Nd(x.owner.inputs[0], n=x.ndim), depth)
     op = scalar_op_of(x)
@@ -67,8 +67,8 @@ def factorise(x: Variable, depth: int = _MAX_DEPTH) -> Factors:
 
     def inner(operand: Variable) -> Factors:
         # A narrower integer product wraps at its own width, so it stays whole.
-        same = operand.dtype == x.dtype or operand.dtype in FLOATS
-        return factorise(operand, depth - 1) if same else Factors((operand,))
+        cannot_wrap = operand.dtype == x.dtype or operand.dtype in FLOATS
+        return factorise(operand, depth - 1) if cannot_wrap else Factors((operand,))
 
     match op, x.owner.inputs:
         case ps.Mul(), [first, *others]:

@@ -1,6 +1,6 @@
 """What differs when JAX runs on a GPU, or on any other device that is not a CPU.
 
-The rules are priced for a CPU. A GPU runs the literal graph in one or two launches, and most
+The rules are priced for a CPU. A GPU runs the unrewritten graph in one or two launches, and most
 cheaper algorithms need more. So there a rule is worth firing only if it saves memory, removes a
 loop, or mends a NaN that valid inputs give in stock.
 """
@@ -42,13 +42,10 @@ def has_room_for(fgraph: FunctionGraph) -> bool:
 
 
 def keep_digits(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:
-    """Ask for full precision in those that are float32 matrix products."""
+    """Wraps each float32 matrix product among the variables in `FullPrecision`."""
     for x in variables:
-        if (
-            x in fgraph.variables
-            and isinstance(core_op_of(x), Dot | Einsum)
-            and x.dtype == "float32"
-        ):
+        is_product = isinstance(core_op_of(x), Dot | Einsum)
+        if x in fgraph.variables and is_product and x.dtype == "float32":
             inputs = [operand.type() for operand in x.owner.inputs]
             product = FullPrecision(inputs, x.owner.op.make_node(*inputs).outputs)
             fgraph.replace(x, product(*x.owner.inputs), reason=reason)

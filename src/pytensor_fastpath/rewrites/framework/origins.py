@@ -30,7 +30,7 @@ _sizes: ContextVar[Mapping[str, int]] = ContextVar("fastpath_parameter_sizes")
 
 @contextmanager
 def joined_from(sizes: Mapping[str, int]) -> Iterator[None]:
-    """Say which parameters the joined vector holds, in order, for the graphs inside the block."""
+    """Within the block, PyMC's joined vector is taken to hold these parameters, in order."""
     token = _sizes.set(sizes)
     try:
         yield
@@ -42,11 +42,11 @@ def _name(x: Variable) -> str | None:
     if isinstance(op_of(x), Subtensor) and x.owner.inputs[0].name == _JOINED:
         sizes, [index] = _sizes.get({}), compat.indices_of(x.owner)
         start = scalar_value(index.start if isinstance(index, slice) else index) or 0
-        place = bisect_right(list(accumulate(sizes.values())), start)
-        return next(islice(sizes, place, None), None)
+        position = bisect_right(list(accumulate(sizes.values())), start)
+        return next(islice(sizes, position, None), None)
     if x.owner is None:
-        alone = list(_sizes.get({}))  # a slice that takes all is dropped
-        return x.name if x.name != _JOINED else alone[0] if len(alone) == 1 else None
+        parameters = list(_sizes.get({}))  # stock drops the slice of a model's only parameter
+        return x.name if x.name != _JOINED else parameters[0] if len(parameters) == 1 else None
     return getattr(x.owner.op, "data_name", None)
 
 
@@ -54,8 +54,8 @@ def nearest_names(variables: Iterable[Variable]) -> tuple[str, ...]:
     """The first few named inputs, parameters and data whose values these are computed from."""
 
     def operands(x: Variable) -> list[Variable]:
-        ends = x.owner is None or isinstance(x.owner.op, Shape | Shape_i) or _name(x)
-        return [] if ends else x.owner.inputs
+        is_leaf = x.owner is None or isinstance(x.owner.op, Shape | Shape_i) or _name(x)
+        return [] if is_leaf else x.owner.inputs
 
     names = filter(None, map(_name, islice(walk(variables, operands), _MOST_VISITS)))
     plain = dict.fromkeys(_TRANSFORM.sub("", name.removesuffix(".T")) for name in names)
@@ -63,7 +63,7 @@ def nearest_names(variables: Iterable[Variable]) -> tuple[str, ...]:
 
 
 def user_line(variables: Iterable[Variable]) -> str | None:
-    """Where the first of the variables with a trace into the user's code was made."""
+    """The `file:line` that made the first of these variables to come from the user's code."""
     for variable in variables:
         for trace in getattr(variable.tag, "trace", ()):
             # PyTensor leaves its own frames out, so the last one is its caller.

@@ -46,9 +46,9 @@ class RulePass(GraphRewriter):
     ) -> None:
         self.stage = stage
         self.names = {rule.name for rule in rules}
-        own = [rule for rule in rules if stage in rule.stages]
-        self.rules = [rule for rule in own if isinstance(rule, Rule)]
-        self.graph_rules = [rule for rule in own if isinstance(rule, GraphRule)]
+        in_stage = [rule for rule in rules if stage in rule.stages]
+        self.rules = [rule for rule in in_stage if isinstance(rule, Rule)]
+        self.graph_rules = [rule for rule in in_stage if isinstance(rule, GraphRule)]
         self.tracks = tuple({op_type for rule in self.rules for op_type in rule.tracks})
         self.tags = frozenset(tags)
 
@@ -56,7 +56,7 @@ class RulePass(GraphRewriter):
         fgraph.attach_feature(ReplaceValidate())
 
     def apply(self, fgraph: FunctionGraph) -> None:
-        # Before there is a mode, the default one shows whether kernels can be compiled.
+        # The `MODEL` stage has no mode, so the default mode shows whether kernels can compile.
         if (backend := self._backend(fgraph)) is None:
             return
         if self.stage is Stage.MODEL:
@@ -78,7 +78,7 @@ class RulePass(GraphRewriter):
 
     def _offer_nodes(self, context: Context, record: remarks.Record) -> None:
         fgraph = context.fgraph
-        # A replacement may make new work for a rule, as a distance that is spelled out does.
+        # A replacement may match another rule, so a node is offered again if its inputs change.
         offered: dict[Apply, list[Variable]] = {}
         refusals: dict[tuple[Apply, Rule], Declined] = {}
         changed = True
@@ -91,9 +91,9 @@ class RulePass(GraphRewriter):
                     offered[node] = list(node.inputs)
                     if self._rewrite(node, context, refusals):
                         changed = True
-                        del offered[node]  # it may be an operand that was replaced
+                        del offered[node]  # it survives if the rule replaced only an operand
         for (node, rule), refusal in refusals.items():
-            # Until its last stage a rule may still fire, so only that refusal is news.
+            # A rule may still fire in a later stage, so report only its last stage's refusal.
             if node in fgraph.apply_nodes and self.stage is max(rule.stages):
                 record.remarks.append(make_remark(rule.family, rule.name, refusal, node.outputs[0]))
 
@@ -108,7 +108,7 @@ class RulePass(GraphRewriter):
             return Backend.NUMBA
         linker = compat.active_mode(fgraph).linker
         if isinstance(linker, JITLinker):
-            # One of ours without its tag is a default mode, seen from outside a compile.
+            # A Numba or JAX linker without its tag is the default mode's, outside a compile.
             return None if is_foreign(linker) else Backend.C
         if pytensor.config.cxx and "py_only" not in linker.required_rewrites:
             return Backend.C
@@ -141,21 +141,21 @@ class RulePass(GraphRewriter):
             if new.owner is not None:
                 copy_stack_trace(old, new)
         added = [x for x in ancestors(fired.outputs, fgraph.variables) if x not in fgraph.variables]
-        said = [r for old, _ in pairs for r in getattr(op_of(old), "remarks", ())]
+        carried = [r for old, _ in pairs for r in getattr(op_of(old), "remarks", ())]
         is_folded = all(context.will_fold(old) for old, _ in pairs)
         try:
             fgraph.replace_all_validate(pairs, reason=f"fastpath_{rule.name}")
         except InconsistencyError:
-            return False  # it would overwrite an array that is still needed
+            return False  # an in-place Op would overwrite an array that is still needed
         context.version += 1
         if fired.message is not None:
-            said.append(make_remark(rule.family, rule.name, fired, sites[0]))
-        # A remark goes with its kernels, wherever the graph is cloned, merged, folded or pruned.
-        kernels = [op for op in map(op_of, added) if hasattr(op, "remarks")]
-        for op in kernels:
-            op.remarks = tuple({id(remark): remark for remark in (*op.remarks, *said)}.values())
-        if not (kernels or is_folded):
-            remarks.BY_GRAPH[fgraph].remarks += said
+            carried.append(make_remark(rule.family, rule.name, fired, sites[0]))
+        # Remarks are stored on the new Ops, so that they survive cloning and vanish with pruning.
+        new_ops = [op for op in map(op_of, added) if hasattr(op, "remarks")]
+        for op in new_ops:
+            op.remarks = tuple({id(remark): remark for remark in (*op.remarks, *carried)}.values())
+        if not (new_ops or is_folded):
+            remarks.BY_GRAPH[fgraph].remarks += carried
         if context.backend is Backend.JAX:
             _narrow_sums(added, fgraph, f"fastpath_{rule.name}")
         if context.is_on_gpu:
@@ -179,7 +179,7 @@ class ClaimDatabase(RewriteDatabase):
 
 
 def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:
-    """Stock's JAX form adds these in float32, but returns the dtype of their accumulator."""
+    """Gives float32 sums a float32 accumulator, since stock's JAX form returns that dtype."""
     for x in variables:
         is_sum = x in fgraph.variables and isinstance(op_of(x), Sum)
         if is_sum and x.dtype == x.owner.inputs[0].dtype == "float32":
@@ -188,18 +188,18 @@ def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: s
 
 
 def _awaits_logprob_inference(node: Apply) -> bool:
-    """Whether PyMC may yet derive a density for the node, which it can for stock Ops alone."""
+    """Whether PyMC may yet derive a density for the node, which needs stock's Ops there."""
     logprob = sys.modules.get("pymc.logprob.utils")
     return logprob is not None and logprob.check_potential_measurability(node.inputs)
 
 
 def _has_jax_forms() -> bool:
-    import_module(support.JAX_DISPATCH)  # whose hook adds them, or fails to
+    import_module(support.JAX_DISPATCH)  # our import hook registers the JAX forms, if it can
     return support.JAX_DISPATCH not in support.unhooked
 
 
 def is_foreign(linker: Linker) -> bool:
-    """Whether our Ops cannot run on its backend."""
+    """Whether the linker's backend cannot run our Ops."""
     if not isinstance(linker, JITLinker):
         return bool(abi.obstacle())
     if "jax" in linker.required_rewrites:
@@ -208,7 +208,7 @@ def is_foreign(linker: Linker) -> bool:
 
 
 def rewrites_data(mode: Mode) -> bool:
-    """Whether the passes over fixed data will run, and the rules after them."""
+    """Whether the mode hoists fixed data, and then runs the rules on it."""
     query, linker = mode.provided_optimizer, mode.linker
     if not isinstance(query, RewriteDatabaseQuery) or "fast_run" not in query.include:
         return False

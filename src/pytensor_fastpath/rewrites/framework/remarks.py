@@ -24,7 +24,7 @@ class Fired:
     operands: Sequence[Variable] = ()
     bytes_before: int | None = None
     bytes_after: int | None = None
-    replaces: Sequence[Variable] | None = None  # in this order, if not the node's outputs
+    replaces: Sequence[Variable] | None = None  # what `outputs` replace; by default the node's
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,15 @@ class Obstacle:
 
 @dataclass
 class Record:
-    """What is known of one graph's compile. A remark that a kernel bears out is on that Op."""
+    """What `explain` knows of one graph. A rule that emits our Ops keeps its remark on them."""
 
     remarks: list[Remark] = field(default_factory=list)
     largest: list[LargeArray] = field(default_factory=list)
     obstacles: list[Obstacle] | None = None  # None if the mode fuses nothing
-    fits_gpu: bool = False  # in the last pass
+    fits_gpu: bool = False  # as the latest pass judged it
 
 
-# Every graph that was rewritten while the switch was on. Kept aside, so that pickles stay stock.
+# Every graph that was rewritten while the switch was on. Not on the graph, which gets pickled.
 BY_GRAPH: WeakKeyDictionary[FunctionGraph, Record] = WeakKeyDictionary()
 
 _listeners: ContextVar[tuple[list[Remark], ...]] = ContextVar("fastpath_remarks", default=())
@@ -106,7 +106,7 @@ def collecting() -> Iterator[list[Remark]]:
 
 @contextmanager
 def suppress_remarks() -> Iterator[None]:
-    """For the rewrites of a graph that is none of the listeners' concern."""
+    """Hides the block's remarks from `collecting`, as when a helper graph is compiled."""
     token = _listeners.set(())
     try:
         yield
@@ -132,12 +132,12 @@ def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variabl
 
 def kept(fgraph: FunctionGraph) -> list[Remark]:
     """The remarks that hold for the graph as it now stands, in the order of their making."""
-    found = list(BY_GRAPH.get(fgraph, Record()).remarks)
+    remarks = list(BY_GRAPH.get(fgraph, Record()).remarks)
     graphs = [fgraph]
     for graph in graphs:
         for node in graph.apply_nodes:
             op = getattr(node.op, "core_op", node.op)
-            found += getattr(op, "remarks", ())
+            remarks += getattr(op, "remarks", ())
             if hasattr(op, "inner_outputs"):
                 graphs.append(op.fgraph)
-    return [remark for _, remark in sorted({r._number: r for r in found}.items())]
+    return [remark for _, remark in sorted({r._number: r for r in remarks}.items())]

@@ -30,13 +30,13 @@ class Stage(enum.IntEnum):
     BEFORE_SCANS = enum.auto()  # before stock rewrites any scan
     BEFORE_FOLDING = enum.auto()  # before constants are folded
     CANONICAL = enum.auto()  # on the canonical, stabilised graph
-    BEFORE_BLAS = enum.auto()  # on what those rules leave
+    BEFORE_BLAS = enum.auto()  # right after the `CANONICAL` rules
     BEFORE_FUSION = enum.auto()  # on the specialised graph, before stock fuses elementwise Ops
-    FUSION = enum.auto()  # on what those rules leave
+    FUSION = enum.auto()  # right after the `BEFORE_FUSION` rules
     AFTER_INPLACE = enum.auto()  # after the in-place rewrites
 
 
-# Before `eye(k)` and its like are folded, and again for what canonicalize brings to light.
+# For rules that must see `eye(k)` before it is folded, and also what canonicalize reveals.
 AROUND_FOLDING = (Stage.MODEL, Stage.BEFORE_FOLDING, Stage.CANONICAL)
 
 
@@ -56,17 +56,17 @@ class Context:
     def is_on_gpu(self) -> bool:
         return self.backend is Backend.JAX and gpu.is_in_use()
 
-    def state(self, kind: type[T]) -> T:
-        """The one instance of `kind` that the rules of this pass share."""
-        if kind not in self._states:
-            self._states[kind] = kind()
-        return self._states[kind]
+    def state(self, state_type: type[T]) -> T:
+        """The one instance of `state_type` that the rules of this pass share."""
+        if state_type not in self._states:
+            self._states[state_type] = state_type()
+        return self._states[state_type]
 
     def clients(self, variable: Variable) -> list[Apply]:
         return [client for client, _ in self.fgraph.clients[variable]]
 
     def walked(self, function: Callable[..., Walk[T]], *arguments: Any) -> T:
-        """A walk of a variable's ancestors, which shares its steps with the others of this pass.
+        """Runs a walk over a variable's ancestors, memoised for the whole pass.
 
         A replacement keeps a variable's value, so what was found about that value stays true.
         """
@@ -76,7 +76,7 @@ class Context:
         return self.walked(folds, x)
 
     def analysed(self, analyse: Callable[..., T], values: Any, *options: Any) -> T:
-        """`analyse(values, *options)`, once a pass: a gradient's matrix is the same memory."""
+        """`analyse(values, *options)`, cached by address: a gradient reuses the same array."""
         key = (analyse, values.ctypes.data, values.shape, values.strides, values.dtype, options)
         if key not in self._analyses:
             # Holding on to the values keeps their address from being reused.
@@ -85,7 +85,7 @@ class Context:
 
 
 Transform = Callable[[Apply, Context], Outcome]
-# With each outcome, the variable that a remark points to.
+# Yields each outcome with the variable that its remark should point to.
 GraphTransform = Callable[[Context], Iterator[tuple[Variable, Fired | Declined]]]
 
 

@@ -33,7 +33,7 @@ def _is_left_to_stock(x: Variable, fgraph: FunctionGraph) -> bool:
 
 
 def inferred_shape(x: Variable, fgraph: FunctionGraph) -> Shape:
-    """Its varying axes. Shape inference knows many lengths that the type has lost."""
+    """The lengths of the varying axes. Shape inference knows many that the type has lost."""
     inference = getattr(fgraph, "shape_feature", None)
     lengths = (
         scalar_value(inference.get_shape(x, axis)) if n is None and inference else n
@@ -54,7 +54,7 @@ class Survey(GraphRewriter):
                 _is_left_to_stock(x, fgraph)
                 and _entries(shape := inferred_shape(x, fgraph)) >= _LEAST_ENTRIES
             ):
-                # An array and its transpose are one miss.
+                # Sorting the lengths reports an array and its transpose together.
                 by_shape[tuple(sorted(shape, key=lambda n: n or 0))][x] = shape
         largest = sorted(by_shape, key=_entries, reverse=True)[:_SHOWN]
         record.largest = [_described(by_shape[shape]) for shape in largest]

@@ -21,7 +21,7 @@ def _is_fixed_data(x: Variable) -> bool:
 
 
 def is_known(x: Variable) -> Walk[bool]:
-    """Unlike `folds`, this sees through the Ops that keep stock from folding."""
+    """Whether `x` has a value at compile time. Unlike `folds`, this counts fixed data too."""
     if x.owner is None or _is_fixed_data(x):
         return x.owner is not None or isinstance(x, Constant)
     if not type(x.owner.op).__module__.startswith("pytensor"):
@@ -30,14 +30,14 @@ def is_known(x: Variable) -> Walk[bool]:
 
 
 def is_data(x: Variable) -> Walk[bool]:
-    """Whether it depends on constants and shared variables alone, and so on no parameter."""
+    """Whether `x` depends on constants and shared variables alone, and so on no parameter."""
     if x.owner is None:
         return isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType)
     return (yield from holds_for_all(x.owner.inputs))
 
 
 def value_of(x: Variable) -> Any:
-    """Of a variable that `is_known`, computed in Python."""
+    """The value of a variable that `is_known`, computed in Python."""
     if isinstance(x, Constant):
         return x.data
     data = {y: pt.constant(y.owner.op.value) for y in ancestors([x]) if _is_fixed_data(y)}
