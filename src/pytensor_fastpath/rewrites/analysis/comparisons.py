@@ -32,7 +32,7 @@ class Comparison:
     name: str
     rows: Variable
     columns: Variable
-    by_gap: bool = False  # it is their difference that is compared, with zero
+    by_gap: bool = False  # the graph compares rows[i] - columns[j] with zero
 
     @property
     def T(self) -> "Comparison":
@@ -40,11 +40,11 @@ class Comparison:
 
     @property
     def keys(self) -> tuple[Variable, Variable]:
-        """To be compared directly. Equal infinities have no gap, so one of the two becomes NaN."""
+        """Keys to compare directly. As inf - inf is NaN, one of two equal infinities turns NaN."""
         if not self.by_gap or self.is_strict:
             return self.rows, self.columns
-        least = -np.inf if self.name == "ge" else np.inf
-        return _without(self.rows, least), _without(self.columns, -least)
+        infinity = -np.inf if self.name == "ge" else np.inf
+        return _without(self.rows, infinity), _without(self.columns, -infinity)
 
     @property
     def is_order(self) -> bool:
@@ -56,13 +56,13 @@ class Comparison:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the keys are integers. A NaN fails an order and its opposite alike."""
+        """Whether the keys are integers. With a NaN, `a < b` and `a >= b` are both false."""
         return self.rows.dtype in INTEGERS and self.columns.dtype in INTEGERS
 
 
 def comparisons_of(mask: Variable) -> list[Comparison] | None:
-    """Between the first and the second varying axis, if `mask` is 1 where all hold and else 0."""
-    found: list[Comparison] = []
+    """The comparisons between the mask's two varying axes whose conjunction it is, or None."""
+    comparisons: list[Comparison] = []
     queue = [(mask, False)]
     seen = set(queue)
     for x, transposed in queue:
@@ -74,15 +74,15 @@ def comparisons_of(mask: Variable) -> list[Comparison] | None:
             parts = dict.fromkeys((part, transposed) for part in operands)
             queue += [part for part in parts if part not in seen]
             seen.update(parts)
-        elif own := _compared(source) or _negated(source):
-            found += [comparison.T if transposed else comparison for comparison in own]
+        elif leaves := _compared(source) or _negated(source):
+            comparisons += [comparison.T if transposed else comparison for comparison in leaves]
         else:
             return None
-    return found
+    return comparisons
 
 
 def _conjuncts(x: Variable) -> list[Variable] | None:
-    """The matrices whose logical product `x` is, if they turn out to be masks."""
+    """The operands whose conjunction is `x`. The caller checks that each is a mask."""
     if isinstance(scalar_op_of(x), ps.AND | ps.Mul | ps.Cast):
         operands = list(x.owner.inputs)
     elif not (operands := list(as_selection(x) or ())):
@@ -113,12 +113,12 @@ def opposite(comparisons: list[Comparison]) -> list[Comparison] | None:
 
 
 def _positions(length: Variable) -> Variable:
-    """From 1. JAX refuses an `arange` whose length is not a constant."""
+    """1, 2, ..., length. JAX refuses an `arange` whose length is not a constant."""
     return pt.ones((length,), "int64").cumsum()
 
 
 def _sides(x: Variable) -> tuple[Variable, Variable, bool] | None:
-    """The vectors that an Op of two operands pairs, and whether the first runs along a row."""
+    """The two vectors that a binary Op broadcasts, and whether the first indexes columns."""
     first, second = map(varying_axes, x.owner.inputs)
     if len(first) != 1 or len(second) != 1 or first == second:
         return None
@@ -139,20 +139,20 @@ def _compared(x: Variable) -> list[Comparison] | None:
 
 
 def _compared_gaps(name: str, gaps: Variable, limit: float | None) -> list[Comparison] | None:
-    """`a[:, None] - b > limit`, where moving b across can neither round nor wrap."""
+    """`a[:, None] - b > limit` as `a[:, None] > b + limit`, if that is exact."""
     is_band = isinstance(scalar_op_of(gaps), ps.Abs) and name in ("le", "lt")
     gaps = gaps.owner.inputs[0] if is_band else gaps
     if limit is None or not isinstance(scalar_op_of(gaps), ps.Sub) or not (sides := _sides(gaps)):
         return None
     a, b, transposed = sides
     if is_counting(a) and is_counting(b) and abs(limit) < 2**31 and limit == int(limit):
-        found = [Comparison(name, a, b + np.int64(limit))]
-        found += [Comparison(CONVERSE[name], a, b - np.int64(limit))] * is_band
+        comparisons = [Comparison(name, a, b + np.int64(limit))]
+        comparisons += [Comparison(CONVERSE[name], a, b - np.int64(limit))] * is_band
     elif gaps.dtype in FLOATS and limit == 0 and name != "eq" and not is_band:
-        found = [Comparison(name, a, b, by_gap=True)]
+        comparisons = [Comparison(name, a, b, by_gap=True)]
     else:
         return None
-    return [comparison.T for comparison in found] if transposed else found
+    return [comparison.T for comparison in comparisons] if transposed else comparisons
 
 
 def _without(keys: Variable, value: float) -> Variable:

@@ -15,14 +15,14 @@ class Prices:
     node: float  # one more Op in the graph
 
 
-# About 1.3 times the measured figures, as other machines differ and ties go to stock.
+# These are about 1.3 times the measured times, so that a close call on any CPU goes to stock.
 NATIVE_VECTOR = Prices(layer=5, entry=8, row=10, node=4000)
 # Against several vectors BLAS reuses each entry from registers, which a sparse loop cannot.
 NATIVE_MATRIX = Prices(layer=11, entry=23, row=4, node=2000)
 JAX_VECTOR = Prices(layer=13, entry=26, row=10, node=20_000)
 JAX_MATRIX = Prices(layer=13, entry=125, row=13, node=10_000)
 
-# Below this many entries the call is all that a product costs.
+# Below this many entries, the overhead of the call outweighs the product itself.
 TINY_MATRIX = 1024
 
 

@@ -36,17 +36,17 @@ def describe(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Dec
     source, axes = unshuffled(matrix)
     if len(axes) != 2 or source.dtype.startswith("complex"):
         return None
-    found = (
+    operand = (
         recognise(source, use)
         or _cast(source, use, recognise)
         or _scaled(source, use, recognise)
         or _joined(source, use, recognise)
     )
-    return found.T if isinstance(found, Operand) and axes[0] > axes[1] else found
+    return operand.T if isinstance(operand, Operand) and axes[0] > axes[1] else operand
 
 
 def through_product(use: Use, dtype: str, others: Factors) -> Use | None:
-    """The use of a matrix that is first multiplied by `others` in `dtype`, if that can move."""
+    """The `Use` of a matrix that `others` scale in `dtype`, or None if they must stay on it."""
     if dtype == use.dtype or dtype in FLOATS:
         return use
     # The product would wrap in its narrower dtype, unless it is just one factor or zero.
@@ -71,13 +71,13 @@ def _scaled(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
         inner_use = through_product(use, matrix.dtype, others)
         if inner_use is None or (others and (use.binary_only or use.skips_zeros)):
             return None
-        found = describe(base, inner_use, recognise)
-        if not (isinstance(found, Operand) and others):
-            return found
+        operand = describe(base, inner_use, recognise)
+        if not (isinstance(operand, Operand) and others):
+            return operand
         rows = others.where(lambda factor: axes[0] in varying_axes(factor))
         columns = others.where(lambda factor: axes[0] not in varying_axes(factor))
         scaled = Scaled(
-            found,
+            operand,
             rows.map(squeezed),
             columns.map(squeezed),
             awaits_gradient=use.context.stage is Stage.MODEL,
@@ -103,9 +103,9 @@ def _joined(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
     if axis is None or use.binary_only or use.skips_zeros or use.dtype not in FLOATS:
         return None
     parts = parts if axis == 1 else [part.T for part in parts]
-    found = [describe(part, use, recognise) for part in parts]
-    if not any(isinstance(block, Operand) for block in found):
-        return next(filter(None, found), None)
+    operands = [describe(part, use, recognise) for part in parts]
+    if not any(isinstance(block, Operand) for block in operands):
+        return next(filter(None, operands), None)
     widths = [part.type.shape[1] for part in parts]
     if widths.count(None) > 1 or 0 in widths:
         return Declined(
@@ -114,5 +114,7 @@ def _joined(matrix: Variable, use: Use, recognise: Recogniser) -> Operand | Decl
         )
     if any(part.type.shape[0] == 1 for part in parts):
         return None
-    blocks = [f if isinstance(f, Operand) else Dense(p) for f, p in zip(found, parts, strict=True)]
+    blocks = [
+        b if isinstance(b, Operand) else Dense(p) for b, p in zip(operands, parts, strict=True)
+    ]
     return Blocks(blocks, widths) if axis == 1 else Blocks(blocks, widths).T

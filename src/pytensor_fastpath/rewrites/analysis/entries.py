@@ -21,7 +21,7 @@ def entries(
 
     @cache
     def take(x: Variable, i: int | None, j: int | None) -> Variable:
-        """With the pairs first, in place of the axes i and j. That axis may broadcast."""
+        """`x` at the pairs: a first axis, which may broadcast, replaces its axes i and j."""
         rest = [axis for axis in range(x.ndim) if axis not in (i, j)]
         taken = {a: n for n, a in enumerate((i, j)) if a is not None and x.type.shape[a] != 1}
         op = op_of(x)

@@ -14,15 +14,15 @@ from pytensor_fastpath.compiler.frontend.subgraph import boundary
 from pytensor_fastpath.graphs.patterns import scalar_value, substitute, unshuffled
 from pytensor_fastpath.rewrites.framework.factors import Factors
 
-# So many of the largest floats can be added up. More would push more small ones to underflow.
+# Scaled down by this, as many of the largest floats can be added. More would underflow small ones.
 _HEADROOM = {"float64": 2.0**32, "float32": 2.0**24}
 
 
 def may_shrink(factors: Factors) -> bool:
     def sizes(x: Variable) -> np.ndarray:
         source, _ = unshuffled(x)
-        known = source.data if isinstance(source, Constant) else scalar_value(x)
-        return np.abs(np.asarray(np.nan if known is None else known, "float64"))
+        values = source.data if isinstance(source, Constant) else scalar_value(x)
+        return np.abs(np.asarray(np.nan if values is None else values, "float64"))
 
     grows = [sizes(x) >= 1 for x in factors.above] + [sizes(x) <= 1 for x in factors.below]
     return not all(each.all() for each in grows)
@@ -32,8 +32,8 @@ def _is_near_overflow(x: Variable, down: np.ndarray) -> Variable:
     limit = np.finfo(x.dtype).max * down
     if not any(isinstance(y, pt.TensorConstant) and y.data.size > 1 for y in ancestors([x])):
         return (abs(x) > limit).any()
-    # Rows of data collapse only while all is a polynomial in them. The lower limit still shows
-    # the rounding errors of large terms that cancel.
+    # `x` holds data, whose rows the likelihood rules can collapse in a sum but not in `any`. The
+    # limit is lower, so that large terms that cancel still exceed it by their rounding errors.
     return ~(abs(x.sum()) < limit * down)
 
 
@@ -51,7 +51,7 @@ def with_headroom(
 
 
 def with_headroom_in_gradient(out: Variable, operands: Sequence[Variable]) -> Variable:
-    """The same result, whose gradient by the operands scales a cotangent near overflow down."""
+    """`out`, with a gradient in the operands that scales down a cotangent near overflow."""
     inside = {x for x in vars_between(operands, [out]) if x not in operands}
     inside = {x for x in inside if not set(operands).isdisjoint(ancestors([x], operands))}
     arguments = boundary([out], inside.__contains__)

@@ -59,37 +59,37 @@ class OneHot(Operand):
 
 @dataclass(frozen=True)
 class Encoding:
-    """A tensor as the one-hot of labels that span all its varying axes but `axis`."""
+    """A one-hot tensor, with its levels along `axis` and its labels along the other axes."""
 
     one_hot: OneHot
     axis: int
 
 
 def as_one_hot(matrix: Variable, use: Use) -> Operand | None:
-    found = as_encoding(matrix)
-    if found is None:
+    encoding = as_encoding(matrix)
+    if encoding is None:
         return None
-    return found.one_hot if found.axis == varying_axes(matrix)[1] else found.one_hot.T
+    return encoding.one_hot if encoding.axis == varying_axes(matrix)[1] else encoding.one_hot.T
 
 
 def as_encoding(x: Variable) -> Encoding | None:
     op = op_of(x)
     if isinstance(op, compat.INDEX_READS):
-        found = _indexed_table(x)
+        encoding = _indexed_table(x)
     elif isinstance(op, AdvancedIncSubtensor):
-        found = _ones_set_in_zeros(x)
+        encoding = _ones_set_in_zeros(x)
     elif isinstance(op, Subtensor):
-        found = _some_levels(x)
+        encoding = _some_levels(x)
     elif isinstance(scalar_op_of(x), ps.EQ):
-        found = _compared(*x.owner.inputs) or _compared(*x.owner.inputs[::-1])
+        encoding = _compared(*x.owner.inputs) or _compared(*x.owner.inputs[::-1])
     else:
         return None
-    if found is None or found.axis not in varying_axes(x):
+    if encoding is None or encoding.axis not in varying_axes(x):
         return None
-    labels = squeezed(found.one_hot.labels)
+    labels = squeezed(encoding.one_hot.labels)
     if labels.ndim != len(varying_axes(x)) - 1:
         return None
-    return Encoding(replace(found.one_hot, labels=labels), found.axis)
+    return Encoding(replace(encoding.one_hot, labels=labels), encoding.axis)
 
 
 def _is_labels(index: Any) -> bool:
@@ -110,12 +110,12 @@ def _sliced(one_hot: OneHot, levels: Any) -> OneHot | None:
 def _some_levels(x: Variable) -> Encoding | None:
     """one_hot[:, 1:]"""
     source = uncast(x.owner.inputs[0])
-    found = as_encoding(source)
-    if found is None:
+    encoding = as_encoding(source)
+    if encoding is None:
         return None
     indices = [*compat.indices_of(x.owner), *[slice(None)] * source.ndim][: source.ndim]
-    one_hot = _sliced(found.one_hot, indices.pop(found.axis))
-    return Encoding(one_hot, found.axis) if one_hot and all(map(is_whole, indices)) else None
+    one_hot = _sliced(encoding.one_hot, indices.pop(encoding.axis))
+    return Encoding(one_hot, encoding.axis) if one_hot and all(map(is_whole, indices)) else None
 
 
 def _indexed_table(x: Variable) -> Encoding | None:
@@ -132,7 +132,7 @@ def _indexed_table(x: Variable) -> Encoding | None:
 
 
 def _rows_of(table: Variable, axis: int, labels: Variable) -> OneHot | None:
-    """`labels` taken along `axis` of a table that has at most a single 1 at each place there."""
+    """`table.take(labels, axis)` as a one-hot, if each slice is zeros with at most one 1."""
     op = op_of(table)
     if isinstance(op, Eye):
         *lengths, diagonal = (length.astype("int64") for length in table.owner.inputs)
@@ -201,8 +201,8 @@ def is_range(rows: Variable, n: Variable) -> bool:
 
 
 def _same_length(a: Variable, b: Variable) -> bool:
-    known = scalar_value(a)
-    return known == scalar_value(b) if known is not None else equal_computations([a], [b])
+    length = scalar_value(a)
+    return length == scalar_value(b) if length is not None else equal_computations([a], [b])
 
 
 def is_length_of(n: Variable, vector: Variable) -> bool:
@@ -234,7 +234,7 @@ def _consecutive(levels: Variable) -> tuple[Variable, Variable] | None:
     elif stop.dtype not in INTEGERS or levels.dtype not in ("int32", "int64", "float64"):
         return None
     elif first == 0 and _is_a_shape(stop):
-        size = stop  # JAX traces any arithmetic on it, and then cannot use it as a length
+        size = stop  # after any arithmetic, JAX could not use it as a static length
     else:
         size = pt.maximum(stop.astype("int64") - int(first), 0)
     return pt.constant(int(first), dtype="int64"), size
@@ -254,7 +254,7 @@ def _compared(labels: Variable, levels: Variable) -> Encoding | None:
     start, size = run
     labels = squeezed(labels)
     if labels.dtype in FLOATS or labels.dtype == "uint64":
-        # A cast would truncate 1.5 and wrap 2**64 - 1, so these go to no level first.
+        # A cast would truncate 1.5 and wrap 2**64 - 1, so such labels first become -1.
         valid = (labels >= start) & (labels < start + size) & pt.eq(labels, pt.floor(labels))
         labels = pt.switch(valid, pt.switch(valid, labels, 0).astype("int64") - start, -1)
     elif labels.dtype not in (*INTEGERS, "bool"):

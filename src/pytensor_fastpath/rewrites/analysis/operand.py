@@ -25,7 +25,7 @@ class Operand(ABC):
     @property
     @abstractmethod
     def summary(self) -> str:
-        """What the matrix is, and what is done about it, to follow "the matrix" in `explain`."""
+        """Completes the sentence "the matrix ..." in `explain`: what it is, and what is done."""
 
     @property
     def stored_bytes(self) -> int | None:
@@ -38,7 +38,7 @@ class Operand(ABC):
 
     @abstractmethod
     def transposed_times(self, x: Variable, axis: int) -> Variable:
-        """The same for the transposed matrix."""
+        """The transposed matrix times each vector along `axis` of `x`."""
 
     def row_sums(self, ones: Variable) -> Variable:
         """The product with a vector of ones, which some operands need not read."""
@@ -63,9 +63,9 @@ class Use:
 
     context: Context
     dtype: str  # of the product
-    vectors: int | None  # how many it multiplies at once, if known
-    binary_only: bool = False  # it passes a cast or an integer product that only 0 and 1 survive
-    skips_zeros: bool = False  # it is a `where`: a zero must hide even an infinity
+    vectors: int | None  # how many vectors the matrix multiplies at once, if known
+    binary_only: bool = False  # only 0 and 1 are valid, as a cast or a product may wrap
+    skips_zeros: bool = False  # the matrix is a `where` mask: a zero hides even an infinity
 
 
 # Given a variable with two varying axes, describes it as the matrix over those.
@@ -130,7 +130,7 @@ class Scaled(Derived):
 
     rows: Factors
     columns: Factors
-    # PyTensor may yet differentiate its products.
+    # Whether PyTensor may still differentiate the products that this operand builds.
     awaits_gradient: bool = field(default=False, kw_only=True)
 
     @property
@@ -154,7 +154,7 @@ class Scaled(Derived):
         return self.base.adds_up(axis)
 
     def scales_sums(self, axis: int) -> bool:
-        """Whether the sums of the rows (axis 0) or the columns may shrink after they are taken."""
+        """Whether a scale under 1 may follow the sums of rows (axis 0) or of columns."""
         return self.adds_up(axis) and may_shrink(self.columns if axis else self.rows)
 
     def transposed_times(self, x: Variable, axis: int) -> Variable:
@@ -199,10 +199,10 @@ class Blocks(Operand):
         return "has blocks: one " + "; one ".join(block.summary for block in self.blocks)
 
     def times(self, x: Variable, axis: int) -> Variable:
-        known = [width for width in self.widths if width is not None]
-        # The open block gets any surplus or shortfall of `x`, and its own length check fails.
-        open_block = self.widths.index(None) if None in self.widths else len(known) - 1
-        from_start = list(accumulate(known[:open_block]))
+        known_widths = [width for width in self.widths if width is not None]
+        # One block takes all that the others leave of `x`, so it checks the length of `x`.
+        open_block = self.widths.index(None) if None in self.widths else len(known_widths) - 1
+        from_start = list(accumulate(known_widths[:open_block]))
         after = [width for width in self.widths[open_block + 1 :] if width is not None]
         from_end = [-offset for offset in accumulate(reversed(after))][::-1]
         edges, count = [None, *from_start, *from_end, None], len(self.blocks)

@@ -16,7 +16,7 @@ from pytensor_fastpath.rewrites.framework.rule import Context
 
 @dataclass(frozen=True)
 class Relation(Operand):
-    """Entry (i, j) is 1 where comparison(keys[0][i], keys[1][j]), and so for a second pair."""
+    """Entry (i, j) is 1 where comparison(keys[0][i], keys[1][j]), and keys[2:] are equal."""
 
     comparison: str
     keys: tuple[Variable, ...]
@@ -49,7 +49,7 @@ class Relation(Operand):
 def labelled_once(
     node: Apply, context: Context, label: Callable[[Relation], Operand | None]
 ) -> Outcome:
-    """Take the labelling out of a relation's Op, where it is sure to pay or can be folded."""
+    """Labels the keys in a node apart, for a gradient to share, if they are many or constant."""
     counts = isinstance(node.op, RelationCount)
     keys = tuple(node.inputs if counts else node.inputs[1:])
     is_long = all((side.type.shape[0] or 0) >= costs.LONG_SIDE for side in keys)

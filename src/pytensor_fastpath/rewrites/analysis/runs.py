@@ -1,4 +1,4 @@
-"""A constant relation between rows, as runs of consecutive entries. Knows no graphs."""
+"""A constant relation between rows, as runs of consecutive entries. Works on NumPy arrays."""
 
 from typing import Any
 

@@ -52,16 +52,18 @@ def rewrite_product(node: Apply, context: Context, recognise: Recogniser) -> Out
         return None
     declined = None
     for product in _readings(node, context):
-        found = describe(product.matrix, product.use, recognise)
-        if found is None:
+        matrix = describe(product.matrix, product.use, recognise)
+        if matrix is None:
             continue
         operands = (product.matrix, *product.others)
         if product.use.dtype not in NUMBERS:
-            found = Declined(f"there is no kernel for {product.use.dtype}")
-        if isinstance(found, Operand):
-            sizes = static_bytes(product.matrix), found.stored_bytes
-            return Fired([product.rebuild(found)], f"the matrix {found.summary}", operands, *sizes)
-        declined = declined or replace(found, operands=operands)
+            matrix = Declined(f"there is no kernel for {product.use.dtype}")
+        if isinstance(matrix, Operand):
+            sizes = static_bytes(product.matrix), matrix.stored_bytes
+            return Fired(
+                [product.rebuild(matrix)], f"the matrix {matrix.summary}", operands, *sizes
+            )
+        declined = declined or replace(matrix, operands=operands)
     return declined
 
 
@@ -95,12 +97,12 @@ def _count(lengths: list[int | None]) -> int | None:
 
 
 def _is_finite_number(x: Variable) -> bool:
-    """Only such a factor may meet the zero of a row that has no entries."""
+    """Whether `x` is a finite, nonzero constant, which cannot turn an empty sum into NaN."""
     return (number := scalar_value(x)) is not None and isfinite(number) and number != 0
 
 
 def _apply(operand: Operand, x: Variable, axis: int) -> Variable:
-    """`operand.times`, with the axes of length one out of the kernel's way."""
+    """`operand.times`, with the other axes of length one dropped and then restored."""
     kept = [d for d in range(x.ndim) if d == axis or x.type.shape[d] != 1]
     core = squeezed(x) if x.type.shape[axis] != 1 else x.dimshuffle(kept)
     result = operand.times(core, kept.index(axis))
@@ -177,14 +179,14 @@ def _sum_reading(
         ]
     )
     use = Use(context, out.dtype, vectors, skips_zeros=selects)
-    if (checked := through_product(use, summand.dtype, others)) is None:
+    if (matrix_use := through_product(use, summand.dtype, others)) is None:
         return None
 
     def rebuild(operand: Operand) -> Variable:
         operand = operand if outer < inner else operand.T
-        spans = any(inner in varying_axes(factor) for factor in inside)
-        ones = pt.ones((1 if spans else matrix.shape[inner],), out.dtype)
-        if spans or not all(map(_is_finite_number, inside)):
+        has_vector = any(inner in varying_axes(factor) for factor in inside)
+        ones = pt.ones((1 if has_vector else matrix.shape[inner],), out.dtype)
+        if has_vector or not all(map(_is_finite_number, inside)):
             product = with_headroom(
                 lambda x: outside.times(_apply(operand, x, inner).swapaxes(inner, outer)),
                 inside.times(along(ones, inner, summand.ndim)),
@@ -195,14 +197,14 @@ def _sum_reading(
             product = (inside * outside).times(counts)
         return product.sum(list(summed), dtype=out.dtype)
 
-    shown = tuple(factor for factor in others if scalar_value(factor) is None)
-    return Product(matrix, shown, checked, rebuild)
+    named_factors = tuple(factor for factor in others if scalar_value(factor) is None)
+    return Product(matrix, named_factors, matrix_use, rebuild)
 
 
 def _inline_einsum(node: Apply, context: Context, recognise: Recogniser) -> Outcome:
-    """Open an einsum, or its gradient, so that the products inside can be seen."""
-    # An einsum's gradient is a plain `OpFromGraph`. Before differentiation those stay shut,
-    # since one of the user's may carry a gradient of its own.
+    """Inline an einsum, or its gradient, so that the products inside can be seen."""
+    # An einsum's gradient is a plain `OpFromGraph`. In the `MODEL` stage none is inlined,
+    # since it may be the user's, with a custom gradient that is yet to be taken.
     plain = type(node.op) is OpFromGraph and context.stage is not Stage.MODEL
     if not (plain or isinstance(node.op, Einsum)) or has_own_rewrites(node.op.kwargs.get("mode")):
         return None
@@ -211,8 +213,8 @@ def _inline_einsum(node: Apply, context: Context, recognise: Recogniser) -> Outc
     use = Use(context, getattr(node.outputs[0], "dtype", "float64"), vectors=1)
     declined = None
     for x in node.inputs:
-        found = describe(x, use, recognise) if isinstance(x.type, DenseTensorType) else None
-        if isinstance(found, Operand):
+        matrix = describe(x, use, recognise) if isinstance(x.type, DenseTensorType) else None
+        if isinstance(matrix, Operand):
             return Fired(compat.inline_ofg_node(node))
-        declined = declined or (found and replace(found, operands=[x]))
+        declined = declined or (matrix and replace(matrix, operands=[x]))
     return declined

@@ -1,4 +1,4 @@
-"""Expands a matrix into a sum of products, as the gradient of a formula of pairs is one."""
+"""Expands a matrix into a sum of products, the form that the gradient of a formula takes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class Summand:
         return Summand(self.factors.map(change), *masks)
 
     def along(self, *axes: int) -> "Summand":
-        """The part that varies along just these axes, without any other."""
+        """The factors and masks that vary along exactly these axes, with the other axes dropped."""
 
         def keep(x: Variable) -> bool:
             return varying_axes(x) == axes
@@ -78,11 +78,11 @@ def terms_of(
     def expand(x: Variable, depth: int) -> list[Summand]:
         if is_zeros(x):
             return []
-        found = None
+        terms = None
         if depth and x.owner and x.dtype in FLOATS and not (is_matrix(x) and stays_whole(x)):
-            found = _expanded(x, lambda y: expand(y, depth - 1))
-        is_expanded = found is not None and len(found) <= (_MAX_TERMS if is_matrix(x) else 0)
-        return found or [] if is_expanded else [Summand(Factors((x,)))]
+            terms = _expanded(x, lambda y: expand(y, depth - 1))
+        is_expanded = terms is not None and len(terms) <= (_MAX_TERMS if is_matrix(x) else 0)
+        return terms or [] if is_expanded else [Summand(Factors((x,)))]
 
     return expand(matrix, _MAX_DEPTH)
 
@@ -125,5 +125,5 @@ def _reciprocal(x: Variable, expand: Callable[[Variable], list[Summand]]) -> Sum
 
 
 def _is_rounded_matrix(x: Variable) -> bool:
-    """Differences of vectors or of masks are exact, and would cancel if they were taken last."""
+    """Whether a sum may be split at `x`. Splitting an exact difference would lose digits."""
     return is_matrix(x) and uncast(x).dtype in FLOATS and not isinstance(x, Constant)

@@ -1,4 +1,4 @@
-"""Products with a matrix, and sums over one, that is known term by term."""
+"""Rewrites a product with a matrix, or a sum over it, one term of the matrix at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ TermRecogniser = Callable[[Summand, Variable, Use], Operand | Declined | None]
 
 @dataclass(frozen=True)
 class Weighted(Derived):
-    """A matrix whose rows and columns are multiplied by terms, and the whole by a third."""
+    """scale * diag(rows) @ base @ diag(columns), where each weight may hold masks."""
 
     rows: Summand
     columns: Summand
@@ -49,14 +49,14 @@ class Weighted(Derived):
 
 
 def without_empty_rows(operand: Operand, x: Variable, axis: int) -> Variable:
-    """A `where` hides even an infinite factor of a row in which it selects nothing."""
+    """Zeroes `x` in the operand's empty rows, where a `where` would hide even an infinity."""
     if (occupied := operand.occupied(0)) is None:
         return x
     return pt.switch(along(occupied, axis, x.ndim), x, pt.zeros((), x.dtype))
 
 
 def weighted(base: Operand, term: Summand) -> Weighted:
-    """`base` times all of the term that is not a matrix."""
+    """`base` times the term's vectors and scalars."""
     return Weighted(base, term.along(0), term.along(1), term.along())
 
 
@@ -84,9 +84,9 @@ def rewrite_terms(
             return None
         operands: list[Operand] = []
         for term in terms_of(matrix, stays_whole):
-            if not isinstance(found := recognise(term.along(0, 1), matrix, use), Operand):
-                return found
-            operands.append(weighted(found, term))
+            if not isinstance(base := recognise(term.along(0, 1), matrix, use), Operand):
+                return base
+            operands.append(weighted(base, term))
         return summed(operands) if operands else None
 
     if isinstance(node.op, Sum) and node.inputs[0].ndim == 2:
@@ -108,9 +108,9 @@ def _rewrite_sum(
     for whole in terms_of(matrix, stays_whole):
         term, thin = without_thin_product(whole)
         use = Use(context, out.dtype, thin[0].type.shape[1] if thin else 1)
-        if not isinstance(found := recognise(term.along(0, 1), matrix, use), Operand):
-            return found and replace(found, operands=[matrix])
-        operand = weighted(found, term) if axis else weighted(found, term).T
+        if not isinstance(base := recognise(term.along(0, 1), matrix, use), Operand):
+            return base and replace(base, operands=[matrix])
+        operand = weighted(base, term) if axis else weighted(base, term).T
         if thin:
             kept, added = (side.astype(out.dtype) for side in (thin if axis else thin[::-1]))
             by_row = with_headroom(partial(_thin_sums, operand, kept), added)
