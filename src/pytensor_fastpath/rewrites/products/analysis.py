@@ -1,4 +1,4 @@
-"""Splits a constant matrix into parts that are cheap to multiply by. Knows no graphs."""
+"""Splits a constant matrix into parts that are cheap to multiply by. Works on NumPy arrays."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,13 @@ from pytensor_fastpath.rewrites.products import costs
 Array = np.ndarray[Any, Any]
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 63, 256
-# How many times larger than an entry, or its distance from it, a column's offset may be.
+# A column's offset may be at most this many times an entry, or the entry minus the offset.
 _OFFSET_LIMIT = 16
 
 
 @dataclass(frozen=True)
 class Layers:
-    """The same number of entries in each row. A label equal to the matrix's width pads a row."""
+    """A sparse matrix in ELLPACK form: each row's columns, padded with the matrix's width."""
 
     labels: Array
     weights: Array | None
@@ -35,8 +35,8 @@ class Plan:
     dense_columns: Array
     dense: Array
     offsets: Array | None  # added to every entry of a column
-    # By column: 1 if the entries have the signs of their differences from its offset, -1 if none
-    # has, and else NaN. That decides what an infinity makes of them.
+    # For each column: 1 if every entry has the sign of entry - offset, -1 if none has, else NaN.
+    # An infinite sum over those differences is multiplied by this, to get the right sign.
     signs: Array
     offsets_refused: bool  # some column was left dense, because its offset would cancel
 
@@ -135,7 +135,7 @@ def analyse(matrix: Array, entries_only: bool) -> Plan | None:
 
 
 def background_share(matrix: Array, zero: bool) -> float:
-    """From a sample, the share of entries that are zero, or else their column's usual value."""
+    """Estimates the share of entries that are zero or, unless `zero`, their column's mode."""
     n, k = matrix.shape
     sample = matrix[np.ix_(_sampled_rows(n), np.arange(0, k, -(-k // _SAMPLED_COLUMNS)))]
     return float((sample == _backgrounds(sample, zero)).mean())

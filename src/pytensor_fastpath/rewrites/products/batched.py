@@ -27,14 +27,14 @@ def _batched_encoding(x: Variable) -> Encoding | None:
     if x.ndim < 3 or len(axes) != x.ndim or source.ndim != x.ndim:
         return None
     if isinstance(scalar_op_of(source), ps.Cast):
-        found = _batched_encoding(source.owner.inputs[0])
+        encoding = _batched_encoding(source.owner.inputs[0])
     else:
-        found = as_encoding(source)
-    if found is None:
+        encoding = as_encoding(source)
+    if encoding is None:
         return None
-    places = [place for axis, place in enumerate(axes) if axis != found.axis]
-    labels = found.one_hot.labels.transpose([places.index(place) for place in sorted(places)])
-    return Encoding(replace(found.one_hot, labels=labels), axes[found.axis])
+    places = [place for axis, place in enumerate(axes) if axis != encoding.axis]
+    labels = encoding.one_hot.labels.transpose([places.index(place) for place in sorted(places)])
+    return Encoding(replace(encoding.one_hot, labels=labels), axes[encoding.axis])
 
 
 def _flattened(one_hot: OneHot) -> OneHot:
@@ -46,13 +46,13 @@ def as_reshaped_one_hot(matrix: Variable, use: Use) -> Operand | None:
     if not isinstance(op_of(matrix), Reshape) or matrix.ndim != 2:
         return None
     source = matrix.owner.inputs[0]
-    found = _batched_encoding(source)
-    if found is None or found.axis != source.ndim - 1:
+    encoding = _batched_encoding(source)
+    if encoding is None or encoding.axis != source.ndim - 1:
         return None
     width = source.type.shape[-1]
     if width is None or _last_length(matrix) != width:
         return None
-    return _flattened(found.one_hot)
+    return _flattened(encoding.one_hot)
 
 
 def _last_length(reshaped: Variable) -> int | None:
@@ -67,14 +67,14 @@ def batched_gather(node: Apply) -> tuple[Variable, OneHot, Variable] | None:
     if not is_dot(node):
         return None
     encoded, table = node.inputs
-    found, dtype = _batched_encoding(encoded), node.outputs[0].dtype
-    if found is None or found.axis != encoded.ndim - 1 or dtype not in FLOATS:
+    encoding, dtype = _batched_encoding(encoded), node.outputs[0].dtype
+    if encoding is None or encoding.axis != encoded.ndim - 1 or dtype not in FLOATS:
         return None
     if any(axis < table.ndim - 2 for axis in varying_axes(table)):
         return None
     core = table.dimshuffle(table.ndim - 2, table.ndim - 1).astype(dtype)
-    rows = _flattened(found.one_hot).times(core, 0)
-    return rows.reshape((*found.one_hot.labels.shape, core.shape[1])), found.one_hot, encoded
+    rows = _flattened(encoding.one_hot).times(core, 0)
+    return rows.reshape((*encoding.one_hot.labels.shape, core.shape[1])), encoding.one_hot, encoded
 
 
 def batched_scatter(node: Apply) -> tuple[Variable, OneHot, Variable] | None:
@@ -83,13 +83,13 @@ def batched_scatter(node: Apply) -> tuple[Variable, OneHot, Variable] | None:
     if not isinstance(node.op, Sum) or product.owner is None or not is_dot(product.owner):
         return None
     encoded, x = product.owner.inputs
-    found, dtype, batch = _batched_encoding(encoded), node.outputs[0].dtype, product.ndim - 2
-    if found is None or found.axis != batch or dtype not in FLOATS:
+    encoding, dtype, batch = _batched_encoding(encoded), node.outputs[0].dtype, product.ndim - 2
+    if encoding is None or encoding.axis != batch or dtype not in FLOATS:
         return None
     summed = range(product.ndim) if node.op.axis is None else node.op.axis
     if not set(range(batch)) <= set(summed) or not set(range(batch)) <= set(varying_axes(x)):
         return None
-    labels = found.one_hot.labels
+    labels = encoding.one_hot.labels
     x = pt.specify_shape(x.astype(dtype), (*labels.shape, None))
-    sums = _flattened(found.one_hot).transposed_times(pt.join_dims(x, 0, batch + 1), 0)
-    return sums.sum([axis - batch for axis in summed if axis >= batch]), found.one_hot, encoded
+    sums = _flattened(encoding.one_hot).transposed_times(pt.join_dims(x, 0, batch + 1), 0)
+    return sums.sum([axis - batch for axis in summed if axis >= batch]), encoding.one_hot, encoded

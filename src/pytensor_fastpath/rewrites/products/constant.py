@@ -30,8 +30,8 @@ class Planned(Operand):
             _counted(plan.dense_columns.size, "dense column"),
             "" if plan.offsets is None else "column offsets, as from centring",
         ]
-        found = " + ".join(filter(None, parts)) or "nothing but zeros"
-        return f"holds {found}, so its zeros are skipped"
+        contents = " + ".join(filter(None, parts)) or "nothing but zeros"
+        return f"holds {contents}, so its zeros are skipped"
 
     @property
     def stored_bytes(self) -> int:
@@ -40,8 +40,8 @@ class Planned(Operand):
     def times(self, x: Variable, axis: int) -> Variable:
         if self.plan.offsets is None:
             return self._times(x, axis)
-        # An infinity times an offset and times its difference would add up to NaN. Every row is
-        # then infinite, so the product has only to find its sign.
+        # inf * offset + inf * (entry - offset) could give NaN. An infinity in a column with an
+        # offset makes every row infinite, so multiply by the signs, and then by infinity.
         has_offset = along(pt.constant(self.plan.offsets != 0), axis, x.ndim)
         is_infinite = (pt.isinf(x) & has_offset).any(axis, keepdims=True)
         signs = pt.switch(abs(x) < np.inf, pt.zeros((), x.dtype), pt.sign(x))
@@ -62,12 +62,12 @@ class Planned(Operand):
         plan = self.plan
         if plan.offsets is None:
             return self._entries_transposed_times(x, axis)
-        down = self._down(0, x)  # the entries and the offsets may cancel
-        entries = self._entries_transposed_times(x * down, axis)
-        # Stock would move the factor back out of a `Sum`.
-        total = Dense(_dense_block(np.full((1, plan.shape[0]), down), x)).times(x, axis)
+        shrink = self._shrink_factor(0, x)  # the entries and the offsets may cancel
+        entries = self._entries_transposed_times(x * shrink, axis)
+        # This sum is a dot product, since stock would move the factor back out of a `Sum`.
+        total = Dense(_dense_block(np.full((1, plan.shape[0]), shrink), x)).times(x, axis)
         sums = entries + total * _vector(plan.offsets, x, axis)
-        return pt.switch(pt.isinf(entries), entries * _vector(plan.signs, x, axis), sums) / down
+        return pt.switch(pt.isinf(entries), entries * _vector(plan.signs, x, axis), sums) / shrink
 
     def _entries_transposed_times(self, x: Variable, axis: int) -> Variable:
         plan = self.plan
@@ -78,8 +78,8 @@ class Planned(Operand):
             terms.append(ScatterAdd(axis)(sums, columns, plan.shape[1]))
         return pt.add(*terms) if len(terms) > 1 else terms[0]
 
-    def _down(self, scale: float, x: Variable) -> Array:
-        """A power of two that keeps a sum in range, if it is so after this scale."""
+    def _shrink_factor(self, scale: float, x: Variable) -> Array:
+        """A power of two that keeps a sum finite whenever `scale` times that sum is finite."""
         least = np.clip(scale, 1 / self.plan.shape[0], 1)
         return np.array(2 ** np.floor(np.log2(least)), x.dtype)
 
@@ -106,8 +106,8 @@ class Planned(Operand):
 
         if part is not self.plan.units or (scales := self.plan.scales) is None:
             return sums(x)
-        down = self._down(float(abs(scales).min()), x)
-        return sums(x * down) * _vector(scales / down, x, axis)
+        shrink = self._shrink_factor(float(abs(scales).min()), x)
+        return sums(x * shrink) * _vector(scales / shrink, x, axis)
 
     def _structure(self, layers: Layers, x: Variable) -> list[Any]:
         weights = [] if layers.weights is None else [pt.constant(layers.weights.astype(x.dtype))]
@@ -118,14 +118,14 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count > 1)}" if count else ""
 
 
-def _summarise(part: Any, kind: str) -> str:
+def _summarise(part: Any, noun: str) -> str:
     if isinstance(part, Layers):
-        return _counted(part.labels.shape[1], kind)
+        return _counted(part.labels.shape[1], noun)
     return "" if part is None else _counted(part.nnz, "scattered value")
 
 
 def _labels(columns: Array, width: int) -> Variable:
-    """Shaped and typed as the other labels of the matrix, so that they can share a kernel."""
+    """The columns as labels, with the shape and dtype that `Layers` gives its labels."""
     return pt.constant(columns.astype(np.min_scalar_type(width))[:, None])
 
 
@@ -145,7 +145,7 @@ def as_sparse_constant(matrix: Variable, use: Use) -> Operand | Declined | None:
     values = matrix.data.squeeze()
     if values.size == 0 or values.dtype.kind not in "biuf":
         return None
-    # A design matrix is tall, and its structure lies in its rows.
+    # Try the tall orientation first: a design matrix is tall, with few entries in each row.
     tall_first = (False, True) if values.shape[0] >= values.shape[1] else (True, False)
     declined = None
     for transposed in tall_first:

@@ -2,14 +2,14 @@
 
 # A column with a greater share of entries than this is left to BLAS,
 DENSE_COLUMN = 0.25
-# and so is a group of columns that is no more than this many times as wide as its layers.
+# and so is a group of columns that is at most this many times as wide as its fullest row.
 LAYER_IN_DENSE_COLUMNS = 3
 # The loop over a row's labels is unrolled. Longer rows are as fast in CSR.
 MAX_LAYERS = 12
-# A row-wise Kronecker product is taken apart from this many entries, which leave the cache, if
-# its factors are this many times smaller.
+# A row-wise Kronecker product is factorised if it has this many entries, too many for the cache,
+# and its factors are this many times smaller.
 MIN_KRONECKER, KRONECKER_SAVING = 2**16, 5
-# A matrix of this many entries is left for a loop over pairs to compute as it goes.
+# A constant of this many entries is not folded, so that a loop over pairs need not store it.
 NEVER_FOLDED = 2**23
 # The boolean kernel takes this many vectors in one pass. For more, casting for BLAS can win.
 MASK_MAX_VECTORS = 4

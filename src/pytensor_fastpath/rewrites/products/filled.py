@@ -53,7 +53,7 @@ class Filled(Operand):
         return ScatterAdd(axis)(self._scaled(x, axis), self.columns, self.shape[1])
 
 
-def _places(rows: Variable, columns: Variable, shape: tuple[Variable, ...]) -> list[int] | None:
+def _positions(rows: Variable, columns: Variable, shape: tuple[Variable, ...]) -> list[int] | None:
     n, m = map(scalar_value, shape)
     if not (isinstance(rows, Constant) and isinstance(columns, Constant) and n and m):
         return None
@@ -67,7 +67,7 @@ def is_diagonal(x: Variable) -> bool:
 
 
 def _for_each_row(labels: Variable, rows: Variable, n: Variable) -> Variable:
-    """Indexing repeats a single label, and refuses any other length."""
+    """One label for each of n rows. As in indexing, a single label broadcasts."""
     if is_length_of(n, labels):
         return labels
     count = labels.shape[0]
@@ -89,20 +89,20 @@ def as_filled(matrix: Variable, use: Use) -> Operand | None:
         return None
     shape = lengths[0].astype("int64"), lengths[1].astype("int64")
     layers: list[Filled] = []
-    taken: set[int] | None = set()  # the places so far, if they are known
+    seen: set[int] | None = set()  # flat positions so far; None once any is unknown
     for node, rows, columns in reversed(writes):
-        is_by_row, places = is_range(rows, lengths[0]), _places(rows, columns, shape)
+        is_by_row, flat = is_range(rows, lengths[0]), _positions(rows, columns, shape)
         if not (is_by_row or _are_few(rows, columns, matrix)):
             return None
         columns = _for_each_row(columns, rows, lengths[0]) if is_by_row else columns
         labels = WrapLabels(clamps=False)(columns, shape[1])
         if node.op.set_instead_of_inc or node.op.ignore_duplicates:
-            is_new = places and taken is not None and len(set(places) - taken) == len(places)
+            is_new = flat and seen is not None and len(set(flat) - seen) == len(flat)
             if not (is_new or (is_by_row and all(layer.rows is None for layer in layers))):
-                return None  # it may overwrite an entry, and there is no telling which
+                return None  # the write may overwrite entries that are not known
             if node.op.set_instead_of_inc and not is_new:
                 layers = [_overwritten(layer, labels) for layer in layers]
-        taken = None if taken is None or places is None else taken.union(places)
+        seen = None if seen is None or flat is None else seen.union(flat)
         values = node.inputs[1].astype(matrix.dtype)
         wrapped = None if is_by_row else WrapLabels(clamps=False)(rows, shape[0])
         layers.append(Filled(wrapped, labels, values, shape))
@@ -114,7 +114,7 @@ def _overwritten(layer: Filled, labels: Variable) -> Filled:
 
 
 def _are_few(rows: Variable, columns: Variable, matrix: Variable) -> bool:
-    """Whether the lists are known to be equally long, and short for the matrix."""
+    """Whether the index vectors are known to be equally long, and to list few of the entries."""
     count, shape = rows.type.shape[0], matrix.type.shape
     if count is None or count != columns.type.shape[0] or None in shape:
         return False
@@ -139,7 +139,7 @@ class Diagonal(Operand):
 
 
 def entries_of_outer_product(grid: Variable, index: list[Any]) -> Variable | None:
-    """A matrix that is made of vectors, at listed pairs or else on its diagonal."""
+    """`grid[*index]`, or its diagonal if `index` is empty, for a grid computed from vectors."""
     if grid.ndim != 2 or not is_matrix(grid) or None in grid.type.shape or grid.owner is None:
         return None
     index = index or [pt.constant(np.arange(min(grid.type.shape)))] * 2

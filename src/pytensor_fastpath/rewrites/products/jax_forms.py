@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
-from pytensor_fastpath.ops.labels import jax_forms as labels  # whole, as it may be loading
+from pytensor_fastpath.ops.labels import jax_forms as labels  # a module: it may be mid-import
 from pytensor_fastpath.rewrites.products.ops import MaskDot, SparseDot
 
 

@@ -36,7 +36,7 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
     source = fold(x, SparseParams.axis, SparseParams.inner)
     n = starts.size - 1
     inner = source.shape[2]
-    bounds = flat(starts)
+    row_starts = flat(starts)
     labels = flat(columns)
     factors = flat(weights) if SparseParams.weighted else None
     out = folded_result(x, n)
@@ -47,13 +47,13 @@ def sparse_dot(x: Array, starts: Array, columns: Array, size: Array, weights: An
         for i in range(n):
             if SparseParams.inner == 1:
                 total = SparseParams.accumulator(0)
-                for entry in simd_range(bounds[i], bounds[i + 1]):
+                for entry in simd_range(row_starts[i], row_starts[i + 1]):
                     total += _term(vector[labels[entry]], factors, entry)
                 totals[o, i, 0] = total
             else:
                 if i % SIGNAL_ROWS == SIGNAL_ROWS - 1:
                     check_signals()
-                for entry in range(bounds[i], bounds[i + 1]):
+                for entry in range(row_starts[i], row_starts[i + 1]):
                     j = labels[entry]
                     for c in simd_range(inner):
                         totals[o, i, c] += _term(source[o, j, c], factors, entry)

@@ -12,23 +12,23 @@ from pytensor_fastpath.rewrites.analysis.operand import Operand, Use
 from pytensor_fastpath.rewrites.products import costs
 from pytensor_fastpath.rewrites.products.analysis import Array
 
-# How far an entry may be from the product of its factors: four entries' roundings meet there.
+# How many ulp an entry may be from its factors' product, which holds four entries' rounding errors.
 _ULP = 12
 _ROWS_AT_ONCE = 256
 
 
 def _factors_of(rows: Array, width: int) -> tuple[Array, Array] | None:
-    """Through each row's largest entry, if they give back every entry within rounding."""
-    blocks, each = rows.reshape(len(rows), -1, width), np.arange(len(rows))
+    """Factorises each row by pivoting on its largest entry. None if the product is not exact."""
+    blocks, row = rows.reshape(len(rows), -1, width), np.arange(len(rows))
     a, b = np.divmod(abs(rows).argmax(1), width)
-    pivots = blocks[each, a, b][:, None]
-    left, right = blocks[each, :, b], blocks[each, a] / np.where(pivots, pivots, 1)
+    pivots = blocks[row, a, b][:, None]
+    left, right = blocks[row, :, b], blocks[row, a] / np.where(pivots, pivots, 1)
     error = abs(left[:, :, None] * right[:, None] - blocks)
     return (left, right) if (error <= _ULP * np.finfo(rows.dtype).eps * abs(blocks)).all() else None
 
 
 def find_factors(matrix: Array) -> tuple[Array, Array] | None:
-    """Matrices with matrix[i] == kron(left[i], right[i]). Three rows rule most widths out."""
+    """Matrices with matrix[i] == kron(left[i], right[i]). Each width is tried on 3 rows first."""
     n, k = matrix.shape
     widths = [w for w in range(2, k) if k % w == 0 and costs.KRONECKER_SAVING * (w + k // w) <= k]
     with np.errstate(all="ignore"):
@@ -83,6 +83,6 @@ def as_row_kronecker(matrix: Variable, use: Use) -> Operand | None:
         return None
     values = matrix.data.squeeze()
     for transposed in (False, True) if values.flags.c_contiguous else (True, False):
-        if found := use.context.analysed(find_factors, values.T if transposed else values):
-            return RowKronecker(*found).T if transposed else RowKronecker(*found)
+        if factors := use.context.analysed(find_factors, values.T if transposed else values):
+            return RowKronecker(*factors).T if transposed else RowKronecker(*factors)
     return None

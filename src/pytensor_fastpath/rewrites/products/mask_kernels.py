@@ -1,7 +1,7 @@
 """A boolean matrix times a few vectors, as a kernel of the loop compiler.
 
-The lanes follow the mask's memory order, as pandas gives either. Each of its lines is read once
-for a group of vectors.
+pandas gives masks in C or Fortran order, so the loop follows the mask's lines: its rows or its
+columns, whichever are contiguous. Each line is read once for a whole group of vectors.
 """
 
 from math import prod
@@ -30,16 +30,16 @@ from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, s
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.ops.axis_kernels import MISMATCH
 
-# Neighbouring entries that are skipped at once if all are false.
+# This many neighbouring entries are skipped at once if all are false.
 _CHUNK = 64
-# Shorter lines are not worth a vector. The lanes then cross them, a cached block at a time.
+# Lines under `_NARROW` do not fill a SIMD vector, so the lanes run across `_BLOCK` lines at a time.
 _NARROW, _BLOCK = 16, 1024
 _ZERO = constant(0, "float64")
 
 
 def mask_dot(dtype: str, ndim: int, group: int, machine: Machine) -> Kernel:
     """The vectors lie along the last axis of the first argument, and are taken in groups."""
-    # As bytes, which go into lanes faster than booleans do.
+    # The mask is read as bytes, which load into lanes faster than booleans do.
     x, mask = argument("x", dtype, ndim), argument("mask", "uint8", 2, is_strided=True)
     assert mask.strides is not None
     (rows, columns), (down, across) = mask.lengths, mask.strides
@@ -81,7 +81,7 @@ class _Product:
         return rounded_up(length, self.lanes) * vector + entry
 
     def accumulate(self, between: Expr, along: Expr, by_rows: bool) -> None:
-        """The strides are those between the mask's lines, and along each."""
+        """Adds to `sums`. `between` is the mask's stride from line to line, `along` within one."""
         code, length = self.code, self.columns if by_rows else self.rows
         with code.when(equal(along, 1)):
             self._lines(between, constant(1), constant(0), length, by_rows)
@@ -97,14 +97,14 @@ class _Product:
             start = code.variable("start", line * between)
             if by_rows:  # several chains of additions overlap, but more than four would spill
                 sets = range(1 if self.group == 4 else 2)
-                held = [[code.variable("sum", _ZERO, lanes) for _ in group] for _ in sets]
+                registers = [[code.variable("sum", _ZERO, lanes) for _ in group] for _ in sets]
             else:
                 values = (load(self.vectors, self.place(self.columns, v, line)) for v in group)
-                held = [[code.variable("value", value, lanes) for value in values]]
+                registers = [[code.variable("value", value, lanes) for value in values]]
 
             def step(at: Expr, flags: Expr, turn: int = 0) -> None:
                 taken = differs(flags, 0)
-                for v, x in enumerate(held[turn % len(held)]):
+                for v, x in enumerate(registers[turn % len(registers)]):
                     if by_rows:
                         term = load(self.vectors, self.place(self.columns, v, at), lanes)
                         code.assign(x, x + select(taken, term, 0))
@@ -123,9 +123,9 @@ class _Product:
             with code.loop("at", chunks, whole, lanes) as at:
                 flags = [load(self.mask, start + at * along + n * along) for n in range(lanes)]
                 step(at, load(self.mask, start + at, lanes) if is_contiguous else pack(flags))
-            with code.when(whole < high):  # the lanes past the end meet the padding
+            with code.when(whole < high):  # lanes past the end read or write only padding
                 places = (minimum(whole + n, high - 1) for n in range(lanes))
                 step(whole, pack([load(self.mask, start + n * along) for n in places]), 1)
-            for v, sums in enumerate(zip(*held, strict=True)) if by_rows else ():
+            for v, sums in enumerate(zip(*registers, strict=True)) if by_rows else ():
                 total = across_lanes(Op.ADD, combined(Op.ADD, sums))
                 code.store(self.sums, self.place(self.rows, v, line), total, Op.ADD)

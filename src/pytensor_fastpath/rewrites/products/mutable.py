@@ -20,7 +20,7 @@ from pytensor_fastpath.rewrites.products.analysis import background_share
 from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.ops import MaskDot
 
-_WORTH_A_REMARK = 0.85
+_MIN_SPARSITY_TO_REPORT = 0.85
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def as_mask(matrix: Variable, use: Use) -> Operand | Declined | None:
 
 
 def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
-    """Tell `explain` if the present values would gain as a constant. They decide nothing else."""
+    """A remark for `explain` alone, if the present values would be rewritten as a constant."""
     while isinstance(op_of(matrix), TypeCastingOp):  # as from the named dimensions of `pm.dims`
         [matrix] = matrix.owner.inputs
     if not isinstance(matrix, SharedVariable):
@@ -65,7 +65,7 @@ def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
     values = np.squeeze(matrix.get_value(borrow=True))
     if values.ndim != 2 or values.size < linear_costs.TINY_MATRIX:
         return None
-    if background_share(values, zero=False) < _WORTH_A_REMARK:
+    if background_share(values, zero=False) < _MIN_SPARSITY_TO_REPORT:
         return None
     if not isinstance(
         as_sparse_constant(TensorConstant(matrix.type, matrix.get_value(borrow=True)), use), Operand

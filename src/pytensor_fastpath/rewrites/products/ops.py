@@ -80,7 +80,7 @@ class MaskDot(LinearMap):
 
 
 def _vectors(x: Variable) -> tuple[str, int, int]:
-    """Their dtype, their array's number of axes, and how many share a pass over the mask."""
+    """The dtype and `ndim` of `x`, and how many of its vectors share one pass over the mask."""
     others = x.type.shape[:-1]
     count = 4 if None in others else prod(others)
     return x.dtype, x.ndim, count if count in (1, 2) else 4

@@ -46,13 +46,13 @@ def one_hot_product(node: Apply, context: Context) -> Outcome:
 @rule("products", tracks=[Blockwise, Sum], stages=AROUND_FOLDING)
 def batched_one_hot_product(node: Apply, context: Context) -> Outcome:
     """eye(k)[i] @ x -> x[i] for labels of two or more axes, and its gradient"""
-    if (found := batched_gather(node) or batched_scatter(node)) is None:
+    if (rewritten := batched_gather(node) or batched_scatter(node)) is None:
         return None
-    result, one_hot, encoded = found
+    result, one_hot, encoded = rewritten
     return Fired([result], f"the array {one_hot.summary}", [encoded], static_bytes(encoded))
 
 
-# Early too, since stock's own rule for selection matrices drops the check of x's length.
+# It also runs before folding, since stock's rule for selection matrices drops x's length check.
 @rule("products", tracks=PRODUCT_OPS, stages=[Stage.BEFORE_FOLDING, Stage.CANONICAL])
 def sparse_constant_product(node: Apply, context: Context) -> Outcome:
     """constant @ x -> gathers + sparse product + dense columns @ x + offsets . x"""
@@ -110,7 +110,7 @@ def broadcast_outer_product(node: Apply, context: Context) -> Outcome:
 
 @rule("products", tracks=[Dot], stages=[Stage.CANONICAL])
 def fold_matrix(node: Apply, context: Context) -> Outcome:
-    """Stock folds constants that are built up from `ones` too late for the other rules."""
+    """Folds a constant matrix built from `ones`, which stock folds too late for these rules."""
     for matrix, axes in map(unshuffled, node.inputs):
         if len(axes) != 2 or scalar_op_of(matrix) is None or not context.will_fold(matrix):
             continue

@@ -14,7 +14,7 @@ from pytensor_fastpath.rewrites.framework.remarks import Declined
 from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.filled import as_filled
 
-# Shared subexpressions are repeated, so a matrix that is doubled in a loop must end somewhere.
+# Expanding repeats shared subexpressions, which could otherwise take exponential time.
 _MAX_TERMS = 32
 
 
@@ -32,10 +32,10 @@ def as_sparse_sum(matrix: Variable, use: Use) -> Operand | Declined | None:
 
     def as_term(x: Variable, use: Use) -> Operand | Declined | None:
         nonlocal budget
-        if found := as_one_hot(x, use) or as_filled(x, use):
-            return found
+        if operand := as_one_hot(x, use) or as_filled(x, use):
+            return operand
         if x.owner is None:
-            # Without a backend there are no prices, and constants have yet to be combined.
+            # Wait for a backend, which has prices, and for stock to combine the constants.
             return None if use.context.backend is None else as_sparse_constant(x, use)
         budget -= len(x.owner.inputs)
         return as_sum(x, use) if budget >= 0 else None

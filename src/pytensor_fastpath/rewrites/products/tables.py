@@ -1,6 +1,6 @@
 """Sums over a table of counts that is mostly zeros, with a rate for each row times each column.
 
-A Poisson count for each person and interval is one: the piecewise-exponential survival model.
+An example is the piecewise-exponential survival model, with a count for each person and interval.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.products import costs
 from pytensor_fastpath.rewrites.products.analysis import Array
 
-# A constant in an exponent, as the logarithm of an exposure, is taken out if it is no larger.
+# A constant in an exponent, such as a log-exposure, becomes a factor only up to this magnitude.
 _LARGEST_OFFSET = 50
 
 
@@ -54,7 +54,7 @@ def _leaves(formula: Variable) -> list[Variable]:
 
 
 def _exceptions(values: Array) -> tuple[Array, Array] | None:
-    """The value of a matrix that is mostly 0, or mostly 1, and where it has another."""
+    """For a matrix that is mostly 0 or mostly 1: that value, and a mask of the other entries."""
     for usual in (0, 1):
         if (values[:: -(-len(values) // 32)] == usual).mean() > 0.5:
             differs = values != usual
@@ -64,7 +64,7 @@ def _exceptions(values: Array) -> tuple[Array, Array] | None:
 
 
 def _split_exponential(x: Variable) -> Summand | None:
-    """exp(a[:, None] + b + constant) as three factors. Shifted, they overflow only if it does."""
+    """exp(a[:, None] + b + constant) as three factors, shifted so that none overflows alone."""
     if not isinstance(scalar_op_of(x), ps.Exp):
         return None
     exponent = x.owner.inputs[0]
@@ -91,13 +91,13 @@ class Separable:
     term: Summand
 
     def vector(self, axis: int, dtype: str) -> Variable:
-        """All that varies along an axis. The scalars go with the columns."""
+        """The product of the term's vectors along an axis. Scalars count with the columns."""
         term = self.term.along(axis) * (self.term.along() if axis else Summand())
         return term.times(pt.ones((self.matrix.shape[axis],), dtype))
 
 
 def _as_separable(term: Summand, shape: tuple[int, ...], dtype: str) -> Separable | None:
-    """A condition that such a product is not zero is one on each of its factors."""
+    """The term as a `Separable`, if it is one. A mask `product != 0` splits by factor too."""
     queue, matrix, rest = [term], np.ones(shape, dtype), Summand()
     for part in queue:
         pairs = part.along(0, 1)
@@ -166,7 +166,7 @@ def table_product(node: Apply, context: Context) -> Variable | None:
 
 
 def _checked_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> Variable | None:
-    """Through a check of the parameters, which raises or gives -inf."""
+    """`_split_sum` inside any check of the parameters, which raises or gives -inf."""
     if isinstance(op_of(x), CheckAndRaise):
         total = _checked_sum(x.owner.inputs[0], axis, dtype, context)
         return None if total is None else x.owner.op(total, *x.owner.inputs[1:])
@@ -183,17 +183,17 @@ def _split_sum(x: Variable, axis: int | None, dtype: str, context: Context) -> V
     constants = list(filter(is_matrix, leaves))
     if x.owner is None or not all(isinstance(c, Constant) for c in constants):
         return None
-    sparse = {c: found for c in constants if (found := context.analysed(_exceptions, c.data))}
+    sparse = {c: split for c in constants if (split := context.analysed(_exceptions, c.data))}
     if not sparse:
         return None
     is_listed = np.logical_or.reduce([differs for _, differs in sparse.values()])
     if not 0 < is_listed.mean() <= costs.TABLE_SHARE:
         return None
-    # A vector may come from the same counts, as in a gradient, and must stay as it is.
-    [elsewhere] = substitute(
+    # Every leaf is listed, so that a vector computed from the same counts is not changed too.
+    [unlisted_formula] = substitute(
         [x], {y: pt.constant(sparse[y][0]) if y in sparse else y for y in leaves}
     )
-    terms = [_as_separable(t, x.type.shape, dtype) for t in terms_of(elsewhere)]
+    terms = [_as_separable(t, x.type.shape, dtype) for t in terms_of(unlisted_formula)]
     if not all(terms):
         return None
     pairs = list(map(pt.constant, np.nonzero(is_listed)))
@@ -216,17 +216,17 @@ def all_nonnegative(node: Apply) -> Variable | None:
     if node.outputs[0].ndim or not isinstance(scalar_op_of(test), ps.GE) or not _is_table(test):
         return None
     x, zero = test.owner.inputs
-    if scalar_value(zero) != 0 or x.dtype not in FLOATS or not (found := _as_product(x, x.dtype)):
+    if scalar_value(zero) != 0 or x.dtype not in FLOATS or not (product := _as_product(x, x.dtype)):
         return None
-    if found.matrix.min() < 0:
+    if product.matrix.min() < 0:
         return None
-    a, b = (found.vector(axis, x.dtype) for axis in (0, 1))
+    a, b = (product.vector(axis, x.dtype) for axis in (0, 1))
     corners = pt.stack([a.min(), a.max()])[:, None] * pt.stack([b.min(), b.max()])
-    if found.matrix.all():
+    if product.matrix.all():
         return (corners >= 0).all() & pt.eq(a, a).all() & pt.eq(b, b).all()
-    is_zero = found.matrix == 0
+    is_zero = product.matrix == 0
     mask = pt.constant((~is_zero).astype(x.dtype))
     signs = [[side.astype(x.dtype) for side in (y < 0, y > 0)] for y in (a, b)]
     negatives = signs[0][0] @ (mask @ signs[1][1]) + signs[0][1] @ (mask @ signs[1][0])
-    met = [y * (~is_zero.any(1 - axis)).astype(x.dtype) for axis, y in enumerate((a, b))]
-    return pt.eq(negatives, 0) & ~pt.any([pt.isnan(y).any() for y in (corners, *met)])
+    by_zeros = [y * (~is_zero.any(1 - axis)).astype(x.dtype) for axis, y in enumerate((a, b))]
+    return pt.eq(negatives, 0) & ~pt.any([pt.isnan(y).any() for y in (corners, *by_zeros)])
