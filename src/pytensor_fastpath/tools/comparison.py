@@ -1,4 +1,4 @@
-"""How far the plugin's results are from stock's, and the verdict. Knows no graphs."""
+"""How far the plugin's results are from stock's, and the verdict. Works on NumPy arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A result no larger than this many times its own rounding noise is what a cancellation left.
+# A result within this many times its rounding noise counts as a sum that cancelled to zero.
 _ALL_NOISE = 100
 
 
@@ -20,7 +20,7 @@ class Verification:
     mended: int  # entries that are NaN in stock, and finite with the plugin
     unchecked: int  # other entries that are not finite in stock
     call_seconds: tuple[float, float]
-    compile_seconds: tuple[float, float]  # with the first call
+    compile_seconds: tuple[float, float]  # including the first call
     conclusive: bool = True  # stock gives a finite value to compare with
     notes: tuple[str, ...] = ()
 
@@ -74,7 +74,7 @@ def difference(on: Any, off: Any, nearby: Sequence[Any], epsilon: float) -> Diff
     counts = int(finite.sum()), mended, int((~finite).sum()) - mended
     if not np.isfinite(on[finite]).all() or (on[infinite] != off[infinite]).any():
         return Difference(np.inf, 0, *counts)
-    # They are compared with each other: `off` itself may sit on a tie, where the result jumps.
+    # Compare the nearby results only with each other, as `off` may sit at a discontinuity.
     others = [x[finite] for x in nearby if x.shape == off.shape]
     noise = max((_largest(x - others[0]) for x in others[1:]), default=0)
     scale = _largest(off[finite])

@@ -66,7 +66,7 @@ def run(draws: int) -> int:
         f"{HOMES:,} simulated homes in {COUNTIES} counties, with the mean written `dummies @ level`"
     )
     switch.enable()
-    ours, on = _analysis("on", draws)  # first, so that it pays for what the two share
+    ours, on = _analysis("on", draws)  # first, so that shared start-up costs count against it
     with switch.disabled():
         stock, off = _analysis("off", draws)
     gap = _largest_gap(stock, ours)

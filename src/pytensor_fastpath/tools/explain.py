@@ -28,7 +28,7 @@ from pytensor_fastpath.tools.targets import (
 from pytensor_fastpath.tools.verdicts import near
 
 _HEADINGS = ("outcome", "rule", "operand shapes", "memory", "your code", "what")
-_WRAPPED = ("f", "_pytensor_function")
+_WRAPPED = ("f", "_pytensor_function")  # where PyMC's wrappers keep their function
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Explanation(Sequence[Remark]):
         return len(self.remarks)
 
     def _shown(self) -> list[Remark]:
-        """Where one kernel holds everything, the verdict says enough of it and of near misses."""
+        """If all is one kernel, omits fusion's remarks and refusals without a remedy."""
         if self.obstacles != ():
             return list(self.remarks)
         return [r for r in self.remarks if r.remedy or (r.fired and r.family != "fusion")]
@@ -140,35 +140,35 @@ def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
             raise TypeError("a compiled function has its mode; pass its outputs to try another")
         return _explain_function(function.maker.fgraph)
     resolved = as_mode(mode)
-    with remarks.collecting() as heard:
+    with remarks.collecting() as collected:
         fgraph = (rewritten_for_sampling if is_model(target) else _rewritten_graph)(
             target, resolved
         )
-    found = remarks.kept(fgraph)
-    found += [remark for remark in dict.fromkeys(heard) if not remark.fired and remark not in found]
+    reported = remarks.kept(fgraph)
+    reported += [r for r in dict.fromkeys(collected) if not r.fired and r not in reported]
     if (record := remarks.BY_GRAPH.get(fgraph)) is None:
-        return Explanation(tuple(found), verdicts.OFF)
+        return Explanation(tuple(reported), verdicts.OFF)
     if not is_model(target):
-        return _explanation("This graph", found, record)
-    found = [*map(_naming_variables, found), *_by_likelihood(found, target, resolved)]
+        return _explanation("This graph", reported, record)
+    reported = [*map(_naming_variables, reported), *_by_likelihood(reported, target, resolved)]
     scope = verdicts.scope(target, has_gradient=len(fgraph.outputs) > 1)
-    return _explanation("The model's log-density", found, record, *scope)
+    return _explanation("The model's log-density", reported, record, *scope)
 
 
-def _explanation(subject: str, found: list[Remark], record: Record, *notes: str) -> Explanation:
+def _explanation(subject: str, reported: list[Remark], record: Record, *notes: str) -> Explanation:
     obstacles = None if record.obstacles is None else tuple(record.obstacles)
     device = [verdicts.ON_GPU] * record.fits_gpu
-    verdict = "\n".join([*verdicts.verdict(subject, obstacles, found), *device, *notes])
-    return Explanation(tuple(found), verdict, obstacles, tuple(record.largest))
+    verdict = "\n".join([*verdicts.verdict(subject, obstacles, reported), *device, *notes])
+    return Explanation(tuple(reported), verdict, obstacles, tuple(record.largest))
 
 
-def _by_likelihood(found: list[Remark], model: Any, mode: Mode) -> Iterator[Remark]:
-    """A kernel may hold all of a model, and no names, so each likelihood is fused once alone."""
-    if any(remark.family == "fusion" for remark in found):
+def _by_likelihood(reported: list[Remark], model: Any, mode: Mode) -> Iterator[Remark]:
+    """Fusion's remarks for each likelihood alone, since one kernel for all would name none."""
+    if any(remark.family == "fusion" for remark in reported):
         for term in (*model.observed_RVs, *model.potentials):
             with remarks.suppress_remarks():
-                own = remarks.kept(rewritten_for_sampling(model, mode, term))
-            for remark in own:
+                term_remarks = remarks.kept(rewritten_for_sampling(model, mode, term))
+            for remark in term_remarks:
                 if remark.family == "fusion":
                     message = f"{near([term.name])}in this likelihood alone, {remark.message}"
                     yield replace(remark, variables=(term.name,), message=message)
@@ -181,21 +181,21 @@ def _naming_variables(remark: Remark) -> Remark:
 
 
 def _compiled_function(target: Any) -> Any:
-    """Also from PyMC's wrappers, which `compile_logp` and `logp_dlogp_function` return."""
+    """The target if it is a compiled function, or the one inside a wrapper from PyMC."""
     is_pymc = type(target).__module__.startswith("pymc.")
     candidates = [getattr(target, name, None) for name in _WRAPPED] if is_pymc else [target]
     return next((x for x in candidates if isinstance(x, compat.Function)), None)
 
 
 def _explain_function(fgraph: FunctionGraph) -> Explanation:
-    found, record = remarks.kept(fgraph), remarks.BY_GRAPH.get(fgraph)
-    if (ours := our_ops(fgraph)) and not (found and record):  # from direct use, or another process
+    reported, record = remarks.kept(fgraph), remarks.BY_GRAPH.get(fgraph)
+    if (ours := our_ops(fgraph)) and not (reported and record):  # called directly, or unpickled
         note = f"This function holds {ours} from before its compile or loading."
-        return Explanation(tuple(found), note)
+        return Explanation(tuple(reported), note)
     if record is None:
         note = "The plugin was off when this function was compiled, or it was copied or loaded."
         return Explanation((), note)
-    return _explanation("This function", found, record)
+    return _explanation("This function", reported, record)
 
 
 def _rewritten_graph(target: Any, mode: Mode) -> FunctionGraph:

@@ -18,9 +18,9 @@ from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.tools.explain import explain
 from pytensor_fastpath.tools.targets import is_model, logp_and_gradients
 
-_log = logging.getLogger("pymc.fastpath")  # which shows beside PyMC's own messages
+_log = logging.getLogger("pymc.fastpath")  # a child of PyMC's logger, so that it shows
 
-# Programs rely on which data stays settable, so no later rule is added here.
+# Add no rule here: users' programs rely on which data stays settable.
 _WORTH_FREEZING = frozenset(
     (
         *("vectorise_scan", "accumulate_scan", "comparison_product", "staircase_product"),
@@ -36,7 +36,7 @@ def freeze(model: Any, mode: Mode | str | None = None, *, everything: bool = Fal
     """A copy of a PyMC model in which the `pm.Data` that unlock a rewrite are constants.
 
     All other data can still be set. `mode` is the one that the model will be compiled for. With
-    `everything`, all data and dimensions are constant that a sampling run takes to be.
+    `everything`, it freezes all data and dimensions that a sampling run would fix.
     """
     if not is_model(model):
         raise TypeError(f"freeze takes a PyMC model, not {type(model).__name__}")
@@ -46,12 +46,12 @@ def freeze(model: Any, mode: Mode | str | None = None, *, everything: bool = Fal
         dims = [name for name, length in model.dim_lengths.items() if length in fixed]
     else:
         data, dims = _unlocking_data(model, mode), []
-    kinds = {"data": [x.name for x in data], "dimensions": dims}
-    said = [f"the {kind} {', '.join(map(repr, names))}" for kind, names in kinds.items() if names]
-    _log.info(f"fastpath froze {' and '.join(said) or 'nothing'}")
+    frozen = {"data": [x.name for x in data], "dimensions": dims}
+    parts = [f"the {noun} {', '.join(map(repr, names))}" for noun, names in frozen.items() if names]
+    _log.info(f"fastpath froze {' and '.join(parts) or 'nothing'}")
     copy = _frozen(model, data, dims)
     if everything and not any(map(_is_settable, ancestors(copy.free_RVs))):
-        for value, shape in open_shapes(copy).items():  # new, and in no graph as yet
+        for value, shape in open_shapes(copy).items():  # no graph uses these types yet
             value.type = value.type.clone(shape=shape)
     return copy
 
@@ -62,23 +62,23 @@ def _is_settable(x: Variable) -> bool:
 
 def _unlocking_data(model: Any, mode: Mode | str | None) -> list[Any]:
     def fired(data: list[Any]) -> Counter[str]:
-        with switch.set_to(True), remarks.collecting() as found:
+        with switch.set_to(True), remarks.collecting() as collected:
             explain(logp_and_gradients(_frozen(model, data)), mode)
-        return Counter(r.rule for r in found if r.fired and r.rule in _WORTH_FREEZING)
+        return Counter(r.rule for r in collected if r.fired and r.rule in _WORTH_FREEZING)
 
     used = set(ancestors([*model.basic_RVs, *model.potentials]))
     chosen = [x for x in model.data_vars if isinstance(x, SharedVariable) and x in used]
-    if not chosen or (wanted := fired(chosen)) <= fired([]):
+    if not chosen or (most_fired := fired(chosen)) <= fired([]):
         return []
     for candidate in list(chosen):
         others = [x for x in chosen if x is not candidate]
-        if others and fired(others) >= wanted:
+        if others and fired(others) >= most_fired:
             chosen = others
     return chosen
 
 
 def _frozen(model: Any, data: list[Any], dims: Sequence[str] = ()) -> Any:
-    """PyMC's copy forgets `check_bounds`, and 5.28 refuses a model with initial values."""
+    """PyMC's frozen copy, which would lose `check_bounds`, and in 5.28 refuse initial values."""
     from pymc.model.transform.optimization import freeze_dims_and_data
 
     plain = {

@@ -10,7 +10,7 @@ _HOOK = Path(__file__).with_name("hook") / "sitecustomize.py"
 
 
 def run_python(arguments: list[str]) -> int:
-    """In a fresh interpreter, since this one has imported PyTensor and fixed its flags.
+    """Runs a fresh interpreter, since this one has imported PyTensor and fixed its flags.
 
     The hook is on PYTHONPATH, so that it reaches the processes that the script starts too.
     """

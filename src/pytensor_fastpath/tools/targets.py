@@ -53,15 +53,15 @@ def _without_dims(x: Variable) -> Variable:
 
 
 def gradients(cost: Variable, wrt: Sequence[Variable]) -> list[Variable]:
-    """Those that exist. A black-box likelihood has none, and is sampled without."""
+    """The gradients that exist. A black-box likelihood has none, and is sampled without."""
     with suppress(NotImplementedError):
-        found = pytensor.grad(cost, wrt, disconnected_inputs="ignore", null_gradients="return")
-        return [x for x in map(_without_dims, found) if isinstance(x.type, DenseTensorType)]
+        results = pytensor.grad(cost, wrt, disconnected_inputs="ignore", null_gradients="return")
+        return [x for x in map(_without_dims, results) if isinstance(x.type, DenseTensorType)]
     return [x for one in wrt for x in gradients(cost, [one])] if len(wrt) > 1 else []
 
 
 def logp_and_gradients(model: Any) -> list[Variable]:
-    """As samplers build them, and never from the cache of a frozen model."""
+    """The log-density and gradients as samplers build them, bypassing a frozen model's cache."""
     from pymc import Model
     from pymc.pytensorf import rewrite_pregrad
 
@@ -95,13 +95,13 @@ def rewritten(compile_function: Callable[[Mode], Any], mode: Mode) -> FunctionGr
 
 
 def rewritten_for_sampling(model: Any, mode: Mode, term: Variable | None = None) -> FunctionGraph:
-    """By the call that PyMC's NUTS makes, and never from the cache of a frozen model.
+    """The graph that PyMC's NUTS would link, bypassing a frozen model's cache.
 
-    With `term`, of that variable's or potential's share of the log-density alone.
+    With `term`, it holds only that variable's or potential's share of the log-density.
     """
     from pymc.model.core import Model, ValueGradFunction
 
-    # Only the shapes matter, and a start need not be finite or quick to find.
+    # Only the shapes matter, and the model's initial point may be slow to find or not finite.
     shapes = model.eval_rv_shapes()
     point = {x.name: np.zeros(shapes[x.name], x.dtype) for x in model.value_vars}
 

@@ -52,7 +52,7 @@ def verdict(
 
 
 def scope(model: Any, has_gradient: bool) -> Iterator[str]:
-    """What a report on the function that NUTS calls leaves out."""
+    """Sentences on what the report covers, which is NUTS's function, and what it leaves out."""
     if has_gradient:
         yield "This report covers the log-density and its gradient, as NUTS evaluates them."
     else:

@@ -29,7 +29,7 @@ from pytensor_fastpath.tools.comparison import Difference, Verification, differe
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.03, 5
-# Stock runs again on inputs that are larger by these many roundings.
+# To measure rounding noise, stock runs again on inputs that are larger by these many epsilons.
 _NUDGES = (3, 7, 13, 21)
 _STEP = 1e-5  # of a finite difference
 _SAME_DRAWS = "The plugin draws other numbers for a seed, so both sides were given stock's draws."
@@ -40,14 +40,14 @@ class _Side:
     """The graph, built and compiled with the switch in one state, and run once."""
 
     def __init__(
-        self, state: bool, model: Any, outputs: list[Variable], point: dict[Any, Any], mode: Mode
+        self, is_on: bool, model: Any, outputs: list[Variable], point: dict[Any, Any], mode: Mode
     ) -> None:
-        if not state and isinstance(mode.provided_optimizer, RewriteDatabaseQuery):
-            mode = mode.excluding("fastpath")  # it may force the rewrites
+        if not is_on and isinstance(mode.provided_optimizer, RewriteDatabaseQuery):
+            mode = mode.excluding("fastpath")  # a mode can force the rewrites despite the switch
         begin = time.perf_counter()
-        with switch.set_to(state), remarks.collecting() as found, warnings.catch_warnings():
+        with switch.set_to(is_on), remarks.collecting() as collected, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The RandomType SharedVariables")  # they are copies
-            self.graph = _with_still_generators(
+            self.graph = _with_copied_generators(
                 targets.logp_and_gradients(model) if model else outputs
             )
             self.function = pytensor.function(
@@ -55,12 +55,12 @@ class _Side:
             )
         self.function.trust_input = True
         self.arguments = list(point.values())
-        self.fired = any(remark.fired for remark in found)
+        self.fired = any(remark.fired for remark in collected)
         self.results = [np.array(x) for x in self()]
         self.seconds = time.perf_counter() - begin
 
     def __call__(self) -> list[Any]:
-        return [np.asarray(x) for x in self.function(*self.arguments)]  # which waits for JAX
+        return [np.asarray(x) for x in self.function(*self.arguments)]  # asarray waits for JAX
 
     def nudged(self, share: float) -> list[Any]:
         """The results for float inputs that are larger by that share."""
@@ -87,9 +87,9 @@ def verify(
     target = targets.or_current_model(target, "verify")
     rng, model = np.random.default_rng(seed), target if targets.is_model(target) else None
     outputs = [] if model else _as_tensors(target)
-    resolved, count = as_mode(mode), len(outputs) or 1
+    resolved, value_count = as_mode(mode), len(outputs) or 1
     if model:
-        # What PyMC's own `compile` adds.
+        # PyMC's `compile` adds this rewrite too.
         checks = (
             "check_parameter_to_ninf_switch" if model.check_bounds else "remove_check_parameter"
         )
@@ -103,12 +103,12 @@ def verify(
         }
         outputs += _gradients(outputs, inputs)
     point = _point(inputs, {} if values is None else values, defaults)
-    result = _compared(model, outputs, count, point, resolved)
+    result = _compared(model, outputs, value_count, point, resolved)
     if result.agrees or not (draws := _draws(outputs)):
         return result
-    taken = _Side(False, None, draws, point, resolved).results
-    fixed = {x: x.type.make_constant(value) for x, value in zip(draws, taken, strict=True)}
-    result = _compared(model, substitute(outputs, fixed), count, point, resolved)
+    stock_draws = _Side(False, None, draws, point, resolved).results
+    fixed = {x: x.type.make_constant(value) for x, value in zip(draws, stock_draws, strict=True)}
+    result = _compared(model, substitute(outputs, fixed), value_count, point, resolved)
     return replace(result, notes=(*result.notes, _SAME_DRAWS))
 
 
@@ -119,16 +119,16 @@ def _draws(outputs: list[Variable]) -> list[Variable]:
 
 
 def _compared(
-    model: Any, outputs: list[Variable], count: int, point: dict[Variable, Any], mode: Mode
+    model: Any, outputs: list[Variable], value_count: int, point: dict[Variable, Any], mode: Mode
 ) -> Verification:
-    """The first `count` outputs are values, and the others gradients."""
+    """The first `value_count` outputs are values, and the others gradients."""
     sides = []
-    for state, name in (
+    for is_on, name in (
         (False, "off, so it is not the cause"),
         (True, "on, though not with it off"),
     ):
         try:
-            sides.append(_Side(state, model, outputs, point, mode))
+            sides.append(_Side(is_on, model, outputs, point, mode))
         except Exception as error:
             error.add_note(f"verify: this failed with the plugin {name}.")
             raise
@@ -138,40 +138,40 @@ def _compared(
     epsilon, tolerance = float(np.finfo(precision).eps), _TOLERANCES[precision]
     nearby = zip(*_nearby_results(off, epsilon), strict=True)
     results = zip(on.results, off.results, nearby, strict=True)
-    found = [difference(*sides, epsilon) for sides in results]
-    wrong = [x for x in found if x.error > tolerance]
+    differences = [difference(*sides, epsilon) for sides in results]
+    wrong = [x for x in differences if x.error > tolerance]
     notes = list(_notes(off, on, wrong, tolerance))
-    if model and wrong and found[0].error <= tolerance and _is_the_right_gradient(on, off):
+    if model and wrong and differences[0].error <= tolerance and _is_the_right_gradient(on, off):
         notes.append("Finite differences agree with the plugin's gradient, and not with stock's.")
     return Verification(
-        value_error=max(x.error for x in found[:count]),
-        gradient_error=max((x.error for x in found[count:]), default=None),
+        value_error=max(x.error for x in differences[:value_count]),
+        gradient_error=max((x.error for x in differences[value_count:]), default=None),
         tolerance=tolerance,
-        mended=sum(x.mended for x in found),
-        unchecked=sum(x.unchecked for x in found),
+        mended=sum(x.mended for x in differences),
+        unchecked=sum(x.unchecked for x in differences),
         call_seconds=_best_seconds([off, on]),
         compile_seconds=(off.seconds, on.seconds),
-        conclusive=any(x.compared for x in found[:count]),
+        conclusive=any(x.compared for x in differences[:value_count]),
         notes=tuple(notes),
     )
 
 
 def _is_the_right_gradient(on: _Side, off: _Side) -> bool:
-    """Judged by the slope of stock's log-density along the line from one gradient to the other."""
-    places = [n for n, x in enumerate(off.arguments) if x.dtype in FLOATS]
-    if len(places) != len(off.results) - 1:
+    """Whether a finite difference of stock's value, along the gradients' gap, supports ours."""
+    floats = [n for n, x in enumerate(off.arguments) if x.dtype in FLOATS]
+    if len(floats) != len(off.results) - 1:
         return False
     gaps = [ours - stocks for ours, stocks in zip(on.results[1:], off.results[1:], strict=True)]
     distance = np.sqrt(sum((gap**2).sum() for gap in gaps))
-    ways = {n: gap / distance for n, gap in zip(places, gaps, strict=True)}
+    unit = {n: gap / distance for n, gap in zip(floats, gaps, strict=True)}
 
     def value_at(step: float) -> float:
         moved = enumerate(off.arguments)
-        point = [np.asarray(x + step * ways[n], x.dtype) if n in ways else x for n, x in moved]
+        point = [np.asarray(x + step * unit[n], x.dtype) if n in unit else x for n, x in moved]
         return float(off.function(*point)[0])
 
     slope = (value_at(_STEP) - value_at(-_STEP)) / (2 * _STEP)
-    claimed = sum((x * way).sum() for x, way in zip(on.results[1:], ways.values(), strict=True))
+    claimed = sum((x * u).sum() for x, u in zip(on.results[1:], unit.values(), strict=True))
     return bool(abs(slope - claimed) < distance / 100)
 
 
@@ -182,8 +182,8 @@ def _as_tensors(target: Any) -> list[Variable]:
     return outputs
 
 
-def _with_still_generators(outputs: list[Variable]) -> list[Variable]:
-    """Copies that never advance, so that every call on either side makes the same draws."""
+def _with_copied_generators(outputs: list[Variable]) -> list[Variable]:
+    """The graph on copies of its generators that never advance, so all calls draw the same."""
     copies = {
         x: pytensor.shared(x.get_value())
         for x in graph_inputs(outputs)
@@ -205,7 +205,7 @@ def _notes(off: _Side, on: _Side, wrong: list[Difference], tolerance: float) -> 
 
 
 def _precision(outputs: list[Variable]) -> str:
-    """float32, if an array is rounded to that. Literals, and choices between them, may be too."""
+    """The tolerance's dtype: float32 if any computed array is. Literals do not count."""
     rounded = {x for x in graph_inputs(outputs) if _is_float(x) and not isinstance(x, Constant)}
     for node in toposort(outputs):
         if is_dot(node) or isinstance(node.op, Sum) or rounded.intersection(node.inputs):
@@ -226,7 +226,7 @@ def _nearby_results(side: _Side, epsilon: float) -> list[list[Any]]:
 
 
 def _jittered(value: Any, rng: np.random.Generator) -> Any:
-    """Initial points are symmetric enough to hide a fault."""
+    """Adds noise, since an initial point can be symmetric enough to hide a fault."""
     value = np.asarray(value)
     jitter = rng.uniform(-0.1, 0.1, value.shape) if value.dtype.kind == "f" else 0
     return np.asarray(value + jitter, value.dtype)
@@ -237,7 +237,7 @@ def _can_draw(x: Variable) -> bool:
 
 
 def _gradients(outputs: list[Variable], inputs: list[Variable]) -> list[Variable]:
-    """Of the sum of squares, which unlike a plain sum weighs every entry differently."""
+    """The gradients of the sum of squares, which unlike a plain sum weighs entries unequally."""
     floats = [x for x in outputs if getattr(x, "dtype", None) in FLOATS]
     wrt = [x for x in inputs if getattr(x, "dtype", None) in FLOATS]
     return targets.gradients(sum((x**2).sum() for x in floats), wrt) if floats and wrt else []
@@ -250,16 +250,16 @@ def _point(
         raise TypeError(
             f"values must map inputs or their names to arrays, not be a {type(values).__name__}"
         )
-    given = dict(defaults)
+    point = dict(defaults)
     for key, value in values.items():
         name = getattr(key, "name", key)  # a model's variable stands for the input of its name
         matches = [key] if key in inputs else [x for x in inputs if name and x.name == name]
         if not matches:
             raise ValueError(f"values names {key}, but the inputs are {inputs}")
-        given |= {x: x.type.filter(value, allow_downcast=True) for x in matches}
-    if missing := [x for x in inputs if x not in given]:
+        point |= {x: x.type.filter(value, allow_downcast=True) for x in matches}
+    if missing := [x for x in inputs if x not in point]:
         raise ValueError(f"pass values= for {missing}: only floats of known shape can be made up")
-    return {x: given[x] for x in inputs}
+    return {x: point[x] for x in inputs}
 
 
 def _best_seconds(calls: Sequence[Callable[[], Any]]) -> tuple[float, float]:
