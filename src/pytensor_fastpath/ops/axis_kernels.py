@@ -21,7 +21,7 @@ from pytensor_fastpath.compiler.frontend.language import (
 MISMATCH = "Shape mismatch in a matrix product: the operand's length differs from the matrix's"
 
 
-class AxisParams(KernelParams):
+class FoldParams(KernelParams):
     axis: int
     inner: int  # the product of the later axes' lengths; 0 if not known at compile time
     dtype: Any
@@ -30,18 +30,18 @@ class AxisParams(KernelParams):
 
 def folded_result(x: Array, length: Any) -> Array:
     """Allocates a result shaped like `x` but for `length` along the axis, in three axes."""
-    out = result(0, with_length(x.shape, AxisParams.axis, length))
-    return fold(out, AxisParams.axis, AxisParams.inner)
+    out = result(0, with_length(x.shape, FoldParams.axis, length))
+    return fold(out, FoldParams.axis, FoldParams.inner)
 
 
 def zeros_for(out: Array) -> Array:
     """A zeroed array to accumulate in: `out` itself, unless sums need a wider dtype."""
-    is_wide = AxisParams.accumulator == AxisParams.dtype
-    return clear(out) if is_wide else np.zeros(out.shape, AxisParams.accumulator)
+    is_wide = FoldParams.accumulator == FoldParams.dtype
+    return clear(out) if is_wide else np.zeros(out.shape, FoldParams.accumulator)
 
 
 def narrow(totals: Array, out: Array) -> None:
     """Rounds the array from `zeros_for` into `out`, if the two are not the same array."""
-    if AxisParams.accumulator != AxisParams.dtype:
+    if FoldParams.accumulator != FoldParams.dtype:
         for i in simd_range(out.size):
             flat(out)[i] = flat(totals)[i]

@@ -10,7 +10,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.axis_kernels import AxisParams
+from pytensor_fastpath.ops.axis_kernels import FoldParams
 
 # From this length, a vector is summed four entries at a time. Shorter ones round as in stock.
 LONG = 64
@@ -18,7 +18,7 @@ LONG = 64
 SHORT = 16
 
 
-class SumParams(AxisParams):
+class SumParams(FoldParams):
     reverse: bool
 
 

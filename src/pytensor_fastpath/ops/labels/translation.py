@@ -21,13 +21,13 @@ from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 class _Layer(NamedTuple):
     """One column of the labels, which gives each row of their matrix one entry or none."""
 
-    index: Value  # the label, or 0 in place of one that is out of range
+    indices: Value  # the labels, with 0 in place of any that is out of range
     is_valid: Value
     weights: Value | None
 
     def terms(self, x: Value) -> Value:
         """Each row of `x` times its weight, in the dtype of sums. An invalid label gives zero."""
-        column, x = (*self.index.shape, *[1] * (x.ndim - 1)), v.cast(x, wide_dtype(x.dtype))
+        column, x = (*self.indices.shape, *[1] * (x.ndim - 1)), v.cast(x, wide_dtype(x.dtype))
         if self.weights is not None:
             x = elementwise("mul", x, v.cast(v.reshape(self.weights, column), x.dtype))
         return elementwise("select", v.reshape(self.is_valid, column), x, 0)
@@ -43,11 +43,11 @@ def _layers(labels: Value, size: Length, weights: Sequence[Value]) -> Iterator[_
             column = v.cast(column, "int64")
             # As an unsigned number a negative label is too large, so one comparison is enough.
             is_valid = v.compare("lt", v.cast(column, "uint64"), size)
-            index = elementwise("select", is_valid, column, 0)
+            indices = elementwise("select", is_valid, column, 0)
         else:
             is_valid = v.constant((column.data >= 0) & (column.data < size))
-            index = v.constant(np.where(is_valid.data, column.data, 0), "int64")
-        yield _Layer(index, is_valid, column_of(weights[0], n) if weights else None)
+            indices = v.constant(np.where(is_valid.data, column.data, 0), "int64")
+        yield _Layer(indices, is_valid, column_of(weights[0], n) if weights else None)
 
 
 @translates(WrapLabels)
@@ -67,9 +67,9 @@ def _label_product(
     total = v.zeros((labels.shape[0] if is_gather else count, *rows.shape[1:]), wide_dtype(x.dtype))
     layers = list(_layers(labels, count, weights)) if count > 0 else []
     if is_gather and layers:
-        terms = (layer.terms(v.gather(rows, [layer.index])) for layer in layers)
+        terms = (layer.terms(v.gather(rows, [layer.indices])) for layer in layers)
         total = reduce(partial(elementwise, "add"), terms)
     else:
         for layer in layers:
-            total = v.scatter(total, [layer.index], layer.terms(rows), "add")
+            total = v.scatter(total, [layer.indices], layer.terms(rows), "add")
     return v.transpose(v.cast(total, x.dtype), v.inverse(order))

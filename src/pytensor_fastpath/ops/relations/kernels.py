@@ -17,7 +17,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
 )
 from pytensor_fastpath.compiler.library.sorting import sort_in_place
-from pytensor_fastpath.ops.axis_kernels import AxisParams, folded_result
+from pytensor_fastpath.ops.axis_kernels import FoldParams, folded_result
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
@@ -26,7 +26,7 @@ MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths
 BLOCK = 512
 
 
-class RelationParams(AxisParams):
+class RelationParams(FoldParams):
     comparison: str
     two_keys: bool
     counts: bool  # every value is 1, and there is no x

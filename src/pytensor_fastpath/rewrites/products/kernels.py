@@ -11,7 +11,7 @@ from pytensor_fastpath.compiler.frontend.language import (
 )
 from pytensor_fastpath.ops.axis_kernels import (
     MISMATCH,
-    AxisParams,
+    FoldParams,
     folded_result,
     narrow,
     zeros_for,
@@ -21,7 +21,7 @@ from pytensor_fastpath.ops.axis_kernels import (
 SIGNAL_ROWS = 64
 
 
-class SparseParams(AxisParams):
+class SparseParams(FoldParams):
     weighted: bool  # otherwise every entry is 1
 
 
