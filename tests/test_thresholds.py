@@ -14,6 +14,7 @@ import pytensor
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.compiler import graph_programs, programs
 from pytensor_fastpath.tools.targets import rewritten
@@ -67,6 +68,8 @@ def generated_code(build, backend):
 @pytest.mark.slow(*SLOW)
 @pytest.mark.parametrize("name", crossover.CROSSOVERS)
 def test_moving_a_threshold_changes_its_case(name):
+    if name.startswith("fusion.PER_") and compat.VERSION < (3,):
+        pytest.skip("this PyTensor rewrites a scan's step only while Numba compiles it")
     (backend, *_), build, sizes = crossover.CROSSOVERS[name]
 
     def outcome(observe, size, value):
