@@ -13,12 +13,11 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
-from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.link.op import NativeOp
 
-# Rows up to this length are unrolled. Longer ones share a kernel, which spares compiles.
+# Rows up to this length are unrolled. All longer rows share one kernel, to compile less.
 _UNROLLED_ROW = 8
 
 
@@ -38,8 +37,8 @@ def specialise_along(
     )
 
 
-class AbstractLinearMap(CompatibleOp):
-    """Multiplies each vector along `axis` of the first input by a matrix that the rest encode."""
+class LinearMap(NativeOp):
+    """Multiplies each vector along `axis` of the first input by the matrix that the rest encode."""
 
     __props__: tuple[str, ...] = ("axis",)
 
@@ -66,24 +65,20 @@ class AbstractLinearMap(CompatibleOp):
         return [[x.ndim > 0] for x in node.inputs]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        def by_structure(n: int, x: Variable) -> Variable:
+        def structure_gradient(n: int, x: Variable) -> Variable:
             if x.dtype.startswith("float"):
                 return grad_not_implemented(self, n, x)
-            # Labels may come from comparing a parameter, whose gradient is zero, not missing.
+            # Labels may be computed from a parameter, which must then get a gradient of zero.
             return x.zeros_like(config.floatX) if x.ndim else DisconnectedType()()
 
-        structure = [by_structure(n, x) for n, x in enumerate(inputs[1:], start=1)]
+        others = [structure_gradient(n, x) for n, x in enumerate(inputs[1:], start=1)]
         gradient = self.transposed(cotangents[0], *inputs[1:])
-        return [pt.specify_shape(gradient, inputs[0].type.shape), *structure]
+        return [pt.specify_shape(gradient, inputs[0].type.shape), *others]
 
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Variable]:
         if isinstance(tangents[0].type, DisconnectedType):
             return [DisconnectedType()()]
         return [self(tangents[0], *inputs[1:])]
-
-
-class LinearMap(AbstractLinearMap, NativeOp):
-    """One whose kernel is written by hand."""
 
     def _specialise(
         self, kernel: Callable[..., Any], node: Apply, **constants: Any
@@ -91,8 +86,8 @@ class LinearMap(AbstractLinearMap, NativeOp):
         return specialise_along(kernel, node.inputs[0], self.axis, **constants)
 
 
-@_vectorize_node.register(AbstractLinearMap)
-def _vectorize(op: AbstractLinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
+@_vectorize_node.register(LinearMap)
+def _vectorize(op: LinearMap, node: Apply, x: Variable, *structure: Variable) -> Apply:
     if any(new.ndim != old.ndim for new, old in zip(structure, node.inputs[1:], strict=True)):
         return vectorize_node_fallback(op, node, x, *structure)
     batched = copy(op)

@@ -1,4 +1,4 @@
-"""Gather and scatter-add in JAX. Samplers differentiate these, so their transposes count too."""
+"""Gather and scatter-add in JAX. Samplers differentiate them, so gradients must be accurate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,23 +10,23 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.graphs.patterns import scalar_value
-from pytensor_fastpath.ops.labels import kernels
-from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
+from pytensor_fastpath.ops.axis_kernels import MISMATCH
+from pytensor_fastpath.ops.labels.ops import BAD_LABEL, Gather, ScatterAdd, WrapLabels
 
-# Without float64, a scatter keeps partial sums of about this many terms, memory permitting.
+# Without float64, a scatter adds into several copies of its result, each of about this many terms.
 _BLOCK = 256
 
 
 def _static_size(op: Gather | ScatterAdd, node: Apply, size: Any) -> int:
-    known = scalar_value(node.inputs[2]) if op.size is None else op.size
-    if known is None and isinstance(size, jax.core.Tracer):
+    static_size = scalar_value(node.inputs[2]) if op.size is None else op.size
+    if static_size is None and isinstance(size, jax.core.Tracer):
         raise NotImplementedError("JAX needs the number of categories at compile time")
-    return int(size if known is None else known)
+    return int(size if static_size is None else static_size)
 
 
 def check_length(x: Any, axis: int, expected: int) -> None:
     if x.shape[axis] != expected:
-        raise ValueError(f"{kernels.MISMATCH}: {x.shape[axis]}, not {expected}")
+        raise ValueError(f"{MISMATCH}: {x.shape[axis]}, not {expected}")
 
 
 def _column(values: Any, like: Any) -> Any:
@@ -73,7 +73,7 @@ def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
 
 
 def _nan_if_invalid(slots: Any, k: int, dtype: Any) -> Any:
-    """A factor, not a choice between results, so that JAX's own gradient is NaN too."""
+    """NaN if a label is invalid, else 0. It is multiplied in, so that the gradient is NaN too."""
     return jnp.where((slots == k).any(), jnp.nan, 0).astype(dtype)
 
 
@@ -111,7 +111,7 @@ def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., An
         from_end = jnp.asarray(labels) < 0  # before the cast, which makes a huge uint64 negative
         labels = jnp.asarray(labels).astype(jax.dtypes.canonicalize_dtype(np.int64))
         if op.clamps and labels.size and scalar_value(node.inputs[1]) == 0:
-            raise IndexError(kernels.BAD_LABEL)  # there is nothing to clamp to
+            raise IndexError(BAD_LABEL)  # there is nothing to clamp to
         wrapped = jnp.where(from_end, labels + size, labels)
         return jnp.clip(wrapped, 0, size - 1) if op.clamps else wrapped
 
@@ -124,7 +124,7 @@ def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
         k = _static_size(op, node, size)
         check_length(x, op.axis, k)
         if op.strict and k == 0 and len(labels):
-            raise IndexError(kernels.BAD_LABEL)
+            raise IndexError(BAD_LABEL)
 
         def apply(x: Any, copies: int) -> Any:
             if op.strict and _may_be_invalid(labels, k):

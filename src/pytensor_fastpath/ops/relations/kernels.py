@@ -1,6 +1,7 @@
 """The loops of the relation Ops, in the kernel language (docs/internals/compiler.md).
 
-The keys are a and b. A second pair, c and d, must be equal too; with one pair they repeat it.
+Row i takes column j if a[i] and b[j] compare so, and c[i] == d[j]. Without a second pair of keys,
+c and d repeat a and b. A level is an integer that stands in for a key, or -1 if it matches none.
 """
 
 from typing import Any
@@ -10,14 +11,13 @@ import numpy as np
 from pytensor_fastpath.compiler.library.sorting import sort_in_place
 from pytensor_fastpath.compiler.subset.language import (
     Array,
-    KernelParams,
     clear,
     flat,
     fold,
     result,
     simd_range,
-    with_length,
 )
+from pytensor_fastpath.ops.axis_kernels import FoldParams, folded_result
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"
@@ -26,15 +26,11 @@ MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths
 BLOCK = 512
 
 
-class RelationParams(KernelParams):
+class RelationParams(FoldParams):
     comparison: str
     two_keys: bool
     counts: bool  # every value is 1, and there is no x
     price: int  # of labelling a key, in comparisons
-    axis: int
-    inner: int  # 0 if not known at compile time
-    dtype: Any
-    accumulator: Any
 
 
 def holds(a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -53,11 +49,7 @@ def is_cheaper_by_pairs(n: int, m: int, vectors: int) -> Any:
 
 
 def _value(x: Any, place: Any) -> Any:
-    return (
-        RelationParams.accumulator(1)
-        if RelationParams.counts
-        else RelationParams.accumulator(x[place])
-    )
+    return RelationParams.accumulator(1 if RelationParams.counts else x[place])
 
 
 def _add_columns(
@@ -129,7 +121,7 @@ def _rank_all(keys: Array, ordered: Array, counts_ties: bool, shift: Any, out: A
 
 
 def _label_by_order(greater: Array, lesser: Array, above: Array, below: Array) -> None:
-    """Levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
+    """Fills in levels with above[i] >= below[j] just where the keys compare so. NaN gets -1."""
     strict = RelationParams.comparison in ("gt", "lt")
     sorts_lesser = lesser.size <= greater.size
     shorter = lesser if sorts_lesser else greater
@@ -164,7 +156,7 @@ def _label(a: Array, b: Array, c: Array, d: Array, rows: Array, columns: Array) 
 
 
 def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -> None:
-    """For flat arrays whose rows have `inner` entries. The first total is that of the level -1."""
+    """Sums x by column level, and reads each row's total. The first total is for the level -1."""
     size = (min(rows.size, columns.size) + 2) * inner
     totals = np.zeros(size, RelationParams.accumulator)
     for j in range(columns.size):
@@ -183,9 +175,18 @@ def _sum_by_level(x: Any, rows: Array, columns: Array, inner: int, out: Array) -
             out[i * inner + c] = totals[(rows[i] + 1) * inner + c]
 
 
-def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> None:
-    if c.size != a.size or d.size != b.size:
-        raise ValueError(MISMATCH)
+def _with_keys(kernel: Any, a: Array, b: Array, c: Any, d: Any, first: Any, second: Array) -> None:
+    """Calls `kernel` on four contiguous vectors of keys, followed by `first` and `second`."""
+    rows, columns = flat(a), flat(b)
+    if RelationParams.two_keys:
+        if c.size != a.size or d.size != b.size:
+            raise ValueError(MISMATCH)
+        kernel(rows, columns, flat(c), flat(d), first, second)
+    else:
+        kernel(rows, columns, rows, columns, first, second)
+
+
+def _multiply(a: Array, b: Array, c: Array, d: Array, x: Any, out: Array) -> None:
     by_pairs = out.shape[2] == 1 and is_cheaper_by_pairs(a.size, b.size, out.shape[0])
     rows = np.empty(0 if by_pairs else a.size, np.int64)
     columns = np.empty(0 if by_pairs else b.size, np.int64)
@@ -204,29 +205,16 @@ def _multiply(x: Any, a: Array, b: Array, c: Array, d: Array, out: Array) -> Non
 def relation_product(x: Array, a: Array, b: Array, c: Any = None, d: Any = None) -> None:
     if x.shape[RelationParams.axis] != b.size:
         raise ValueError(MISMATCH)
-    axis, inner = RelationParams.axis, RelationParams.inner
-    source = fold(x, axis, inner)
-    out = fold(result(0, with_length(x.shape, axis, a.size)), axis, inner)
-    rows = flat(a)
-    columns = flat(b)
-    if RelationParams.two_keys:
-        _multiply(source, rows, columns, flat(c), flat(d), out)
-    else:
-        _multiply(source, rows, columns, rows, columns, out)
+    source = fold(x, RelationParams.axis, RelationParams.inner)
+    _with_keys(_multiply, a, b, c, d, source, folded_result(x, a.size))
 
 
 def relation_count(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
-    out = result(0, a.size).reshape((1, a.size, 1))
-    rows = flat(a)
-    columns = flat(b)
-    if RelationParams.two_keys:
-        _multiply(None, rows, columns, flat(c), flat(d), out)
-    else:
-        _multiply(None, rows, columns, rows, columns, out)
+    _with_keys(_multiply, a, b, c, d, None, result(0, a.size).reshape((1, a.size, 1)))
 
 
 def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
-    """`order`, stably sorted by labels from -1 up to `size`."""
+    """Writes `order` to `out`, sorted by labels from -1 up to `size`: a stable counting sort."""
     ends = np.zeros(size + 3, np.int64)
     for j in range(labels.size):
         ends[labels[j] + 2] += 1
@@ -239,7 +227,7 @@ def _sort_by(labels: Array, size: int, order: Array, out: Array) -> None:
 
 
 def _ascending(levels: Array, strata: Array, size: int) -> None:
-    """Levels such that a row takes the columns up to its own. A key without one has no stratum."""
+    """Renumbers levels so that a row takes all up to its level. Level -1 gets the stratum -1."""
     for n in range(levels.size):
         strata[n] = -1 if levels[n] < 0 else strata[n]
         if RelationParams.comparison in ("le", "lt"):
@@ -277,13 +265,4 @@ def _chains(a: Array, b: Array, c: Array, d: Array, sources: Array, continues: A
 
 
 def sort_into_chains(a: Array, b: Array, c: Any = None, d: Any = None) -> None:
-    rows = flat(a)
-    columns = flat(b)
-    sources = result(0, b.size)
-    continues = result(1, b.size)
-    if RelationParams.two_keys:
-        if c.size != a.size or d.size != b.size:
-            raise ValueError(MISMATCH)
-        _chains(rows, columns, flat(c), flat(d), sources, continues)
-    else:
-        _chains(rows, columns, rows, columns, sources, continues)
+    _with_keys(_chains, a, b, c, d, result(0, b.size), result(1, b.size))

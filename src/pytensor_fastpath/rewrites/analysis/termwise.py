@@ -1,4 +1,4 @@
-"""Products with a matrix, and sums over one, that is known term by term."""
+"""Rewrites a product with a matrix, or a sum over it, one term of the matrix at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from pytensor.tensor.math import Sum
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import along, shape_of, static_bytes, unshuffled
 from pytensor_fastpath.rewrites.analysis.headroom import may_shrink, with_headroom
-from pytensor_fastpath.rewrites.analysis.operand import Operand, Use, summed
+from pytensor_fastpath.rewrites.analysis.operand import Derived, Operand, Use, summed
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot, rewrite_product
 from pytensor_fastpath.rewrites.analysis.terms import Summand, is_matrix, terms_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
@@ -22,21 +22,12 @@ TermRecogniser = Callable[[Summand, Variable, Use], Operand | Declined | None]
 
 
 @dataclass(frozen=True)
-class Weighted(Operand):
-    """A matrix whose rows and columns are multiplied by terms, and the whole by a third."""
+class Weighted(Derived):
+    """scale * diag(rows) @ base @ diag(columns), where each weight may hold masks."""
 
-    base: Operand
     rows: Summand
     columns: Summand
     scale: Summand
-
-    @property
-    def summary(self) -> str:
-        return self.base.summary
-
-    @property
-    def stored_bytes(self) -> int | None:
-        return self.base.stored_bytes
 
     def times(self, x: Variable, axis: int) -> Variable:
         rows, columns = (
@@ -58,14 +49,14 @@ class Weighted(Operand):
 
 
 def without_empty_rows(operand: Operand, x: Variable, axis: int) -> Variable:
-    """A `where` hides even an infinite factor of a row in which it selects nothing."""
+    """Zeroes `x` in the operand's empty rows, where a `where` would hide even an infinity."""
     if (occupied := operand.occupied(0)) is None:
         return x
     return pt.switch(along(occupied, axis, x.ndim), x, pt.zeros((), x.dtype))
 
 
 def weighted(base: Operand, term: Summand) -> Weighted:
-    """`base` times all of the term that is not a matrix."""
+    """`base` times the term's vectors and scalars."""
     return Weighted(base, term.along(0), term.along(1), term.along())
 
 
@@ -93,9 +84,9 @@ def rewrite_terms(
             return None
         operands: list[Operand] = []
         for term in terms_of(matrix, stays_whole):
-            if not isinstance(found := recognise(term.along(0, 1), matrix, use), Operand):
-                return found
-            operands.append(weighted(found, term))
+            if not isinstance(base := recognise(term.along(0, 1), matrix, use), Operand):
+                return base
+            operands.append(weighted(base, term))
         return summed(operands) if operands else None
 
     if isinstance(node.op, Sum) and node.inputs[0].ndim == 2:
@@ -117,9 +108,9 @@ def _rewrite_sum(
     for whole in terms_of(matrix, stays_whole):
         term, thin = without_thin_product(whole)
         use = Use(context, out.dtype, thin[0].type.shape[1] if thin else 1)
-        if not isinstance(found := recognise(term.along(0, 1), matrix, use), Operand):
-            return found and replace(found, operands=[matrix])
-        operand = weighted(found, term) if axis else weighted(found, term).T
+        if not isinstance(base := recognise(term.along(0, 1), matrix, use), Operand):
+            return base and replace(base, operands=[matrix])
+        operand = weighted(base, term) if axis else weighted(base, term).T
         if thin:
             kept, added = (side.astype(out.dtype) for side in (thin if axis else thin[::-1]))
             by_row = with_headroom(partial(_thin_sums, operand, kept), added)
