@@ -16,7 +16,8 @@ import pytest
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
-from pytensor_fastpath.compiler import graph_programs, programs
+from pytensor_fastpath.compiler.frontend import graph_programs
+from pytensor_fastpath.compiler.runtime import programs
 from pytensor_fastpath.tools.targets import rewritten
 from tests.helpers import MODES, fused_nodes
 

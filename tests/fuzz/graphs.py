@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from hypothesis import strategies as st
 from pytensor.ifelse import ifelse
 from pytensor.tensor.extra_ops import to_one_hot
 
@@ -304,6 +303,8 @@ class Builder:
             uneven=lambda: pt.exp(-r) * np.outer(np.cos(times), np.cos(times)),
         )
         noise = 1 + (self.vector(n) if self.chance(0.3) else self.floats()) ** 2
+        if self.dtypes == ["float64"] and self.chance(0.3):  # as little as `pm.gp` adds
+            noise = 1e-6 * noise
         is_lower = self.chance(0.8)
         factor = pt.linalg.cholesky(kernel + noise * pt.eye(n), lower=is_lower)
         y = self.vector(n)
@@ -450,11 +451,8 @@ def finished(builder, seed, n, m, stages):
             cost = pt.sqrt(1 + outputs[-1] ** 2).sum()
             gradients = pt.grad(cost, wrt, disconnected_inputs="ignore", return_disconnected="none")
             outputs = outputs + [x for x in gradients if x is not None][:3]
+        if builder.chance(0.2):  # a node may then have results that nothing uses
+            outputs = [builder.pick(*outputs)]
     except (ValueError, TypeError, IndexError, NotImplementedError, AssertionError):
         return None
     return Case(builder.values, outputs, builder.story, seed)
-
-
-def cases(families=FAMILIES, static=None):
-    seeds = st.integers(0, 2**32 - 1)
-    return seeds.map(lambda seed: build(seed, families, static)).filter(bool)

@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import multivariate_normal
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.rewrites.gaussian.ops import TriangularSolve
 from tests.gaussian.models import check_model, latent, marginal, positive
 from tests.helpers import MODES, assert_same, check, compiled, fused_nodes, like, our_ops, reasons
 
@@ -110,6 +111,7 @@ MODELS = {
     "centred": lambda: latent(POINTS, matern, reparameterize=False),
     "three replicates": lambda: replicates(pm.MvNormal, (3,)),
     "a table of replicates": lambda: replicates(pm.MvNormal, (5, 4)),
+    "replicates that have statistics": lambda: replicates(pm.MvNormal, (600,)),
     "Student's t": lambda: replicates(pm.MvStudentT, (), nu=4),
 }
 
@@ -167,3 +169,29 @@ def test_declines(dtype, shape, reason):
     slope = pt.grad(pt.sin(pt.linalg.cholesky(K)).sum(), K)
     assert not our_ops(compiled([K], slope))
     assert reason in reasons(slope)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_solve_of_older_pickles(is_transposed, backend, rng):
+    factor, rows = np.linalg.cholesky(covariance(rng)), rng.normal(size=(6, 21))
+    U, B = pt.dmatrices("U", "B")
+    fn = compiled([U, B], TriangularSolve(is_transposed)(U, B), backend)
+    expected = np.linalg.solve(factor.T if is_transposed else factor, rows.T).T
+    assert_same([fn(factor.T, rows)], [expected])
+
+
+def test_an_ill_conditioned_factor_has_no_more_rounding_noise_than_in_stock(any_backend, rng):
+    points, scale = np.sort(rng.uniform(0, 3, 40)), pt.dscalar()
+    inducing = points[1::2]
+    cross, own = (scale * np.exp(-((x[:, None] - inducing) ** 2) / 4) for x in (points, inducing))
+    lower = pt.linalg.cholesky(own + 1e-6 * np.eye(20))
+    weights = pt.linalg.solve_triangular(lower.T, 0.1 * rng.normal(size=20), lower=False)
+    gradient = pt.grad(((cross @ weights - rng.normal(size=40)) ** 2).sum(), scale)
+
+    def noise(fn):
+        return np.ptp([float(fn(2 + k * 2.0**-51)) for k in range(30)])
+
+    fn = compiled([scale], gradient, any_backend)
+    assert "FactorPullback" in our_ops(fn)
+    with fastpath.disabled():
+        assert noise(fn) < 10 * noise(compiled([scale], gradient))

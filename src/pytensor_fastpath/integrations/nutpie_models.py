@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -12,8 +13,8 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.integrations import nutpie_calls
@@ -21,13 +22,15 @@ from pytensor_fastpath.integrations.compiling import recipe_of
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
-# Those of nutpie's compiled model, and the ones among them that nutpie 0.16.8 lacks.
+# The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
 _NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
 _FIELDS = _NEWER_FIELDS | {
     *("compiled_logp_func", "compiled_expand_func", "logp_func", "expand_func", "user_data"),
     *("initial_point_func", "shared_data", "n_expanded", "shape_info", "dims"),
     *("_n_dim", "_shapes", "_coords"),
 }
+# Functions already made for a model, which nutpie reuses when it falls back to Numba.
+_made: ContextVar[Any] = ContextVar("fastpath_nutpie_functions", default=None)
 
 
 def _snapshot(value: Any, dtype: Any = None) -> Any:
@@ -35,14 +38,12 @@ def _snapshot(value: Any, dtype: Any = None) -> Any:
     return copy
 
 
-def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
+def _native_fields(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
     """The fields of a compiled model that depend on its data. None unless all nodes compile."""
     plans, kept = [], []
     for function in functions:
         fgraph, shared = function.maker.fgraph, function.get_shared()
-        if not all(
-            isinstance(getattr(x, "data", None), np.ndarray) for x in (y.container for y in shared)
-        ):
+        if not all(isinstance(getattr(x.container, "data", None), np.ndarray) for x in shared):
             return None
         subgraph = Subgraph.between(fgraph.inputs, [x.astype("float64") for x in fgraph.outputs])
         sides = subgraph.inputs, subgraph.output_types
@@ -59,7 +60,7 @@ def _native(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str,
     return {
         "user_data": np.array([plan.ctypes.data for plan in plans], "int64"),
         "kept": kept,
-        "shared_data": {x.name: value for *_, own in kept for x, value in own.items()},
+        "shared_data": {x.name: value for *_, arrays in kept for x, value in arrays.items()},
     }
 
 
@@ -73,23 +74,30 @@ def register(host: ModuleType) -> None:
     required = {field.name for field in fields if field.default is dataclasses.MISSING}
     if changed := (required - _FIELDS) | (_FIELDS - _NEWER_FIELDS - {x.name for x in fields}):
         raise TypeError(f"the fields of CompiledPyMCModel have changed: {sorted(changed)}")
-    wrap(host, "_compile_pymc_model_numba", partial(_compiled, host))
+    wrap(host, "_compile_pymc_model_numba", partial(_compile_model, host))
+    wrap(host, "_make_functions", lambda make, *args, **named: _made.get() or make(*args, **named))
 
 
-def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     options |= zip(("model", "pymc_initial_point_fn", "var_names"), args, strict=False)
     model, outer = options["model"], current()
     data = data_for_a_run(model) if outer is None else outer.data
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
     with running(data):
-        length, expanded, *functions, initial_point, shape_info, _ = parts = _functions(
-            host, options
-        )
-        native, recipes = _native(functions, {}), list(map(recipe_of, functions))
-    if native is None:  # outside a run its data stays live, so that nutpie's `with_data` works
+        parts = _model_functions(host, options)
+        # Versions after nutpie 0.16.8 also return the names of the transformed variables.
+        length, expanded, *functions, initial_point, shape_info = parts[:6]
+        names = parts[6:]
+        native, recipes = _native_fields(functions, {}), list(map(recipe_of, functions))
+        if native is None and (outer is not None or not data):
+            token = _made.set(parts)
+            try:
+                return original(**options)
+            finally:
+                _made.reset(token)
+    if native is None:  # Outside a run the data must stay live, so that nutpie's `with_data` works.
         return original(**options)
-    names = [] if parts[-1] is None else [parts[-1]]
     dims, coords = host._prepare_dims_and_coords(model, shape_info, *names)
     fields = {
         **dict(
@@ -103,17 +111,17 @@ def _compiled(host: Any, original: Callable[..., Any], *args: Any, **options: An
         **{"_n_dim": length, "n_expanded": expanded, "initial_point_func": initial_point},
         **{"dims": dims, "_coords": coords, "shape_info": shape_info},
         "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
-        **{"reparameterized_names": parts[-1], "shared_var_keys": {}},
+        **{"reparameterized_names": next(iter(names), None), "shared_var_keys": {}},
     }
-    kind: Any = _native_model(host.CompiledPyMCModel)
-    known = {field.name for field in dataclasses.fields(kind)}
-    own = {name: value for name, value in fields.items() if name in known}
-    return kind(**own, **native, data=data, recipes=recipes)
+    model_class: Any = _native_model(host.CompiledPyMCModel)
+    field_names = {field.name for field in dataclasses.fields(model_class)}
+    accepted = {name: value for name, value in fields.items() if name in field_names}
+    return model_class(**accepted, **native, data=data, recipes=recipes)
 
 
 @contextmanager
 def naming_errors(model: Any) -> Iterator[None]:
-    """nutpie hears only that a kernel raised. Called from Python, the kernel says why."""
+    """nutpie sees only a kernel's error code, so rerun the log-density to raise the real error."""
     try:
         yield
     except RuntimeError as error:
@@ -122,18 +130,16 @@ def naming_errors(model: Any) -> Iterator[None]:
         raise
 
 
-def _functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The last is the names of the transformed variables, which nutpie 0.16.8 does not give."""
-    given = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
-    parts = host._make_functions(
-        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **given
+def _model_functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    forwarded = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
+    return host._make_functions(
+        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **forwarded
     )
-    return (*parts, None)[:7]
 
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
-    """The graphs are rewritten for the new data, which as a rule finds its machine code."""
-    live = {x: value for *_, own in compiled.kept for x, value in own.items()}
+    """Rewrites the graphs for the new data. Their machine code is usually in the cache."""
+    live = {x: value for *_, arrays in compiled.kept for x, value in arrays.items()}
     data: Data = dict(compiled.data)
     for name, value in updates.items():
         if not (named := [x for x in {**data, **live} if x.name == name]):
@@ -147,8 +153,8 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
         if x in data:
             data[x] = data[x]._replace(value=array)
     with switch.set_to(True), running(data):  # on, as it was for the first compile
-        known = {x: fixed.value for x, fixed in data.items()} | live
-        native = _native([recipe() for recipe in compiled.recipes], known)
+        values = {x: fixed.value for x, fixed in data.items()} | live
+        native = _native_fields([recipe() for recipe in compiled.recipes], values)
     if native is None:
         raise ValueError("the new data's shapes do not fit the model that was compiled")
     return dataclasses.replace(compiled, data=data, **native)

@@ -9,18 +9,18 @@ from pytensor.graph.basic import Apply, Constant, Variable
 
 from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.dispatch import translates
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.runtime.programs import specialise
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     flat,
     result,
     run_program,
     simd_range,
 )
-from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.graph_programs import GraphProgram
-from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.kernels import Signature
-from pytensor_fastpath.compiler.programs import specialise
 from pytensor_fastpath.link.graph_op import TranslatedOp
 
 
@@ -54,12 +54,12 @@ class RerunUnlessFinite(TranslatedOp):
 
 
 def mended(xp: Any, fast: Any, safe: Any) -> Any:
-    """A NaN of the safe formula says less than an infinity of the fast one."""
+    """Takes `safe` where `fast` is not finite, but never a NaN, which says less than infinity."""
     return xp.where(xp.isfinite(fast) | xp.isnan(safe), fast, safe)
 
 
 def rerun_unless_finite(fast: Variable, safe: Variable, operands: Sequence[Variable]) -> Variable:
-    """`safe` is the same array as `fast`, as a function of the operands and of constants."""
+    """`fast`, mended where it overflows by `safe`: the same array from `operands` and constants."""
     inputs = [x for x in dict.fromkeys(operands) if not isinstance(x, Constant)]
     return RerunUnlessFinite(Subgraph.between(inputs, [safe]))(fast, *inputs)
 

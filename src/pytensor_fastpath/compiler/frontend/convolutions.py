@@ -21,7 +21,7 @@ from pytensor_fastpath.compiler.ir.guards import (
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.convolutions import convolve
-from pytensor_fastpath.compiler.programs import specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
 
@@ -53,9 +53,9 @@ def _by_tap(series: Value, taps: Value, is_full: bool) -> Value:
         product = elementwise("mul", window, v.take_along(taps, -1, lag, lag + 1))
         if not is_full:
             return product
-        # An infinite tap times the padding would be NaN. As unsigned, a negative place is large.
-        places = v.cast(v.arange(n + last, -lag), "uint64")
-        return elementwise("select", v.compare("lt", places, n), product, 0)
+        # An infinite tap times the padding would be NaN. As unsigned, a negative index is large.
+        positions = v.cast(v.arange(n + last, -lag), "uint64")
+        return elementwise("select", v.compare("lt", positions, n), product, 0)
 
     return reduce(partial(elementwise, "add"), map(term, range(last + 1)))
 

@@ -10,6 +10,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import (
     require_at_most,
@@ -26,20 +27,20 @@ KEEPS_ITS_STEPS = "it ends on a condition, and keeps its steps"
 
 
 class Steps:
-    """A loop. It stands in any other loop that one of its operands comes from."""
+    """Builds a loop. It is nested in any other loop that one of its operands comes from."""
 
     def __init__(self, count: Length, operands: Sequence[Value]) -> None:
-        self.start = Value("loop", operands, (count,), "")
+        self.start = Value(o.LoopStart(), operands, (count,), "")
         [self.count] = self.start.shape
         self.updates: dict[Value, Value] = {}
 
     def row(self, sequence: Value, first: int = 0) -> Value:
         require_at_most(first + self.count, sequence.shape[0])
         rows = v.take(sequence, Span(first, 1, self.count))
-        return Value("row", (self.start, rows), sequence.shape[1:], sequence.dtype)
+        return Value(o.LoopRow(), (self.start, rows), sequence.shape[1:], sequence.dtype)
 
     def carry(self, initial: Value) -> Value:
-        return Value("carry", (self.start, initial), initial.shape, initial.dtype)
+        return Value(o.LoopState(), (self.start, initial), initial.shape, initial.dtype)
 
     def window(self, buffer: Value, depth: int) -> list[Value]:
         require_supported(0 < depth <= costs.MOST_TAPS, "it looks many steps back")
@@ -57,12 +58,17 @@ class Steps:
             # Unlike an "or", this remembers that an earlier step's answer came from a bad index.
             carried = {stops: v.elementwise("xor", stops, v.cast(until, "bool")), **carried}
         pairs = (x for pair in carried.items() for x in pair)
-        return Value("end", (self.start, *pairs), (), "", until is not None)
+        return Value(o.LoopEnd(until is not None), (self.start, *pairs), (), "")
 
 
 def history(end: Value, value: Value, steps: Length) -> Value:
     """The value in each of the last steps."""
-    return Value("history", (end, value), (steps, *value.shape), value.dtype)
+    return Value(o.History(), (end, value), (steps, *value.shape), value.dtype)
+
+
+def total(end: Value, terms: Sequence[Value]) -> Value:
+    """The sum of the terms over all steps."""
+    return Value(o.StepTotal(), (end, *terms), terms[0].shape, terms[0].dtype)
 
 
 def _like(state: Value, value: Value) -> Value:
@@ -71,23 +77,21 @@ def _like(state: Value, value: Value) -> Value:
 
 
 def _summands(x: Value) -> list[Value]:
-    is_sum = (
-        x.name == "map"
-        and x.option == "add"
-        and all((arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in x.args)
+    is_sum = x.op == o.Map("add") and all(
+        (arg.shape, arg.dtype) == (x.shape, x.dtype) for arg in x.args
     )
     return [term for arg in x.args for term in _summands(arg)] if is_sum else [x]
 
 
 def _changes_little(state: Value, after: Value) -> bool:
     changed = 0
-    while after.name in ("scatter", "patch"):
+    while isinstance(after.op, o.Scatter | o.UpdateSlice):
         after, changed = after.args[0], changed + after.args[1].size
     return after is state and changed > 0 and state.size > changed * costs.MOST_COPIED_PER_CHANGE
 
 
 def _reads_last(client: Apply) -> bool:
-    """For C, stock keeps a row to spare in a buffer, which nothing reads."""
+    """Whether the client reads just the last row. For C, stock's buffer has one unread row more."""
     if not isinstance(client.op, Subtensor):
         return False
     first = next(iter(compat.indices_of(client)), None)
@@ -108,13 +112,13 @@ def translate(
     require_supported(None not in args and (count := static_int(args[0])) > 0, "it has no steps")
     is_truncated = info.n_mit_mot and node.op.truncate_gradient != -1
     require_supported(not is_truncated, "it stops before the end of a gradient")
-    loop, given = Steps(count, args), iter(args[1:])
-    rows = [loop.row(x) for x in _taken(given, info.n_seqs)]
-    buffers = _taken(given, len(info.tap_array))
-    untraced = [loop.carry(x) for x in _taken(given, info.n_untraced_sit_sot)]
-    kept = [static_int(x) for x in _taken(given, info.n_nit_sot)]
+    loop, operands = Steps(count, args), iter(args[1:])
+    rows = [loop.row(x) for x in _taken(operands, info.n_seqs)]
+    buffers = _taken(operands, len(info.tap_array))
+    untraced = [loop.carry(x) for x in _taken(operands, info.n_untraced_sit_sot)]
+    kept = [static_int(x) for x in _taken(operands, info.n_nit_sot)]
 
-    if info.as_while:  # the number of steps would else be the length of a result
+    if info.as_while:  # a history's length would depend on when the loop stops
         lengths = [*(x.shape[0] for x in buffers), *kept]
         most = [*(1 - min(taps) for taps in info.tap_array), *[1] * len(kept)]
         is_short = (type(n) is int and n <= m for n, m in zip(lengths, most, strict=True))
@@ -133,13 +137,14 @@ def translate(
         windows.append(window)
         tapped += [window[tap - min(taps)] for tap in taps]
 
-    results = iter(body(node.op, [*rows, *tapped, *untraced, *given]))
+    results = iter(body(node.op, [*rows, *tapped, *untraced, *operands]))
     afters = []
     for n, window in enumerate(windows):
         after = list(window)
         for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
             after[tap] = next(results)
-        after += _taken(results, n >= info.n_mit_mot)
+        if n >= info.n_mit_mot:
+            after.append(next(results))
         afters.append(after := [_like(window[0], x) for x in after])
         for state, value in zip(window, after[1:], strict=False):
             loop.update(state, value)
@@ -183,9 +188,8 @@ def translate(
 
     def last(state: Value) -> Value:
         if state not in terms:
-            return Value("last", (end, state), state.shape, state.dtype)
-        total = Value("total", (end, *terms[state]), state.shape, state.dtype)
-        return v.elementwise("add", state.args[1], total)
+            return Value(o.LastState(), (end, state), state.shape, state.dtype)
+        return v.elementwise("add", state.args[1], total(end, terms[state]))
 
     outputs = []
     for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):
@@ -214,12 +218,12 @@ def _plain_sums(
     loop: Steps, candidates: dict[Value, Value], collected: Sequence[Value]
 ) -> dict[Value, list[Value]]:
     """The states whose next value is themselves plus terms, and that nothing else reads."""
-    found = {}
+    terms_by_state = {}
     for state, value in candidates.items():
         summands = _summands(value)
         terms = [x for x in summands if x is not state]
         others = [x for other, x in loop.updates.items() if other is not state]
         is_linear = len(terms) == len(summands) - 1 > 0 and state.dtype == "float64"
         if is_linear and state not in v.postorder([*terms, *others, *collected]):
-            found[state] = terms
-    return found
+            terms_by_state[state] = terms
+    return terms_by_state

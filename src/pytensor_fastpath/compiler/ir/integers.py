@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.guards import (
     UNKNOWN,
     Traced,
@@ -32,15 +33,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _ON_BOOLEANS: dict[str, Callable[..., Any]] = {"and": min, "or": max, "not": operator.not_}
 
 
-def _applied(name: str, dtype: str, *operands: Length) -> Length:
-    known = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
-    require_supported(name in known, REASON)
+def _applied(name: Any, dtype: str, *operands: Length) -> Length:
+    functions = _FUNCTIONS | _ON_BOOLEANS if dtype == "bool" else _FUNCTIONS
+    require_supported(name in functions, REASON)
     if any(n is UNKNOWN for n in operands):
         return UNKNOWN
     if name in ("floor_divide", "remainder"):
         require_at_most(1, abs(operands[1]))
     is_folded = len(operands) > 1 and name not in ("select", "clip")
-    value = reduce(known[name], operands) if is_folded else known[name](*operands)
+    value = reduce(functions[name], operands) if is_folded else functions[name](*operands)
     if dtype == "bool":
         return int(bool(value))
     if dtype != "int64":  # the kernel would wrap around
@@ -57,30 +58,27 @@ def require_small(x: Value) -> None:
 def _evaluated(x: Value) -> Any:
     require_small(x)
     first, *rest = [*map(static_ints, x.args)] or [None]
-    match x.name:
-        case "constant":
-            return x.data.astype("int64")
-        case "integer":
-            return x.integers[0]
-        case "ramp":
-            return [x.integers[0] + n * x.integers[1] for n in range(x.size)]
-        case "map":
-            function = partial(_applied, x.option, x.dtype)
-            return np.frompyfunc(function, len(x.args), 1)(first, *rest)
-        case "reshape":
+    match x.op:
+        case o.KnownArray(data):
+            return data.astype("int64")
+        case o.Ramp(start, steps):
+            return [start + n * steps[0] for n in range(x.size)] if steps else start
+        case o.Map(function):
+            return np.frompyfunc(partial(_applied, function, x.dtype), len(x.args), 1)(first, *rest)
+        case o.Reshape():
             return first
-        case "broadcast":
+        case o.Broadcast():
             return np.broadcast_to(first, x.shape)
-        case "join":
-            return np.concatenate([first, *rest], x.option)
-        case "slice":
-            ends = first[tuple(map(slice, x.integers, [None] * x.ndim, x.option))]
+        case o.Concatenate(axis):
+            return np.concatenate([first, *rest], axis)
+        case o.Slice(starts, steps):
+            ends = first[tuple(map(slice, starts, [None] * x.ndim, steps))]
             return ends[tuple(map(slice, x.shape))]
-        case "gather" if all(index.data is not None for index in x.args[1:]):
+        case o.Take() if all(index.data is not None for index in x.args[1:]):
             return first[tuple(index.data for index in x.args[1:])]
-        case "reduce" if x.size == 1:
-            return reduce(partial(_applied, x.option[0], x.dtype), first.flat)
-        case "require":
+        case o.Reduce(combine) if x.size == 1:
+            return reduce(partial(_applied, combine, x.dtype), first.flat)
+        case o.Require():
             for holds in rest[0].flat:
                 require_at_most(1, holds)
             return first
@@ -88,7 +86,7 @@ def _evaluated(x: Value) -> Any:
 
 
 def static_ints(x: Value) -> Any:
-    """Its entries, in an array of ints and `Traced`."""
+    """The entries of a small integer value, as an object array of ints and `Traced`."""
     if x.entries is None:
         x.entries = cache(partial(_evaluated, x))
     return np.array(x.entries(), object).reshape(x.shape)
@@ -102,8 +100,8 @@ def static_int(x: Value | int | None) -> Length:
 
 
 def is_from_shapes(x: Value) -> bool:
-    """Whether it is a number that no argument's entries have a part in."""
-    names = ("constant", "integer", "map", "reshape", "slice", "join")
+    """Whether `x` is an integer that depends on shapes and constants alone."""
+    plain = o.KnownArray, o.Ramp, o.Map, o.Reshape, o.Slice, o.Concatenate
     with suppress(Unsupported):
-        return all(part.name in names for part in postorder([x])) and static_int(x) is not None
+        return all(isinstance(y.op, plain) for y in postorder([x])) and static_int(x) is not None
     return False

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,
@@ -10,7 +10,7 @@ from pytensor_fastpath.compiler.frontend.language import (
     simd_range,
 )
 
-# So many searches take each step together, so that none waits for its own loads.
+# This many searches advance in lockstep, so that their loads overlap.
 _KEYS = 64
 
 

@@ -27,9 +27,9 @@ class Loop:
         self._recurrence = Recurrence(count, self.inner)
         self._carried: dict[Array, BufferView] = {}
 
-    def row(self, sequence: Array, first: int = 0) -> Array:
-        """In step t, the entry `first + t`."""
-        source, place = sequence.reused(), self._recurrence.step + first
+    def row(self, sequence: Array) -> Array:
+        """In step t, row t of the sequence."""
+        source, place = sequence.reused(), self._recurrence.step
         return Array(
             self.inner,
             source.shape[1:],
@@ -39,7 +39,7 @@ class Loop:
         )
 
     def carry(self, initial: Array) -> Array:
-        """What the step before gave to `update`."""
+        """A new state: `initial` in the first step, and then what the step before gave `update`."""
         window = BufferView.of(Buffer("state", initial.dtype, initial.size), initial.shape, False)
         self.outer.definitions[window.buffer] = Definition(
             lambda: [stores(window, initial), [self._recurrence]]

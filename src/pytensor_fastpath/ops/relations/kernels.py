@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.frontend.language import (
+from pytensor_fastpath.compiler.library.sorting import sort_in_place
+from pytensor_fastpath.compiler.subset.language import (
     Array,
     clear,
     flat,
@@ -16,7 +17,6 @@ from pytensor_fastpath.compiler.frontend.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.compiler.library.sorting import sort_in_place
 from pytensor_fastpath.ops.axis_kernels import FoldParams, folded_result
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 

@@ -1,6 +1,6 @@
-"""Relations whose rows are beginnings of sorted lists of columns, as operands.
+"""Masks whose rows are prefixes of chains, which are sorted lists of columns, as operands.
 
-Risk sets within strata, with delayed entry, and groups without their own member are such.
+Examples are risk sets within strata or with delayed entry, and leave-one-out sums within groups.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
+from pytensor_fastpath.blocks import Array
 from pytensor_fastpath.dtypes import NUMBERS
 from pytensor_fastpath.graphs.patterns import shape_of, static_bytes
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
@@ -19,7 +20,7 @@ from pytensor_fastpath.rewrites.analysis import costs as linear_costs
 from pytensor_fastpath.rewrites.analysis.comparisons import Comparison, comparisons_of
 from pytensor_fastpath.rewrites.analysis.operand import Operand, Scaled, Use
 from pytensor_fastpath.rewrites.cumulative import costs
-from pytensor_fastpath.rewrites.cumulative.analysis import Array, find_scales, has_few_values
+from pytensor_fastpath.rewrites.cumulative.analysis import find_scales, has_few_values
 from pytensor_fastpath.rewrites.cumulative.chain_analysis import ChainPlan, find_chains
 from pytensor_fastpath.rewrites.cumulative.ops import LinearRecurrence
 from pytensor_fastpath.rewrites.framework.factors import Factors
@@ -34,11 +35,11 @@ _TWO_ORDERS = Declined(
 
 @dataclass(frozen=True)
 class Chains(Operand):
-    """Lists of columns, end to end. Row i sums each list up to one of the places targets[i]."""
+    """The chains, concatenated. Row i adds up their running sums at the places targets[i]."""
 
     sources: Variable  # the column at each place
-    decays: Variable  # what a sum is multiplied by as it comes to a place: zero starts a list
-    targets: Variable  # -1 for none
+    decays: Variable  # multiplies the running sum as it enters each place; zero starts a chain
+    targets: Variable  # -1 adds nothing
     width: Variable | int
 
     @property
@@ -71,7 +72,7 @@ class Chains(Operand):
 
 
 def previous(x: Variable, axis: int = 0) -> Variable:
-    """The entry before each along an axis. The first stands for its own."""
+    """Shifts `x` one step forwards along an axis, and repeats its first entry."""
     parts = [x[(slice(None),) * axis + (slice(stop),)] for stop in (1, -1)]
     return pt.specify_shape(pt.concatenate(parts, axis), x.type.shape)
 
@@ -84,7 +85,7 @@ def planned_chains(plan: ChainPlan, width: int) -> Chains:
 
 
 def is_small(matrix: Variable) -> bool:
-    """Whether it is known to have too few rows or columns to repay sorting them."""
+    """Whether a matrix is known to have too few rows or columns to repay sorting them."""
     lengths = [n for n in matrix.type.shape if n != 1]
     return any(n is not None and n < costs.MIN_SIDE for n in lengths) or (
         None not in lengths and prod(lengths) < costs.MIN_PAIRS
@@ -100,7 +101,7 @@ def _common_keys(comparison: Comparison) -> tuple[Variable, Variable] | None:
 
 
 def compared_chains(comparisons: list[Comparison]) -> Chains | Declined | None:
-    """For at most one equality, and at most one order or inequality of integers."""
+    """The chains for at most one equality, and at most one order or inequality of integers."""
     if sum(comparison.is_order for comparison in comparisons) == 2:
         return _TWO_ORDERS
     main, *strata = sorted(comparisons, key=lambda comparison: comparison.name == "eq")
@@ -129,6 +130,16 @@ def as_compared_chains(matrix: Variable, use: Use) -> Operand | Declined | None:
     return TOO_FEW if chains and is_small(matrix) else chains
 
 
+def allows_scales(use: Use, *scales: Array | None) -> bool:
+    return all(x is None for x in scales) or not (use.binary_only or use.skips_zeros)
+
+
+def with_scales(mask: Operand, *scales: Array | None) -> Operand:
+    """The mask, with its rows and its columns scaled as `find_scales` has found."""
+    factors = [Factors(() if x is None else (pt.constant(x),)) for x in scales]
+    return Scaled(mask, *factors) if any(factors) else mask
+
+
 def _scaled_chains(values: Array) -> tuple[ChainPlan, Array | None, Array | None, int] | None:
     mask = values != 0
     if (scales := find_scales(values, mask)) is None or (plan := find_chains(mask)) is None:
@@ -142,21 +153,19 @@ def as_constant_chains(matrix: Variable, use: Use) -> Operand | Declined | None:
     values = matrix.data.squeeze()
     prices = linear_costs.prices(use.context.backend, use.vectors)
     sample = values[:: -(-len(values) // 32)]
-    filled = np.count_nonzero(sample) / len(sample) * len(values)
-    if filled < 3 * sum(values.shape) or not has_few_values(values):
-        return None  # a sparse product is as fast, or it is no mask
+    estimated_nonzeros = np.count_nonzero(sample) / len(sample) * len(values)
+    if estimated_nonzeros < 3 * sum(values.shape) or not has_few_values(values):
+        return None  # a sparse product is as fast, or the matrix is not a mask
     # A gradient's transposed matrix is the same memory, and so shares the analysis.
     for transposed in (False, True) if values.flags.c_contiguous else (True, False):
         oriented = values.T if transposed else values
-        if (found := use.context.analysed(_scaled_chains, oriented)) is None:
+        if (analysis := use.context.analysed(_scaled_chains, oriented)) is None:
             continue
-        plan, *scales, entries = found
-        factors = [Factors(() if x is None else (pt.constant(x),)) for x in scales]
-        if any(factors) and (use.binary_only or use.skips_zeros):
+        plan, *scales, nonzeros = analysis
+        if not allows_scales(use, *scales):
             return None
         cost = prices.entry * plan.size + 3 * prices.node
-        if cost < min(values.size, prices.entry * entries + prices.node):
-            chains: Operand = planned_chains(plan, oriented.shape[1])
-            chains = Scaled(chains, *factors) if any(factors) else chains
+        if cost < min(values.size, prices.entry * nonzeros + prices.node):
+            chains = with_scales(planned_chains(plan, oriented.shape[1]), *scales)
             return chains.T if transposed else chains
     return None

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from pytensor_fastpath.compiler.ir import expressions as ir
+from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir.elementwise import applied
 from pytensor_fastpath.compiler.ir.expressions import INDEX, Buffer, Expr, Op, cast, constant, load
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
-from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule.machine import Machine
 from pytensor_fastpath.compiler.schedule.tiled import schedule
@@ -21,7 +22,7 @@ from pytensor_fastpath.compiler.schedule.tiled.nest import (
 )
 from pytensor_fastpath.rewrites.pairwise import algebra, costs
 from pytensor_fastpath.rewrites.pairwise.layout import MISMATCH, NO_PAIRS, Layout
-from pytensor_fastpath.rewrites.pairwise.terms import PACKED, RUNS, Kind, Target, Term
+from pytensor_fastpath.rewrites.pairwise.values import PACKED, RUNS, Leaf, PairValue, Target
 
 _AXES = {"i": ROW, "j": COLUMN, "k": INNER}
 _REDUCTIONS = {"sum": Op.ADD, "max": Op.MAXIMUM, "min": Op.MINIMUM}
@@ -32,7 +33,7 @@ def limits() -> Limits:
 
 
 def lower(layout: Layout, dtypes: Sequence[str], packed: int | None, machine: Machine) -> Kernel:
-    """The dtypes are those of the inputs, and `packed` is the length of any packed output."""
+    """The node's kernel. `dtypes` are the inputs', and `packed` is a packed output's length."""
     lowering = _Lowering(layout, dtypes)
     lowering.check_lengths()
     nest = lowering.nest(packed)
@@ -49,22 +50,21 @@ class _Lowering:
         ]
         self.shapes = [
             [
-                own if n is None else constant(int(n))
-                for own, n in zip(x.lengths, shape, strict=True)
+                passed if n is None else constant(int(n))
+                for passed, n in zip(x.lengths, shape, strict=True)
             ]
             for x, shape in zip(self.arguments, layout.shapes, strict=True)
         ]
         self.rows, self.columns = self._length("i"), self._length("j")
         for n, axes in enumerate(layout.axes):
             # Matrices, and the columns' features unless rows are long, are copied tile by tile.
-            long = limits().has_long_rows(
-                self.rows, self.columns, [constant(1), *self.shapes[n]][-1]
-            )
+            last_length = self.shapes[n][-1] if self.shapes[n] else constant(1)
+            long = limits().has_long_rows(self.rows, self.columns, last_length)
             if axes != "ij" and (axes != "jk" or long is not ir.FALSE):
                 self.arguments[n] = self.arguments[n]._replace(strides=None)
-        self.values: dict[Term, Expr] = {}
+        self.values: dict[PairValue, Expr] = {}
 
-    def _length(self, axis: str, summand: Term | None = None) -> Expr:
+    def _length(self, axis: str, summand: PairValue | None = None) -> Expr:
         return self.layout.length(self.shapes, axis, summand)
 
     def _require(self, condition: Expr, message: str) -> None:
@@ -84,7 +84,7 @@ class _Lowering:
 
     @cached_property
     def _starts(self) -> Buffer:
-        """Of each row's run in a packed vector."""
+        """Where each row's run starts in a packed vector."""
         code, mismatch = self.code, MISMATCH.format("pairs")
         self._require(ir.equal(self.arguments[-1].lengths[0], self.rows), MISMATCH.format("rows"))
         starts, total = code.allocate("starts", INDEX, self.rows), code.variable("pairs", 0)
@@ -111,29 +111,19 @@ class _Lowering:
             return load(buffer, self._offset(axes, self.shapes[n]))
         return load(buffer, sum(_AXES[a] * step for a, step in zip(axes, strides, strict=True)))
 
-    def _value(self, term: Term) -> Expr:
+    def _value(self, term: PairValue) -> Expr:
         dtype, args = self.layout.dtype, [self.values[arg] for arg in term.args]
         match term.op:
-            case Kind.CONSTANT:
+            case o.Literal():
                 return constant(term.value, dtype)
-            case Kind.INDEX:
-                return cast(_AXES[term.payload], dtype)
-            case Kind.LEAF:
-                return cast(self._entry(term.payload.source, term.payload.axes), dtype)
-            case Kind.FEATURE_SUM | Kind.FEATURE_MAX:
-                op = _REDUCTIONS[term.op.removeprefix("feature_")]
-                return reduced(op, args[0], self._length("k", term.args[0]))
-            case Kind.NUMBER:
-                return ir.select(args[0], constant(1, dtype), 0)
-            case Kind.SINGLE:
-                return cast(cast(args[0], "float32"), dtype)
-            case Kind.SQR:
-                return args[0] * args[0]
-            case Kind.SWITCH:
-                return ir.select(args[0], args[1], args[2])
-        if term.op in table.FUNCTIONS:
-            return table.call(term.op.value, *args)
-        return ir.apply(Op(term.op), *args)
+            case o.Ramp():
+                return cast(_AXES[min(term.axes)], dtype)
+            case o.Placeholder(Leaf(number, axes)):
+                return cast(self._entry(number, axes), dtype)
+            case o.Reduce(combine):
+                return reduced(Op(combine), args[0], self._length("k", term.args[0]))
+        assert isinstance(term.op, o.Map)
+        return applied(term.op.function, args, "bool" if term.dtype == "bool" else dtype)
 
     def _output(self, target: Target, packed: int | None) -> Output:
         lengths = [
@@ -158,8 +148,8 @@ class _Lowering:
         kept = zip(outputs, layout.targets, strict=True)
         buffers += [output.result.buffer for output, target in kept if target.kept == PACKED]
         guards = {
-            values[term]: [self._condition(g) for g in found if g is not algebra.OFF_DIAGONAL]
-            for term, found in algebra.guards([target.term for target in layout.targets]).items()
+            values[term]: [self._condition(g) for g in masks if g is not algebra.OFF_DIAGONAL]
+            for term, masks in algebra.guards([target.term for target in layout.targets]).items()
         }
         return Nest(
             self.rows,
@@ -174,6 +164,6 @@ class _Lowering:
             ),
         )
 
-    def _condition(self, guard: Term) -> Expr:
-        """It is a term of the formula, or the negation of one."""
+    def _condition(self, guard: PairValue) -> Expr:
+        """The guard's expression. A guard is a term of the formula, or the negation of one."""
         return self.values[guard] if guard in self.values else self._value(guard)
