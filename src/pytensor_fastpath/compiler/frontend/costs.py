@@ -5,8 +5,8 @@ from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 
 # From this many entries, an argument that is not in C order is read where it lies, not copied.
 LEAST_READ_IN_PLACE = 2**9
-# These limit code size, as each label of a row, column of a factor and tap is unrolled.
-MOST_LABELS_IN_A_ROW, LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 12, 6, 4, 24
+# These limit code size, as each column of a factor and each tap is unrolled.
+LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 6, 4, 24
 # For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
 LARGEST_RUNNING_SUM = 2**14
 # For a longer argmax, NumPy's one pass beats our two: for the maximum, and then for its index.

@@ -21,7 +21,7 @@ from pytensor_fastpath.dtypes import FLOATS, require_numbers, wide_dtype
 from pytensor_fastpath.link.graph_op import TranslatedOp
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import sparse_product
-from pytensor_fastpath.ops.linear_map import AbstractLinearMap, LinearMap, specialise_along
+from pytensor_fastpath.ops.linear_map import LinearMap, specialise_along
 from pytensor_fastpath.ops.portable import backwards, by_doubling, positions
 from pytensor_fastpath.ops.running_sum import RunningSum, reverse_sums
 from pytensor_fastpath.rewrites.cumulative import kernels
@@ -91,7 +91,7 @@ class LinearRecurrence(LinearMap):
         return self._specialise(kernels.recurrence, node, reverse=self.reverse)
 
 
-class Convolution(AbstractLinearMap, TranslatedOp):
+class Convolution(LinearMap, TranslatedOp):
     """y[i] = the sum of weights[k] * x[i - first - k] along an axis, for i in range(length).
 
     Stock's `convolve1d` needs its input padded, takes one vector at a time, and on Numba and JAX
