@@ -54,17 +54,17 @@ def test_a_dropped_function_frees_its_constants(backend, rng):
     assert reference() is None
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak in kilobytes")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_room_for_steps_that_are_not_taken_is_not_touched():
     """Each of the two scans declares 800 MB."""
     printed = run_python("""
-        import resource, numpy as np, pytensor, pytensor.tensor as pt, pytensor_fastpath
+        import numpy as np, pytensor, pytensor.tensor as pt, pytensor_fastpath
         from pytensor.scan import until
         for length, steps in ((10_000, 10_000), (10, 10**7)):
             x = pt.dvector(shape=(length,))
             step = lambda level: (level / 2, until(level.max() < 0.1))
             levels = pytensor.scan(step, None, [x + 1], n_steps=steps, return_updates=False)
             print(pytensor.function([x], levels.sum(0))(np.zeros(length))[0])
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 700_000)
+        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) < 700_000)
     """)
     assert printed.split() == ["0.96875", "0.96875", "True"]

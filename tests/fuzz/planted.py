@@ -33,8 +33,8 @@ FAULTS = [
     ("compiler/schedule/reductions.py", "start.first.value == 0", "op is not Op.MUL", PROGRAMS),
     (
         "compiler/schedule/recurrences.py",
-        "recurrence.step + first",
-        "recurrence.step + 1",
+        "reused(), self._recurrence.step",
+        "reused(), self._recurrence.step + 1",
         PROGRAMS,
     ),
     ("compiler/library/blocked.py", "range(whole, m)", "range(whole, m - 1)", PROGRAMS),

@@ -138,6 +138,7 @@ def test_no_guard_where_none_is_needed(rng):
     assert not fastpath.explain(
         pt.exp(a).T @ rng.normal(size=(4, 3)), MODES["c"].excluding("fusion")
     )
-    assert not fastpath.explain(pt.lmatrix() @ pt.lmatrix(), MODES["c"])
+    remarks = fastpath.explain(pt.lmatrix() @ pt.lmatrix(), MODES["c"])
+    assert {remark.family for remark in remarks} == {"fusion"}
     assert not fastpath.explain(a @ b, "JAX")
     assert not fastpath.explain(a @ b, MODES["python"])

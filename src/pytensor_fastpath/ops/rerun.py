@@ -16,10 +16,8 @@ from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.compiler.subset.language import (
     Array,
-    flat,
     result,
     run_program,
-    simd_range,
 )
 from pytensor_fastpath.link.graph_op import TranslatedOp
 
@@ -64,22 +62,19 @@ def rerun_unless_finite(fast: Variable, safe: Variable, operands: Sequence[Varia
     return RerunUnlessFinite(Subgraph.between(inputs, [safe]))(fast, *inputs)
 
 
-def _kernel(program: Array, fast: Array, *operands: Array) -> None:
+def _kernel(program: Array, is_finite: Array, fast: Array, *operands: Array) -> None:
+    """The safe formula's result, which is left unwritten if the fast one is finite."""
     out = result(0, fast.shape)
-    source, target = flat(fast), flat(out)
-    zero = 0.0  # x - x is NaN unless x is finite
-    for n in simd_range(source.size):
-        target[n] = source[n]
-        zero += source[n] - source[n]
-    if zero != 0:
-        if not run_program(program.item(), operands, (out,)):
-            raise MemoryError("a kernel could not allocate its memory")
-        for n in range(source.size):
-            if source[n] - source[n] == 0 or target[n] != target[n]:
-                target[n] = source[n]
+    if not (is_finite.item() or run_program(program.item(), operands, (out,))):
+        raise MemoryError("a kernel could not allocate its memory")
 
 
 @translates(RerunUnlessFinite)
-def _rerun(node: Apply, op: RerunUnlessFinite, fast: v.Value, *operands: v.Value) -> list[v.Value]:
+def _rerun(node: Apply, op: RerunUnlessFinite, fast: v.Value, *operands: v.Value) -> v.Value:
     address = v.constant(op.safe_program.address, "int64")
-    return v.call(specialise(_kernel), [address, fast, *operands], [(fast.shape, fast.dtype)])
+    is_finite = v.compare("lt", v.elementwise("abs", fast), np.inf)
+    all_finite = v.reshape(v.reduce("and", is_finite, range(fast.ndim)), ())
+    arguments = address, all_finite, fast, *operands
+    [safe] = v.call(specialise(_kernel), arguments, [(fast.shape, fast.dtype)])
+    keeps_fast = v.elementwise("or", is_finite, v.compare("neq", safe, safe))
+    return v.elementwise("select", keeps_fast, fast, safe)
