@@ -150,3 +150,12 @@ def test_threads_may_share_a_program(mode):
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert {n: set(sums) for n, sums in found.items()} == {n: {n} for n in (3, 60, 700, 20_000)}
+
+
+@pytest.mark.skipif(pytensor.__version__ >= "3", reason="only PyTensor 2 has the option")
+@pytest.mark.filterwarnings("ignore:output_subset")
+def test_a_subset_of_the_outputs(mode):
+    x = pt.dvector()
+    for second in (pt.exp(x), pt.sort(pt.exp(x))):
+        fn = pytensor.function([x], [x.sum(), second], mode=mode)
+        np.testing.assert_allclose(fn(X, output_subset=[1]), [np.exp(X)])

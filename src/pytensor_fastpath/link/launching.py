@@ -35,7 +35,8 @@ from pytensor_fastpath.compiler.subset.language import Array, c_call, clear, mem
 
 Cells = list[list[Any]]
 
-_FAST_CALL = 0x80  # Python's convention for a built-in function
+# Python's convention for a built-in function. It takes keywords, which the launcher ignores.
+_FAST_CALL = 0x82
 
 # A plan is a table of these words, then a dtype descriptor and `ndim` for each input and output.
 PROGRAM, NUMPY, NEW_ARRAY, INPUTS, OUTPUTS, ARGUMENT_WORDS, TYPES = range(7)

@@ -102,7 +102,8 @@ class _NodeByNode(_NativeVM):
         self._budget = interpreting.budget(nodes)
         self._turn = RLock()
 
-    def __call__(self) -> list[Any]:
+    def __call__(self, output_subset: object = None) -> list[Any]:
+        """Computes every output. PyTensor 2.38 picks a subset from them."""
         arguments = [cell[0] for cell in self._passed]
         with self._turn:
             for cell, value in zip(self._inputs, arguments):  # noqa: B905 (a keyword is slow)
