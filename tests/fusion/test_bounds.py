@@ -27,9 +27,8 @@ def test_a_truncated_cdf_at_its_bound(law, exact, mode):
     fn = compiled([x, mean], pm.logcdf(pm.Truncated.dist(base, lower=BOUNDS), x), mode)
     assert np.isneginf(fn(BOUNDS, 0.3)).all()
     cdf = (exact or stats.lognorm(4, scale=np.exp(0.3))).cdf
-    assert_same(
-        [fn(BOUNDS + 1, 0.3)], [np.log((cdf(BOUNDS + 1) - cdf(BOUNDS)) / (1 - cdf(BOUNDS)))]
-    )
+    expected = np.log((cdf(BOUNDS + 1) - cdf(BOUNDS)) / (1 - cdf(BOUNDS)))
+    assert_same([fn(BOUNDS + 1, 0.3)], [expected], 1e-7)  # PyMC 5 takes sqrt(2) in float32
 
 
 @backends

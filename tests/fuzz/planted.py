@@ -50,7 +50,7 @@ FAULTS = [
         "groups.counts[::-1], message",
         MODELS,
     ),
-    ("rewrites/likelihoods/tables.py", "groups.first[picked]", "picked", MODELS),
+    ("rewrites/likelihoods/tables.py", "groups.first[row_numbers]", "row_numbers", MODELS),
     (
         "rewrites/cumulative/rules.py",
         "RunningSum(op.axis, not op.reverse)",
