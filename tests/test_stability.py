@@ -78,3 +78,31 @@ def test_special_values_of_a_power(power):
     assert our_ops(fn) == {"PairMap"}
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(fn(base, np.ones(2)), 2 * base**power)
+
+
+# Each joins a scan's result `y` to an array `c` from outside the scan, which has a row for each step.
+ACROSS_A_SCAN = {
+    "log_add_exp": (lambda y, c: pt.log(pt.exp(y) + pt.exp(c)), 800),
+    "logistic": (lambda y, c: c * pt.exp(y) / (1 + pt.exp(y)), 800),
+    "product": (lambda y, c: pt.exp(y) * pt.exp(-799 * c), 800),
+    "softmax": (lambda y, c: pt.log(pt.exp(y) / pt.exp(y).sum(1, keepdims=True)) * c, 800),
+    "log_sum_exp": (lambda y, c: pt.log(pt.exp(y).sum(1)) * c[:, 0], 800),
+    "log_erfc": (lambda y, c: pt.log(pt.erfc(y)) * c, 40),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_A_SCAN)
+def test_a_formula_that_a_scan_cannot_take_in_whole(name):
+    formula, at = ACROSS_A_SCAN[name]
+    X, c, w = pt.dmatrix(), pt.dmatrix(), pt.dvector()
+    y = pytensor.scan(lambda x: (x * w).mean() * w, [X], return_updates=False)
+    value = formula(y, c)
+    for output in (value, pt.grad(value.sum(), w)):
+        ours = compiled([X, c, w], [output])
+        assert "Chunked" in our_ops(ours)
+        with fastpath.disabled():
+            stock = compiled([X, c, w], [output])
+        reference = Reference(stock, [np.full((3, 2), float(at)), np.ones((3, 2)), np.ones(2)])
+        with np.errstate(all="ignore"):
+            results = ours(*reference.arguments), reference.results
+        assert difference(*results, reference, EXCUSES) is None

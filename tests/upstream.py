@@ -3,7 +3,7 @@
     python tests/upstream.py CHECKOUT [PYTEST ARGUMENTS]
 
 The checkout's tests run against the installed package. Failures run again without the plugin.
-The status is 0 if the only differences are tests that look for a node or a buffer within a kernel.
+The status is 0 if the only differences are tests of nodes, buffers or an error's wording.
 """
 
 import json
@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 # These tests fail at a statement that expects what `docs/guarantees.md` does not promise.
-LOOKING_AT_BUFFERS = {
+NOT_PROMISED = {
     ("test_borrow_output", "four == 4"): "a borrowed output is not overwritten",
     ("test_in_mutable", "not np.array_equal"): "a mutable input is not overwritten",
     ("test_shared_mutable", "mutable=True"): "a mutable input is not overwritten",
     ("test_copy_delete_updates", "with ctx"): "no update is in place, so none is warned of",
     ("test_deepcopy_trust_input", "pytest.raises"): "a Python float serves as a trusted buffer",
+    ("test_wishart_no_cholesky_in_model_logp", "assert contains"): "a node is inside a kernel",
+    ("test_change_specify_shape_size_multivariate", "raises"): "the error names more lengths",
 }
 # Any other must have read a compiled graph, and fail where it counts or picks the nodes.
 READS_A_GRAPH = re.compile(r"toposort\(|apply_nodes|\.fgraph|scan_nodes_from_fct")
@@ -70,7 +72,7 @@ class Outcome(NamedTuple):
 def excuse(test, outcome):
     """Why a failure says nothing about results. None if it may."""
     name = test.partition("[")[0].rpartition("::")[2]
-    for (known, statement), reason in LOOKING_AT_BUFFERS.items():
+    for (known, statement), reason in NOT_PROMISED.items():
         if name == known and statement in outcome.statement:
             return reason
     picks_nodes = READS_A_GRAPH.search(outcome.before) and PICKS_NODES.search(outcome.statement)

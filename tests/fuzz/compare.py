@@ -1,6 +1,7 @@
 """Runs a case with the plugin off and on, and judges the difference."""
 
 import signal
+import time
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -36,14 +37,16 @@ class Outcome(NamedTuple):
 def outcome(compile_function, case):
     arrays = list(case.values.values())
     signal.signal(signal.SIGPROF, _give_up)
-    before = [np.copy(x) for x in arrays]
+    before, start = [np.copy(x) for x in arrays], time.process_time()
     try:
         # It repeats, as a rewrite or a finaliser may swallow the error.
         signal.setitimer(signal.ITIMER_PROF, SECONDS, 1)
         reference = Reference(compile_function(list(case.values), case.outputs), arrays)
         results = reference.results
     except Exception as error:
-        return Outcome(error)
+        # A rewrite that was interrupted may leave its graph broken, and then raise another error.
+        is_late = time.process_time() - start >= SECONDS
+        return Outcome(TimeoutError("it did not end") if is_late else error)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     np.testing.assert_equal(arrays, before, "an input was changed")

@@ -108,6 +108,13 @@ def _left_to_stock(fn):
     return {f"unfused {op!s:.40}" for op in ops if not isinstance(op, NativeOp)}
 
 
+def _undefined_gradient(got, expected, reference, wrong):
+    """Where the density is zero, a gradient that is not finite may be NaN or an infinity."""
+    if expected[0] != -np.inf:
+        return wrong
+    return [wrong[0], wrong[1] & (np.isfinite(got[1]) | np.isfinite(expected[1])), *wrong[2:]]
+
+
 def _difference(seed, counts, backend, kinds):
     """Stock's Python linker is the quick reference. Where it differs, stock on that backend is."""
     with fastpath.disabled():
@@ -122,15 +129,16 @@ def _difference(seed, counts, backend, kinds):
     ours, native = compile_in_a_run(*_as_sampled(seed, kinds)[:3], backend), None
     fired = {remark.rule for remark in remarks.kept(ours.maker.fgraph) if remark.fired}
     asked = ASKED[seed % len(ASKED)]
+    excuses = (*EXCUSES, *[_undefined_gradient] * (asked == BOTH))
     counts.update(["compared", f"asked for {' and '.join(asked)}", *fired, *_left_to_stock(ours)])
     for n, (point, wanted) in enumerate(zip(points, expected, strict=True)):
         counts["finite points"] += bool(np.isfinite(wanted[0]).all())
         got, reference = results_at(ours, point), Reference(stock, [point])
         with fastpath.disabled():
-            if not (reason := difference(got, wanted, reference, EXCUSES)):
+            if not (reason := difference(got, wanted, reference, excuses)):
                 continue
             native = native or compile_in_a_run(*graph, IN_FULL.get(backend, backend))
-            if difference(got, results_at(native, point), reference, EXCUSES):
+            if difference(got, results_at(native, point), reference, excuses):
                 return f"at point {n}, of {asked}, {reason}"
         counts["points where stock's own backends differ"] += 1
     if asked == BOTH and (reason := count_slopes(ours, points[0], counts)):

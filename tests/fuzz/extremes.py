@@ -35,6 +35,7 @@ PLACES = {
         "rows": lambda f, X, w: _scan(lambda x: f(x * w), X).sum(0),
         "stored": lambda f, X, w: _scan(lambda x: f(x * w).mean(), X),
         "outside": lambda f, X, w: f(_scan(lambda x: (x * w).mean(), X)).sum(),
+        "beside": lambda f, X, w: (f(_scan(lambda x: (x * w).mean(), X)) * X[:, 0]).sum(),
         "carried": lambda f, X, w: _scan(
             lambda x, s: s + f(x @ w / w.size), X, outputs_info=[pt.zeros((), "float64")]
         )[-1],

@@ -6,6 +6,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.raise_op import Assert
 from pytensor.tensor.shape import SpecifyShape
 
 from pytensor_fastpath import compat
@@ -17,6 +18,7 @@ from pytensor_fastpath.rewrites.loops.sequences import Count, Counter
 
 # The dtypes of running totals. A narrower integer may wrap, and adding booleans is no sum.
 _TOTALS = (*FLOATS, "int64", "complex64", "complex128")
+_is_long_enough = Assert("a sequence has fewer rows than the scan has steps")
 _RECURRENT = "a step depends on the one before, other than by adding to a total"
 
 
@@ -92,8 +94,11 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
 def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
     if counter.length(sequence) == count:
         return sequence
-    n = count.variable()  # a sequence that is too short must still raise
-    return pt.specify_shape(sequence[:n], (n, *[None] * (sequence.ndim - 1)))
+    n, length = count.variable(), sequence.type.shape[0]
+    if count.unknown is None and length is not None and length > count.known:
+        return sequence[:n]
+    # Stock would move a `specify_shape` to one operand of a formula, and then not stabilise it.
+    return sequence[: _is_long_enough(n, sequence.shape[0] >= n)]
 
 
 def _increment(new: Variable, old: Variable) -> Variable | None:

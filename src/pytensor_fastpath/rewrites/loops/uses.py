@@ -12,7 +12,7 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import scalar_value, static_slice
+from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, scalar_value, static_slice
 from pytensor_fastpath.rewrites.loops.sequences import first_index
 
 Clients = dict[Variable, list[tuple[Apply, int]]]
@@ -90,18 +90,42 @@ def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
 
 def absorb(maps: dict[Variable, Variable], scan: Apply, clients: Clients) -> dict[Variable, Uses]:
     """Adds to `maps` what the graph computes from them row by row, and returns the uses of all."""
-    absorbed, stacks = set(), list(maps)
     later = set(walk(scan.outputs, lambda x: [y for c, _ in clients.get(x, ()) for y in c.outputs]))
+    left_outside: set[Apply] = set()
+    while True:
+        rows, uses = _absorbed(maps, clients, later, left_outside)
+        if not (parts := [x.owner for x in rows if x not in maps and _splits_formula(x, uses[x])]):
+            maps.update(rows)
+            return uses
+        left_outside.update(parts)
+
+
+def _absorbed(
+    maps: dict[Variable, Variable], clients: Clients, later: set[Variable], left_outside: set[Apply]
+) -> tuple[dict[Variable, Variable], dict[Variable, Uses]]:
+    rows, stacks, absorbed = dict(maps), list(maps), set()
     for stack in stacks:
         for client in readers(stack, clients, recomputed=True):
-            if client not in absorbed and (row := _in_one_step(client, maps, later)) is not None:
+            if client in absorbed or client in left_outside:
+                continue
+            if (row := _in_one_step(client, rows, later)) is not None:
                 absorbed.add(client)
-                maps[client.outputs[0]] = row
+                rows[client.outputs[0]] = row
                 stacks.append(client.outputs[0])
-    return {
+    return rows, {
         stack: uses_of_map([x for x in readers(stack, clients, True) if x not in absorbed])
         for stack in stacks
     }
+
+
+def _splits_formula(stack: Variable, uses: Uses) -> bool:
+    """Whether the formula goes on outside the steps. Stock stabilises a formula only whole."""
+    if not isinstance(stack.owner.op, Elemwise):
+        return False
+    # A `log(sum(exp(x)))` is whole, and its sum is in the steps already.
+    if isinstance(scalar_op_of(stack), ps.Log) and isinstance(op_of(stack.owner.inputs[0]), Sum):
+        return False
+    return any(isinstance(reader.op, Elemwise | DimShuffle) for reader in uses.others)
 
 
 def _in_one_step(
