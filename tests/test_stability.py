@@ -80,7 +80,7 @@ def test_special_values_of_a_power(power):
         np.testing.assert_allclose(fn(base, np.ones(2)), 2 * base**power)
 
 
-# Each joins a scan's result `y` to an array `c` from outside the scan, which has a row for each step.
+# Each joins a scan's result `y` to an outside array `c` that has a row for each step.
 ACROSS_A_SCAN = {
     "log_add_exp": (lambda y, c: pt.log(pt.exp(y) + pt.exp(c)), 800),
     "logistic": (lambda y, c: c * pt.exp(y) / (1 + pt.exp(y)), 800),

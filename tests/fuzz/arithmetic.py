@@ -132,6 +132,8 @@ class Jittered(Arithmetic):
             return self._first(node, value)
         if name == "LogSoftmax" and self.runs:  # it takes the log of a rounded sum of at least 1
             value = value + (np.finfo(value.dtype).eps * self._shifts(value)).astype(value.dtype)
+        if name == "Softmax":  # a probability above 1 would fail every check
+            return np.minimum(self._jittered(value, False), 1)
         if not _is_float(value) or op.view_map or name in _COPYING or isinstance(op, OpFromGraph):
             return value
         if name == "DifferentialEquation" and self.runs:

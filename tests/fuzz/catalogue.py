@@ -6,11 +6,13 @@ checkout of ricardoV94/pymc-model-catalogue.
 
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import nutpie  # noqa: F401 (once, for all the forked processes)
 import pymc as pm
+from scipy.integrate import ODEintWarning
 
 import pytensor_fastpath as fastpath
 from tests.fuzz import campaign, densities
@@ -44,6 +46,7 @@ def _difference(model, start, asked, counts):
     middle = np.concatenate([np.ravel(start[x.name]) for x in model.continuous_value_vars] or [[]])
     points = middle + np.random.default_rng(0).normal(size=(2, middle.size)) * [[0.01], [0.1]]
     ours = densities.compile_in_a_run(model, *densities.density_graph(model, start, asked), "numba")
+    ours(middle)  # as stock is below, since a simulator's density draws on each call
     results = [densities.results_at(ours, point) for point in points]
     with fastpath.disabled(), densities.interpreting():
         graph = densities.density_graph(model, start, asked)
@@ -52,7 +55,11 @@ def _difference(model, start, asked, counts):
             stock = densities.compile_in_a_run(model, *graph, "numba")
         for point, got in zip(points, results, strict=True):
             reference = Reference(stock, [point])
-            if reason := difference(got, reference.results, interprets and reference, EXCUSES):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                expected = reference.results
+            if any(x.category is ODEintWarning for x in caught):  # its result is then unset memory
+                counts["points at which odeint gives up"] += 1
+            elif reason := difference(got, expected, interprets and reference, EXCUSES):
                 return f"of {asked}, {reason}"
     if asked == densities.BOTH and (reason := densities.count_slopes(ours, points[0], counts)):
         print(f"note: as in stock, {reason}", flush=True)

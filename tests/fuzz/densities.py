@@ -75,7 +75,7 @@ def compile_in_a_run(model, joined, outputs, backend):
     def in_a_run(*arguments, **options):
         with running(fixable_data(model) if fastpath.is_enabled() else {}):
             # With fusion, which the quick "c" mode of other tests leaves out.
-            return pm.compile(*arguments, **options | {"mode": MODES[backend]})
+            return pm.compile(*arguments, **options | {"mode": MODES[backend], "random_seed": 0})
 
     return compiled([joined], outputs, backend, in_a_run)
 
