@@ -64,7 +64,7 @@ def test_room_for_steps_that_are_not_taken_is_not_touched():
             x = pt.dvector(shape=(length,))
             step = lambda level: (level / 2, until(level.max() < 0.1))
             levels = pytensor.scan(step, None, [x + 1], n_steps=steps, return_updates=False)
-            print(pytensor.function([x], levels.sum(0))(np.zeros(length))[0])
+            print(pytensor.function([x], levels.sum(0), mode="NUMBA")(np.zeros(length))[0])
         print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) < 700_000)
     """)
     assert printed.split() == ["0.96875", "0.96875", "True"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, vars_between
 
@@ -64,8 +65,13 @@ def with_headroom_in_gradient(out: Variable, operands: Sequence[Variable]) -> Va
         [y] = substitute([body], dict(zip(inputs, values, strict=True)))
 
         def slope(x: Variable, g: Variable) -> Variable:
-            return pt.grad(None, x, known_grads={y: g}, disconnected_inputs="ignore")
+            options = {"disconnected_inputs": "ignore", "return_disconnected": "disconnected"}
+            return pt.grad(None, x, known_grads={y: g}, **options)
 
-        return [with_headroom(partial(slope, x), cotangents[0]) for x in values]
+        def gradient(x: Variable) -> Variable:
+            is_connected = not isinstance(slope(x, cotangents[0]).type, DisconnectedType)
+            return with_headroom(partial(slope, x), cotangents[0], is_connected)
+
+        return list(map(gradient, values))
 
     return compat.with_pullback(inputs, [body], pullback)(*arguments)
