@@ -81,7 +81,14 @@ def case_fault(case, backend):
         # Stock's own rewrites may fail, or turn a NaN or an infinity as written into the other.
         if reason and not stock.is_finite and not difference(got, *written, EXCUSES):
             return None
-    return reason
+    return None if _is_empty_softmax(case, got, stock.results) else reason
+
+
+def _is_empty_softmax(case, got, expected):
+    """Before PyTensor 3.4, stock raises for a softmax along an empty axis."""
+    has_raised = isinstance(expected, ValueError) and "zero-size array" in str(expected)
+    is_empty = isinstance(got, list) and any(x.size == 0 for x in got)
+    return has_raised and is_empty and "softmax" in case.story
 
 
 @contextmanager
