@@ -130,8 +130,6 @@ class Jittered(Arithmetic):
         is_truncated = name == "Cast" and value.dtype.kind in "iu" and _is_float(inputs[0])
         if is_truncated or isinstance(_scalar_op(op), _DECIDING) or name == "Argmax":
             return self._first(node, value)
-        if name == "LogSoftmax" and self.runs:  # it takes the log of a rounded sum of at least 1
-            value = value + (np.finfo(value.dtype).eps * self._shifts(value)).astype(value.dtype)
         if name == "Softmax":  # a probability above 1 would fail every check
             return np.minimum(self._jittered(value, False), 1)
         if not _is_float(value) or op.view_map or name in _COPYING or isinstance(op, OpFromGraph):
