@@ -370,3 +370,11 @@ def test_chunks_are_a_loop_of_the_kernel(backend, rng):
         expected = np.tanh(rows * weights).max(1, keepdims=True) * rows
         with threadpool_limits(2, "fastpath"):
             assert_same(fn(rows, weights), [expected.sum(0), expected[:, 0]])
+
+
+def test_fewer_steps_than_a_sequence_of_open_length_has_rows(any_backend):
+    if any_backend == "jax" and pytensor.__version__.startswith("2."):
+        pytest.xfail("on PyTensor 2.38, the vectorised scan slices by a length that JAX traces")
+    x = pt.dvector()
+    doubled = pytensor.scan(lambda a: a * 2, [x], n_steps=5, return_updates=False)
+    np.testing.assert_allclose(compiled([x], doubled.sum(), any_backend)(np.arange(7.0)), 20)

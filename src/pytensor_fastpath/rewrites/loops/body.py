@@ -94,9 +94,9 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
 def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
     if counter.length(sequence) == count:
         return sequence
-    n, length = count.variable(), sequence.type.shape[0]
-    if count.unknown is None and length is not None and length > count.known:
-        return sequence[:n]
+    n = count.variable()  # a sequence that is too short must still raise
+    if count.unknown is None:  # JAX needs a constant bound to stay a constant
+        return pt.specify_shape(sequence[:n], (n, *[None] * (sequence.ndim - 1)))
     # Stock would move a `specify_shape` to one operand of a formula, and then not stabilise it.
     return sequence[: _is_long_enough(n, sequence.shape[0] >= n)]
 
