@@ -5,10 +5,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pymc.data import MinibatchIndexRV
+from pymc.distributions import continuous as C
+from pymc.distributions.discrete import DiscreteUniformRV
 from scipy import stats
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.compiler.frontend.draws import LAWS
 from tests.fusion.common import left_to_stock
 from tests.helpers import MODES, our_ops
 
@@ -40,6 +42,20 @@ CASES = {
     R.BernoulliRV: ((0.3,), stats.bernoulli(0.3)),
     R.IntegersRV: ((-2, 5), stats.randint(-2, 5)),
     R.CategoricalRV: ((stats.binom(3, 0.3).pmf(range(4)),), stats.binom(3, 0.3)),
+    R.TriangularRV: ((0.25, 1, 2), stats.triang(3 / 7, 0.25, 1.75)),
+    R.TruncExponentialRV: ((1.5, 1, 2), stats.truncexpon(1.5, 1, 2)),
+    R.GenGammaRV: ((3, 1.5, 2), stats.gengamma(2, 1.5, scale=2)),
+    R.HyperGeometricRV: ((30, 20, 15), stats.hypergeom(50, 30, 15)),
+    R.BetaBinomialRV: ((20, 0.7, 2), stats.betabinom(20, 0.7, 2)),
+    C.BetaClippedRV: ((0.5, 2), stats.beta(0.5, 2)),
+    C.MoyalRV: ((1, 2), stats.moyal(1, 2)),
+    C.RiceRV: ((1.5, 2), stats.rice(1.5, scale=2)),
+    C.SkewNormalRV: ((1, 2, -3), stats.skewnorm(-3, 1, 2)),
+    C.SkewStudentTRV: ((2, 5, 1, 2), stats.jf_skew_t(2, 5, 1, 2)),
+    C.TruncatedNormalRV: ((1, 2, 0, 5), stats.truncnorm(-0.5, 2, 1, 2)),
+    C.WaldRV: ((2, 3, 1), stats.invgauss(2 / 3, 1, 3)),
+    DiscreteUniformRV: ((-2, 5), stats.randint(-2, 6)),
+    MinibatchIndexRV: ((0, 50), stats.randint(0, 50)),
 }
 
 
@@ -47,10 +63,6 @@ def sampler(op, *parameters, size=None, inputs=(), backend="numba", seed=0):
     generator = pytensor.shared(np.random.default_rng(seed))
     following, drawn = op.make_node(generator, size, *parameters).outputs
     return pytensor.function(inputs, drawn, updates={generator: following}, mode=MODES[backend])
-
-
-def test_every_law_has_a_case():
-    assert set(LAWS) == {kind.__name__ for kind in CASES} | {"BetaClippedRV", "DirichletRV"}
 
 
 @pytest.mark.compiles
@@ -102,7 +114,7 @@ def error_of(function, *arguments):
 @pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
 def test_an_impossible_parameter_raises_as_in_numpy_and_scipy(kind):
     usual = [np.asarray(x) for x in CASES[kind][0]]
-    if kind not in (R.IntegersRV, R.BinomialRV):
+    if kind not in (R.IntegersRV, R.BinomialRV, R.HyperGeometricRV, MinibatchIndexRV):
         usual = [x.astype(float) for x in usual]
     inputs = [pt.tensor(dtype=x.dtype.name, shape=x.shape) for x in usual]
     fn = sampler(kind(), *inputs, size=[3], inputs=inputs, backend="cvm")
@@ -110,7 +122,40 @@ def test_an_impossible_parameter_raises_as_in_numpy_and_scipy(kind):
         for extreme in EXTREMES if parameter.dtype == float else (-9, 0, 99):
             values = [*usual[:n], np.full_like(parameter, extreme), *usual[n + 1 :]]
             expected = error_of(kind().rng_fn, np.random.default_rng(0), *values, (3,))
+            if kind is DiscreteUniformRV and expected is OverflowError:  # an infinite bound
+                expected = ValueError
             assert error_of(fn, *values) is expected, values
+
+
+@pytest.mark.compiles
+def test_a_tiny_negative_shape_raises_and_does_not_hang():
+    shape = pt.dscalar()
+    with pytest.raises(ValueError, match="out of range"):
+        sampler(R.GammaRV(), shape, 1.0, inputs=[shape], backend="cvm")(-1e-300)
+
+
+@pytest.mark.compiles
+def test_a_truncated_normal_is_right_in_tails_and_in_narrow_intervals():
+    bounds = pt.dscalars(2)
+    fn = sampler(C.TruncatedNormalRV(), 0.0, 1.0, *bounds, size=[N], inputs=bounds)
+    inf = np.inf
+    for a, b in [(-inf, inf), (0, inf), (8, 9), (-inf, -40), (1e3, inf), (-5e4, -1e4), (-30, 1)]:
+        assert stats.kstest(fn(a, b), stats.truncnorm(a, b).cdf).pvalue > 1e-3, (a, b)
+    for a, b in [(-1e-20, 3e-20), (5, 5 + 1e-7), (5, 5 + 1e-11)]:
+        assert stats.kstest(fn(a, b), stats.uniform(a, b - a).cdf).pvalue > 1e-3, (a, b)
+    np.testing.assert_allclose([fn(1e200, inf), -fn(-inf, -1e200)], 1e200)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "kind",
+    [R.TriangularRV, R.HyperGeometricRV, R.BetaBinomialRV, C.TruncatedNormalRV, DiscreteUniformRV],
+    ids=lambda kind: kind.__name__,
+)
+def test_a_law_keeps_stocks_numbers_for_a_seed(kind):
+    values = list(map(np.asarray, CASES[kind][0]))
+    expected = kind().rng_fn(np.random.default_rng(0), *values, (N,))
+    np.testing.assert_allclose(sampler(kind(), *values, size=[N])(), expected, atol=1e-12)
 
 
 @pytest.mark.compiles

@@ -14,14 +14,17 @@ from pytensor_fastpath.compiler.ir.tensors import Value
 
 # A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
 Translation = Callable[..., Value | list[Value]]
-_TRANSLATIONS: dict[type, Translation] = {}
-_BATCHED: set[type] = set()
+_TRANSLATIONS: dict[type | str, Translation] = {}
+_BATCHED: set[type | str] = set()
 _is_trial: ContextVar[bool] = ContextVar("fastpath_trial", default=False)
 T = TypeVar("T", bound=Translation)
 
 
-def translates(*op_classes: type, is_batched: bool = False) -> Callable[[T], T]:
-    """A batched translation takes any number of leading axes, and so serves a Blockwise too."""
+def translates(*op_classes: type | str, is_batched: bool = False) -> Callable[[T], T]:
+    """A batched translation takes any number of leading axes, and so serves a Blockwise too.
+
+    An Op of a package that may not be imported, such as PyMC, is given by its class's full name.
+    """
 
     def register(function: T) -> T:
         _TRANSLATIONS.update(dict.fromkeys(op_classes, function))
@@ -35,7 +38,10 @@ def translates(*op_classes: type, is_batched: bool = False) -> Callable[[T], T]:
 def translation_of(op: Any, is_batched: bool = False) -> Translation | None:
     """A subclass of a stock Op may mean something else, so only a few are taken for their base."""
     is_stock = type(op).__module__.startswith("pytensor.")
-    classes = type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op)]
+    name = f"{type(op).__module__}.{type(op).__name__}"
+    classes: Any = (
+        type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op), name]
+    )
     base = next((base for base in classes if base in _TRANSLATIONS), None)
     return _TRANSLATIONS[base] if base and (base in _BATCHED or not is_batched) else None
 

@@ -10,6 +10,7 @@ import numpy as np
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
+    c_call,
     clear,
     primitive,
     result,
@@ -17,6 +18,8 @@ from pytensor_fastpath.compiler.subset.language import (
 
 # NumPy keeps what it has worked out for a binomial's parameters in less than this many words.
 _BINOMIAL_WORDS = 32
+# A hash table takes up to this many words for each item that is picked, so a list is no larger.
+_MOST_ITEMS_PER_PICK = 8
 
 
 class DrawParams(KernelParams):
@@ -35,13 +38,15 @@ def _drawn(tracer: Any, routine: Any, dtype: Any, *arguments: Any) -> Any:
     return tracer.code.call(routine, *arguments, returns=dtype.name)
 
 
-def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None:
-    """Draws once for each entry of `a`, `b` and `c`. A C routine ignores surplus parameters.
+def _handed_on(generator: Array) -> Any:
+    """A kernel's first result is the generator's address again, which orders the draws."""
+    result(0, ())[()] = generator.item()
+    return generator.item()
 
-    The first result is the generator's address again, which puts later draws after these.
-    """
-    state = generator.item()
-    result(0, ())[()] = state
+
+def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None:
+    """Draws once for each entry of `a`, `b` and `c`. A C routine ignores surplus parameters."""
+    state = _handed_on(generator)
     out = result(1, a.size)
     setup = clear(np.empty(_BINOMIAL_WORDS, np.int64))
     for n in range(a.size):
@@ -51,6 +56,97 @@ def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], 0, 0)
         else:
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], c[n])
+
+
+def multinomial(generator: Array, routine: Array, trials: Array, p: Array) -> None:
+    state, categories = _handed_on(generator), p.shape[1]
+    out = clear(result(1, p.shape))
+    setup, chances = clear(np.empty(_BINOMIAL_WORDS, np.int64)), np.empty(categories, np.float64)
+    for n in range(trials.size):
+        for k in range(categories):
+            chances[k] = p[n, k]
+        count = max(trials[n], 0)
+        c_call(
+            routine.item(), state, count, out[n].address, chances.address, categories, setup.address
+        )
+
+
+def _shuffle_all(state: Any, routine: Any, population: Any, out: Array) -> None:
+    """The last entries of a Fisher-Yates shuffle, which takes NumPy's steps."""
+    items = np.empty(population, np.int64)
+    for n in range(population):
+        items[n] = n
+    for n in range(out.size):
+        last = population - 1 - n
+        place = c_call(routine, state, last)
+        out[out.size - 1 - n] = items[place]
+        items[place] = items[last]
+
+
+def _slot(places: Array, place: Any) -> Any:
+    """Where a hash table has this place, or room for it. A free slot holds -1."""
+    slot = place & (places.size - 1)
+    while places[slot] >= 0 and places[slot] != place:
+        slot = (slot + 1) & (places.size - 1)
+    return slot
+
+
+def _shuffle_few(state: Any, routine: Any, population: Any, out: Array) -> None:
+    """As `_shuffle_all`, but it stores only the items that have moved."""
+    slots = 1
+    while slots <= 2 * out.size:
+        slots *= 2
+    places, items = np.empty(slots, np.int64), np.empty(slots, np.int64)
+    for n in range(slots):
+        places[n] = -1
+    for n in range(out.size):
+        last = population - 1 - n
+        place = c_call(routine, state, last)
+        target, source = _slot(places, place), _slot(places, last)
+        out[out.size - 1 - n] = place if places[target] < 0 else items[target]
+        items[target] = last if places[source] < 0 else items[source]
+        places[target] = place
+
+
+def shuffled(
+    generator: Array, routine: Array, rows: Array, population: Array, count: Array
+) -> None:
+    """In each row, `count` different numbers below `population`, in a random order."""
+    state = _handed_on(generator)
+    out = result(1, (rows.item(), count.item()))
+    for n in range(rows.item()):
+        if population.item() <= _MOST_ITEMS_PER_PICK * count.item():
+            _shuffle_all(state, routine.item(), population.item(), out[n])
+        else:
+            _shuffle_few(state, routine.item(), population.item(), out[n])
+
+
+def weighted(generator: Array, routine: Array, weights: Array, count: Array) -> None:
+    """For each row of weights, `count` different places, drawn one after the other.
+
+    The weights are the leaves of a binary tree, in which node k is the sum of 2k and 2k + 1.
+    """
+    state, population = _handed_on(generator), weights.shape[1]
+    out = result(1, (weights.shape[0], count.item()))
+    sums = np.empty(2 * population, np.float64)
+    for row in range(weights.shape[0]):
+        for k in range(population):
+            sums[population + k] = weights[row, k]
+        for k in range(population - 1, 0, -1):
+            sums[k] = sums[2 * k] + sums[2 * k + 1]
+        for n in range(count.item()):
+            rest = sums[1] * _drawn(routine.item(), sums.dtype, state)
+            node = 1
+            while node < population:
+                node *= 2
+                if rest >= sums[node] and sums[node + 1] > 0:
+                    rest -= sums[node]
+                    node += 1
+            out[row, n] = node - population
+            sums[node] = 0
+            while node > 1:
+                node //= 2
+                sums[node] = sums[2 * node] + sums[2 * node + 1]
 
 
 def generator_seeded_from(address: int) -> Any:
