@@ -223,10 +223,20 @@ def with_rewritten_body(op: Any, rewrite: Callable[[FunctionGraph], None]) -> Op
     return op.clone_with_inner_graph(body)
 
 
+def eigh_options(op: Any) -> tuple[bool, str]:
+    """Whether `Eigh` or `Eigvalsh` reads the lower triangle, and its LAPACK driver."""
+    if hasattr(op, "UPLO"):  # the `Eigh` of 2.38, which calls NumPy
+        return op.UPLO == "L", "evd"
+    return bool(op.lower), getattr(op, "driver", "evr")
+
+
 def linalg_ops(*names: str) -> tuple[type, ...]:
     """Stock's factorisations, solves, inverses and determinants, by their names."""
     modules = ["decomposition.cholesky", "decomposition.lu", "inverse", "summary"]
-    modules += ["solvers.general", "solvers.psd", "solvers.triangular"]
-    paths = ["slinalg", "nlinalg"] if _OLD else [f"linalg.{x}" for x in modules]
+    modules += ["solvers.general", "solvers.psd", "solvers.triangular", "solvers.lstsq"]
+    modules += [f"decomposition.{name}" for name in ("eigen", "qr", "schur", "svd")]
+    modules += ["constructors", "products", "solvers.linear_control", "solvers.tridiagonal"]
+    old_paths = ["slinalg", "nlinalg", "_linalg.solve.linear_control", "_linalg.solve.tridiagonal"]
+    paths = old_paths if _OLD else [f"linalg.{x}" for x in modules]
     namespaces = (vars(import_module(f"pytensor.tensor.{path}")) for path in paths)
     return tuple({module[name] for module in namespaces for name in names if name in module})

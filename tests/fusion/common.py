@@ -42,3 +42,11 @@ def check_fused(values, outputs, rtol=None, stock=()):
     with np.errstate(all="ignore"):
         assert_same(got, literal(inputs, outputs)(*arrays), rtol)
     return fn
+
+
+def check_native(values, outputs, rtol=None):
+    """As `check_fused`, and no kernel may have left the call to PyTensor."""
+    fn = check_fused(values, outputs, rtol)
+    for node in kernels(fn):
+        assert any(not version.refuses for version in node.op.program(node).versions.values())
+    return fn

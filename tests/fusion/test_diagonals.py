@@ -2,7 +2,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from tests.fusion.common import check_fused, kernels, left_to_stock, refusals
+from tests.fusion.common import check_fused, fused, kernels, left_to_stock
 from tests.helpers import assert_same, compiled, like
 
 SHAPES = [(4, 4), (3, 70), (70, 3), (1, 1), (0, 0), (0, 3), (3, 0)]
@@ -33,9 +33,16 @@ def test_a_nan_on_the_diagonal_is_replaced():
     check_fused({matrix: array}, [pt.exp(pt.fill_diagonal(matrix, np.float32(2)))])
 
 
-def test_more_axes_stay_stocks():
-    cube = pt.tensor3()
-    assert "more than two axes" in refusals([cube], [pt.exp(pt.fill_diagonal(cube, 0))])
+@pytest.mark.parametrize("shape", [(3, 3, 3), (2, 2, 2, 2), (0, 0, 0), (50, 50, 50)], ids=str)
+def test_more_axes(shape, rng):
+    cube = like(array := rng.normal(size=shape), static=False)
+    check_fused({cube: array}, [pt.exp(pt.fill_diagonal(cube, 2.0))])
+
+
+def test_more_axes_must_have_one_length():
+    cube = pt.dtensor3()
+    with pytest.raises(ValueError, match="equal length"):
+        fused([cube], [pt.exp(pt.fill_diagonal(cube, 2.0))])(np.ones((2, 3, 2)))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.operations import Invoke
 from pytensor_fastpath.compiler.ir.tensors import placeholder, postorder
-from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
+from tests.fusion.common import check_fused, check_native, fused, kernels, left_to_stock, refusals
 from tests.helpers import assert_same, compiled, like, literal, with_gradient
 
 L = pt.linalg
@@ -37,12 +37,6 @@ def factors(a):
     slogdet = pt.blockwise.Blockwise(SLogDet())(mixed)
     found = L.cholesky(a), L.cholesky(a, lower=False), L.inv(mixed), L.det(mixed)
     return [*found, *L.lu_factor(mixed), *slogdet]
-
-
-def check_native(values, outputs, rtol=None):
-    fn = check_fused(values, outputs, rtol)
-    assert all(node.op.program(node).versions for node in kernels(fn))
-    return fn
 
 
 @pytest.mark.parametrize(
@@ -148,7 +142,6 @@ def test_pivots_from_an_earlier_kernel(rng):
 
 def test_what_stays_stocks():
     a = pt.matrix()
-    assert "of the kind 'tridiagonal'" in refusals([a], [L.solve(a, a, assume_a="tridiagonal")])
     assert "ArgSort" in refusals([a], [pt.argsort(a[0].astype("int64"))])
 
 

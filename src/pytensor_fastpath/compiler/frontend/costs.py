@@ -7,6 +7,8 @@ from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 LEAST_READ_IN_PLACE = 2**9
 # These limit code size, as each column of a factor and each tap is unrolled.
 LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 6, 4, 24
+# Exponentials run in vector lanes up to this many rows, or half as many if most lanes stay idle.
+LARGEST_EXPONENTIAL = 12
 # For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
 LARGEST_RUNNING_SUM = 2**14
 # For a longer argmax, NumPy's one pass beats our two: for the maximum, and then for its index.
@@ -26,6 +28,11 @@ def is_worth_fusing(rows: Length, inner: Length, columns: Length) -> bool:
 def fits_registers(lengths: Shape) -> bool:
     """Whether a kernel for just these lengths beats BLAS."""
     return all(type(n) is int and 1 < n < LONG for n in lengths)
+
+
+def is_worth_lanes(rows: Length, count: Length) -> bool:
+    """Whether the exponentials of a stack run faster side by side than in turn through BLAS."""
+    return type(rows) is int and rows <= LARGEST_EXPONENTIAL // (1 if hint(count) > 4 else 2)
 
 
 def is_worth_skipping_zeros(nonzeros: int, entries: int) -> bool:

@@ -10,7 +10,9 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_fastpath.compiler.ir.guards import require_supported, same
-from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.compiler.ir.lengths import Shape
+from pytensor_fastpath.compiler.ir.operations import Placeholder
+from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
 
 # A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
 Translation = Callable[..., Value | list[Value]]
@@ -59,6 +61,16 @@ def trial() -> Iterator[None]:
 def leave_to_stock_if(is_slower: Callable[[], bool], reason: str) -> None:
     """Refuses a slow node, but only in a trial: once fused, it stays so for any lengths."""
     require_supported(not (_is_trial.get() and is_slower()), reason)
+
+
+def omitted(shape: Shape, dtype: str) -> Value:
+    """Stands for a result that only stock computes. The node is translated if nothing reads it."""
+    return placeholder(shape, dtype, omitted)
+
+
+def require_computed(x: Value) -> None:
+    is_omitted = isinstance(x.op, Placeholder) and x.op.source is omitted
+    require_supported(not is_omitted, "only stock computes one of its results")
 
 
 def batches_as_declared(node: Apply, *args: Value) -> None:

@@ -1,6 +1,6 @@
 """Factors, solves and determinants: spelled out for a small matrix, and else calls of LAPACK."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
 from typing import Any
@@ -19,27 +19,51 @@ from pytensor_fastpath.compiler.frontend.dispatch import (
 from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, swapped
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.guards import require_supported, same
+from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.library import bands
 from pytensor_fastpath.compiler.library import factorisations as kernels
 from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import core_op_of
 
+# How much shorter than the main diagonal each one is, in the factors of a tridiagonal matrix.
+_MISSING_ENTRIES = 1, 0, 1, 2
 
-def _square(a: Value, node: Apply) -> Value:
-    require_supported(node.outputs[0].dtype in FLOATS, "it factorises integers")
+
+def floats(x: Value, node: Apply) -> Value:
+    """`x` in the dtype of the node's first result of floats."""
+    dtypes = [output.dtype for output in node.outputs if output.dtype in FLOATS]
+    require_supported(dtypes, "it factorises integers")
+    return v.cast(x, dtypes[0])
+
+
+def square_floats(a: Value, node: Apply) -> Value:
     n = same(*a.shape[-2:])
-    return v.cast(v.reshape(a, (*a.shape[:-2], n, n)), node.outputs[0].dtype)
+    return floats(v.reshape(a, (*a.shape[:-2], n, n)), node)
 
 
 def _is_small(x: Value, most: int) -> bool:
     return type(n := x.shape[-1]) is int and 0 < n <= most
 
 
-def _row_against_column(comparison: str, n: Length) -> Value:
-    return v.compare(comparison, v.reshape(v.arange(n), (n, 1)), v.arange(n))
+def row_against_column(comparison: str, *shape: Length) -> Value:
+    """For a matrix of this shape. One length stands for a square."""
+    return v.compare(comparison, v.reshape(v.arange(shape[0]), (shape[0], 1)), v.arange(shape[-1]))
+
+
+def triangle(x: Value, comparison: str) -> Value:
+    """The entries whose row compares so with their column, and zeros elsewhere."""
+    return elementwise("select", row_against_column(comparison, *x.shape[-2:]), x, 0)
+
+
+def _diagonal(a: Value, offset: int = 0) -> Value:
+    """Of each square matrix."""
+    n = a.shape[-1]
+    rows, columns = (v.arange(n - abs(offset), max(k, 0)) for k in (-offset, offset))
+    source = v.transpose(a, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
+    return v.transpose(v.gather(source, [rows, columns]), [*range(1, a.ndim - 1), 0])
 
 
 def _cholesky_factor(a: Value, is_lower: bool) -> Value:
@@ -49,9 +73,11 @@ def _cholesky_factor(a: Value, is_lower: bool) -> Value:
     return call_on_stacks(source, 2, [a], (a.shape[-2:], a.dtype))[0]
 
 
-def _lu(a: Value, is_inverse: bool = False) -> tuple[Value, Value, Value]:
+def _lu(
+    a: Value, is_inverse: bool = False, may_be_singular: bool = False
+) -> tuple[Value, Value, Value]:
     """The factors or the inverse, the pivots, and whether the matrix is singular."""
-    source = specialise(kernels.lu, is_inverse=is_inverse)
+    source = specialise(kernels.lu, is_inverse=is_inverse, may_be_singular=may_be_singular)
     results = (a.shape[-2:], a.dtype), (a.shape[-1:], "int32"), ((), "bool")
     factors, pivots, is_singular = call_on_stacks(source, 2, [a], *results)
     return factors if is_inverse else swapped(factors), pivots, is_singular
@@ -110,24 +136,48 @@ def _by_lu(a: Value, b: Value) -> Value:
 def _by_symmetry(a: Value, b: Value, is_lower: bool) -> Value:
     if not _is_small(a, costs.LARGEST_LU):
         return _called(kernels.solve_symmetric, a, b, is_lower=is_lower, is_by_columns=True)
-    in_triangle = _row_against_column("ge" if is_lower else "le", a.shape[-1])
+    in_triangle = row_against_column("ge" if is_lower else "le", a.shape[-1])
     return _by_lu(elementwise("select", in_triangle, a, swapped(a)), b)
+
+
+def _as_rows(diagonals: Sequence[Value]) -> Value:
+    """The diagonals of a tridiagonal matrix or of its factors, padded to the main one's length."""
+    batch, n = v.common_shape(*(x.shape[:-1] for x in diagonals)), diagonals[1].shape[-1]
+    rows = []
+    for x, missing in zip(diagonals, _MISSING_ENTRIES, strict=False):
+        length = same(x.shape[-1], max(n - missing, 0))
+        padded = [v.broadcast(x, (*batch, length)), v.zeros((*batch, n - length), x.dtype)]
+        rows.append(v.reshape(v.join(padded, -1), (*batch, 1, n)))
+    return v.join(rows, -2)
+
+
+def _by_three_diagonals(a: Value, b: Value) -> Value:
+    if a.shape[-1] < 2:
+        return _by_lu(a, b)
+    diagonals = _as_rows([_diagonal(a, offset) for offset in (-1, 0, 1)])
+    return _called(bands.solve_tridiagonal, diagonals, b, is_by_columns=True)
 
 
 @translates(*compat.linalg_ops("Cholesky"), is_batched=True)
 def _cholesky(node: Apply, op: Any, a: Value) -> Value:
-    return _cholesky_factor(_square(a, node), op.lower)
+    return _cholesky_factor(square_floats(a, node), op.lower)
+
+
+def _on_columns(solve: Callable[[Value], Value], b: Value, b_ndim: int, rows: Length) -> Value:
+    """A right-hand side that is a vector is solved as a matrix of one column."""
+    core = same(rows, b.shape[-b_ndim]), 1 if b_ndim == 1 else b.shape[-1]
+    x = solve(v.reshape(b, (*b.shape[:-b_ndim], *core)))
+    return v.reshape(x, x.shape[:-1]) if b_ndim == 1 else x
 
 
 def _solved(
     node: Apply, op: Any, a: Value, b: Value, solve: Callable[[Value, Value], Value]
 ) -> Value:
     batches_as_declared(node, a, b)
-    a = _square(a, node)
+    a = square_floats(a, node)
     n = same(a.shape[-1], b.shape[-op.b_ndim])
-    shape = (*b.shape[: -op.b_ndim], n, 1 if op.b_ndim == 1 else b.shape[-1])
-    x = solve(v.reshape(a, (*a.shape[:-2], n, n)), v.cast(v.reshape(b, shape), a.dtype))
-    return v.reshape(x, x.shape[:-1]) if op.b_ndim == 1 else x
+    a = v.reshape(a, (*a.shape[:-2], n, n))
+    return _on_columns(partial(solve, a), floats(b, node), op.b_ndim, n)
 
 
 @translates(*compat.linalg_ops("SolveTriangular"), is_batched=True)
@@ -146,16 +196,49 @@ def _solve(node: Apply, op: Any, a: Value, b: Value) -> Value:
     def solve(a: Value, b: Value) -> Value:
         if op.assume_a == "pos":
             return _by_cholesky(_cholesky_factor(a, op.lower), b, op.lower)
-        return _by_lu(a, b) if op.assume_a == "gen" else _by_symmetry(a, b, op.lower)
+        if op.assume_a in ("sym", "her"):
+            return _by_symmetry(a, b, op.lower)
+        if op.assume_a == "tridiagonal":
+            return _by_three_diagonals(a, b)
+        if op.assume_a == "banded" and not _is_small(a, costs.LARGEST_LU):
+            return _called(bands.solve_banded, a, b, is_by_columns=True)
+        return _by_lu(a, b)
 
-    is_dense = op.assume_a in ("gen", "pos", "sym", "her")
-    require_supported(is_dense, f"it solves a system of the kind {op.assume_a!r}")
     return _solved(node, op, a, b, solve)
+
+
+@translates(*compat.linalg_ops("LUFactorTridiagonal"), is_batched=True)
+def _tridiagonal_factors(node: Apply, op: Any, *diagonals: Value) -> list[Value]:
+    batches_as_declared(node, *diagonals)
+    rows = _as_rows([floats(x, node) for x in diagonals])
+    batch, n = rows.shape[:-2], rows.shape[-1]
+    results = ((4, n), rows.dtype), ((n,), "int32")
+    factors, pivots = call_on_stacks(specialise(bands.factor_tridiagonal), 2, [rows], *results)
+    padded = (v.reshape(v.take_along(factors, -2, k, k + 1), (*batch, n)) for k in range(4))
+    pairs = zip(padded, _MISSING_ENTRIES, strict=True)
+    return [*(v.take_along(x, -1, 0, n - missing) for x, missing in pairs), pivots]
+
+
+@translates(*compat.linalg_ops("SolveLUFactorTridiagonal"), is_batched=True)
+def _solve_by_tridiagonal_factors(node: Apply, op: Any, *operands: Value) -> Value:
+    batches_as_declared(node, *operands)
+    *diagonals, pivots, b = operands
+    rows = _as_rows([floats(x, node) for x in diagonals])
+    batch = v.common_shape(rows.shape[:-2], pivots.shape[:-1])
+    n = same(rows.shape[-1], pivots.shape[-1])
+    swaps = v.broadcast(v.reshape(pivots, (*pivots.shape[:-1], 1, n)), (*batch, 1, n))
+
+    def solve(columns: Value) -> Value:
+        options = {"is_transposed": op.transposed, "is_by_columns": True}
+        factors = v.broadcast(rows, (*batch, 4, n))
+        return _called(bands.solve_factored_tridiagonal, factors, columns, swaps, **options)
+
+    return _on_columns(solve, floats(b, node), op.b_ndim, n)
 
 
 @translates(*compat.linalg_ops("MatrixInverse"), is_batched=True)
 def _inverse(node: Apply, op: Any, a: Value) -> Value:
-    if _is_small(a := _square(a, node), costs.LARGEST_LU):
+    if _is_small(a := square_floats(a, node), costs.LARGEST_LU):
         lu, identity = small_matrices.Elimination(a), v.constant(np.eye(a.shape[-1]), a.dtype)
         inverse, is_singular = lu.solve(v.with_axes(identity, a.ndim)), lu.is_singular
     else:
@@ -164,23 +247,27 @@ def _inverse(node: Apply, op: Any, a: Value) -> Value:
     return v.require(inverse, elementwise("not", failed), np.linalg.LinAlgError, "Singular matrix")
 
 
+@translates(*compat.linalg_ops("TensorInv"))
+def _tensor_inverse(node: Apply, op: Any, a: Value) -> Value:
+    require_at_most(1, op.ind)
+    first, last = a.shape[: op.ind], a.shape[op.ind :]
+    return v.reshape(_inverse(node, op, v.reshape(a, (prod(first), prod(last)))), last + first)
+
+
 def _signed_diagonal(a: Value) -> tuple[list[Value], Value]:
     """Arrays whose entries multiply to the determinant of `a`, and whether `a` is singular."""
     if _is_small(a, costs.LARGEST_LU):
         lu = small_matrices.Elimination(a)
         return lu.signed_diagonal(), lu.is_singular
     factors, pivots, is_singular = _lu(a)
-    places = v.arange(a.shape[-1])
-    source = v.transpose(factors, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
-    diagonal = v.transpose(v.gather(source, [places, places]), [*range(1, a.ndim - 1), 0])
-    is_kept = v.compare("eq", pivots, places)
+    diagonal, is_kept = _diagonal(factors), v.compare("eq", pivots, v.arange(a.shape[-1]))
     signed = elementwise("select", is_kept, diagonal, elementwise("neg", diagonal))
     return [v.cast(signed, "float64")], is_singular
 
 
 @translates(*compat.linalg_ops("Det", "SLogDet"), is_batched=True)
 def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
-    pieces, is_singular = _signed_diagonal(a := _square(a, node))
+    pieces, is_singular = _signed_diagonal(a := square_floats(a, node))
 
     def combined(name: str, parts: list[Value], if_singular: float) -> Value:
         total = reduce(partial(elementwise, name), parts)
@@ -201,10 +288,24 @@ def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
 
 @translates(*compat.linalg_ops("LUFactor"), is_batched=True)
 def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
-    if not _is_small(a := _square(a, node), costs.LARGEST_LU):
+    if not _is_small(a := square_floats(a, node), costs.LARGEST_LU):
         return list(_lu(a)[:2])
     lu = small_matrices.Elimination(a)
     return [lu.factors(), v.reshape(v.join(lu.pivots, -1), a.shape[:-1])]
+
+
+@translates(*compat.linalg_ops("LU"), is_batched=True)
+def _lu_apart(node: Apply, op: Any, a: Value) -> list[Value]:
+    factors, pivots, _ = _lu(a := square_floats(a, node), may_be_singular=True)
+    rows, n = _permutation(pivots, is_inverse=False), a.shape[-1]
+    lower = elementwise("select", row_against_column("eq", n), 1, triangle(factors, "gt"))
+    upper = triangle(factors, "le")
+    if op.permute_l:
+        count = prod(a.shape[:-2])
+        members = v.reshape(v.arange(count), (count, 1)), v.reshape(rows, (count, n))
+        return [v.reshape(v.gather(v.reshape(lower, (count, n, n)), members), a.shape), upper]
+    matrix = v.compare("eq", v.reshape(rows, (*rows.shape, 1)), v.arange(n))
+    return [v.cast(rows if op.p_indices else matrix, node.outputs[0].dtype), lower, upper]
 
 
 @translates(*compat.linalg_ops("PivotToPermutations"), is_batched=True)
@@ -224,7 +325,7 @@ def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
     places = v.reshape(x, (count, n))
     if not is_pivots:  # `x` comes from another kernel and may be no permutation, so rank it
         keys, others = v.reshape(x, (count, n, 1)), v.reshape(x, (count, 1, n))
-        is_tied = elementwise("and", v.compare("eq", keys, others), _row_against_column("gt", n))
+        is_tied = elementwise("and", v.compare("eq", keys, others), row_against_column("gt", n))
         follows = elementwise("or", v.compare("gt", keys, others), is_tied)
         places = v.reshape(v.reduce("add", v.cast(follows, "int64"), [2]), (count, n))
     indices = v.reshape(v.arange(count), (count, 1)), places

@@ -1,4 +1,4 @@
-"""Matrix products in the tensor IR."""
+"""Matrix products and block diagonals in the tensor IR."""
 
 from math import prod
 from typing import Any
@@ -110,6 +110,19 @@ def _updated(
     if beta.data is not None:
         return elementwise("add", kept, product) if beta.data else product
     return elementwise("add", elementwise("select", v.compare("eq", beta, 0), 0, kept), product)
+
+
+@translates(*compat.linalg_ops("BlockDiagonal"), is_batched=True)
+def _block_diagonal(node: Apply, op: Any, *blocks: Value) -> Value:
+    batches_as_declared(node, *blocks)
+    batch = v.common_shape(*(x.shape[:-2] for x in blocks))
+    size = (sum(x.shape[axis] for x in blocks) for axis in (-2, -1))
+    whole, row, column = v.zeros((*batch, *size), node.outputs[0].dtype), 0, 0
+    for x in blocks:
+        place = v.Span(row, 1, x.shape[-2]), v.Span(column, 1, x.shape[-1])
+        whole = v.patch(whole, [*[slice(None)] * len(batch), *place], v.cast(x, whole.dtype), None)
+        row, column = row + x.shape[-2], column + x.shape[-1]
+    return whole
 
 
 @translates(*compat.GER)

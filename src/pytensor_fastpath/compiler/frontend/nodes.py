@@ -1,6 +1,7 @@
 """Formulas, reductions and changes of shape as array operations."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -208,7 +209,11 @@ def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(FillDiagonal, FillDiagonalOffset)
 def _fill_diagonal(node: Apply, op: Any, x: Value, fill: Value, offset: Value | int = 0) -> Value:
-    require_supported(x.ndim == 2, "it fills the diagonal of more than two axes")
+    if x.ndim > 2:  # all lengths are equal, so the diagonal's entries lie evenly apart
+        n = reduce(same, x.shape)
+        step = sum(prod([n] * power) for power in range(x.ndim))
+        entries = v.scatter(v.reshape(x, (x.size,)), [v.arange(n, 0, step)], fill, None)
+        return v.reshape(entries, x.shape)
     (rows, columns), shift = x.shape, static_int(offset)
     # Beyond these offsets, the end of stock's flat slice may wrap around and fill other entries.
     is_inside = abs(shift) <= (columns if shift >= 0 else rows)

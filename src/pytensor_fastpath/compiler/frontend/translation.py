@@ -27,8 +27,10 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     calls,
     convolutions,
     costs,
+    decompositions,
     dispatch,
     draws,
+    exponentials,
     factorisations,
     linear_algebra,
     nodes,
@@ -83,6 +85,8 @@ class Translator:
         for x, value in zip(node.outputs, results, strict=True):
             require_supported(value.dtype == dtype_of(x), "its dtypes do not fit")
             same_shape(value.shape, declared_shape(x))
+            if self.clients.get(x):
+                dispatch.require_computed(value)
         return results
 
     def _results(self, node: Apply) -> list[Value]:
@@ -133,7 +137,10 @@ def translated(
         if not isinstance(node.op, MakeSlice):
             for x, value in zip(node.outputs, translator.translate(node), strict=True):
                 translator.values.setdefault(x, value)
-    return [translator.value_of(x) for x in outputs]
+    results = [translator.value_of(x) for x in outputs]
+    for value in results:
+        dispatch.require_computed(value)
+    return results
 
 
 def _in_plain_form(op: Any, args: Sequence[Value]) -> list[Value]:

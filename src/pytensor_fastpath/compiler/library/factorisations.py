@@ -44,6 +44,7 @@ class MatrixParams(KernelParams):
     has_unit_diagonal: bool
     is_by_columns: bool  # each right-hand side is a row of `b`, and each solution one of the result
     is_inverse: bool  # of the matrix, in place of its factors; or of the permutation
+    may_be_singular: bool  # the LU factors of a singular matrix are kept, and are not NaN
 
 
 def _copy(source: Array, target: Array) -> None:
@@ -53,6 +54,11 @@ def _copy(source: Array, target: Array) -> None:
     else:
         for i in range(target.size):
             target[i] = source[i]
+
+
+def copy_transposed(source: Array, target: Array) -> None:
+    for i in range(target.shape[0]):
+        _copy(source[:, i], target[i])
 
 
 def copy_triangle(source: Array, is_lower: bool, target: Array) -> None:
@@ -92,10 +98,9 @@ def lu(a: Array) -> None:
     count, n, _ = a.shape
     out, pivots, is_singular = result(0, a.shape), result(1, (count, n)), result(2, count)
     for m in range(count):
-        for i in range(n):
-            _copy(a[m, :, i], out[m, i])
+        copy_transposed(a[m], out[m])
         is_singular[m] = getrf(n, n, out[m], n, pivots[m]) != 0
-        if is_singular[m]:
+        if is_singular[m] and not MatrixParams.may_be_singular:
             fill_with_nan(out[m])
         elif MatrixParams.is_inverse:
             getri(n, out[m], n, pivots[m], np.empty(_WORK * n, a.dtype), _WORK * n)
@@ -166,8 +171,7 @@ def solve_symmetric(a: Array, b: Array) -> None:
     pivots, work = np.empty(n, np.int32), np.empty(_WORK * n, a.dtype)
     for m in range(count):
         copy_triangle(a[m].T, not MatrixParams.is_lower, factors)
-        for i in range(k):
-            _copy(b[m, i], out[m, i])
+        copy_transposed(b[m].T, out[m])
         half = LOWER if MatrixParams.is_lower else UPPER
         if sysv(half, n, k, factors, n, pivots, out[m], n, work, work.size) != 0:
             fill_with_nan(out[m])

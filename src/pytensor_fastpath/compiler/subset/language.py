@@ -92,6 +92,18 @@ def muladd(tracer: Any, a: Expr, b: Expr, c: Expr) -> Expr:
 
 
 @primitive
+def rolled(tracer: Any, count: Any) -> Expr:
+    """The same number, but a loop up to it is not unrolled, which keeps the code small."""
+    return tracer.code.variable("count", converted(count, INDEX))
+
+
+@primitive
+def vector_lanes(tracer: Any, dtype: Any) -> int:
+    """How many entries of this dtype a vector holds."""
+    return tracer.machine.lanes(dtype.itemsize)
+
+
+@primitive
 def key_bits(tracer: Any, key: Expr) -> Expr:
     """The key as an int64. For one dtype, only equal keys give equal numbers, NaN aside."""
     # Adding zero turns -0.0 into 0.0.

@@ -1,0 +1,157 @@
+"""Eigenvalues, SVD, QR and Schur by LAPACK, of stacks of matrices with any strides. None is empty.
+
+Each kernel hands LAPACK the same problem as SciPy does, so that vectors get the same signs. Every
+matrix in a result is transposed, as LAPACK stores by columns. All entries of a result are NaN
+where LAPACK reports a failure, or where it would have to iterate on an entry that is not finite.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytensor_fastpath.compiler.library.factorisations import (
+    copy_transposed,
+    copy_triangle,
+    fill_with_nan,
+)
+from pytensor_fastpath.compiler.subset import lapack
+from pytensor_fastpath.compiler.subset.language import (
+    Array,
+    KernelParams,
+    clear,
+    flat,
+    result,
+    simd_range,
+)
+from pytensor_fastpath.compiler.subset.lapack import ALL, LOWER, NONE, PLAIN, SOME, UPPER, VECTORS
+
+# The integers of workspace that `gesdd` and `gelsd` need at most, for each singular value.
+_SVD_INTEGERS, _LEAST_SQUARES_INTEGERS = 8, 107
+
+
+class DecompositionParams(KernelParams):
+    has_vectors: bool  # eigenvectors, singular vectors or Q
+    is_full: bool  # the orthogonal factors are square
+    is_lower: bool
+    driver: str  # "evr" or "evd", as in SciPy's `eigh`
+    has_pivots: bool
+
+
+def _is_finite(x: Array) -> Any:
+    entries = flat(x)
+    zero = x.dtype(0)
+    for i in simd_range(entries.size):
+        zero += 0 * entries[i]
+    return zero == 0
+
+
+def _eigenproblem(a: Array, b: Any, values: Array, vectors: Array) -> Any:
+    """Whether it is solved. LAPACK writes the vectors over its matrix, except in `syevr`."""
+    n, is_upper = values.size, not DecompositionParams.is_lower
+    job, half = VECTORS if DecompositionParams.has_vectors else NONE, UPPER if is_upper else LOWER
+    is_apart = b is None and DecompositionParams.driver == "evr"
+    matrix = np.empty((n, n), a.dtype) if is_apart else vectors
+    copy_triangle(a.T, is_upper, matrix)
+    if not _is_finite(matrix):
+        return False
+    if b is not None:
+        other = np.empty((n, n), a.dtype)
+        copy_triangle(b.T, is_upper, other)
+        return _is_finite(other) and lapack.sygvd(1, job, half, n, matrix, n, other, n, values) == 0
+    if not is_apart:
+        return lapack.syevd(job, half, n, matrix, n, values) == 0
+    ends = np.empty(2 * n, np.int32)
+    return (
+        lapack.syevr(job, ALL, half, n, matrix, n, 0, 0, 1, n, 0, 0, values, vectors, n, ends) == 0
+    )
+
+
+def symmetric_eigen(a: Array, b: Any = None) -> None:
+    """The values and perhaps the vectors, from one triangle. With `b`, of `a x = value * b x`."""
+    values, has_vectors = result(0, a.shape[:2]), DecompositionParams.has_vectors
+    vectors = result(1, a.shape) if has_vectors else np.empty(a[:1].shape, a.dtype)
+    for m in range(a.shape[0]):
+        target = vectors[m if has_vectors else 0]
+        if not _eigenproblem(a[m], None if b is None else b[m], values[m], target):
+            fill_with_nan(values[m])
+            fill_with_nan(target)
+
+
+def svd(a: Array) -> None:
+    """The singular values, and perhaps U and the transpose of V."""
+    count, m, n = a.shape
+    k, has_vectors = min(m, n), DecompositionParams.has_vectors
+    columns, rows = (m, n) if DecompositionParams.is_full else (k, k)
+    values, matrix = result(0, (count, k)), np.empty((n, m), a.dtype)
+    left = result(1, (count, columns, m)) if has_vectors else values
+    right = result(2, (count, n, rows)) if has_vectors else values
+    job = (ALL if DecompositionParams.is_full else SOME) if has_vectors else NONE
+    work = np.empty(_SVD_INTEGERS * k, np.int32)
+    for s in range(count):
+        copy_transposed(a[s], matrix)
+        if not _is_finite(matrix) or lapack.gesdd(
+            job, m, n, matrix, m, values[s], left[s], m, right[s], rows, work
+        ):
+            fill_with_nan(values[s])
+            fill_with_nan(left[s])
+            fill_with_nan(right[s])
+
+
+def least_squares(a: Array, b: Array, cutoff: Array) -> None:
+    """One problem's solutions, each at the start of a row; its rank; and its singular values."""
+    m, n = a.shape
+    k, longer, matrix = b.shape[1], max(m, n), np.empty((n, m), a.dtype)
+    x, rank, values = clear(result(0, (k, longer))), result(1, 1), result(2, min(m, n))
+    work = np.empty(_LEAST_SQUARES_INTEGERS * values.size, np.int32)
+    copy_transposed(a, matrix)
+    copy_transposed(b, x[:, :m])
+    if not _is_finite(matrix) or lapack.gelsd(
+        m, n, k, matrix, m, x, longer, values, cutoff.item(), rank, work
+    ):
+        fill_with_nan(x)
+        fill_with_nan(values)
+        rank[0] = 0
+
+
+def qr(a: Array) -> None:
+    """R with the reflections below its diagonal, then perhaps Q, then perhaps the pivots."""
+    count, m, n = a.shape
+    k, has_q = min(m, n), DecompositionParams.has_vectors
+    columns = m if DecompositionParams.is_full else k
+    factors, scales = result(0, (count, n, m)), np.empty(k, a.dtype)
+    q = result(1, (count, columns, m)) if has_q else None
+    pivots = result(1 + has_q, (count, n)) if DecompositionParams.has_pivots else None
+    for s in range(count):
+        copy_transposed(a[s], factors[s])
+        if pivots is None:
+            lapack.geqrf(m, n, factors[s], m, scales)
+        else:
+            lapack.geqp3(m, n, factors[s], m, clear(pivots[s]), scales)
+        if q is not None:
+            copy_transposed(factors[s, :k].T, q[s, :k])
+            lapack.orgqr(m, columns, k, q[s], m, scales)
+
+
+def schur(a: Array) -> None:
+    """The real Schur form, and its vectors."""
+    count, n, _ = a.shape
+    form, vectors, values = result(0, a.shape), result(1, a.shape), np.empty((2, n), a.dtype)
+    for m in range(count):
+        copy_transposed(a[m], form[m])
+        if not _is_finite(form[m]) or lapack.gees(
+            VECTORS, NONE, 0, n, form[m], n, 0, values[0], values[1], vectors[m], n, 0
+        ):
+            fill_with_nan(form[m])
+            fill_with_nan(vectors[m])
+
+
+def triangular_sylvester(a: Array, b: Array, c: Array) -> None:
+    """Solves `a x + x b = c`, where `a` and `b` are Schur forms."""
+    count, m, n = c.shape
+    x, scale = result(0, (count, n, m)), np.empty(1, c.dtype)
+    for s in range(count):
+        copy_transposed(c[s], x[s])
+        left, right = np.ascontiguousarray(a[s].T), np.ascontiguousarray(b[s].T)
+        lapack.trsyl(PLAIN, PLAIN, 1, m, n, left, m, right, n, x[s], m, scale)
+        for i in range(0 if scale[0] == 1 else m * n):  # LAPACK has scaled `c` against overflow
+            flat(x[s])[i] /= scale[0]
