@@ -6,6 +6,7 @@ from pytensor_fastpath.compiler.frontend.linear_algebra import matrix_product
 from pytensor_fastpath.compiler.frontend.sampler import (
     Sampler,
     add,
+    address_of,
     all_of,
     div,
     mul,
@@ -75,8 +76,9 @@ def multinomial(draw: Sampler, n: Value, p: Value) -> Value:
     require_at_most(1, categories := p.shape[-1])
     fits = compare("le", _total(v.take_along(p, -1, 0, categories - 1)), 1 + 1e-12)
     p = v.require(p, v.by_backend(fits, True), ValueError, "sum(pvals[:-1]) > 1.0")
-    args = draw.members(v.cast(n, "int64")), draw.members(probability(p))
-    counts = draw.call(specialise(draws.multinomial), "multinomial", args, args[1].shape, "int64")
+    rows = draw.members(probability(p))
+    args = address_of("standard_uniform_fill"), draw.members(v.cast(n, "int64")), rows
+    counts = draw.call(specialise(draws.multinomial), "multinomial", args, rows.shape, "int64")
     return v.reshape(counts, (*draw.batch, categories))
 
 

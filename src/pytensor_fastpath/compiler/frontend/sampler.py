@@ -57,9 +57,7 @@ class Sampler:
         self, source: KernelSource, routine: str, args: Sequence[Value], shape: Shape, dtype: str
     ) -> Value:
         """The result of a kernel that takes the generator, the routine's address and `args`."""
-        address = draws.routine_address(routine)
-        require_supported(address, "NumPy does not export its distributions")
-        operands = self.generator, v.constant(address, "int64"), *args
+        operands = self.generator, address_of(routine), *args
         self.generator, drawn = v.call(source, operands, [((), "int64"), (shape, dtype)])
         return drawn
 
@@ -69,6 +67,12 @@ class Sampler:
         if all(n == 1 for n in x.shape[: len(self.batch)]):
             return v.broadcast(v.reshape(x, core), (count, *core))
         return v.reshape(v.broadcast(x, (*self.batch, *core)), (count, *core))
+
+
+def address_of(routine: str) -> Value:
+    address = draws.routine_address(routine)
+    require_supported(address, "NumPy does not export its distributions")
+    return v.constant(address, "int64")
 
 
 def all_of(*conditions: Value) -> Value:

@@ -14,10 +14,13 @@ from pytensor_fastpath.compiler.subset.language import (
     clear,
     primitive,
     result,
+    simd_range,
 )
 
 # NumPy keeps what it has worked out for a binomial's parameters in less than this many words.
 _BINOMIAL_WORDS = 32
+# A binomial draw takes as long as this many uniform ones. Each category reads all of those.
+_TRIALS_PER_BINOMIAL, _MOST_TRIALS = 24, 256
 # A hash table takes up to this many words for each item that is picked, so a list is no larger.
 _MOST_ITEMS_PER_PICK = 8
 
@@ -58,17 +61,36 @@ def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], c[n])
 
 
-def multinomial(generator: Array, routine: Array, trials: Array, p: Array) -> None:
+def _count_trials(uniforms: Array, p: Array, out: Array) -> None:
+    """Counts the trials that fall into each category. The last takes what `p` leaves of 1."""
+    bound = 0.0
+    counted = 0
+    for k in range(p.size - 1):
+        bound += p[k]
+        below = 0
+        for n in simd_range(uniforms.size):
+            below += uniforms[n] < bound
+        out[k] = below - counted
+        counted = below
+    out[p.size - 1] = uniforms.size - counted
+
+
+def multinomial(generator: Array, routine: Array, fill: Array, trials: Array, p: Array) -> None:
+    """NumPy's `routine` draws a binomial for each category. Few trials are quicker one by one."""
     state, categories = _handed_on(generator), p.shape[1]
     out = clear(result(1, p.shape))
     setup, chances = clear(np.empty(_BINOMIAL_WORDS, np.int64)), np.empty(categories, np.float64)
+    uniforms = np.empty(_MOST_TRIALS, np.float64)
     for n in range(trials.size):
+        count = max(trials[n], 0)
+        if count <= min(_TRIALS_PER_BINOMIAL * (categories - 1), _MOST_TRIALS):
+            c_call(fill.item(), state, count, uniforms.address)
+            _count_trials(uniforms[:count], p[n], out[n])
+            continue
         for k in range(categories):
             chances[k] = p[n, k]
-        count = max(trials[n], 0)
-        c_call(
-            routine.item(), state, count, out[n].address, chances.address, categories, setup.address
-        )
+        row = out[n].address
+        c_call(routine.item(), state, count, row, chances.address, categories, setup.address)
 
 
 def _shuffle_all(state: Any, routine: Any, population: Any, out: Array) -> None:

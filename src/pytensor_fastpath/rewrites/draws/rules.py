@@ -9,6 +9,7 @@ from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.type_other import NoneTypeT
 
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
+from pytensor_fastpath.rewrites.draws.rejection import redraw_rejected
 from pytensor_fastpath.rewrites.draws.unrolling import unroll_draws
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
@@ -47,4 +48,4 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     return Fired([next_generator, drawn], message, [cov])
 
 
-RULES = [factor_covariance, unroll_draws]
+RULES = [factor_covariance, redraw_rejected, unroll_draws]
