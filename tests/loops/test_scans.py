@@ -11,6 +11,7 @@ from pytensor.raise_op import Assert
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 from pytensor.scan.views import reduce
+from scipy.special import erfcx
 from threadpoolctl import threadpool_limits
 
 import pytensor_fastpath as fastpath
@@ -373,8 +374,16 @@ def test_chunks_are_a_loop_of_the_kernel(backend, rng):
 
 
 def test_fewer_steps_than_a_sequence_of_open_length_has_rows(any_backend):
-    if any_backend == "jax" and pytensor.__version__.startswith("2."):
-        pytest.xfail("on PyTensor 2.38, the vectorised scan slices by a length that JAX traces")
     x = pt.dvector()
     doubled = pytensor.scan(lambda a: a * 2, [x], n_steps=5, return_updates=False)
     np.testing.assert_allclose(compiled([x], doubled.sum(), any_backend)(np.arange(7.0)), 20)
+
+
+@pytest.mark.parametrize("ending", [lambda s: s * 3, lambda s: s / 0.4])
+def test_the_gradient_of_log_erfc_of_a_result_stays_finite(ending):
+    X = pt.tensor(shape=(3, 2))
+    y = pytensor.scan(lambda row: ending(row.sum()), [X], return_updates=False)
+    rows = np.array([[0.2, 0.3], [4, 5], [20, 30]])
+    got = compiled([X], pt.grad(pt.log(pt.erfc(y)).sum(), y), "numba")(rows)
+    slopes = -2 / np.sqrt(np.pi) / erfcx(ending(rows.sum(1)))
+    np.testing.assert_allclose(got, slopes, rtol=1e-8)

@@ -8,10 +8,17 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import Assert
 from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_zeros, scalar_op_of, substitute
+from pytensor_fastpath.graphs.patterns import (
+    has_own_rewrites,
+    is_zeros,
+    op_of,
+    scalar_op_of,
+    substitute,
+)
 from pytensor_fastpath.graphs.walks import Walk, walked
 from pytensor_fastpath.rewrites.loops import sequences
 from pytensor_fastpath.rewrites.loops.sequences import Count, Counter
@@ -96,9 +103,18 @@ def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
         return sequence
     n = count.variable()  # a sequence that is too short must still raise
     if count.unknown is None:  # JAX needs a constant bound to stay a constant
-        return pt.specify_shape(sequence[:n], (n, *[None] * (sequence.ndim - 1)))
+        # PyTensor 2.38 would merge two slices into one whose bounds are computed.
+        rows = sequence if _ends_by(sequence, count, counter) else sequence[:n]
+        return pt.specify_shape(rows, (n, *[None] * (sequence.ndim - 1)))
     # Stock would move a `specify_shape` to one operand of a formula, and then not stabilise it.
     return sequence[: _is_long_enough(n, sequence.shape[0] >= n)]
+
+
+def _ends_by(sequence: Variable, count: Count, counter: Counter) -> bool:
+    """Whether the sequence is `x[:count]`."""
+    index = sequences.first_index(sequence) if isinstance(op_of(sequence), Subtensor) else None
+    is_head = isinstance(index, slice) and index.start is index.step is None
+    return is_head and index.stop is not None and counter.count(index.stop) == count
 
 
 def _increment(new: Variable, old: Variable) -> Variable | None:

@@ -14,6 +14,7 @@ from pytensor_fastpath.rewrites.loops.accumulating import accumulated
 from pytensor_fastpath.rewrites.loops.body import NotVectorisable
 from pytensor_fastpath.rewrites.loops.mapping import Mapping
 from pytensor_fastpath.rewrites.loops.sequences import Counter
+from pytensor_fastpath.rewrites.loops.uses import feeds_a_log_erfc_gradient
 
 
 @dataclass
@@ -30,6 +31,9 @@ def vectorise_scan(node: Apply, context: Context) -> Outcome:
     if node in context.state(_Scans).accumulating:
         return None
     try:
+        # Stock stabilises that gradient only while it cannot simplify the square of the argument.
+        if feeds_a_log_erfc_gradient(node, context.fgraph.clients):
+            raise NotVectorisable("the gradient of log(erfc) of its result would not be stabilised")
         mapping = Mapping(node, context.fgraph.clients, context.state(Counter))
         is_static = mapping.fits and mapping.steps.count.unknown is None
         if context.backend is Backend.JAX and not is_static and (op := mapping.whole.needs_lengths):

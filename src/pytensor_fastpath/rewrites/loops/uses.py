@@ -73,6 +73,21 @@ def feeds_a_log(total: Apply, clients: Clients) -> bool:
     return any(isinstance(getattr(user.op, "scalar_op", None), ps.Log) for user in users)
 
 
+def feeds_a_log_erfc_gradient(scan: Apply, clients: Clients) -> bool:
+    """Whether the graph divides by the `erfc` of a formula of the scan's results."""
+
+    def formulas_of(x: Variable) -> list[Variable]:
+        nodes = (node for node, _ in clients.get(x, ()))
+        return [y for n in nodes if isinstance(n.op, Elemwise) or n.op.view_map for y in n.outputs]
+
+    return any(
+        place == 1 and isinstance(getattr(reader.op, "scalar_op", None), ps.TrueDiv)
+        for x in walk(scan.outputs, formulas_of)
+        if isinstance(scalar_op_of(x), ps.Erfc)
+        for reader, place in clients[x]
+    )
+
+
 def uses_of_trace(trace: Variable, clients: Clients) -> Uses:
     uses = Uses()
     for client in readers(trace, clients):
