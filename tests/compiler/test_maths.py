@@ -13,9 +13,10 @@ from tests.helpers import run_python
 
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 OPERANDS = {
-    **dict.fromkeys(("atan2", "fmod", "owens_t", "ive", "kve", "jv", "remainder"), 2),
+    **dict.fromkeys(("atan2", "fmod", "owens_t", "iv", "ive", "kve", "jv", "remainder"), 2),
     **dict.fromkeys(("gammainc", "gammaincc", "gammaincinv", "gammainccinv"), 2),
     **{"pow": 2, "general_pow": 2, "betainc": 3, "betaincinv": 3, "hyp2f1": 4},
+    **{"zeta": 2, "zeta_of_positive": 2},
 }
 
 
@@ -67,6 +68,7 @@ def test_a_constant_power_of_zero_is_one():
 def test_every_form_has_its_meaning(name, rng):
     points = rng.uniform(0.05, 0.95, (OPERANDS.get(name, 1), 11))
     points += {"acosh": 1, "log1mexp": -1, "ndtri_exp": -1}.get(name, 0)
+    points[0] += name.startswith("zeta")
     expected = table.FUNCTIONS[name].meaning(*points)
     np.testing.assert_allclose(maths(name, *points), expected, rtol=1e-13)
 

@@ -134,7 +134,7 @@ def test_half_integer_powers_keep_their_digits(backend, rng):
 def test_a_function_without_a_kernel_gets_its_matrix(rng):
     values = operands(rng)
     x, y, *_ = values
-    out = pt.tri_gamma(1 + squared(x, y)).sum()
+    out = pt.polygamma(2, 1 + squared(x, y)).sum()
     check(values, with_gradient(out / 1e4, x))
     assert "a matrix is stored for" in fastpath.explain(out).fired[0].message
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
+from math import inf, isclose
 from typing import Any, TypeVar
 
+import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
@@ -17,6 +19,7 @@ from pytensor_fastpath.compiler.ir.expressions import Expr, cast, constant, vari
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.iterations import Iteration
+from pytensor_fastpath.compiler.ir.maths import hypergeometric
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import Value
 
@@ -91,9 +94,13 @@ def _is_positive(x: Value) -> bool:
 def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[Value]:
     if isinstance(op, ps.Composite):
         return evaluated(op.fgraph.inputs, op.fgraph.outputs, args, apply_scalar, v.constant)
+    if type(op) is special.Grad2F1Loop and (parameters := _differentiated(op)):
+        return _hyp2f1_derivatives(op, parameters, *args)
     if type(op) in _LOOPS:
         return _iterated(op, *args)
     name, dtype = name_of(op), dtypes[0]
+    if name == "polygamma":
+        return [v.cast(_polygamma(args[0], v.cast(args[1], "float64")), dtype)]
     if name == "cast":
         return [v.cast(args[-1], dtype)]
     if name == "pow":
@@ -102,6 +109,14 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
         require_supported(_is_positive(args[1]), "it divides whole numbers")
     require_function(name, tuple(x.dtype for x in args), dtype)
     return [v.elementwise(name, *args, dtype=dtype)]
+
+
+def _polygamma(order: Value, x: Value) -> Value:
+    n = v.literal(v.cast(order, "float64"))
+    s = v.elementwise("add", n, v.literal(v.constant(1.0)))
+    factor = v.elementwise("mul", v.elementwise("pow", -1, s), v.elementwise("tgamma", s))
+    derivative = v.elementwise("mul", factor, v.elementwise("zeta", s, x))
+    return v.elementwise("select", v.compare("eq", n, 0), v.elementwise("digamma", x), derivative)
 
 
 def _in_step(op: Any, args: Sequence[Expr], dtypes: Sequence[str]) -> list[Expr]:
@@ -142,3 +157,48 @@ def _iterated(op: Any, count: Value, *args: Value) -> list[Value]:
     if op.is_while:
         finals.append(until_held)
     return [v.elementwise(final, *operands, dtype=final.dtype) for final in finals]
+
+
+@lru_cache(64)
+def _differentiated(op: Any) -> str:
+    """The parameters among "abc" by which a loop differentiates hyp2f1, as its first step shows.
+
+    The result is empty if the loop is not laid out as expected.
+    """
+    inputs, outputs = op.fgraph.inputs, op.fgraph.outputs
+    count, extra = divmod(len(inputs) - 9, 3)
+    if extra or len(outputs) != 3 * count + 5:
+        return ""
+    a, b, c = 2, 3, 5
+    start = [0] * count + [-inf] * count + [1] * count + [0, 1, 1, 0, a, b, c, 0, 1]
+    args = [np.asarray(number, x.dtype) for x, number in zip(inputs, start, strict=True)]
+    terms = evaluated(inputs, outputs[:count], args, _in_python, np.asarray)
+    slopes = {"a": b / c, "b": a / c, "c": -a * b / c**2}
+    names = [name for x in terms for name in slopes if isclose(x, slopes[name], rel_tol=1e-5)]
+    return "".join(names) if len(names) == count else ""
+
+
+def _in_python(op: Any, args: Sequence[Any], dtypes: Sequence[str]) -> list[Any]:
+    if isinstance(op, ps.Composite):
+        return evaluated(op.fgraph.inputs, op.fgraph.outputs, args, _in_python, np.asarray)
+    return [op.impl(*args)]
+
+
+def _hyp2f1_derivatives(op: Any, parameters: str, most: Value, *args: Value) -> list[Value]:
+    """Stock carries each term as a logarithm and a sign, which takes up to ten functions a step."""
+    n, numbers = len(parameters), [v.cast(x, "float64") for x in (*args, most)]
+    totals, logs, signs = numbers[:n], numbers[n : 2 * n], numbers[2 * n : 3 * n]
+    log_term, term_sign, power_sign, k, a, b, c, log_z, z_sign, limit = numbers[3 * n :]
+
+    def signed(logarithm: Value, *factors: Value) -> Value:
+        return v.elementwise("mul", v.elementwise("exp", logarithm), *factors)
+
+    terms = zip([*logs, log_term], [*signs, term_sign], strict=True)
+    firsts = [*totals, *(signed(*term, power_sign, z_sign) for term in terms), k]
+    operands = v.compare("gt", limit, 0), *firsts, a, b, c, signed(log_z, z_sign), limit
+    # A gradient reads no other output of stock's loop, so that loop is not compiled.
+    outputs = _iterated(op, most, *args)
+    for place, final in enumerate(hypergeometric.derivatives(parameters).results[1 : n + 1]):
+        total = v.elementwise(final, *operands, dtype="float64")
+        outputs[place] = v.cast(total, outputs[place].dtype)
+    return outputs

@@ -55,7 +55,7 @@ def except_where(is_rare: Expr, rare: Expr, usual: Expr) -> Expr:
     return branch(is_rare, select(is_rare, rare, usual), usual)
 
 
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     """By Estrin's scheme, whose chain of dependent steps is short. The constant comes first."""
     terms: list[Operand] = list(coefficients)
     while len(terms) > 1:

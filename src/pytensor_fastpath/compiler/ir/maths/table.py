@@ -13,8 +13,10 @@ from pytensor_fastpath.compiler.ir.maths import (
     arithmetic,
     beta,
     exponentials,
+    hypergeometric,
     special,
     trigonometry,
+    zeta,
 )
 from pytensor_fastpath.compiler.ir.maths.floats import foreign, named
 from pytensor_fastpath.compiler.ir.traversal import rebuilt, walk
@@ -37,6 +39,10 @@ def _log1mexp(x: Any) -> Any:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def _trigamma(x: Any) -> Any:
+    return scipy.special.zeta(2, x)
+
+
 def _round_away(x: Any, xp: Any = np) -> Any:
     return xp.trunc(x) + xp.sign(x) * (abs(x - xp.trunc(x)) >= 0.5)
 
@@ -51,7 +57,7 @@ _IN_C_LIBRARY = (
 )
 _IN_SCIPY = (
     *("erfinv", "erfcinv", "ndtri_exp", "owens_t", "gammainc", "gammaincc", "gammaincinv"),
-    *("gammainccinv", "betaincinv", "hyp2f1", "i0", "i1", "ive", "kve", "j0", "j1", "jv"),
+    *("gammainccinv", "betaincinv", "i0", "i1", "iv", "ive", "kve", "j0", "j1", "jv"),
 )
 LANE_BY_LANE = ("tgamma", *_IN_C_LIBRARY, *_IN_SCIPY)
 
@@ -73,6 +79,9 @@ FUNCTIONS = {
     "erfcx": Function(scipy.special.erfcx, special.erfcx, is_float64_only=True),
     "lgamma": Function(scipy.special.gammaln, special.lgamma, 105, is_float64_only=True),
     "digamma": Function(scipy.special.digamma, special.digamma, 75, is_float64_only=True),
+    "trigamma": Function(_trigamma, zeta.trigamma, 130, is_float64_only=True),
+    "zeta": Function(scipy.special.zeta, zeta.zeta, is_float64_only=True),
+    "hyp2f1": Function(scipy.special.hyp2f1, hypergeometric.hyp2f1, is_float64_only=True),
     "betainc": Function(scipy.special.betainc, beta.betainc, is_float64_only=True),
     "tgamma": _lanewise(scipy.special.gamma, "tgamma"),
     **{name: _lanewise(getattr(np, name), name) for name in _IN_C_LIBRARY},
@@ -86,6 +95,7 @@ FUNCTIONS = {
     "log_of_any": Function(np.log, exponentials.log_of_any, 46, is_rare=True),
     "log1p_of_fraction": Function(np.log1p, exponentials.log1p_of_fraction, 30),
     "erfcx_of_positive": Function(scipy.special.erfcx, special.erfcx_of_positive, 38),
+    "zeta_of_positive": Function(scipy.special.zeta, zeta.zeta_of_positive, 900, is_rare=True),
     "general_pow": Function(np.power, exponentials.power, 80, is_float64_only=True),
 }
 
