@@ -95,6 +95,7 @@ ARGUMENTS = {
     "Truncated": lambda x: dict(args=[pm.Gamma.dist(2, x)], lower=1, upper=9),
     "TruncatedNormal": lambda x: dict(mu=x, sigma=2, lower=1, upper=3),
     "Wishart": lambda x: dict(nu=5, V=COVARIANCE),
+    "WishartBartlett": lambda x: dict(S=COVARIANCE, nu=5),
     "ZeroInflatedBinomial": lambda x: dict(psi=x, n=9, p=0.3),
     "ZeroSumNormal": lambda x: dict(sigma=x, shape=(5, 4)),
 }
@@ -104,7 +105,7 @@ def model_of(name):
     """A model whose variable "y" has this distribution."""
     with pm.Model() as model:
         arguments = ARGUMENTS[name](pm.Beta("x", 2, 2))
-        if name not in ("ICAR", "LKJCholeskyCov", "ZeroSumNormal"):
+        if name not in ("ICAR", "LKJCholeskyCov", "WishartBartlett", "ZeroSumNormal"):
             arguments["size"] = 5
         getattr(pm, name)("y", *arguments.pop("args", ()), **arguments)
     return model

@@ -5,6 +5,7 @@ from itertools import permutations
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.distributions.multivariate import MatrixNormalRV, StickBreakingWeightsRV
@@ -27,16 +28,19 @@ def in_python(op, *values, size=None):
 
 
 def choice_op(items, size, p=None):
-    return pt.random.choice(items, size=size, replace=False, p=p).owner.op
+    generator = pytensor.shared(np.random.default_rng(0))
+    return pt.random.choice(items, size=size, replace=False, p=p, rng=generator).owner.op
 
 
 @pytest.mark.parametrize(
     "op, values, size",
     [
-        (R.MultinomialRV(), [20, [0.1, 0.0, 0.6, 0.3]], (70,)),
-        (R.MultinomialRV(), [[[0], [3], [10**6]], [[0.5, 0.5], [1.0, 0.0]]], None),
+        (R.MultinomialRV(), [200, [0.1, 0.0, 0.6, 0.3]], (70,)),
+        (R.MultinomialRV(), [[[0], [30], [10**6]], [[0.5, 0.5], [1.0, 0.0]]], None),
         (R.MultinomialRV(), [7, [1.0]], (2,)),
         (R.MultinomialRV(), [7, [0.5, 0.5]], (0,)),
+        (R.IntegersRV(), [[[-(2**63)], [0]], [5, 2**40, 2**63 - 1]], (2, 3)),
+        (R.IntegersRV(), [2**62, 2**62 + 9], (7, 60)),
         (MatrixNormalRV(), [np.ones((2, 3)), np.tri(2), np.tri(3)], (4,)),
         (MatrixNormalRV(), [np.ones((60, 50)), np.tri(60), np.tri(50)], None),
         (StickBreakingWeightsRV(), [[0.5, 3.0], 6], (5, 2)),
@@ -54,11 +58,21 @@ def test_an_array_keeps_stocks_numbers_for_a_seed(op, values, size):
     np.testing.assert_allclose(drawn, expected, atol=1e-11)
 
 
+def test_a_multinomial_has_its_law_for_few_trials_and_for_many():
+    n, p = pt.lscalar(), np.array([0.1, 0.0, 0.6, 0.3, 0.0])
+    fn = native(R.MultinomialRV(), n, p, size=[N], inputs=[n])
+    for trials in (1, 20, 96, 97):
+        drawn = fn(trials)
+        assert (drawn.sum(1) == trials).all() and not drawn[:, p == 0].any()
+        assert stats.chisquare(drawn.sum(0)[p > 0], N * trials * p[p > 0]).pvalue > 1e-3
+        np.testing.assert_allclose(np.cov(drawn.T) / trials, np.diag(p) - np.outer(p, p), atol=0.02)
+
+
 @pytest.mark.parametrize("backend", ["cvm", "numba"])
 def test_an_impossible_multinomial_raises_on_c_and_ends_on_numba(backend):
     n, p = pt.lscalar(), pt.dvector()
     fn = native(R.MultinomialRV(), n, p, inputs=[n, p], backend=backend)
-    for bad in [(-1, [0.7, 0.3, 0]), (99, [np.nan] * 3), (99, [-1, 1, 1]), (99, [0.7, 0.7, 0])]:
+    for bad in [(-1, [0.7, 0.3, 0]), (99, [np.nan] * 3), (9, [-1, 1, 1]), (99, [0.7, 0.7, 0])]:
         if backend == "numba":
             assert fn(*bad).sum() == max(bad[0], 0)
             continue

@@ -61,9 +61,7 @@ def _integers(draw: Sampler, low: Value, high: Value) -> Value:
     low, high = v.cast(low, "int64"), v.cast(high, "int64")
     is_ordered = v.by_backend(compare("lt", low, high), compare("le", low, high))
     low = v.require(low, is_ordered, ValueError, "low >= high")
-    return draw(
-        "bounded_uint64", low, sub(sub(high, low), v.cast(compare("lt", low, high), "int64"))
-    )
+    return draw.integers(low, sub(sub(high, low), v.cast(compare("lt", low, high), "int64")))
 
 
 def _negative_binomial(draw: Sampler, n: Value, p: Value) -> Value:
@@ -117,7 +115,7 @@ def _hypergeometric(draw: Sampler, *counts: Value) -> Value:
 def _discrete_uniform(draw: Sampler, lower: Value, upper: Value) -> Value:
     lower, upper = v.cast(lower, "int64"), v.cast(upper, "int64")
     lower = v.require(lower, compare("le", lower, upper), ValueError, "lower > upper")
-    return draw("bounded_uint64", lower, sub(upper, lower))
+    return draw.integers(lower, sub(upper, lower))
 
 
 def _beta_binomial(draw: Sampler, n: Value, a: Value, b: Value) -> Value:

@@ -16,10 +16,7 @@ add, sub, mul, div, select = (
     partial(elementwise, name) for name in ("add", "sub", "mul", "div", "select")
 )
 
-_COUNTS = (
-    *("poisson", "geometric", "negative_binomial"),
-    *("binomial", "bounded_uint64", "hypergeometric"),
-)
+_COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "hypergeometric")
 # These routines draw a gamma variate, whose loop may never end for a negative first parameter.
 _NEED_A_SHAPE = ("gamma", "standard_gamma", "standard_t", "negative_binomial")
 
@@ -48,10 +45,18 @@ class Sampler:
             else v.reshape(v.broadcast(x, shape), [count])
             for x in padded[:3]
         ]
-        variant = routine if routine in ("binomial", "bounded_uint64") else ""
-        source = specialise(draws.draw, routine=variant)
+        source = specialise(draws.draw, is_binomial=routine == "binomial")
         dtype = "int64" if routine in _COUNTS else "float64"
         return v.reshape(self.call(source, routine, vectors, (count,), dtype), shape)
+
+    def integers(self, least: Value, span: Value) -> Value:
+        """Whole numbers from `least` to `least + span`. Shared bounds take one call of NumPy."""
+        is_shared, total = least.size == 1 and span.size == 1, prod(self.batch)
+        bounds = [v.reshape(x, [1]) if is_shared else self.members(x) for x in (least, span)]
+        shape = (1, total) if is_shared else (total, 1)
+        args = *bounds, v.constant(shape[1], "int64")
+        drawn = self.call(specialise(draws.integers), "bounded_uint64_fill", args, shape, "int64")
+        return v.reshape(drawn, self.batch)
 
     def call(
         self, source: KernelSource, routine: str, args: Sequence[Value], shape: Shape, dtype: str

@@ -26,7 +26,7 @@ _MOST_ITEMS_PER_PICK = 8
 
 
 class DrawParams(KernelParams):
-    routine: str  # "binomial", "bounded_uint64", or "" for any that takes floats alone
+    is_binomial: bool
 
 
 @cache
@@ -53,12 +53,18 @@ def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None
     out = result(1, a.size)
     setup = clear(np.empty(_BINOMIAL_WORDS, np.int64))
     for n in range(a.size):
-        if DrawParams.routine == "binomial":
+        if DrawParams.is_binomial:
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], setup.address)
-        elif DrawParams.routine == "bounded_uint64":
-            out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], 0, 0)
         else:
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], c[n])
+
+
+def integers(generator: Array, routine: Array, least: Array, spans: Array, count: Array) -> None:
+    """For each pair of bounds, `count` whole numbers from `least` to `least + span`."""
+    state = _handed_on(generator)
+    out = result(1, (least.size, count.item()))
+    for n in range(least.size):
+        c_call(routine.item(), state, least[n], spans[n], count.item(), 0, out[n].address)
 
 
 def _count_trials(uniforms: Array, p: Array, out: Array) -> None:
