@@ -231,6 +231,10 @@ def exponentials(*shape):
     return graph(pt.linalg.expm, normal(*shape, shape[-1]))
 
 
+def pseudo_inverses(*shape):
+    return graph(pt.linalg.pinv, normal(*shape, shape[-1]))
+
+
 def convolved(n, taps):
     return graph(
         lambda x, w: pt.signal.convolve1d(x, w, "valid"), normal(n), normal(taps), gradient=True
@@ -402,7 +406,9 @@ CROSSOVERS = {
     "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
     "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
-    "compiler.frontend.LARGEST_EXPONENTIAL": (NATIVE, exponentials, [(6,), (64, 12), (64, 20)]),
+    "compiler.frontend.LARGEST_EXPONENTIAL": (NATIVE, exponentials, [(6,), (64, 18), (64, 30)]),
+    "compiler.frontend.FEWEST_ROTATED": (NATIVE, pseudo_inverses, [(2, 3), (8, 3), (64, 3)]),
+    "compiler.frontend.LARGEST_ROTATED": (NATIVE, pseudo_inverses, [(64, 8), (64, 16)]),
     "compiler.frontend.LONGEST_ARGMAX": (NATIVE, best_in_each_row, [(100, 1000), (10, 10_000)]),
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),

@@ -7,8 +7,11 @@ from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 LEAST_READ_IN_PLACE = 2**9
 # These limit code size, as each column of a factor and each tap is unrolled.
 LARGEST_FACTOR, LARGEST_LU, MOST_TAPS = 6, 4, 24
-# Exponentials run in vector lanes up to this many rows, or half as many if most lanes stay idle.
-LARGEST_EXPONENTIAL = 12
+# Exponentials run in vector lanes up to this many rows, or a third as many if most lanes stay idle.
+LARGEST_EXPONENTIAL = 18
+# From this many matrices, of up to this many rows and columns, rotations in lanes beat LAPACK by
+# enough to repay their compile.
+FEWEST_ROTATED, LARGEST_ROTATED = 8, 8
 # For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
 LARGEST_RUNNING_SUM = 2**14
 # For a longer argmax, NumPy's one pass beats our two: for the maximum, and then for its index.
@@ -32,7 +35,12 @@ def fits_registers(lengths: Shape) -> bool:
 
 def is_worth_lanes(rows: Length, count: Length) -> bool:
     """Whether the exponentials of a stack run faster side by side than in turn through BLAS."""
-    return type(rows) is int and rows <= LARGEST_EXPONENTIAL // (1 if hint(count) > 4 else 2)
+    return type(rows) is int and rows <= LARGEST_EXPONENTIAL // (1 if hint(count) > 4 else 3)
+
+
+def is_worth_rotating(count: Length, shape: Shape) -> bool:
+    is_small = all(type(n) is int and n <= LARGEST_ROTATED for n in shape)
+    return is_small and hint(count) >= FEWEST_ROTATED
 
 
 def is_worth_skipping_zeros(nonzeros: int, entries: int) -> bool:

@@ -38,7 +38,7 @@ def _eigen(*matrices: Value, is_lower: bool, driver: str, has_vectors: bool = Tr
     same(a.shape[-1], matrices[-1].shape[-1])
     options = {"is_lower": is_lower, "driver": driver, "has_vectors": has_vectors}
     results = [(a.shape[-1:], a.dtype), (a.shape[-2:], a.dtype)][: 1 + has_vectors]
-    source = specialise(kernels.symmetric_eigen, **options)
+    source = specialise(kernels.symmetric_eigen, small_shape=None, **options)
     values, *vectors = call_on_stacks(source, 2, matrices, *results)
     return [values, *map(swapped, vectors)]
 
@@ -67,7 +67,7 @@ def _singular(a: Value, is_full: bool, has_vectors: bool = True) -> list[Value]:
     _require_entries(a)
     k = min(m := a.shape[-2], n := a.shape[-1])
     shapes = [(k,), (m if is_full else k, m), (n, n if is_full else k)][: 3 if has_vectors else 1]
-    source = specialise(kernels.svd, is_full=is_full, has_vectors=has_vectors)
+    source = specialise(kernels.svd, is_full=is_full, has_vectors=has_vectors, small_shape=None)
     values, *vectors = call_on_stacks(source, 2, [a], *((shape, a.dtype) for shape in shapes))
     return [swapped(vectors[0]), values, swapped(vectors[1])] if vectors else [values]
 

@@ -23,16 +23,10 @@ def _halves(x: Value, axis: int) -> tuple[Value, ...]:
     return x.args if is_pair and x.args[0].shape == x.args[1].shape else ()
 
 
-def _is_zero(x: Value) -> bool:
-    while isinstance(x.op, o.Broadcast | o.Reshape | o.Transpose) and len(x.args) == 1:
-        [x] = x.args
-    return x.op == o.Literal("0.0") or (x.data is not None and not x.data.any())
-
-
 def _derivative_blocks(x: Value) -> tuple[Value, Value] | None:
     """`a` and `e`, if `x` is `[[a, e], [0, a]]`."""
     match [block for row in _halves(x, -2) for block in _halves(row, -1)]:
-        case [a, e, zero, again] if a is again and _is_zero(zero):
+        case [a, e, zero, again] if a is again and v.is_zero(zero):
             return a, e
     return None
 

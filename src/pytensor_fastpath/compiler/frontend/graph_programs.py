@@ -11,6 +11,7 @@ import numpy as np
 import pytensor
 
 from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.frontend.signs import with_free_signs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir import integers
@@ -154,7 +155,7 @@ class GraphProgram(NativeProgram):
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
         )
-        program = Program(self.results(args), guards, self._held, _callee)
+        program = Program(with_free_signs(self.results(args)), guards, self._held, _callee)
         if checks_bounds():
             o.verify(program.values)
         program.has_effects = bool(self.subgraph.generators)

@@ -80,6 +80,13 @@ def is_empty(x: Value) -> bool:
     return any(type(n) is int and n == 0 for n in x.shape)
 
 
+def is_zero(x: Value) -> bool:
+    """Whether it is a constant of zeros, or a view of one."""
+    while isinstance(x.op, o.Broadcast | o.Reshape | o.Transpose) and len(x.args) == 1:
+        [x] = x.args
+    return x.op == o.Literal("0.0") or (x.data is not None and not x.data.any())
+
+
 def common_shape(*shapes: Shape) -> Shape:
     columns = ([n for n in lengths if n != 1] for lengths in zip(*shapes, strict=True))
     return tuple(fold(same, lengths) if lengths else 1 for lengths in columns)

@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.library.factorisations import (
     copy_triangle,
     fill_with_nan,
 )
+from pytensor_fastpath.compiler.library.rotations import by_rotations
 from pytensor_fastpath.compiler.subset import lapack
 from pytensor_fastpath.compiler.subset.language import (
     Array,
@@ -22,6 +23,7 @@ from pytensor_fastpath.compiler.subset.language import (
     flat,
     result,
     simd_range,
+    swapped,
 )
 from pytensor_fastpath.compiler.subset.lapack import ALL, LOWER, NONE, PLAIN, SOME, UPPER, VECTORS
 
@@ -35,6 +37,7 @@ class DecompositionParams(KernelParams):
     is_lower: bool
     driver: str  # "evr" or "evd", as in SciPy's `eigh`
     has_pivots: bool
+    small_shape: tuple[int, int] | None  # of matrices that try rotations first, with any signs
 
 
 def _is_finite(x: Array) -> Any:
@@ -70,7 +73,14 @@ def symmetric_eigen(a: Array, b: Any = None) -> None:
     """The values and perhaps the vectors, from one triangle. With `b`, of `a x = value * b x`."""
     values, has_vectors = result(0, a.shape[:2]), DecompositionParams.has_vectors
     vectors = result(1, a.shape) if has_vectors else np.empty(a[:1].shape, a.dtype)
+    is_done = np.zeros(a.shape[0], np.bool_)
+    if DecompositionParams.small_shape:
+        stack = a if DecompositionParams.is_lower else swapped(a)
+        wanted = vectors if has_vectors else None
+        by_rotations(stack, DecompositionParams.small_shape, True, values, None, wanted, is_done)
     for m in range(a.shape[0]):
+        if is_done[m]:
+            continue
         target = vectors[m if has_vectors else 0]
         if not _eigenproblem(a[m], None if b is None else b[m], values[m], target):
             fill_with_nan(values[m])
@@ -87,7 +97,16 @@ def svd(a: Array) -> None:
     right = result(2, (count, n, rows)) if has_vectors else values
     job = (ALL if DecompositionParams.is_full else SOME) if has_vectors else NONE
     work = np.empty(_SVD_INTEGERS * k, np.int32)
+    is_done, shape = np.zeros(count, np.bool_), DecompositionParams.small_shape
+    if shape:
+        u, v = (left, swapped(right)) if has_vectors else (None, None)
+        if shape[0] >= shape[1]:
+            by_rotations(swapped(a), shape[::-1], False, values, u, v, is_done)
+        else:
+            by_rotations(a, shape, False, values, v, u, is_done)
     for s in range(count):
+        if is_done[s]:
+            continue
         copy_transposed(a[s], matrix)
         if not _is_finite(matrix) or lapack.gesdd(
             job, m, n, matrix, m, values[s], left[s], m, right[s], rows, work

@@ -13,14 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from pytensor_fastpath.compiler.ir.expressions import load, muladd
-from pytensor_fastpath.compiler.ir.strided import StridedArray
+from pytensor_fastpath.compiler.library.lanes import add_lane_product, gather
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     check_signals,
     clear,
-    primitive,
     result,
     rolled,
     simd_range,
@@ -42,31 +40,13 @@ class ExponentialParams(KernelParams):
     rows: int | None  # of matrices that run in lanes, or None for BLAS
 
 
-@primitive
-def _add_lane_product(tracer: Any, a: StridedArray, b: StridedArray, out: StridedArray) -> None:
-    """A row of the result stays in registers while the rows of `b` pass by."""
-    code, (n, _, lanes) = tracer.code, (x.value for x in out.shape)
-
-    def place(x: StridedArray, i: Any, j: Any) -> Any:
-        return x.buffer, x.offset + (i * n + j) * lanes
-
-    with code.loop("i", 0, n) as i:
-        sums = [code.variable("sum", load(*place(out, i, j), lanes)) for j in range(n)]
-        with code.loop("k", 0, n) as k:
-            for j, total in enumerate(sums):
-                factors = load(*place(a, i, k), lanes), load(*place(b, k, j), lanes)
-                code.assign(total, muladd(*factors, total))
-        for j, total in enumerate(sums):
-            code.store(*place(out, i, j), total)
-
-
 def _add_product(a: Array, b: Array, out: Array) -> None:
     """Adds `a @ b` to `out`, and with two parts its derivative by the product rule."""
     parts, n, _, _ = a.shape
     for term in range(rolled(2 * parts - 1)):
         left, right = term // 2, term % 2
         if ExponentialParams.rows:
-            _add_lane_product(a[left], b[right], out[left + right])
+            add_lane_product(a[left], b[right], out[left + right])
         else:
             gemm(PLAIN, PLAIN, n, n, n, 1.0, b[right], n, a[left], n, 1.0, out[left + right], n)
     if n >= _LONG_PRODUCT:
@@ -175,15 +155,6 @@ def _release_ones(x: Array, ones: Array, below: float) -> None:
             ones[i, lane] -= moved
 
 
-def _gather(stack: Array, first: Any, x: Array) -> None:
-    """Lanes beyond the end of the stack repeat its last matrix."""
-    n, _, lanes = x.shape
-    for i in range(rolled(n)):
-        for j in range(rolled(n)):
-            for lane in simd_range(lanes):
-                x[i, j, lane] = stack[min(first + lane, stack.shape[0] - 1), i, j]
-
-
 def exponential(a: Array, directions: Any = None) -> None:
     """Each row of the result holds an exponential, and then its derivative in a direction."""
     count, n = a.shape[0], ExponentialParams.rows if ExponentialParams.rows else a.shape[1]
@@ -197,9 +168,9 @@ def exponential(a: Array, directions: Any = None) -> None:
     for k in range(coefficients.size):
         coefficients[k] = 1.0 if k == 0 else coefficients[k - 1] / k
     for first in range(0, count, lanes):
-        _gather(a, first, powers[0, 0])
+        gather(a, first, powers[0, 0])
         if directions is not None:
-            _gather(directions, first, powers[0, 1])
+            gather(directions, first, powers[0, 1])
         halvings = _scale_down(powers[0], scales)
         for k in range(1, rolled(_POWERS)):
             _add_product(powers[k - 1], powers[0], clear(powers[k]))

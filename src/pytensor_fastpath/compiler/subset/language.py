@@ -139,6 +139,13 @@ def with_unit_stride(tracer: Any, x: StridedArray) -> StridedArray:
 
 
 @primitive
+def swapped(tracer: Any, x: StridedArray) -> StridedArray:
+    """A stack with each matrix transposed."""
+    shape, strides = ((stack, columns, rows) for stack, rows, columns in (x.shape, x.strides))
+    return replace(x, shape=shape, strides=strides)
+
+
+@primitive
 def memory_at(tracer: Any, address: Any, dtype: Any = INDEX) -> StridedArray:
     """A vector without an end, of 64-bit words unless it has another dtype."""
     tracer.code.add(
