@@ -20,6 +20,8 @@ _RENAMED = {
 
 
 def _current_class(name: str) -> type:
+    if name.startswith("__"):  # `inspect.stack` asks every module for its `__file__`, many times
+        raise AttributeError(name)
     for path, module in list(sys.modules.items()):
         cls = vars(module).get(_RENAMED.get(name, name)) if path.startswith(_PACKAGE) else None
         if isinstance(cls, type) and cls.__module__ == path:
