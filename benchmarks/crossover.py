@@ -235,6 +235,10 @@ def pseudo_inverses(*shape):
     return graph(pt.linalg.pinv, normal(*shape, shape[-1]))
 
 
+def lyapunov(*shape):
+    return graph(lambda a: pt.linalg.solve_continuous_lyapunov(a, a), normal(*shape, shape[-1]))
+
+
 def convolved(n, taps):
     return graph(
         lambda x, w: pt.signal.convolve1d(x, w, "valid"), normal(n), normal(taps), gradient=True
@@ -409,6 +413,7 @@ CROSSOVERS = {
     "compiler.frontend.LARGEST_EXPONENTIAL": (NATIVE, exponentials, [(6,), (64, 18), (64, 30)]),
     "compiler.frontend.FEWEST_ROTATED": (NATIVE, pseudo_inverses, [(2, 3), (8, 3), (64, 3)]),
     "compiler.frontend.LARGEST_ROTATED": (NATIVE, pseudo_inverses, [(64, 8), (64, 16)]),
+    "compiler.frontend.MOST_SYLVESTER_UNKNOWNS": (NATIVE, lyapunov, [(64, 3), (64, 5), (64, 7)]),
     "compiler.frontend.LONGEST_ARGMAX": (NATIVE, best_in_each_row, [(100, 1000), (10, 10_000)]),
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),

@@ -84,9 +84,17 @@ def test_an_entry_that_is_not_finite_gives_nan(bad, rng):
     assert all(np.isnan(x).all() for x in fused([a], single)(value))
 
 
-def test_schur_and_sylvester(rng):
-    a, b, c = values = inputs(rng, (2, 5, 5), (3, 3), (2, 5, 3))
-    check_native(values, [*L.schur(a), L.solve_sylvester(a, b, c)], 1e-9)
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (5, 3), (9, 9), (2, 60)])
+def test_schur_and_sylvester(m, n, rng):
+    a, b, c = values = inputs(rng, (2, m, m), (n, n), (2, m, n))
+    solved = L.solve_sylvester(a, b, c), L.solve_continuous_lyapunov(b, pt.exp(b))
+    check_native(values, [*L.schur(a), *solved], 1e-8)
+
+
+def test_a_singular_lyapunov_equation_keeps_its_solution():
+    a, q = like(rates := np.diag([0.0, -1])), like(noise := np.diag([0.0, 1]))
+    fn = check_native({a: rates, q: noise}, [L.solve_continuous_lyapunov(a, q)])
+    assert np.isnan(fn(rates + np.inf, noise)).all()
 
 
 def test_lu_factors_may_be_singular(rng):

@@ -12,6 +12,8 @@ LARGEST_EXPONENTIAL = 18
 # From this many matrices, of up to this many rows and columns, rotations in lanes beat LAPACK by
 # enough to repay their compile.
 FEWEST_ROTATED, LARGEST_ROTATED = 8, 8
+# Up to this many entries, one LU of Sylvester's whole equation beats the Schur forms.
+MOST_SYLVESTER_UNKNOWNS = 25
 # For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
 LARGEST_RUNNING_SUM = 2**14
 # For a longer argmax, NumPy's one pass beats our two: for the maximum, and then for its index.

@@ -5,6 +5,7 @@ from typing import Any
 from pytensor.graph.basic import Apply
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import batches_as_declared, omitted, translates
 from pytensor_fastpath.compiler.frontend.factorisations import (
     floats,
@@ -131,10 +132,10 @@ def _schur(node: Apply, op: Any, a: Value) -> list[Value]:
     return list(map(swapped, call_on_stacks(specialise(kernels.schur), 2, [a], *results)))
 
 
-@translates(*compat.linalg_ops("TRSYL"), is_batched=True)
-def _triangular_sylvester(node: Apply, op: Any, a: Value, b: Value, c: Value) -> Value:
+@translates(*compat.linalg_ops("SolveSylvester", "TRSYL"), is_batched=True)
+def _sylvester(node: Apply, op: Any, a: Value, b: Value, c: Value) -> Value:
     batches_as_declared(node, a, b, c)
     operands = a, b, c = square_floats(a, node), square_floats(b, node), floats(c, node)
     m, n = same_shape(c.shape[-2:], (a.shape[-1], b.shape[-1]))
-    source = specialise(kernels.triangular_sylvester)
+    source = specialise(kernels.sylvester, most_unknowns=costs.MOST_SYLVESTER_UNKNOWNS)
     return swapped(call_on_stacks(source, 2, operands, ((n, m), c.dtype))[0])

@@ -105,7 +105,7 @@ class Translator:
             return [*translated(inputs, outputs, args[: len(inputs)]), *flags]
         if type(op) is Scan:
             return scans.translate(node, args, inlined, self.clients)
-        if isinstance(op, OpFromGraph) and not is_ours(op):
+        if isinstance(op, OpFromGraph) and not is_ours(op) and not dispatch.translation_of(op):
             return inlined(op, args)
         is_batched, has_kernel = type(op) is Blockwise, hasattr(op, "source") and is_ours(op)
         core_op = op.core_op if is_batched else op

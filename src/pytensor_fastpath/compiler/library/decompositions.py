@@ -25,7 +25,16 @@ from pytensor_fastpath.compiler.subset.language import (
     simd_range,
     swapped,
 )
-from pytensor_fastpath.compiler.subset.lapack import ALL, LOWER, NONE, PLAIN, SOME, UPPER, VECTORS
+from pytensor_fastpath.compiler.subset.lapack import (
+    ALL,
+    LOWER,
+    NONE,
+    PLAIN,
+    SOME,
+    TRANSPOSED,
+    UPPER,
+    VECTORS,
+)
 
 # The integers of workspace that `gesdd` and `gelsd` need at most, for each singular value.
 _SVD_INTEGERS, _LEAST_SQUARES_INTEGERS = 8, 107
@@ -37,6 +46,7 @@ class DecompositionParams(KernelParams):
     is_lower: bool
     driver: str  # "evr" or "evd", as in SciPy's `eigh`
     has_pivots: bool
+    most_unknowns: int  # of a Sylvester equation that is solved as one linear system
     small_shape: tuple[int, int] | None  # of matrices that try rotations first, with any signs
 
 
@@ -151,26 +161,67 @@ def qr(a: Array) -> None:
             lapack.orgqr(m, columns, k, q[s], m, scales)
 
 
+def _schur_form(a: Array, form: Array, vectors: Array) -> None:
+    n, values = a.shape[0], np.empty((2, a.shape[0]), a.dtype)
+    copy_transposed(a, form)
+    if not _is_finite(form) or lapack.gees(
+        VECTORS, NONE, 0, n, form, n, 0, values[0], values[1], vectors, n, 0
+    ):
+        fill_with_nan(form)
+        fill_with_nan(vectors)
+
+
 def schur(a: Array) -> None:
     """The real Schur form, and its vectors."""
-    count, n, _ = a.shape
-    form, vectors, values = result(0, a.shape), result(1, a.shape), np.empty((2, n), a.dtype)
-    for m in range(count):
-        copy_transposed(a[m], form[m])
-        if not _is_finite(form[m]) or lapack.gees(
-            VECTORS, NONE, 0, n, form[m], n, 0, values[0], values[1], vectors[m], n, 0
-        ):
-            fill_with_nan(form[m])
-            fill_with_nan(vectors[m])
+    form, vectors = result(0, a.shape), result(1, a.shape)
+    for m in range(a.shape[0]):
+        _schur_form(a[m], form[m], vectors[m])
 
 
-def triangular_sylvester(a: Array, b: Array, c: Array) -> None:
-    """Solves `a x + x b = c`, where `a` and `b` are Schur forms."""
+def _as_one_system(a: Array, b: Array, x: Array) -> Any:
+    """Solves Sylvester's equation in place, for all entries at once. Says whether that worked."""
+    n, m = x.shape
+    system, pivots = np.zeros((n, m, n, m), x.dtype), np.empty(x.size, np.int32)
+    for j in range(n):
+        for i in range(m):
+            for k in range(m):
+                system[j, k, j, i] += a[i, k]
+            for k in range(n):
+                system[k, i, j, i] += b[k, j]
+    return lapack.gesv(x.size, 1, system, x.size, pivots, x, x.size) == 0 and _is_finite(x)
+
+
+def _is_transpose(a: Array, b: Array) -> Any:
+    differences = np.int64(a.size != b.size)
+    for i in range(0 if differences else a.shape[0]):
+        for j in range(a.shape[0]):
+            differences += a[i, j] != b[j, i]
+    return differences == 0
+
+
+def _by_schur_forms(a: Array, b: Array, x: Array) -> None:
+    """Bartels and Stewart's method, in place. Lyapunov's equation needs just one Schur form."""
+    n, m = x.shape
+    left, right = np.empty((2, m, m), x.dtype), np.empty((2, n, n), x.dtype)
+    halfway, scale = np.empty((n, m), x.dtype), np.empty(1, x.dtype)
+    _schur_form(a, left[0], left[1])
+    is_lyapunov = _is_transpose(a, b)
+    if not is_lyapunov:
+        _schur_form(b, right[0], right[1])
+    other, turn = left if is_lyapunov else right, TRANSPOSED if is_lyapunov else PLAIN
+    lapack.gemm(TRANSPOSED, PLAIN, m, n, m, 1, left[1], m, x, m, 0, halfway, m)
+    lapack.gemm(PLAIN, PLAIN, m, n, n, 1, halfway, m, other[1], n, 0, x, m)
+    lapack.trsyl(PLAIN, turn, 1, m, n, left[0], m, other[0], n, x, m, scale)
+    lapack.gemm(PLAIN, PLAIN, m, n, m, 1 / scale[0], left[1], m, x, m, 0, halfway, m)
+    lapack.gemm(PLAIN, TRANSPOSED, m, n, n, 1, halfway, m, other[1], n, 0, x, m)
+
+
+def sylvester(a: Array, b: Array, c: Array) -> None:
+    """Solves `a x + x b = c`. As in SciPy, a singular equation is perturbed until it is not."""
     count, m, n = c.shape
-    x, scale = result(0, (count, n, m)), np.empty(1, c.dtype)
+    x = result(0, (count, n, m))
     for s in range(count):
         copy_transposed(c[s], x[s])
-        left, right = np.ascontiguousarray(a[s].T), np.ascontiguousarray(b[s].T)
-        lapack.trsyl(PLAIN, PLAIN, 1, m, n, left, m, right, n, x[s], m, scale)
-        for i in range(0 if scale[0] == 1 else m * n):  # LAPACK has scaled `c` against overflow
-            flat(x[s])[i] /= scale[0]
+        if x[s].size > DecompositionParams.most_unknowns or not _as_one_system(a[s], b[s], x[s]):
+            copy_transposed(c[s], x[s])
+            _by_schur_forms(a[s], b[s], x[s])

@@ -78,14 +78,18 @@ def _definitions(module: ModuleType) -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
-def _is_assigned(name: str, statements: Sequence[ast.stmt]) -> bool:
-    nodes = (node for statement in statements for node in ast.walk(statement))
+@cache
+def _assigned_names(statement: ast.stmt) -> set[str]:
     targets = (
         node.targets[0] if isinstance(node, ast.Assign) else node.target
-        for node in nodes
+        for node in ast.walk(statement)
         if isinstance(node, ast.Assign | ast.AugAssign)
     )
-    return any(isinstance(target, ast.Name) and target.id == name for target in targets)
+    return {target.id for target in targets if isinstance(target, ast.Name)}
+
+
+def _is_assigned(name: str, statements: Sequence[ast.stmt]) -> bool:
+    return any(name in _assigned_names(statement) for statement in statements)
 
 
 @dataclass
