@@ -1,18 +1,28 @@
 """Brings the linear algebra of a draw into the graph, where other rewrites can see it."""
 
+from functools import reduce
+from operator import or_
+
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.type_other import NoneTypeT
 
+from pytensor_fastpath.rewrites.draws.kronecker import as_noisy_kronecker, correlated
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.draws.rejection import redraw_rejected
 from pytensor_fastpath.rewrites.draws.unrolling import unroll_draws
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+
+
+def _raising(x: Variable, sources: list[Variable]) -> Variable:
+    """Raises where `x` holds a NaN and its sources do not."""
+    is_factored = reduce(or_, (pt.isnan(source).any() for source in sources), ~pt.isnan(x).any())
+    return CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")(x, is_factored)
 
 
 @rule("draws", tracks=[MvNormalRV], stages=[Stage.BEFORE_SCANS, Stage.CANONICAL])
@@ -21,15 +31,6 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     if context.backend is Backend.JAX or type(node.op) is not MvNormalRV or node.op.inplace:
         return None
     generator, size, mean, cov = node.inputs
-    if node.op.method != "cholesky":
-        root = Blockwise(CovarianceRoot())(cov)
-    else:
-        root = pt.linalg.cholesky(cov.astype("float64"))
-        if context.backend is not Backend.NUMBA:  # on Numba, stock draws NaN and does not raise
-            is_factored = ~pt.isnan(root).any() | pt.isnan(cov).any()
-            root = CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")(
-                root, is_factored
-            )
     rank = node.op.batch_ndim(node)
     if isinstance(size.type, NoneTypeT):
         batch = [(cov if mean.type.shape[n] == 1 else mean).shape[n] for n in range(rank)]
@@ -37,14 +38,23 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
         batch = [size[n] for n in range(rank)]
     standard = NormalRV(dtype="float64").make_node(generator, (*batch, mean.shape[-1]), 0.0, 1.0)
     next_generator, noise = standard.outputs
-    if all(n == 1 for n in root.type.shape[:-2]):
-        deviation = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
+    is_cholesky = node.op.method == "cholesky"
+    # On Numba, stock draws NaN and does not raise.
+    checked = _raising if is_cholesky and context.backend is not Backend.NUMBA else lambda x, _: x
+    if is_cholesky and (kronecker := as_noisy_kronecker(cov)):
+        deviation = checked(correlated(noise, *kronecker), [*kronecker[0], kronecker[1]])
+        message = "a covariance is a Kronecker product, so only its factors are decomposed"
     else:
-        deviation = (root @ noise[..., None])[..., 0]
+        factorise = pt.linalg.cholesky if is_cholesky else Blockwise(CovarianceRoot())
+        root = checked(factorise(cov.astype("float64")), [cov])
+        if all(n == 1 for n in root.type.shape[:-2]):
+            deviation = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
+        else:
+            deviation = (root @ noise[..., None])[..., 0]
+        message = "a covariance is factorised apart from its draws, and so only once if it is fixed"
     drawn = pt.specify_shape(
         (mean + deviation).astype(node.outputs[1].dtype), node.outputs[1].type.shape
     )
-    message = "a covariance is factorised apart from its draws, and so only once if it is fixed"
     return Fired([next_generator, drawn], message, [cov])
 
 
