@@ -13,6 +13,7 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.integrations.expiring import expire
+from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
 from pytensor_fastpath.integrations.shapes import with_shapes
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
@@ -46,6 +47,14 @@ def _fixed_graph(
     )
 
 
+def _seed_as_written(outputs: Any, random_seed: Any) -> None:
+    """PyMC seeds generators in the order in which it finds them, which fixed shapes may change."""
+    pytensorf = sys.modules["pymc.pytensorf"]
+    if random_seed is not False:
+        pytensorf.reseed_rngs(list(pytensorf.collect_default_updates(outputs)), random_seed)
+
+
+@rare_full_collections()
 def compile_in_run(
     original: Callable[..., Any],
     inputs: Any,
@@ -59,8 +68,8 @@ def compile_in_run(
     if rest or options.get("givens") or options.get("return_updates"):
         return original(inputs, outputs, random_seed, mode, *rest, **options)
     run, updates = current(), dict(options.get("updates") or {})
-    # A function without inputs, as in `pm.draw`, is called too seldom to gain.
-    gains = bool(inputs or updates) and rewrites_data(get_mode(mode))
+    # A function without inputs, as in `pm.draw`, is called too seldom to gain, except for a prior.
+    gains = bool(inputs or updates or (run and run.is_short)) and rewrites_data(get_mode(mode))
     if not gains:
         return original(inputs, outputs, random_seed, mode, **options)
     model = sys.modules["pymc"].Model.get_context(error_if_none=False)
@@ -73,6 +82,8 @@ def compile_in_run(
     run_mode = get_mode(mode).excluding(*_SLOW_TO_REPAY) if run and run.is_short else mode
     if run and (fixed := _fixed_graph(run, inputs, outputs, updates)):
         function = original(*fixed[:2], random_seed, run_mode, **options | {"updates": fixed[2]})
+        if not (inputs or updates):
+            _seed_as_written(outputs, random_seed)
         run.endings.append(partial(expire, function, recompile))
     else:
         function = original(inputs, outputs, random_seed, run_mode, **options)

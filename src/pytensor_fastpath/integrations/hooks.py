@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath import support, switch
-from pytensor_fastpath.integrations import kronecker, nutpie_models
+from pytensor_fastpath.integrations import gradient_check, kronecker, nutpie_models, python_mode
 from pytensor_fastpath.integrations.compiling import compile_in_run
 from pytensor_fastpath.integrations.sampling import as_one_run, within_support
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
@@ -76,6 +76,7 @@ HOOKS = (
         "functions wait for Numba's compiler",
     ),
     Hook("pytensor.link.vm", partial(_hand_over, "VMLinker"), "functions wait for the C compiler"),
+    Hook("pytensor.scan.op", python_mode.register, "initial points wait for the C compiler"),
     Hook(
         "pytensor.link.numba.dispatch",
         _add_numba_forms,
@@ -93,6 +94,7 @@ HOOKS = (
     Hook(
         "pymc.sampling.mcmc", _wrapping("sample", as_one_run, "*, model step"), _REREADS("sample")
     ),
+    Hook("pymc.sampling.mcmc", gradient_check.register, "sample builds each gradient twice"),
     Hook(
         "pymc.smc.sampling",
         _wrapping("sample_smc", as_one_run, "*, model kernel"),
@@ -100,6 +102,11 @@ HOOKS = (
     ),
     Hook(
         "pymc.tuning.starting", _wrapping("find_MAP", as_one_run, "*, model"), _REREADS("find_MAP")
+    ),
+    Hook(
+        "pymc.sampling.forward",
+        _wrapping("sample_prior_predictive", as_one_run, "*, model"),
+        _REREADS("sample_prior_predictive"),
     ),
     Hook(
         "pymc.variational.inference",

@@ -13,6 +13,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
+from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.shapes import Shapes, open_shapes
 from pytensor_fastpath.rewrites.data.fixing import Fixed
 
@@ -23,7 +24,7 @@ Data = dict[Variable, Fixed]
 class Run:
     data: Data
     model: Any = None
-    is_short: bool = False  # it evaluates the model some tens of times, not thousands
+    is_short: bool = False  # it evaluates the model some tens or hundreds of times
     endings: list[Callable[[], None]] = field(default_factory=list)
 
     @cached_property
@@ -47,7 +48,8 @@ def current() -> Run | None:
 def running(data: Data, model: Any = None, is_short: bool = False) -> Iterator[Run]:
     token = _run.set(run := Run(data, model, is_short))
     try:
-        yield run
+        with rare_full_collections():
+            yield run
     finally:
         _run.reset(token)
         for end in run.endings:

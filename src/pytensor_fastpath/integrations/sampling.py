@@ -37,7 +37,7 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         data, arguments, model = {}, {}, None
     has_data = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if has_data else []
-    is_short = original.__name__ == "find_MAP"
+    is_short = original.__name__ in ("find_MAP", "sample_prior_predictive")
     with (
         running(data, model, is_short),
         recompiled(steps),

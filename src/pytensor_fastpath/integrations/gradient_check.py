@@ -1,0 +1,86 @@
+"""Tells `pm.sample` that a log-density has a gradient, without building that gradient.
+
+To choose step methods, PyMC differentiates the whole model and discards the result, which takes a
+quarter of a large model's start. PyMC 5 does so once for each variable. A gradient exists if each
+node on the way has one, and a model holds few kinds of node.
+"""
+
+from collections.abc import Iterator, Sequence
+from inspect import unwrap
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytensor import gradient
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.null_type import NullType
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pytensor_fastpath import switch
+
+# For each log-density, the kinds of node that are known to have gradients.
+_checked: WeakKeyDictionary[Variable, set[Any]] = WeakKeyDictionary()
+
+
+def _nodes_between(cost: Variable, wrt: Sequence[Variable]) -> Iterator[tuple[Apply, list[bool]]]:
+    """The nodes that depend on the values of `wrt`, and for each input whether it does."""
+    dependent = set(wrt)
+    for node in toposort([cost]):
+        varies = [x in dependent for x in node.inputs]
+        if any(varies) and not isinstance(node.op, Shape | Shape_i):
+            dependent.update(node.outputs)
+            yield node, varies
+
+
+def _has_gradient(node: Apply, varies: Sequence[bool]) -> bool:
+    inputs = [x if isinstance(x, Constant) else x.type() for x in node.inputs]
+    outputs = Apply(node.op, inputs, [x.type() for x in node.outputs]).outputs
+    floats = [x.type if x.dtype.startswith("float") else x.type.clone("float64") for x in outputs]
+    results = gradient.grad(
+        None,
+        [x for x, is_varying in zip(inputs, varies, strict=True) if is_varying],
+        known_grads={x: type_() for x, type_ in zip(outputs, floats, strict=True)},
+        disconnected_inputs="ignore",
+        return_disconnected="disconnected",
+        null_gradients="return",
+    )
+    return not any(isinstance(x.type, NullType) for x in results)
+
+
+def is_differentiable(cost: Variable, wrt: Sequence[Variable]) -> bool:
+    """True if the gradient surely exists. If false, only building it can tell."""
+    checked = _checked.setdefault(cost, set())
+    try:
+        for node, varies in _nodes_between(cost, wrt):
+            kind = node.op, *varies, *((x.type.dtype, x.type.ndim) for x in node.inputs)
+            if kind not in checked and not _has_gradient(node, varies):
+                return False
+            checked.add(kind)
+    except Exception:
+        return False
+    return True
+
+
+class _Gradients:
+    """Stands in for `pytensor.gradient` where PyMC reads only the types of the gradients."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(gradient, name)
+
+    def grad(self, cost: Variable, wrt: Any, **options: Any) -> Any:
+        if switch.is_enabled() and is_differentiable(cost, wrt if isinstance(wrt, list) else [wrt]):
+            return wrt
+        return gradient.grad(cost, wrt, **options)
+
+
+def register(mcmc: ModuleType) -> None:
+    functions = (x for x in vars(mcmc).values() if getattr(x, "__module__", "") == mcmc.__name__)
+    users = [x.__name__ for x in functions if "tg" in _names_in(x)]
+    if mcmc.tg is not gradient or users != ["assign_step_methods"]:
+        raise TypeError("PyMC's samplers take their gradients in another way")
+    vars(mcmc)["tg"] = _Gradients()
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    return getattr(getattr(unwrap(function), "__code__", None), "co_names", ())

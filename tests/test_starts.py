@@ -1,0 +1,139 @@
+"""What PyMC does before its first draw waits for no C++ compiler, and builds nothing in vain."""
+
+import gc
+from unittest.mock import patch
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pymc.sampling.mcmc import assign_step_methods
+from pytensor.compile.builders import OpFromGraph
+from pytensor.link.c.basic import CLinker
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
+from pytensor_fastpath.integrations import python_mode
+from pytensor_fastpath.integrations.garbage import rare_full_collections
+from pytensor_fastpath.integrations.gradient_check import is_differentiable
+from pytensor_fastpath.rewrites.framework import remarks
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.compiles
+links_inner_graphs_to_c = pytest.mark.skipif(
+    compat.VERSION < (3,) or not pytensor.config.cxx, reason="inner graphs take the default mode"
+)
+
+
+@pytest.fixture
+def c_links():
+    """Each request for a node's C code, which then runs in Python."""
+    with patch.object(CLinker, "make_thunk", side_effect=NotImplementedError) as requests:
+        yield requests
+
+
+def test_initial_points_and_folded_constants_need_no_c_code(c_links):
+    with pm.Model() as model:
+        pm.LKJCholeskyCov("root", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+        pm.AR("series", [0.5], init_dist=pm.Normal.dist(2), shape=5)
+        x = pt.dvector()
+        pm.Normal("folded", OpFromGraph([x], [pt.exp(x) + 1])(pt.as_tensor(np.zeros(2))))
+    point = model.initial_point(random_seed=0)
+    np.testing.assert_array_equal(point["series"], 2)
+    np.testing.assert_array_equal(point["folded"], 2)
+    model.logp()
+    assert not c_links.called
+
+
+def test_a_python_function_does_not_load_the_c_loop():
+    printed = run_python("""
+        import sys, pytensor_fastpath, pytensor.tensor as pt
+        x = pt.dscalar()
+        print((x + 1).eval({x: 1}, mode="FAST_COMPILE"), "pytensor.link.c.cvm" in sys.modules)
+    """)
+    assert printed == "2.0 False"
+
+
+def inner(formula):
+    x = pt.dvector()
+    return pytensor.function([x], OpFromGraph([x], [formula(x)])(x), mode="FAST_COMPILE")
+
+
+@links_inner_graphs_to_c
+def test_an_inner_node_gets_its_c_code_after_many_calls(c_links):
+    fn = inner(pt.log)
+    for _ in range(python_mode._MOST_PYTHON_STEPS):
+        assert fn(np.ones(1)) == 0
+    assert not c_links.called
+    assert fn(np.ones(1)) == fn(np.ones(1)) == 0 and c_links.call_count == 1
+
+
+@links_inner_graphs_to_c
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_node_that_python_loops_over_gets_its_c_code_for_a_large_array(c_links):
+    assert np.isnan(inner(pt.log)(-np.ones(10_000))).all() and not c_links.called
+    inner(pt.softplus)(np.ones(10_000))
+    assert c_links.call_count == 1
+
+
+@links_inner_graphs_to_c
+def test_inner_graphs_are_stocks_while_the_plugin_is_off(c_links):
+    with fastpath.disabled():
+        inner(pt.log)
+    assert c_links.called
+
+
+class BlackBox(pt.Op):
+    itypes = otypes = (pt.dscalar,)
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = inputs[0]
+
+
+@pytest.mark.parametrize(
+    "formula, is_sure",
+    [
+        (lambda x: pt.ones(3)[pt.argmax(pt.stack([x, -x]))] * pt.floor(x), True),
+        (lambda x: x + BlackBox()(pt.dscalar() * 0 + 1), True),
+        (BlackBox(), False),
+        (lambda x: pt.iv(1.5, x) + pt.iv(x, 1.5), False),
+        (lambda x: pytensor.gradient.undefined_grad(x), False),
+    ],
+)
+def test_step_methods_are_chosen_as_in_stock(formula, is_sure):
+    with pm.Model() as model:
+        pm.Potential("term", formula(pm.Normal("x")) + pm.Gamma("y", 2, 1) * pm.Poisson("n", 1))
+    assert is_differentiable(model.logp(), model.continuous_value_vars) == is_sure
+    ours = assign_step_methods(model)
+    with fastpath.disabled():
+        assert ours == assign_step_methods(model)
+
+
+def test_the_collectors_thresholds_are_restored():
+    before = gc.get_threshold()
+    with pytest.raises(KeyError), rare_full_collections():
+        with rare_full_collections():
+            inside = gc.get_threshold()
+        assert gc.get_threshold() == inside != before
+        raise KeyError
+    assert gc.get_threshold() == before
+
+
+def test_a_prior_computes_its_basis_once_and_draws_the_same_numbers():
+    def prior():
+        return pm.sample_prior_predictive(3, random_seed=1, return_inferencedata=False)
+
+    with pm.Model(coords={"k": range(4)}) as model:
+        basis = pt.sin(pm.Data("t", np.arange(50.0))[:, None] * np.arange(4))
+        a, b = pm.Normal("a", dims="k"), pm.Normal("b", dims="k")
+        pm.Normal("c", pm.Deterministic("A", pt.ones(b.shape) * a).sum() + basis @ b)
+        with remarks.collecting() as found:
+            fixed = prior()
+        assert "data" in {remark.family for remark in found if remark.fired}
+        with patch("pytensor_fastpath.integrations.compiling.current", lambda: None):
+            live = prior()
+        for name in live:
+            np.testing.assert_allclose(fixed[name], live[name], rtol=1e-12)
+        model.set_data("t", np.arange(7.0))
+        assert prior()["c"].shape == (3, 7)
