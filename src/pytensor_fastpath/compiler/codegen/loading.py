@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 
 from pytensor_fastpath.compiler.codegen import abi, threads
 from pytensor_fastpath.compiler.codegen.cache import cached
+from pytensor_fastpath.compiler.codegen.numpy_routines import numpy_address
 from pytensor_fastpath.compiler.codegen.render import render
 from pytensor_fastpath.compiler.codegen.symbols import scipy_address
 from pytensor_fastpath.compiler.codegen.targets import host
@@ -102,6 +103,7 @@ def compiled(
             _load_assembly_runtime()
             code, names, errors, foreign = cached(name, make)
             export({k: scipy_address(k, n) for k, n in foreign.items() if k.startswith("scipy.")})
+            export({k: numpy_address(k) for k in foreign if k.startswith("numpy.")})
             _loaded[name] = _load(code, names), errors
         addresses, errors = _loaded[name]
     classes = (raised[k] if isinstance(k, int) else getattr(builtins, k) for k, _ in errors)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -210,7 +211,8 @@ def _traced_shape(formal: Argument, x: Any, declared: Sequence[Any], guards: Gua
 def _argument(number: int, formal: Argument, x: Any, shape: Sequence[Any], guards: Guards) -> Value:
     steps = zip(formal.strides or (), x.strides, strict=True)
     strides: Any = [Traced(stride, actual // x.itemsize, guards) for stride, actual in steps]
-    may_be_a_shape = x.dtype.kind in "iub" and x.ndim <= 1 and x.size <= integers.MOST_ENTRIES
+    is_small = x.ndim <= integers.MOST_AXES and x.size <= integers.MOST_ENTRIES
+    may_be_a_shape = is_small and x.dtype.kind in "iub"
     order: Any = None
     if may_be_a_shape:  # read it in place, as guards run before arguments are copied
         order = tuple(range(x.ndim))
@@ -218,7 +220,8 @@ def _argument(number: int, formal: Argument, x: Any, shape: Sequence[Any], guard
         order, strides = _in_place(shape, strides)
     value = Value(o.Input(number, order, tuple(strides) if order else ()), (), shape, x.dtype.name)
     if may_be_a_shape:
-        places = (load(formal.buffer, sum(n * s.expr for s in strides)) for n in range(x.size))
+        offsets = (sum(map(mul, n, (s.expr for s in strides))) for n in np.ndindex(x.shape))
+        places = (load(formal.buffer, offset) for offset in offsets)
         entries = [
             Traced(cast(at, "int64"), int(n), guards) for at, n in zip(places, x.flat, strict=True)
         ]

@@ -9,12 +9,13 @@ from pytensor.tensor.extra_ops import Repeat, SearchsortedOp
 from pytensor.tensor.math import Argmax
 
 from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if, translates
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, numpy_routine
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import associative
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
-from pytensor_fastpath.compiler.library.searching import search_sorted
+from pytensor_fastpath.compiler.library.searching import argmax_rows, search_sorted
 from pytensor_fastpath.compiler.runtime.programs import specialise
 
 
@@ -23,12 +24,17 @@ def _argmax(node: Apply, op: Any, x: Value) -> Value:
     """The first NaN, or else the first of the largest entries."""
     axes = [n for n in range(x.ndim) if op.axis is None or n in op.axis]
     require_at_most(1, count := prod(x.shape[n] for n in axes))
-    leave_to_stock_if(lambda: count > costs.LONGEST_ARGMAX, "it holds a long Argmax")
+    kept = [n for n in range(x.ndim) if n not in axes]
+    shape = [x.shape[n] for n in kept]
+    if count > costs.LONGEST_ARGMAX:
+        source = specialise(argmax_rows, routine=numpy_routine("argmax", x.dtype))
+        rows = v.reshape(v.transpose(x, kept + axes), (*shape, count))
+        return call_on_stacks(source, 1, [rows], ((), "int64"))[0]
     largest = v.reduce(associative("maximum", x.dtype).value, x, axes)
     is_best = elementwise("or", v.compare("eq", x, largest), v.compare("neq", x, x))
     places = v.reshape(v.arange(count), [n if k in axes else 1 for k, n in enumerate(x.shape)])
     first = v.reduce("minimum", elementwise("select", is_best, places, v.constant(count)), axes)
-    return v.reshape(first, [n for k, n in enumerate(x.shape) if k not in axes])
+    return v.reshape(first, shape)
 
 
 @translates(SearchsortedOp)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from math import prod
 
+from pytensor_fastpath.compiler.codegen.numpy_routines import numpy_address
 from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import require_supported
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.runtime.programs import KernelSource
@@ -12,6 +14,20 @@ from pytensor_fastpath.compiler.runtime.programs import KernelSource
 def swapped(x: Value) -> Value:
     """Each matrix transposed."""
     return v.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def numpy_routine(name: str, dtype: str) -> str:
+    """The name by which a kernel calls one of NumPy's C routines."""
+    routine = f"numpy.{name}.{dtype}"
+    require_supported(numpy_address(routine), f"this NumPy has no C routine for {name}")
+    return routine
+
+
+def call_along(source: KernelSource, x: Value, axis: int, dtype: str) -> Value:
+    """Calls a kernel that maps each row of a matrix to one as long, on the vectors along an axis."""
+    order = [*(n for n in range(x.ndim) if n != axis), axis]
+    [rows] = call_on_stacks(source, 1, [v.transpose(x, order)], ((x.shape[axis],), dtype))
+    return v.transpose(rows, v.inverse(order))
 
 
 def call_on_stacks(

@@ -32,10 +32,12 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     draws,
     exponentials,
     factorisations,
+    fourier,
     linear_algebra,
     nodes,
     scans,
     searching,
+    sorting,
     subscripts,
 )
 from pytensor_fastpath.compiler.ir import tensors as v

@@ -19,7 +19,8 @@ from pytensor_fastpath.compiler.ir.guards import (
 from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Value, postorder
 
-MOST_ENTRIES = 16
+# The limits of an argument that may hold sizes. The widths of a padding have two axes.
+MOST_ENTRIES, MOST_AXES = 16, 2
 REASON = "a size or a bound is computed from an array"
 _NAMED_ALIKE = ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge", "eq")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -74,6 +75,10 @@ def _evaluated(x: Value) -> Any:
         case o.Slice(starts, steps):
             ends = first[tuple(map(slice, starts, [None] * x.ndim, steps))]
             return ends[tuple(map(slice, x.shape))]
+        case o.UpdateSlice(starts, steps, None):
+            ends = first[(*map(slice, starts, [None] * x.ndim, steps), ...)]
+            ends[(*map(slice, rest[0].shape), ...)] = rest[0]
+            return first
         case o.Take() if all(index.data is not None for index in x.args[1:]):
             return first[tuple(index.data for index in x.args[1:])]
         case o.Reduce(combine) if x.size == 1:

@@ -1,10 +1,13 @@
-"""Binary search, in NumPy's order: NaN comes last."""
+"""Searches, in NumPy's order: NaN comes last."""
 
 from typing import Any
+
+import numpy as np
 
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
+    c_call,
     clear,
     result,
     simd_range,
@@ -16,6 +19,7 @@ _KEYS = 64
 
 class SearchParams(KernelParams):
     is_left: bool
+    routine: str  # NumPy's argmax
 
 
 def _is_less(a: Any, b: Any) -> Any:
@@ -24,6 +28,13 @@ def _is_less(a: Any, b: Any) -> Any:
 
 def _precedes(entry: Any, key: Any) -> Any:
     return _is_less(entry, key) if SearchParams.is_left else not _is_less(key, entry)
+
+
+def argmax_rows(x: Array) -> None:
+    rows = np.ascontiguousarray(x)
+    out = result(0, x.shape[0])
+    for m in range(x.shape[0]):
+        c_call(SearchParams.routine, rows[m].address, x.shape[1], out[m:].address, 0)
 
 
 def search_sorted(table: Array, keys: Array) -> None:

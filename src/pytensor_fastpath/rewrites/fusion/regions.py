@@ -73,7 +73,7 @@ class Partition:
     def _entries(self, x: Value, source: Variable) -> object:
         """A kernel can work out sizes from its arguments, but not from what its loops compute."""
         integers.require_small(x)
-        require_supported(x.ndim <= 1, integers.REASON)
+        require_supported(x.ndim <= integers.MOST_AXES, integers.REASON)
         if source in self.values:
             integers.static_ints(self.values[source])
         return [UNKNOWN] * x.size
