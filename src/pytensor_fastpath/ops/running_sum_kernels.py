@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.library.axis_kernels import FoldParams
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     fold,
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.axis_kernels import FoldParams
 
 # From this length, a vector is summed four entries at a time. Shorter ones round as in stock.
 LONG = 64

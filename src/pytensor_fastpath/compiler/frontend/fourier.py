@@ -1,4 +1,4 @@
-"""Real FFTs, as calls of NumPy's routines. As in stock, a last axis of two holds complex numbers."""
+"""Real FFTs, by NumPy's routines. As in stock, a last axis of two holds complex numbers."""
 
 from collections.abc import Sequence
 from math import prod

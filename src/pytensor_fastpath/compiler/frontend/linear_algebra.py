@@ -26,9 +26,9 @@ from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.blocked import blocked_product
 from pytensor_fastpath.compiler.library.products import (
     integer_product,
-    sparse_product,
     stacked_product,
 )
+from pytensor_fastpath.compiler.library.sparse import sparse_dot
 from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
 
@@ -80,9 +80,11 @@ def _is_sparse(x: Value, other: Value) -> bool:
 
 def _sparse_product(constant: Any, x: Value) -> Value:
     matrix = sparse.csr_array(constant)
-    parts = map(v.constant, (matrix.indptr, matrix.indices, matrix.data))
+    parts = map(v.constant, (matrix.indptr, matrix.indices, matrix.shape[1], matrix.data))
     shape = matrix.shape[0], x.shape[1]
-    return v.call(specialise(sparse_product), [*parts, x], [(shape, x.dtype)])[0]
+    dtypes = {"dtype": np.dtype(x.dtype), "accumulator": np.dtype("float64")}
+    source = specialise(sparse_dot, axis=0, inner=0, weighted=True, **dtypes)
+    return v.call(source, [x, *parts], [(shape, x.dtype)])[0]
 
 
 def _scaled(x: Value, factor: Value) -> Value:

@@ -13,13 +13,16 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
 from pytensor.tensor import basic, special
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp, FillDiagonal, FillDiagonalOffset
+from pytensor.tensor.extra_ops import CpuContiguous, CumOp, FillDiagonal, FillDiagonalOffset
+from pytensor.tensor.math import ProdWithoutZeros
+from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs
-from pytensor_fastpath.compiler.frontend.dispatch import leave_to_stock_if, translates
+from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.frontend.scalars import apply_scalar, name_of
+from pytensor_fastpath.compiler.frontend.stacks import call_along
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import ASSOCIATIVE, associative
 from pytensor_fastpath.compiler.ir.guards import (
@@ -31,6 +34,8 @@ from pytensor_fastpath.compiler.ir.guards import (
 from pytensor_fastpath.compiler.ir.integers import static_int, static_ints
 from pytensor_fastpath.compiler.ir.lengths import Length
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.library.running import accumulate_rows
+from pytensor_fastpath.compiler.runtime.programs import specialise
 
 
 def _broadcast_as_declared(node: Apply, args: Sequence[Value], lengths: Sequence[Length]) -> None:
@@ -73,8 +78,13 @@ def _axes(axis: Any, x: Value) -> list[int]:
 def _reduction(node: Apply, op: Any, x: Value) -> Value:
     axes, dtype = _axes(op.axis, x), node.outputs[0].dtype
     wide = getattr(op, "acc_dtype", None) or dtype
-    require_supported((name := name_of(op.scalar_op)) in ASSOCIATIVE, f"it reduces by {name}")
-    total = v.reduce(associative(name, wide).value, v.cast(x, wide), axes)
+    if isinstance(op, ProdWithoutZeros):  # which is 0 if all are
+        is_factor, times = v.compare("neq", x, 0), associative("mul", wide).value
+        total = v.reduce(times, elementwise("select", is_factor, v.cast(x, wide), 1), axes)
+        total = elementwise("select", v.reduce("or", is_factor, axes), total, 0)
+    else:
+        require_supported((name := name_of(op.scalar_op)) in ASSOCIATIVE, f"it reduces by {name}")
+        total = v.reduce(associative(name, wide).value, v.cast(x, wide), axes)
     return v.reshape(v.cast(total, dtype), [n for k, n in enumerate(x.shape) if k not in axes])
 
 
@@ -100,7 +110,7 @@ def _softmax_gradient(node: Apply, op: Any, g: Value, p: Value) -> Value:
     return elementwise("sub", weighted, elementwise("mul", _sum(weighted, _axes(op.axis, p)), p))
 
 
-@translates(basic.ScalarFromTensor, basic.TensorFromScalar, ViewOp, DeepCopyOp)
+@translates(basic.ScalarFromTensor, basic.TensorFromScalar, ViewOp, DeepCopyOp, CpuContiguous)
 def _same(node: Apply, op: Any, x: Value) -> Value:
     return x
 
@@ -134,6 +144,18 @@ def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
     return v.reshape(x, [x.size // prod(others) if n == -1 else n for n in requested])
 
 
+@translates(JoinDims)
+def _join_dims(node: Apply, op: Any, x: Value) -> Value:
+    start, stop = op.start_axis, op.start_axis + op.n_axes
+    return v.reshape(x, (*x.shape[:start], prod(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@translates(SplitDims)
+def _split_dims(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
+    parts = _lengths(static_ints(lengths).tolist())
+    return v.reshape(x, (*x.shape[: op.axis], *parts, *x.shape[op.axis + 1 :]))
+
+
 @translates(basic.Alloc)
 def _alloc(node: Apply, op: Any, x: Value, *lengths: Value) -> Value:
     _broadcast_as_declared(node, [x], shape := _lengths(map(static_int, lengths)))
@@ -145,9 +167,15 @@ def _alloc_empty(node: Apply, op: Any, *lengths: Value) -> Value:
     return v.zeros(_lengths(map(static_int, lengths)), op.dtype)
 
 
+def _whole(x: Value) -> Length:
+    """As `static_int`, which also takes a whole number that is written as a float."""
+    is_whole = x.data is not None and abs(number := x.data.item()) < 2**24 and number % 1 == 0
+    return int(number) if is_whole else static_int(x)
+
+
 @translates(basic.ARange)
 def _arange(node: Apply, op: Any, *bounds: Value) -> Value:
-    start, stop, step = map(static_int, bounds)
+    start, stop, step = map(_whole, bounds)
     require_at_most(1, abs(step))
     return v.cast(v.arange(max(-((start - stop) // step), 0), start, step), op.dtype)
 
@@ -234,7 +262,8 @@ def _cumulative(node: Apply, op: Any, x: Value) -> Value:
     require_supported(is_plain, "it counts booleans")
     # Along the last axis of a matrix, each vector lane would read another row, which is slow.
     is_across = op.axis % x.ndim == x.ndim - 1 and sum(n != 1 for n in x.shape) > 1
-    leave_to_stock_if(
-        lambda: is_across and x.size > costs.LARGEST_RUNNING_SUM, "it holds a large running sum"
-    )
+    if is_across and x.size > costs.LARGEST_RUNNING_SUM:
+        return call_along(
+            specialise(accumulate_rows, is_sum=op.mode == "add"), x, x.ndim - 1, x.dtype
+        )
     return v.running(op.mode, x, op.axis % x.ndim, False)

@@ -1,7 +1,6 @@
 """Names PyTensor's scalar Ops as `ir/elementwise.py` does."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, lru_cache
 from math import inf, isclose
 from typing import Any, TypeVar
@@ -16,8 +15,8 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import applied
 from pytensor_fastpath.compiler.ir.expressions import Expr, cast, constant, variable
-from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported
-from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.guards import require_supported
+from pytensor_fastpath.compiler.ir.integers import is_from_shapes, static_int
 from pytensor_fastpath.compiler.ir.iterations import Iteration
 from pytensor_fastpath.compiler.ir.maths import hypergeometric
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
@@ -86,9 +85,22 @@ def require_function(name: str, operands: tuple[str, ...], dtype: str) -> None:
 def _is_positive(x: Value) -> bool:
     if x.data is not None:
         return bool((x.data > 0).all())
-    with suppress(Unsupported):
-        return x.size == 1 and static_int(x) > 0
-    return False
+    return is_from_shapes(x) and static_int(x) > 0
+
+
+def _divided(name: str, a: Value, b: Value) -> Value:
+    """Integers by any divisor. For a zero, stock's C raises and its Numba gives 0."""
+    is_zero = v.compare("eq", b, 0)
+    # The CPU traps on a division by 0, and on that of the least integer by -1.
+    traps = is_zero if b.dtype[0] == "u" else v.elementwise("or", is_zero, v.compare("eq", b, -1))
+    result = v.elementwise(name, a, v.elementwise("select", traps, 1, b))
+    if name == "floor_divide":
+        result = v.elementwise("select", traps, v.elementwise("mul", a, b), result)
+    if v.is_empty(result):
+        return result
+    has_no_zero = v.reshape(v.reduce("and", v.compare("neq", b, 0), range(b.ndim)), ())
+    holds = v.by_backend(has_no_zero, True)
+    return v.require(result, holds, ZeroDivisionError, "integer division or modulo by zero")
 
 
 def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[Value]:
@@ -105,9 +117,9 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
         return [v.cast(args[-1], dtype)]
     if name == "pow":
         args = [args[0], v.literal(args[1])]
-    if name in ("floor_divide", "remainder") and dtype[0] != "f":  # stock raises for a zero
-        require_supported(_is_positive(args[1]), "it divides whole numbers")
     require_function(name, tuple(x.dtype for x in args), dtype)
+    if name in ("floor_divide", "remainder") and dtype[0] != "f" and not _is_positive(args[1]):
+        return [_divided(name, *(v.cast(x, dtype) for x in args))]
     return [v.elementwise(name, *args, dtype=dtype)]
 
 

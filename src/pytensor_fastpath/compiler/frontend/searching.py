@@ -10,6 +10,7 @@ from pytensor.tensor.math import Argmax
 
 from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.frontend.indices import index_within
 from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, numpy_routine
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import associative
@@ -39,7 +40,10 @@ def _argmax(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(SearchsortedOp)
 def _search_sorted(node: Apply, op: Any, table: Value, keys: Value, *sorter: Value) -> Value:
-    require_supported(not sorter, "it searches through a sorter")
+    if sorter:
+        same(sorter[0].size, table.size)
+        order = index_within(sorter[0], max(table.size, 1), "raise", "Sorter index out of range.")
+        table = v.gather(table, [order])
     require_supported("uint64" not in (table.dtype, keys.dtype), "it searches among uint64")
     if v.is_empty(table) or v.is_empty(keys):
         return v.zeros(keys.shape, "int64")

@@ -24,7 +24,7 @@ def numpy_routine(name: str, dtype: str) -> str:
 
 
 def call_along(source: KernelSource, x: Value, axis: int, dtype: str) -> Value:
-    """Calls a kernel that maps each row of a matrix to one as long, on the vectors along an axis."""
+    """Calls a kernel that maps each row to another as long, on the vectors along an axis."""
     order = [*(n for n in range(x.ndim) if n != axis), axis]
     [rows] = call_on_stacks(source, 1, [v.transpose(x, order)], ((x.shape[axis],), dtype))
     return v.transpose(rows, v.inverse(order))

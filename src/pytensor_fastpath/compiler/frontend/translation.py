@@ -33,6 +33,7 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     exponentials,
     factorisations,
     fourier,
+    indices,
     linear_algebra,
     nodes,
     scans,
@@ -43,6 +44,7 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
 from pytensor_fastpath.compiler.ir.tensors import Value
+from pytensor_fastpath.graphs.masks import with_choices
 from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_ours, op_name
 from pytensor_fastpath.graphs.stabilising import specialised
 
@@ -160,7 +162,7 @@ def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     # Read once: the entry may belong to an equal Op, which can be collected at any moment.
     if (body := _bodies.get(op)) is None:
         inputs, outputs = compat.fresh_body(op)
-        is_final = isinstance(op, compat.FUSIBLE_GRAPHS)
+        outputs, is_final = with_choices(outputs), isinstance(op, compat.FUSIBLE_GRAPHS)
         body = _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
     results = translated(*body, args)
     incoming, outgoing = (

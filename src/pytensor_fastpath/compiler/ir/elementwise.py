@@ -27,7 +27,7 @@ ASSOCIATIVE = {
     **{"add": "or", "mul": "and", "maximum": "or", "minimum": "and"},
     **{name: name for name in ("and", "or", "xor")},
 }
-# These take operands in the dtype of the result. A divisor of integers must be positive.
+# These take operands in the dtype of the result. An integer divisor must not be 0 or -1.
 _ON_NUMBERS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, Op(name)) for name in ("sub", "neg", "abs")},
     **{name: partial(table.call, name) for name in ("sign", "remainder")},

@@ -1,4 +1,4 @@
-"""Matrix products by BLAS or by a sparse loop, of operands with any strides."""
+"""Matrix products by BLAS, of operands with any strides."""
 
 from typing import Any
 
@@ -11,7 +11,6 @@ from pytensor_fastpath.compiler.subset.language import (
     flat,
     result,
     simd_range,
-    with_unit_stride,
 )
 from pytensor_fastpath.compiler.subset.lapack import (
     LARGEST_INTEGER,
@@ -143,14 +142,3 @@ def integer_product(a: Array, b: Array) -> None:
                     _add_multiple(left[i, k], right[k], out[s, i])
                 if b.shape[1] * b.shape[2] > _LONG_ROW_OF_WORK:
                     check_signals()
-
-
-def sparse_product(starts: Array, columns: Array, values: Array, x: Array) -> None:
-    """A matrix in CSR times a dense one."""
-    out = clear(result(0, (starts.size - 1, x.shape[1])))
-    for i in range(out.shape[0]):
-        for entry in range(starts[i], starts[i + 1]):
-            if x.strides[1] == 1:
-                _add_multiple(values[entry], with_unit_stride(x[columns[entry]]), out[i])
-            else:
-                _add_multiple(values[entry], x[columns[entry]], out[i])

@@ -9,8 +9,8 @@ import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
+from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.graphs.patterns import scalar_value
-from pytensor_fastpath.ops.axis_kernels import MISMATCH
 from pytensor_fastpath.ops.labels.ops import BAD_LABEL, Gather, ScatterAdd, WrapLabels
 
 # Without float64, a scatter adds into several copies of its result, each of about this many terms.

@@ -12,10 +12,10 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from scipy import sparse
 
+from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.graphs.patterns import scalar_value, shape_of
 from pytensor_fastpath.link.graph_op import TranslatedOp
-from pytensor_fastpath.ops.axis_kernels import MISMATCH
 from pytensor_fastpath.ops.linear_map import LinearMap
 
 BAD_LABEL = "An index or label is out of bounds for its axis"

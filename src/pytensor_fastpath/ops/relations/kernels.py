@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.library.axis_kernels import FoldParams, folded_result
 from pytensor_fastpath.compiler.library.sorting import sort_in_place
 from pytensor_fastpath.compiler.subset.language import (
     Array,
@@ -17,7 +18,6 @@ from pytensor_fastpath.compiler.subset.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.axis_kernels import FoldParams, folded_result
 from pytensor_fastpath.ops.relations.hashing import label_matches, number_combinations
 
 MISMATCH = "Shape mismatch in a product with a comparison: the operands' lengths differ"

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.library.axis_kernels import folded_result
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
@@ -11,7 +12,6 @@ from pytensor_fastpath.compiler.subset.language import (
     result,
     simd_range,
 )
-from pytensor_fastpath.ops.axis_kernels import folded_result
 from pytensor_fastpath.ops.running_sum_kernels import position
 
 MISMATCH = "Shape mismatch in the gradient of a cumulative product"

@@ -9,9 +9,9 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import AllocDiag
 
+from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.graphs.patterns import along, op_of, scalar_value, shape_of
-from pytensor_fastpath.ops.axis_kernels import MISMATCH
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 from pytensor_fastpath.rewrites.analysis.entries import entries
 from pytensor_fastpath.rewrites.analysis.one_hot import (

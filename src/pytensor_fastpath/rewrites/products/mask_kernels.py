@@ -26,9 +26,9 @@ from pytensor_fastpath.compiler.ir.expressions import (
 from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
 from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.ir.vectors import across_lanes, pack
+from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.compiler.schedule.lanes import Write, fill, rounded_up, sweep
 from pytensor_fastpath.compiler.schedule.machine import Machine
-from pytensor_fastpath.ops.axis_kernels import MISMATCH
 
 # This many neighbouring entries are skipped at once if all are false.
 _CHUNK = 64

@@ -9,10 +9,11 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
+from pytensor_fastpath.compiler.library.sparse import checked_sparse_dot, sparse_dot
 from pytensor_fastpath.compiler.runtime.programs import KernelSource
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
 from pytensor_fastpath.ops.linear_map import LinearMap
-from pytensor_fastpath.rewrites.products import kernels, mask_kernels
+from pytensor_fastpath.rewrites.products import mask_kernels
 
 
 class SparseDot(LinearMap):
@@ -52,7 +53,35 @@ class SparseDot(LinearMap):
         return [ScatterAdd(self.axis)(terms, matrix.row, matrix.shape[0])]
 
     def source(self, node: Apply) -> KernelSource:
-        return self._specialise(kernels.sparse_dot, node, weighted=len(node.inputs) == 5)
+        return self._specialise(sparse_dot, node, weighted=len(node.inputs) == 5)
+
+
+class VariableSparseDot(LinearMap):
+    """As `SparseDot`, for a matrix that may change. It is made after the last gradient.
+
+    The kernel checks the indices. With `by_columns` they are a CSC matrix's, whose height follows.
+    """
+
+    __props__ = ("axis", "by_columns")
+
+    def __init__(self, axis: int, by_columns: bool) -> None:
+        super().__init__(axis)
+        self.by_columns = by_columns
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return self._node(inputs, None)
+
+    def rows(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> Any:
+        return node.inputs[3] if self.by_columns else shapes[1][0] - 1
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        matrix = SparseDot.matrix(*inputs[1:])
+        outputs[0][0] = sparse_product(
+            matrix.T if self.by_columns else matrix, inputs[0], self.axis
+        )
+
+    def source(self, node: Apply) -> KernelSource:
+        return self._specialise(checked_sparse_dot, node, weighted=True, by_columns=self.by_columns)
 
 
 class MaskDot(LinearMap):

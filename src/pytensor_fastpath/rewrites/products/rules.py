@@ -31,6 +31,7 @@ from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.filled import entries_of_outer_product, is_diagonal
 from pytensor_fastpath.rewrites.products.kronecker import as_row_kronecker
 from pytensor_fastpath.rewrites.products.mutable import as_mask
+from pytensor_fastpath.rewrites.products.sparse_types import sparse_matrix_product
 from pytensor_fastpath.rewrites.products.sums import as_sparse_sum
 from pytensor_fastpath.rewrites.products.tables import all_nonnegative, table_product, table_sum
 
@@ -161,4 +162,5 @@ RULES = [
     kronecker_rows_product,
     mutable_product,
     identity_labels,
+    sparse_matrix_product,
 ]

@@ -114,7 +114,7 @@ def _falls_short(rest: Expr, divisor: Expr) -> Expr:
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
-    """Python's `a % b`. An integer `b` must be positive, as for `floor_divide`."""
+    """Python's `a % b`. An integer `b` must not be 0 or -1, as for `floor_divide`."""
     rest = apply(Op.REMAINDER, a, b)
     return select(_falls_short(rest, b), rest + b, rest)
 
