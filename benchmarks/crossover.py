@@ -14,6 +14,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.scan.utils import until
+from pytensor.tensor.sort import SortOp
 from scipy.linalg import block_diag
 from timing import compiled_call, heading, labels, microseconds, normal, row
 
@@ -245,6 +246,10 @@ def convolved(n, taps):
     )
 
 
+def blurred(n, taps):
+    return graph(lambda x, w: pt.signal.convolve2d(x, w, "valid"), normal(n, n), normal(taps, taps))
+
+
 def best_in_each_row(*shape):
     return graph(lambda x: x.argmax(1), normal(*shape))
 
@@ -265,9 +270,18 @@ def one_change(size):
     return recurrence(lambda x, state: state[3].set(pt.tanh(state[3] + x)), size)
 
 
+class OwnSort(SortOp):
+    """The compiler does not translate a subclass."""
+
+
+def foreign_sort(x):
+    node = pt.sort(x).owner
+    return OwnSort(*node.op._props())(*node.inputs)
+
+
 def stock_scan(size):
     def step(x, state):
-        return pt.exp(-(pt.sort(state) ** 2)) / pt.exp(state).sum() + x
+        return pt.exp(-(foreign_sort(state) ** 2)) / pt.exp(state).sum() + x
 
     return recurrence(step, size)
 
@@ -296,7 +310,7 @@ def few_lookups(n):
 
 
 def one_write(n):
-    return graph(lambda a, x: pt.sort(x)[3].set(pt.exp(a)), np.array(0.5), np.arange(n) / n)
+    return graph(lambda a, x: foreign_sort(x)[3].set(pt.exp(a)), np.array(0.5), np.arange(n) / n)
 
 
 unknown = partial(partial, static=False)
@@ -416,6 +430,7 @@ CROSSOVERS = {
     "compiler.frontend.MOST_SYLVESTER_UNKNOWNS": (NATIVE, lyapunov, [(64, 3), (64, 5), (64, 7)]),
     "compiler.frontend.LONGEST_ARGMAX": (NATIVE, best_in_each_row, [(100, 1000), (10, 10_000)]),
     "compiler.frontend.MOST_TAPS": (NATIVE, convolved, [(10, 3), (1000, 24), (1000, 64)]),
+    "compiler.frontend.MOST_TERMS_PER_PIXEL": (NATIVE, blurred, [(300, 13), (300, 21)]),
     "compiler.frontend.LARGEST_RUNNING_SUM": (NATIVE, running, [(200, 40), (2000, 40)]),
     "compiler.frontend.MOST_COPIED_PER_CHANGE": (NATIVE, one_change, [(64,), (512,)]),
     "fusion.PER_KERNEL": (NUMBA, stock_scan, [(8,), (50,), (200,)]),

@@ -14,6 +14,7 @@ from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.rewriting.elemwise import FusionOptimizer
+from pytensor.tensor.sort import SortOp as StockSort
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
@@ -138,6 +139,15 @@ def check(values, outputs, backend="python", rtol=None):
     np.testing.assert_equal(arrays, before)
     assert_same(got, literal(inputs, outputs)(*arrays), rtol)
     return fn
+
+
+class SortOp(StockSort):
+    """A user's subclass, which the compiler does not translate. It has stock's Numba form."""
+
+
+def foreign_sort(x, axis=-1):
+    node = pt.sort(x, axis).owner
+    return SortOp(*node.op._props())(*node.inputs)
 
 
 def with_gradient(out, *wrt):

@@ -12,6 +12,8 @@ import pytest
 from pytensor.raise_op import Assert
 from scipy import stats
 
+from tests.helpers import foreign_sort
+
 pytestmark = pytest.mark.compiles
 SHORT = {"draws": 150, "tune": 150, "chains": 2, "seed": 0, "progress_bar": False}
 
@@ -50,7 +52,7 @@ def test_a_model_samples_without_numba():
 def test_a_model_with_another_node_takes_nutpies_own_way():
     with pm.Model() as model:
         x = pm.Normal("x", pm.Data("centre", np.zeros(3)))
-        pm.Deterministic("sorted", pt.sort(x))
+        pm.Deterministic("sorted", foreign_sort(x))
     compiled = nutpie.compile_pymc_model(model)
     assert type(compiled) is nutpie.compile_pymc.CompiledPyMCModel
     posterior = nutpie.sample(compiled.with_data(centre=np.full(3, 9.0)), **SHORT).posterior
@@ -70,7 +72,7 @@ def test_a_label_out_of_range_is_reported_in_words():
 @pytest.mark.slow
 def test_the_graphs_of_a_model_with_a_foreign_node_are_built_once():
     with pm.Model() as model, patch.object(model, "logp", wraps=model.logp) as logp:
-        pm.Normal("y", pt.sort(pm.Normal("x", shape=2)).sum(), 0.1, observed=[3.0])
+        pm.Normal("y", foreign_sort(pm.Normal("x", shape=2)).sum(), 0.1, observed=[3.0])
         compiled = nutpie.compile_pymc_model(model)
     assert logp.call_count == 1
     draws = nutpie.sample(compiled, **SHORT).posterior["x"].values

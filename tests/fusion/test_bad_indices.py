@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 from tests.fusion.common import fused, kernels
-from tests.helpers import assert_same, compiled, literal
+from tests.helpers import assert_same, compiled, foreign_sort, literal
 
 a, A = pt.vector("a", shape=(3,)), pt.matrix("A", shape=(3, 2))
 i = pt.vector("i", shape=(60,), dtype="int64")
@@ -27,7 +27,7 @@ def with_prior(i, likelihood):
 
 
 def through_stock(x):
-    return pt.sort(x)
+    return foreign_sort(x)
 
 
 HARMLESS = {

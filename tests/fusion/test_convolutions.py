@@ -1,10 +1,10 @@
 import numpy as np
 import pytensor.tensor as pt
 import pytest
-from pytensor.tensor.signal import convolve1d
+from pytensor.tensor.signal import convolve1d, convolve2d
 
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
-from tests.helpers import assert_same, compiled, like, literal, with_gradient
+from tests.helpers import assert_same, check, compiled, like, literal, with_gradient
 
 SHAPES = [((70,), (5,)), ((3,), (70,)), ((9,), (9,)), ((70,), (1,))]
 
@@ -68,3 +68,44 @@ def test_long_batches(mode, rng):
 def test_integers_stay_stocks():
     inputs = [pt.lvector(), pt.lvector()]
     assert "multiplies integers" in refusals(inputs, [convolve1d(*inputs)])
+
+
+@pytest.mark.parametrize("mode", ["valid", "full"])
+def test_images_of_any_shape(mode, rng):
+    a, b = pt.matrix(), pt.matrix()
+    outputs = with_gradient(convolve2d(a, b.T, mode) / 30, a, b)
+    fn, expected = compiled([a, b], outputs, "numba"), literal([a, b], outputs)
+    assert not left_to_stock(fn)
+    shapes = [(50, 49, 3, 4), (1, 1, 1, 1), (2, 3, 9, 5), (90, 70, 40, 37), (2000, 2, 1, 700)]
+    for shape in shapes:
+        arrays = rng.normal(size=shape[:2]), rng.normal(size=shape[2:])
+        assert_same(fn(*arrays), expected(*arrays), 1e-9)
+    assert not any(x.refuses for n in kernels(fn) for x in n.op.program(n).versions.values())
+    if mode == "valid":
+        with pytest.raises(ValueError):
+            fn(np.ones((3, 9)), np.ones((4, 4)))
+
+
+@pytest.mark.parametrize("boundary", ["fill", "wrap", "symm"])
+def test_images_with_a_boundary(boundary, rng):
+    values = {like(x, static=False): x for x in (rng.normal(size=s) for s in [(9, 8), (3, 4)])}
+    fn = check(values, with_gradient(convolve2d(*values, "same", boundary), *values), "numba")
+    assert not left_to_stock(fn)
+
+
+@pytest.mark.parametrize("size", [3, 30, 58])
+def test_batches_of_images(size, rng):
+    arrays = (rng.random(s).astype("float32") for s in [(2, 1, 60, 61), (3, size, size)])
+    values = {like(x): x for x in arrays}
+    assert not left_to_stock(check(values, [convolve2d(*values, "valid")], "numba"))
+
+
+@pytest.mark.parametrize("size", [3, 30, 58])
+def test_a_direct_convolution_keeps_an_infinite_pixel_to_its_own_results(size):
+    image, taps = np.ones((60, 60)), np.ones((size, size))
+    image[1, -1] = np.inf
+    inputs = like(image), like(taps)
+    [got] = compiled(inputs, [convolve2d(*inputs, "valid", method="direct")], "numba")(image, taps)
+    expected = np.full(got.shape, size**2.0)
+    expected[:2, -1] = np.inf
+    np.testing.assert_array_equal(got, expected)

@@ -10,8 +10,8 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.operations import Invoke
 from pytensor_fastpath.compiler.ir.tensors import placeholder, postorder
-from tests.fusion.common import check_fused, check_native, fused, kernels, left_to_stock, refusals
-from tests.helpers import assert_same, compiled, like, literal, with_gradient
+from tests.fusion.common import check_fused, check_native, fused, kernels, left_to_stock
+from tests.helpers import assert_same, compiled, foreign_sort, like, literal, with_gradient
 
 L = pt.linalg
 [SLogDet], [Pivots] = compat.linalg_ops("SLogDet"), compat.linalg_ops("PivotToPermutations")
@@ -135,14 +135,9 @@ def test_pivots_from_an_earlier_kernel(rng):
     a = like(value := rng.normal(size=(7, 7)))
     found = L.lu_factor(a)
     order = Pivots(inverse=True)(found[1])
-    outputs = [pt.sort(a[0, order])[pt.argsort(order)]]
+    outputs = [foreign_sort(a[0, order])[pt.argsort(order)]]
     fn = check_fused({a: value}, outputs, stock=["SortOp"])
     assert all(node.op.program(node).versions for node in kernels(fn))
-
-
-def test_what_stays_stocks():
-    a = pt.matrix()
-    assert "ArgSort" in refusals([a], [pt.argsort(a[0].astype("int64"))])
 
 
 @pytest.mark.parametrize("backend", ["cvm", "numba"])

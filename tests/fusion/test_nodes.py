@@ -16,7 +16,7 @@ from pytensor_fastpath.compiler.frontend import translation
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.fuzz import campaign, programs
-from tests.helpers import compiled, like, with_gradient
+from tests.helpers import compiled, foreign_sort, like, with_gradient
 
 ROWS = np.array([2, 0, -1, 2, 59])
 MASK = np.arange(240).reshape(60, 4) % 3 == 0
@@ -137,10 +137,9 @@ def test_a_small_factorisation_is_lapacks(last):
 
 x, square, count = pt.vector(shape=(70,)), pt.matrix(shape=(300, 300)), pt.lscalar()
 REFUSED = {
-    "a bound is unknown": x[: (x > 0).sum()],
     "by a mask": x[x > 0],
     "complex128": x * 1j,
-    "Sort": pt.sort(x),
+    "Sort": foreign_sort(x),
     "a branch of an ifelse": pytensor.ifelse(count > 0, pt.exp(x), pt.log(x)),
 }
 
@@ -152,12 +151,12 @@ def test_what_stays_stocks(reason):
 
 
 def test_kernels_run_on_both_sides_of_a_stock_node(rng):
-    out = pt.exp(pt.sort(pt.tanh(x) * 2)).sum()
+    out = pt.exp(foreign_sort(pt.tanh(x) * 2)).sum()
     assert len(kernels(check_fused({x: rng.normal(size=70)}, [out], stock=["SortOp"]))) == 2
 
 
 def test_a_large_array_is_not_copied_for_a_view_or_a_small_change():
-    for out in (square[1:].T, pt.sort(square)[0].inc(1)):
+    for out in (square[1:].T, foreign_sort(square)[0].inc(1)):
         assert left_to_stock(fused([square], [out])) - {"SortOp"}
 
 
@@ -201,9 +200,9 @@ def test_the_gradient_of_a_running_product_with_zeros(axis, rng):
 
 def test_a_shape_that_is_read_early_keeps_its_array_late(rng):
     x = like(values := rng.normal(size=20))
-    late = pt.sort(pt.sort(x * 2) + 1) * 3
-    early = pt.sort(x + late.shape[0].astype("float64") + late.shape.sum())
-    check_fused({x: values}, [late + pt.sort(early * 2)], stock=["SortOp"])
+    late = foreign_sort(foreign_sort(x * 2) + 1) * 3
+    early = foreign_sort(x + late.shape[0].astype("float64") + late.shape.sum())
+    check_fused({x: values}, [late + foreign_sort(early * 2)], stock=["SortOp"])
 
 
 @pytest.mark.parametrize("size", [1, 1e-310, 1e308, 0, np.inf])

@@ -1,9 +1,13 @@
+from unittest.mock import patch
+
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
+from pytensor_fastpath.compiler.frontend import stacks
 from tests.fusion.common import check_fused, fused, left_to_stock, refusals
-from tests.helpers import assert_same, like
+from tests.helpers import assert_same, check, like, literal, with_gradient
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int8", "bool"])
@@ -36,8 +40,42 @@ def test_repeats_by_one_count_or_by_constant_counts(rng):
         fn(value.T)
 
 
-def test_what_stays_stocks():
-    x, counts = pt.vector(), pt.lvector()
-    assert "a long Argmax" in refusals([x], [x.argmax()])
-    assert "sorter" in refusals([x, counts], [pt.searchsorted(x, x, sorter=counts)])
-    assert "unknown" in refusals([x, counts], [pt.repeat(x, counts)])
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+def test_a_long_argmax(dtype, rng):
+    value = rng.integers(-2, 3, size=(2, 1100, 3)).astype(dtype)
+    value[1, [70, 300], 2] = np.nan
+    x = like(value, static=False)
+    check_fused({x: value}, [pt.argmax(x, axis) for axis in (None, 1, (0, 1), 2)])
+
+
+def test_searchsorted_through_a_sorter(rng):
+    table = rng.normal(size=60)
+    x, order = like(table), like(table.argsort())
+    fn = check_fused({x: table, order: table.argsort()}, [pt.searchsorted(x, x / 2, sorter=order)])
+    with pytest.raises(ValueError, match="Sorter"):
+        fn(table, np.full(60, 60))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "bool"])
+def test_sorts_along_each_axis(dtype, rng):
+    value = rng.integers(-9, 9, size=(3, 50, 2)).astype(dtype)
+    if dtype == "float64":
+        value[1, [7, 30]], value[2, 5] = np.nan, -np.inf
+    x = like(value, static=False)
+    outputs = [f(x, axis) for f in (pt.sort, pt.argsort) for axis in (None, 0, 1, -1)]
+    fn = check_fused({x: value}, [*outputs, pt.argsort(x, 1, kind="stable")])
+    assert_same(fn(value[:, :0]), literal([x], [*outputs, outputs[-2]])(value[:, :0]))
+
+
+def test_a_sort_in_a_batch_and_in_a_scan_with_its_gradient(rng):
+    x = like(value := rng.normal(size=(4, 5, 3)))
+    batched = pt.vectorize(lambda y: pt.sort(y, 0), signature="(m,n)->(m,n)")(x)
+    steps = pytensor.scan(lambda y, s: pt.sort(y + s), [x], [x[0]], return_updates=False)
+    outputs = with_gradient(batched * steps, x)
+    assert not left_to_stock(check({x: value}, outputs, "numba"))
+
+
+def test_without_numpys_routine_a_sort_is_not_translated():
+    x = pt.vector()
+    with patch.object(stacks, "numpy_address", lambda routine: 0):
+        assert "no C routine" in refusals([x], [pt.sort(x)])

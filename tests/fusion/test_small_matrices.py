@@ -4,7 +4,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pytensor_fastpath import compat
-from tests.fusion.common import check_fused, fused, left_to_stock, refusals
+from tests.fusion.common import check_fused, fused, left_to_stock
 from tests.helpers import assert_same, compiled, like, literal, with_gradient
 
 L = pt.linalg
@@ -50,7 +50,6 @@ def test_zero_pivots_and_singular_matrices(value):
 def test_a_transposed_solve_by_lu_factors(rng):
     a = like(value := rng.normal(size=(4, 4)))
     check_fused({a: value}, [L.lu_solve(L.lu_factor(a), a[0] + 1, trans=True)], 1e-9)
-    assert "ArgSort" in refusals([a], [pt.argsort(a[0])])
 
 
 def test_a_singular_matrix_has_no_inverse():

@@ -14,7 +14,7 @@ from pytensor.graph.op import Op
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.link import interpreting
-from tests.helpers import MODES, run_python
+from tests.helpers import MODES, foreign_sort, run_python
 
 X = np.linspace(0, 1, 7)
 
@@ -83,7 +83,7 @@ def test_updates_and_givens(mode):
 
 def test_a_result_is_not_overwritten_by_the_next_call(mode):
     x = pt.dvector()
-    fn = pytensor.function([x], [pt.exp(x), Twice()(pt.exp(x)), pt.sort(x)], mode=mode)
+    fn = pytensor.function([x], [pt.exp(x), Twice()(pt.exp(x)), foreign_sort(x)], mode=mode)
     first = fn(X)
     fn(X + 1)
     np.testing.assert_allclose(first, [np.exp(X), 2 * np.exp(X), X])
@@ -156,6 +156,6 @@ def test_threads_may_share_a_program(mode):
 @pytest.mark.filterwarnings("ignore:output_subset")
 def test_a_subset_of_the_outputs(mode):
     x = pt.dvector()
-    for second in (pt.exp(x), pt.sort(pt.exp(x))):
+    for second in (pt.exp(x), foreign_sort(pt.exp(x))):
         fn = pytensor.function([x], [x.sum(), second], mode=mode)
         np.testing.assert_allclose(fn(X, output_subset=[1]), [np.exp(X)])

@@ -8,7 +8,7 @@ import pytest
 from pytensor.compile.ops import wrap_py
 
 import pytensor_fastpath as fastpath
-from tests.helpers import MODES, compiled
+from tests.helpers import MODES, compiled, foreign_sort
 
 DUMMIES = np.eye(100)[np.arange(1000) % 100]
 
@@ -114,7 +114,7 @@ def test_messages_name_the_models_variables():
 def test_the_largest_arrays_that_no_rule_reached():
     with pm.Model() as model:
         x = pm.Normal("x", shape=400)
-        pm.Potential("p", pt.sort(x[:, None] - x, axis=1)[:, 1].sum())
+        pm.Potential("p", foreign_sort(x[:, None] - x, axis=1)[:, 1].sum())
     explanation = fastpath.explain(model)
     assert (explanation.largest[0].shape, explanation.largest[0].bytes) == ((400, 400), 1_280_000)
     assert "unreached" in str(explanation) and "For 'x'" in str(explanation)
@@ -134,7 +134,7 @@ def test_the_verdict_on_a_model_that_is_one_program():
 @pytest.mark.compiles
 def test_the_verdict_names_the_line_in_the_way_and_what_it_does_not_cover():
     with pm.Model() as model:
-        least = pt.sort(pm.Normal("a", shape=9))[0]
+        least = foreign_sort(pm.Normal("a", shape=9))[0]
         line = inspect.currentframe().f_lineno - 1
         pm.Normal("y", least + pm.Poisson("k", 3), observed=pm.Minibatch(np.ones(50), batch_size=5))
     verdict = fastpath.explain(model).verdict

@@ -24,6 +24,11 @@ class Mask(NamedTuple):
     flags: Variable
     axis: int
 
+    def equals(self, other: "Mask | None") -> bool:
+        """Equal masks may be different variables, as stock has not yet merged a scan's step."""
+        is_aligned = other is not None and other.axis == self.axis
+        return is_aligned and compat.is_same_graph(self.flags, other.flags)
+
 
 # Gives an array if it is as long as a mask along the mask's axes, and else None.
 Fitter = Callable[[Variable, Mask], Variable | None]
@@ -67,7 +72,7 @@ def _unmasked(x: Variable, mask: Mask, ndim: int, fitted: Fitter) -> Variable | 
             whole = pt.expand_dims(
                 aligned, tuple(range(mask.axis, mask.axis + mask.flags.ndim - 1))
             )
-        elif y.ndim == ndim and mask_of(y.owner, READS) == mask:
+        elif y.ndim == ndim and mask.equals(mask_of(y.owner, READS)):
             whole = fitted(y.owner.inputs[0], mask)
         else:
             whole = None
@@ -86,9 +91,9 @@ def _where(mask: Mask, chosen: Variable, other: Variable) -> Variable:
 
 
 def _written(node: Apply, fitted: Fitter) -> Variable | None:
-    x, y = node.inputs[:2]
-    if (mask := mask_of(node, WRITES)) is None or (base := fitted(x, mask)) is None:
+    if (mask := mask_of(node, WRITES)) is None or (base := fitted(node.inputs[0], mask)) is None:
         return None
+    x, y = node.inputs[:2]
     values = _unmasked(y, mask, x.ndim - mask.flags.ndim + 1, fitted)
     if values is None or ps.upcast(x.dtype, y.dtype) != x.dtype or x.dtype == "bool":
         return None
@@ -99,17 +104,22 @@ def _written(node: Apply, fitted: Fitter) -> Variable | None:
 
 
 def _reduced(node: Apply, fitted: Fitter) -> Variable | None:
-    [x], identity = node.inputs, _IDENTITIES.get(type(node.op.scalar_op))
-    if (
-        identity is None
-        or node.outputs[0].ndim
-        or (x.dtype != "bool" and node.op.scalar_op == ps.and_)
-    ):
+    [x], combine = node.inputs, type(node.op.scalar_op)
+    if combine not in _IDENTITIES or (combine is ps.AND and x.dtype != "bool"):
         return None
+    axes = range(x.ndim) if node.op.axis is None else node.op.axis
     mask = next(filter(None, (mask_of(y.owner, READS) for y in formula_of(x))), None)
-    if mask is None or (terms := _unmasked(x, mask, x.ndim, fitted)) is None:
+    if mask is None or mask.axis not in axes:
         return None
-    return node.op.clone(axis=None)(_where(mask, terms, pt.constant(identity, dtype=x.dtype)))
+    if (terms := _unmasked(x, mask, x.ndim, fitted)) is None:
+        return None
+    added = mask.flags.ndim - 1
+    axes = [
+        *(n + added * (n > mask.axis) for n in axes),
+        *range(mask.axis + 1, mask.axis + 1 + added),
+    ]
+    identity = pt.constant(_IDENTITIES[combine], dtype=x.dtype)
+    return node.op.clone(axis=tuple(sorted(axes)))(_where(mask, terms, identity))
 
 
 def as_choice(node: Apply, fitted: Fitter) -> Variable | None:

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.tensor.sort import ArgSortOp
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend import costs, small_matrices
 from pytensor_fastpath.compiler.frontend.dispatch import (
     batches_as_declared,
-    leave_to_stock_if,
     translates,
 )
 from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, swapped
@@ -26,7 +24,6 @@ from pytensor_fastpath.compiler.library import bands
 from pytensor_fastpath.compiler.library import factorisations as kernels
 from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.patterns import core_op_of
 
 # How much shorter than the main diagonal each one is, in the factors of a tridiagonal matrix.
 _MISSING_ENTRIES = 1, 0, 1, 2
@@ -312,21 +309,3 @@ def _lu_apart(node: Apply, op: Any, a: Value) -> list[Value]:
 def _pivots_to_permutation(node: Apply, op: Any, pivots: Value) -> Value:
     require_supported(pivots.dtype[0] in "iu", "its dtypes do not fit")
     return _permutation(v.normalize_indices(pivots, pivots.shape[-1], is_strict=True), op.inverse)
-
-
-@translates(ArgSortOp, is_batched=True)
-def _inverse_permutation(node: Apply, op: Any, x: Value, *axis: Value) -> Value:
-    """Translates argsort only for a permutation from pivots, which a scatter inverts."""
-    is_pivots = isinstance(core_op_of(node.inputs[0]), compat.linalg_ops("PivotToPermutations"))
-    rank = node.op.batch_ndim(node) if op is not node.op else 0
-    require_supported(x.ndim == rank + 1 and x.dtype == "int64", "it holds ArgSortOp")
-    leave_to_stock_if(lambda: not is_pivots, "it holds ArgSortOp")
-    count, n = prod(x.shape[:-1]), x.shape[-1]
-    places = v.reshape(x, (count, n))
-    if not is_pivots:  # `x` comes from another kernel and may be no permutation, so rank it
-        keys, others = v.reshape(x, (count, n, 1)), v.reshape(x, (count, 1, n))
-        is_tied = elementwise("and", v.compare("eq", keys, others), row_against_column("gt", n))
-        follows = elementwise("or", v.compare("gt", keys, others), is_tied)
-        places = v.reshape(v.reduce("add", v.cast(follows, "int64"), [2]), (count, n))
-    indices = v.reshape(v.arange(count), (count, 1)), places
-    return v.reshape(v.scatter(v.zeros((count, n), "int64"), indices, v.arange(n), None), x.shape)

@@ -30,7 +30,7 @@ def index_within(index: Value, length: Length, mode: str, message: str) -> Value
     return v.require(clipped, v.reshape(holds, ()), ValueError, message)
 
 
-def _grid(shape: Shape) -> list[Value]:
+def grid(shape: Shape) -> list[Value]:
     """The indices along each axis, in shapes that broadcast to this one."""
     return [v.reshape(v.arange(n), (n, *[1] * len(shape[k + 1 :]))) for k, n in enumerate(shape)]
 
@@ -39,7 +39,7 @@ def _grid(shape: Shape) -> list[Value]:
 def _choose(node: Apply, op: Any, index: Value, choices: Value) -> Value:
     require_at_most(1, choices.ndim)
     index = index_within(index, choices.shape[0], op.mode, "invalid entry in choice array")
-    return v.gather(choices, [index, *_grid(choices.shape[1:])])
+    return v.gather(choices, [index, *grid(choices.shape[1:])])
 
 
 @translates(PermuteRowElements)
@@ -51,7 +51,7 @@ def _permute(node: Apply, op: Any, x: Value, order: Value) -> Value:
             same(n, m)
     order = v.normalize_indices(order, same(x.shape[-1], order.shape[-1]), is_strict=True)
     shape = v.common_shape(x.shape, order.shape)
-    indices = [*_grid(shape)[:-1], order]
+    indices = [*grid(shape)[:-1], order]
     if op.inverse:
         return v.scatter(v.zeros(shape, x.dtype), indices, x, None)
     return v.gather(v.broadcast(x, shape), indices)

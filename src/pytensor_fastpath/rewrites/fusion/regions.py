@@ -37,6 +37,9 @@ class Partition:
         self.fgraph, self.order = fgraph, fgraph.toposort()
         self.values: dict[Variable, Value] = {}  # each variable, from its node's operands
         self.refusals: dict[Apply, str] = {}
+        # Nodes that compute a size from an array. Each ends a kernel, and the next takes the size.
+        self.last_in_kernel: set[Apply] = set()
+        self._computed_size: Apply | None = None  # the first such node that a translation met
         with trial():
             self._translate()
         self.members = {
@@ -57,12 +60,27 @@ class Partition:
                 require_supported(node not in lazy, "it is a branch of an ifelse")
                 require_supported(not node.op.destroy_map, "it works in place")
                 require_supported(not isinstance(node.op, CountSteps), "it gives a length")
-                self.values.update(zip(node.outputs, translator.translate(node), strict=True))
+                self.values.update(zip(node.outputs, self._tried(translator, node), strict=True))
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
             except Exception as fault:
                 report_fault(fault)
                 self.refusals[node] = f"the compiler failed on it ({fault!r})"
+
+    def _tried(self, translator: Translator, node: Apply) -> list[Value]:
+        """Translates the node, if need be with its sizes computed by an earlier kernel."""
+        self._computed_size = None
+        try:
+            return translator.translate(node)
+        except Unsupported:
+            if (source := self._computed_size) is None:
+                raise
+        self.last_in_kernel.add(source)
+        try:
+            return self._tried(translator, node)
+        except Unsupported:
+            self.last_in_kernel.remove(source)
+            raise
 
     def operand(self, x: Variable) -> Value:
         shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
@@ -74,8 +92,12 @@ class Partition:
         """A kernel can work out sizes from its arguments, but not from what its loops compute."""
         integers.require_small(x)
         require_supported(x.ndim <= integers.MOST_AXES, integers.REASON)
-        if source in self.values:
-            integers.static_ints(self.values[source])
+        if source in self.values and source.owner not in self.last_in_kernel:
+            try:
+                integers.static_ints(self.values[source])
+            except Unsupported:
+                self._computed_size = self._computed_size or source.owner
+                raise
         return [UNKNOWN] * x.size
 
     def _eager(self) -> set[Apply]:
@@ -96,7 +118,7 @@ class Partition:
 
     def is_view(self, x: Variable) -> bool:
         """Whether a kernel can read `x` from its source at no cost."""
-        if x not in self.values:
+        if x not in self.values or x.owner in self.last_in_kernel:
             return False
         return all(isinstance(part.op, _VIEWS) for part in v.postorder([self.values[x]]))
 
@@ -141,15 +163,14 @@ class Partition:
         for node in self.order:
             producers = [x.owner for x in node.inputs if x.owner is not None]
             if node in self.members:
-                levels[node] = max(
-                    (levels[p] + (p not in self.members) for p in producers), default=0
-                )
+                waits = (levels[p] + (not self._may_join_readers(p)) for p in producers)
+                levels[node] = max(waits, default=0)
             else:  # a stock node that waits for no kernel precedes them all
                 levels[node] = max((levels[p] for p in producers), default=-1)
         for node in reversed(self.order):
             clients = self.clients(node)
             if (
-                node in self.members
+                self._may_join_readers(node)
                 and self.members.issuperset(clients)
                 and self._is_best_late(node)
             ):
@@ -160,6 +181,9 @@ class Partition:
                 by_level[levels[node]].append(node)
         for level in sorted(by_level, reverse=True):
             yield by_level[level]
+
+    def _may_join_readers(self, node: Apply) -> bool:
+        return node in self.members and node not in self.last_in_kernel
 
     def _is_best_late(self, node: Apply) -> bool:
         """Whether the node's operands are no larger than its results, and so no dearer to keep."""

@@ -32,6 +32,7 @@ from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.bounds import exact_at_bounds
 from pytensor_fastpath.rewrites.fusion.lengths import lengths_from_values
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
+from pytensor_fastpath.rewrites.fusion.lists import stacked_choices
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 from pytensor_fastpath.rewrites.fusion.regions import Partition, size
 from pytensor_fastpath.rewrites.fusion.stopping import is_worth_counting, with_counted_steps
@@ -169,4 +170,4 @@ def draw_in_place(node: Apply, context: Context) -> Outcome:
     return Fired(op.make_node(*node.inputs).outputs)
 
 
-RULES = [exact_at_bounds, lengths_from_values, fuse_loops, draw_in_place]
+RULES = [exact_at_bounds, stacked_choices, lengths_from_values, fuse_loops, draw_in_place]

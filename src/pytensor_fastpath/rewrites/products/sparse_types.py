@@ -27,7 +27,7 @@ def _product(node: Apply) -> Variable | None:
     is_transposed = _is_dense(left)
     matrix, x, axis = (right, left, left.ndim - 1) if is_transposed else (left, right, 0)
     x = x.astype(out.dtype)
-    if isinstance(op_of(matrix), sparse.Transpose):
+    while isinstance(op_of(matrix), sparse.Transpose):
         matrix, is_transposed = matrix.owner.inputs[0], not is_transposed
     if matrix.type.format not in ("csr", "csc"):
         return None
@@ -50,7 +50,6 @@ def sparse_matrix_product(context: Context) -> Iterator[tuple[Variable, Fired | 
     if sparse is None or context.backend not in (Backend.C, Backend.NUMBA):
         return
     for node in context.fgraph.toposort():
-        if type(node.op) in (sparse.Dot, sparse.StructuredDot):
-            if (new := _product(node)) is not None:
-                [old] = node.outputs
-                yield old, Fired([pt.specify_shape(new, old.type.shape)])
+        is_product = type(node.op) in (sparse.Dot, sparse.StructuredDot)
+        if is_product and (new := _product(node)) is not None:
+            yield node.outputs[0], Fired([pt.specify_shape(new, node.outputs[0].type.shape)])
