@@ -57,5 +57,6 @@ def test_a_car_prior_is_one_kernel(rng):
             pm.CAR("field", np.zeros(9), layout(ring + ring.T), pm.Beta("a", 2, 2), 1.0)
         return compiled(model.value_vars, [model.logp(), model.dlogp()], "numba")
 
-    assert not left_to_stock(fn := density(sparse.csr_matrix))
+    fn = density(sparse.csr_matrix)
+    assert not left_to_stock(fn)
     assert_same(fn(*point), density(np.array)(*point))

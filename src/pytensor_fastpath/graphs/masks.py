@@ -18,23 +18,23 @@ READS, WRITES = compat.INDEX_READS, (AdvancedIncSubtensor, *compat.LABEL_WRITES)
 _IDENTITIES = {ps.Add: 0, ps.Mul: 1, ps.AND: 1, ps.OR: 0}
 
 
-class Mask(NamedTuple):
+class IndexMask(NamedTuple):
     """An index whose nonzero `flags` select entries from `axis` on."""
 
     flags: Variable
     axis: int
 
-    def equals(self, other: "Mask | None") -> bool:
+    def equals(self, other: "IndexMask | None") -> bool:
         """Equal masks may be different variables, as stock has not yet merged a scan's step."""
         is_aligned = other is not None and other.axis == self.axis
         return is_aligned and compat.is_same_graph(self.flags, other.flags)
 
 
 # Gives an array if it is as long as a mask along the mask's axes, and else None.
-Fitter = Callable[[Variable, Mask], Variable | None]
+Fitter = Callable[[Variable, IndexMask], Variable | None]
 
 
-def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> Mask | None:
+def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> IndexMask | None:
     """The mask of `x[:, mask]` or `x[:, *mask.nonzero()]`, unless it is a constant."""
     if node is None or type(node.op) not in op_types:
         return None
@@ -46,9 +46,9 @@ def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> Mask | None:
     if not all(isinstance(index, pt.TensorVariable) for index in indices):
         return None
     if isinstance(op_of(first), Nonzero) and indices == first.owner.outputs:
-        return Mask(first.owner.inputs[0], axis)
+        return IndexMask(first.owner.inputs[0], axis)
     is_mask = first.dtype == "bool" and first.ndim and not isinstance(first, Constant)
-    return Mask(first, axis) if is_mask and not others else None
+    return IndexMask(first, axis) if is_mask and not others else None
 
 
 def _is_formula(x: Variable) -> bool:
@@ -63,7 +63,7 @@ def formula_of(x: Variable) -> list[Variable]:
     return list(walk([x], lambda y: y.owner.inputs if _is_formula(y) else None))
 
 
-def _unmasked(x: Variable, mask: Mask, ndim: int, fitted: Fitter) -> Variable | None:
+def _unmasked(x: Variable, mask: IndexMask, ndim: int, fitted: Fitter) -> Variable | None:
     """A formula of entries under the mask, for all entries. With those, it has `ndim` axes."""
     operands: dict[Variable, Variable] = {}
     for y in (y for y in formula_of(x) if not _is_formula(y)):
@@ -85,7 +85,7 @@ def _unmasked(x: Variable, mask: Mask, ndim: int, fitted: Fitter) -> Variable | 
     return operands[x]
 
 
-def _where(mask: Mask, chosen: Variable, other: Variable) -> Variable:
+def _where(mask: IndexMask, chosen: Variable, other: Variable) -> Variable:
     later_axes = chosen.ndim - mask.axis - mask.flags.ndim
     return pt.switch(pt.shape_padright(mask.flags, later_axes), chosen, other)
 
@@ -127,7 +127,7 @@ def as_choice(node: Apply, fitted: Fitter) -> Variable | None:
     return _reduced(node, fitted) if isinstance(node.op, CAReduce) else _written(node, fitted)
 
 
-def _specified(x: Variable, mask: Mask) -> Variable | None:
+def _specified(x: Variable, mask: IndexMask) -> Variable | None:
     pairs = zip(x.type.shape[mask.axis :], mask.flags.type.shape, strict=False)
     if any(None not in pair and pair[0] != pair[1] for pair in pairs):
         return None

@@ -13,7 +13,7 @@ from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.scalars import is_maths_function
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
-from pytensor_fastpath.graphs.masks import READS, WRITES, Mask, as_choice, formula_of
+from pytensor_fastpath.graphs.masks import READS, WRITES, IndexMask, as_choice, formula_of
 from pytensor_fastpath.graphs.patterns import scalar_op_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
@@ -25,7 +25,7 @@ _mask_fits = CheckAndRaise(IndexError, "boolean index did not match indexed arra
 _counts_fit = CheckAndRaise(ValueError, "the counts of a repeat do not match the array's length")
 
 
-def _if_known_to_fit(context: Context, x: Variable, mask: Mask) -> Variable | None:
+def _if_known_to_fit(context: Context, x: Variable, mask: IndexMask) -> Variable | None:
     shapes = getattr(context.fgraph, "shape_feature", None)
     for n, length in enumerate(mask.flags.type.shape):
         is_declared = length is not None and length == x.type.shape[mask.axis + n]
