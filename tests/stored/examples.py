@@ -16,10 +16,11 @@ from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
+from pytensor_fastpath.rewrites.fusion.places import RepeatedPlaces
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
-from pytensor_fastpath.rewrites.products.ops import SparseDot
+from pytensor_fastpath.rewrites.products.ops import SparseDot, VariableSparseDot
 from tests.helpers import MODES, compiled
 
 FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)
@@ -85,10 +86,12 @@ def graph():
 
 def stored():
     inputs, values, outputs = graph()
-    _, w, X, _ = inputs
+    i, w, X, _ = inputs
     fn = pytensor.function(inputs, outputs, mode=MODES["c"], name="stored")
     # These are in graphs only, as in one that `model.logp()` returns.
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
+    unrewritten.append(RepeatedPlaces()(i))
+    unrewritten.append(VariableSparseDot(0, True)(w, pt.arange(4), i, pt.constant(3), w))
     unrewritten.append(FixedData(values[2], "X")())
     unrewritten.append(FullPrecision([X], [X @ X.T])(X))
     return {

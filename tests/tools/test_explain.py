@@ -8,7 +8,7 @@ import pytest
 from pytensor.compile.ops import wrap_py
 
 import pytensor_fastpath as fastpath
-from tests.helpers import MODES, compiled, foreign_sort
+from tests.helpers import MODES, SortOp, compiled, foreign_sort
 
 DUMMIES = np.eye(100)[np.arange(1000) % 100]
 
@@ -134,7 +134,8 @@ def test_the_verdict_on_a_model_that_is_one_program():
 @pytest.mark.compiles
 def test_the_verdict_names_the_line_in_the_way_and_what_it_does_not_cover():
     with pm.Model() as model:
-        least = foreign_sort(pm.Normal("a", shape=9))[0]
+        node = pt.sort(pm.Normal("a", shape=9)).owner
+        least = SortOp(*node.op._props())(*node.inputs)[0]
         line = inspect.currentframe().f_lineno - 1
         pm.Normal("y", least + pm.Poisson("k", 3), observed=pm.Minibatch(np.ones(50), batch_size=5))
     verdict = fastpath.explain(model).verdict
