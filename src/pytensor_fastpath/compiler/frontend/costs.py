@@ -14,8 +14,6 @@ LARGEST_EXPONENTIAL = 18
 FEWEST_ROTATED, LARGEST_ROTATED = 8, 8
 # Up to this many entries, one LU of Sylvester's whole equation beats the Schur forms.
 MOST_SYLVESTER_UNKNOWNS = 25
-# Exponentials run in vector lanes up to this many rows, or half as many if most lanes stay idle.
-LARGEST_EXPONENTIAL = 12
 # With more terms for each pixel, a convolution of images is faster by FFTs.
 MOST_TERMS_PER_PIXEL = 225
 # For arrays too large for the cache, `RunningSum`'s kernel makes fewer passes, in a better order.
