@@ -83,6 +83,21 @@ def test_shapes_and_layouts(shape, dtype, rng):
     check_native({a: value}, [expm(a), expm(a.mT[..., ::-1])], 1e-4 if dtype == "float32" else None)
 
 
+@pytest.mark.parametrize("norm", [1e-3, 0.049, 0.29, 0.77, 5, 100])
+def test_each_degree_is_accurate_up_to_its_norm(norm):
+    a, mean = pt.dmatrix(), np.full((20, 20), 1 / 20)  # all its powers are equal
+    expected = np.eye(20) + np.expm1(norm) * mean
+    [got] = fused([a], [expm(a)])(norm * mean)
+    np.testing.assert_allclose(got, expected, rtol=2e-15 * max(1, norm))
+
+
+@pytest.mark.parametrize("shape", [(5, 18, 18), (60, 60)], ids=str)
+def test_the_far_end_of_a_chain_stays_possible(shape):
+    n = shape[-1]
+    a = like(value := np.broadcast_to(0.01 * (np.eye(n, k=1) - np.eye(n)), shape))
+    assert (fused([a], [expm(a)])(value)[0][..., 0, :] > 0).all()
+
+
 def test_an_empty_stack(of_stack):
     assert of_stack(np.zeros((0, 4, 4))).shape == (0, 4, 4)
 

@@ -28,8 +28,11 @@ from pytensor_fastpath.compiler.subset.lapack import PLAIN, gemm
 
 # The polynomial is one of degree 4 in the fourth power, whose coefficients hold the lower powers.
 _POWERS = 4
-# Up to this norm, the terms that the polynomial leaves out are below the rounding error.
-_LARGEST_NORM = 0.78
+_DEGREE = _POWERS**2
+# Up to these norms, the terms beyond the degrees 8, 12 and 16 are below the rounding error.
+_NORMS = 0.05, 0.3, 0.78
+# An entry that only a higher power of a small matrix reaches is near underflow.
+_HIGHEST_POWER = 128
 # Small powers save at most this many squarings: a larger matrix would cancel in its polynomial.
 _MOST_SPARED = 5
 # From this many rows, a product is worth a check for Ctrl-C.
@@ -73,19 +76,33 @@ def _rescale(x: Array, factors: Array) -> None:
             entries[e, lane] *= factors[lane]
 
 
-def _scale_down(x: Array, scales: Array) -> Any:
+def _fewest_squarings(x: Array) -> Any:
+    """In a long chain of states, a tiny chance must not become 0 for want of a high power."""
+    n, entries = x.shape[1], x[0].reshape(x[0].size)
+    if n - 1 <= _DEGREE:
+        return 0
+    zeros = 0
+    for e in simd_range(entries.size):
+        zeros += entries[e] == 0
+    fewest = 0
+    while 4 * zeros > entries.size and _DEGREE << fewest < min(n - 1, _HIGHEST_POWER):
+        fewest += 1
+    return fewest
+
+
+def _scale_down(x: Array, scales: Array, fewest: Any) -> Any:
     """Halves each matrix until its norm is small, and returns the most halvings of any lane.
 
     A matrix with an entry that is not finite gets the scale NaN, which needs no squaring.
     """
     norms = _norms(x, np.empty(scales.size, x.dtype))
-    halvings = 0
+    halvings = fewest
     for lane in simd_range(scales.size):
-        scales[lane] = 1 + 0 * norms[lane]
+        scales[lane] = (1 + 0 * norms[lane]) / x.dtype(1 << fewest)
     while True:
         large = 0
         for lane in simd_range(scales.size):
-            is_large = norms[lane] * scales[lane] > _LARGEST_NORM
+            is_large = norms[lane] * scales[lane] > _NORMS[-1]
             large += is_large
             scales[lane] = scales[lane] / 2 if is_large else scales[lane]
         if large == 0:
@@ -95,15 +112,19 @@ def _scale_down(x: Array, scales: Array) -> Any:
     return halvings
 
 
-def _spare_squarings(powers: Array, scales: Array, halvings: Any) -> Any:
-    """Undoes halvings of one matrix, as far as the norms of its powers bound the series' tail."""
+def _is_within(norm: Any, third: Any, fourth: Any) -> Any:
+    """Whether powers with these norms bound the series' tail as a matrix of that norm would."""
+    return third <= norm * norm * norm and fourth <= norm * norm * norm * norm
+
+
+def _economise(powers: Array, scales: Array, halvings: Any, fewest: Any) -> tuple[Any, Any]:
+    """The squarings and the steps of Horner's scheme that one matrix needs, by its powers."""
     factor = np.empty(1, powers.dtype)
     third, fourth = _norms(powers[2], factor)[0], _norms(powers[3], factor)[0]
     spared = 0
     growth = 1.0
-    while spared < min(halvings, _MOST_SPARED):
-        bound = _LARGEST_NORM / (2 * growth)
-        if third > bound * bound * bound or fourth > bound * bound * bound * bound:
+    while spared < min(halvings - fewest, _MOST_SPARED):
+        if not _is_within(_NORMS[-1] / (2 * growth), third, fourth):
             break
         spared += 1
         growth *= 2
@@ -111,16 +132,21 @@ def _spare_squarings(powers: Array, scales: Array, halvings: Any) -> Any:
     for k in range(_POWERS if spared else 0):
         factor[0] *= growth
         _rescale(powers[k], factor)
-    return halvings - spared
+    steps = _POWERS
+    for k in range(len(_NORMS) - 1):
+        steps -= (
+            halvings == 0 and powers.shape[2] - 1 > _DEGREE and _is_within(_NORMS[k], third, fourth)
+        )
+    return halvings - spared, steps
 
 
-def _polynomial(powers: Array, coefficients: Array, totals: Array) -> None:
+def _polynomial(powers: Array, coefficients: Array, steps: Any, totals: Array) -> None:
     """Writes the Taylor polynomial, less the identity, to `totals[0]`, by Horner's scheme."""
     size = totals[0].size
     terms, sums = powers.reshape((_POWERS, size)), totals.reshape((2, size))
-    for step in range(rolled(_POWERS)):
-        new = (step + 1) % 2
-        weights = coefficients[(_POWERS - 1 - step) * _POWERS + 1 :]
+    for step in range(rolled(steps)):
+        remaining = steps - 1 - step
+        new, weights = remaining % 2, coefficients[remaining * _POWERS + 1 :]
         for e in simd_range(size):
             total = weights[_POWERS - 1] * terms[_POWERS - 1, e]
             for k in range(_POWERS - 2, -1, -1):
@@ -164,18 +190,21 @@ def exponential(a: Array, directions: Any = None) -> None:
     powers = np.empty((_POWERS, parts, n, n, lanes), a.dtype)
     totals = np.empty((2, parts, n, n, lanes), a.dtype)
     ones, scales = np.empty((n, lanes), a.dtype), np.empty(lanes, a.dtype)
-    coefficients = np.empty(_POWERS**2 + 1, a.dtype)
+    coefficients = np.empty(_DEGREE + 1, a.dtype)
     for k in range(coefficients.size):
         coefficients[k] = 1.0 if k == 0 else coefficients[k - 1] / k
     for first in range(0, count, lanes):
         gather(a, first, powers[0, 0])
         if directions is not None:
             gather(directions, first, powers[0, 1])
-        halvings = _scale_down(powers[0], scales)
+        fewest = _fewest_squarings(powers[0])
+        halvings = _scale_down(powers[0], scales, fewest)
         for k in range(1, rolled(_POWERS)):
             _add_product(powers[k - 1], powers[0], clear(powers[k]))
-        squarings = halvings if lanes > 1 else _spare_squarings(powers, scales, halvings)
-        _polynomial(powers, coefficients, totals)
+        squarings, steps = (
+            (halvings, _POWERS) if lanes > 1 else _economise(powers, scales, halvings, fewest)
+        )
+        _polynomial(powers, coefficients, steps, totals)
         for e in simd_range(ones.size):
             ones.reshape(ones.size)[e] = 1
         for _ in range(squarings):
