@@ -232,6 +232,32 @@ def test_a_multivariate_normal_has_its_moments(method, backend):
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize("method", COVARIANCES)
+def test_the_steps_of_a_scan_draw_correlated_normals_in_the_kernel(method):
+    cov, op = pt.dmatrix(shape=(3, 3)), R.MvNormalRV(method=method)
+
+    def step(state, generator):
+        generator, noise = op.make_node(generator, None, np.zeros(3), cov).outputs
+        return state + noise, generator
+
+    starts = [np.zeros(3), pytensor.shared(np.random.default_rng(0))]
+    walk, _ = pytensor.scan(step, outputs_info=starts, n_steps=10 * N, return_updates=False)
+    fn = pytensor.function([cov], walk, mode=MODES["numba"])
+    assert not left_to_stock(fn)
+    steps = np.diff(fn(COVARIANCES[method]), axis=0)
+    np.testing.assert_allclose(np.cov(steps.T), COVARIANCES[method], atol=0.1)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("method", "variance"), [("svd", 0), ("svd", 4), ("cholesky", 4)])
+def test_a_batch_of_one_repeated_variance(method, variance):
+    scale = pt.dscalar()
+    op, cov = R.MvNormalRV(method=method), pt.alloc(scale, N, 1, 1)
+    drawn = sampler(op, np.ones((N, 1)), cov, inputs=[scale])(variance)
+    np.testing.assert_allclose([drawn.mean(), drawn.var()], [1, variance], rtol=0.1)
+
+
+@pytest.mark.compiles
 def test_a_fixed_covariance_is_factorised_once():
     mean = pt.dvector(shape=(3,))
     fn = sampler(R.MvNormalRV(method="svd"), mean, COVARIANCES["eigh"], inputs=[mean])

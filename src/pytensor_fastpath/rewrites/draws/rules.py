@@ -1,16 +1,21 @@
 """Brings the linear algebra of a draw into the graph, where other rewrites can see it."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.type_other import NoneTypeT
 
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import has_own_rewrites
 from pytensor_fastpath.rewrites.draws.kronecker import as_noisy_kronecker, correlated
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.draws.rejection import redraw_rejected
@@ -25,11 +30,34 @@ def _raising(x: Variable, sources: list[Variable]) -> Variable:
     return CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")(x, is_factored)
 
 
-@rule("draws", tracks=[MvNormalRV], stages=[Stage.BEFORE_SCANS, Stage.CANONICAL])
+def _root(cov: Variable, is_cholesky: bool) -> Variable:
+    if cov.type.shape[-2:] == (1, 1):  # stock's rewrites of a Blockwise can fail on such a matrix
+        return pt.sqrt(pt.where(cov > 0, cov, np.nan) if is_cholesky else abs(cov))
+    return pt.linalg.cholesky(cov) if is_cholesky else Blockwise(CovarianceRoot())(cov)
+
+
+def _draws_correlated_normals(op: Any) -> bool:
+    if type(op) is Scan and not has_own_rewrites(op.mode):
+        return any(_draws_correlated_normals(node.op) for node in op.fgraph.apply_nodes)
+    return type(op) is MvNormalRV and not op.inplace
+
+
+def _factor_in_step(context: Context, body: FunctionGraph) -> None:
+    """Stock then moves the root of a fixed covariance out of the scan."""
+    for node in body.toposort():
+        if isinstance(outcome := factor_covariance.transform(node, context), Fired):
+            body.replace_all(list(zip(node.outputs, outcome.outputs, strict=True)))
+
+
+@rule("draws", tracks=[MvNormalRV, Scan], stages=[Stage.BEFORE_SCANS, Stage.CANONICAL])
 def factor_covariance(node: Apply, context: Context) -> Outcome:
     """multivariate_normal(mean, cov) -> mean + root(cov) @ normal()"""
-    if context.backend is Backend.JAX or type(node.op) is not MvNormalRV or node.op.inplace:
+    if context.backend is Backend.JAX or not _draws_correlated_normals(node.op):
         return None
+    if isinstance(node.op, Scan):
+        op = compat.with_rewritten_body(node.op, partial(_factor_in_step, context))
+        message = "a step's covariance is factorised apart from its draws"
+        return Fired(op.make_node(*node.inputs).outputs, message)
     generator, size, mean, cov = node.inputs
     rank = node.op.batch_ndim(node)
     if isinstance(size.type, NoneTypeT):
@@ -45,8 +73,7 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
         deviation = checked(correlated(noise, *kronecker), [*kronecker[0], kronecker[1]])
         message = "a covariance is a Kronecker product, so only its factors are decomposed"
     else:
-        factorise = pt.linalg.cholesky if is_cholesky else Blockwise(CovarianceRoot())
-        root = checked(factorise(cov.astype("float64")), [cov])
+        root = checked(_root(cov.astype("float64"), is_cholesky), [cov])
         if all(n == 1 for n in root.type.shape[:-2]):
             deviation = noise @ root.squeeze(tuple(range(root.ndim - 2))).T
         else:
