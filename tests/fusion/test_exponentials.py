@@ -98,6 +98,13 @@ def test_the_far_end_of_a_chain_stays_possible(shape):
     assert (fused([a], [expm(a)])(value)[0][..., 0, :] > 0).all()
 
 
+def test_a_large_diagonal_is_taken_entry_by_entry():
+    a, rates = pt.dmatrix(), np.array([-np.inf, *np.linspace(-700, 700, 19)])
+    np.testing.assert_allclose(
+        fused([a], [expm(a)])(np.diag(rates))[0], np.diag(np.exp(rates)), 1e-15
+    )
+
+
 def test_an_empty_stack(of_stack):
     assert of_stack(np.zeros((0, 4, 4))).shape == (0, 4, 4)
 

@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.ir.maths import table
 from pytensor_fastpath.compiler.library.lanes import add_lane_product, gather
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     check_signals,
     clear,
+    primitive,
     result,
     rolled,
     simd_range,
@@ -181,6 +183,24 @@ def _release_ones(x: Array, ones: Array, below: float) -> None:
             ones[i, lane] -= moved
 
 
+@primitive
+def _exp(tracer: Any, x: Any) -> Any:
+    return table.call("exp", x)
+
+
+def _is_solved_as_diagonal(a: Array, out: Array) -> Any:
+    """As SciPy does, spares a diagonal matrix all products."""
+    n = a.shape[0]
+    for i in range(n):
+        for j in range(n):
+            if i != j and a[i, j] != 0:
+                return False
+    clear(out)
+    for i in range(n):
+        out[i * (n + 1)] = _exp(a[i, i])
+    return True
+
+
 def exponential(a: Array, directions: Any = None) -> None:
     """Each row of the result holds an exponential, and then its derivative in a direction."""
     count, n = a.shape[0], ExponentialParams.rows if ExponentialParams.rows else a.shape[1]
@@ -194,6 +214,8 @@ def exponential(a: Array, directions: Any = None) -> None:
     for k in range(coefficients.size):
         coefficients[k] = 1.0 if k == 0 else coefficients[k - 1] / k
     for first in range(0, count, lanes):
+        if lanes == 1 and parts == 1 and _is_solved_as_diagonal(a[first], out[first]):
+            continue
         gather(a, first, powers[0, 0])
         if directions is not None:
             gather(directions, first, powers[0, 1])

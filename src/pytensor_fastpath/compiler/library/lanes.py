@@ -24,7 +24,7 @@ def add_lane_product(tracer: Any, a: StridedArray, b: StridedArray, out: Strided
     """
     code, (n, _, lanes) = tracer.code, (x.value for x in out.shape)
 
-    def place(x: StridedArray, i: Any, j: Any) -> Any:
+    def place(x: StridedArray, i: Any, j: Any) -> tuple[Any, Any]:
         return x.buffer, x.offset + (i * n + j) * lanes
 
     with code.loop("i", 0, n) as i:
