@@ -84,4 +84,24 @@ def test_ranges_of_whole_floats_and_joined_axes(rng):
     x = like(value := rng.normal(size=(6, 4)), static=False)
     ramp = pt.arange(2.0, x.shape[0] + 2, 1.0)
     check_fused({x: value}, [ramp, join_dims(x), split_dims(x, (2, 3))])
-    assert refusals([x], [pt.arange(0.5, x.shape[0])])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_range_of_fractions(dtype):
+    stop, step = pt.scalar(), pt.scalar()
+    ramp = pt.arange(0.3, stop, step, dtype=dtype)
+    fn = check_fused({stop: np.array(7.0), step: np.array(0.1)}, [ramp])
+    assert_same(fn(-2, -0.7) + fn(-2, 1), [np.arange(0.3, -2, x, dtype) for x in (-0.7, 1)])
+    for bad in ((np.nan, 1), (np.inf, 1), (1, 0)):
+        with pytest.raises(ValueError):
+            fn(*bad)
+
+
+def test_an_increment_that_ignores_duplicates(rng):
+    x, i = values = {like(a): a for a in (rng.normal(size=9), rng.integers(-9, 9, size=60))}
+    check_fused(values, [pt.inc_subtensor(x[i], i / 2, ignore_duplicates=True)])
+
+
+def test_an_einsum_of_open_lengths_to_a_scalar(rng):
+    values = {like(a, static=False): a for a in (rng.normal(size=s) for s in [(5, 3), 3, 5])}
+    check_fused(values, [pt.einsum("ij,j,i", *values)])

@@ -18,6 +18,9 @@ CHOICES = {
 }
 BY_PLACES = {
     "entries": lambda x: x[x > 0].cumsum(),
+    "of three axes": lambda x: (y := x.reshape((3, 3, 6)))[:, x[:3] > 0].set(
+        y[::-1, x[:3] > 0] ** 2
+    ),
     "rows": lambda x: x[x[:, 0] > 0, 1:] * x[0, 0],
     "beside an index": lambda x: x[2, x[0] > 0],
     "written": lambda x: x[x > 0].set(x[x > 0][::-1]),
@@ -78,7 +81,7 @@ def test_a_mask_of_the_wrong_length_raises_on_c():
 def test_nonzero(rng):
     x = pt.tensor3()
     fn = compiled([x], list((2 * x).nonzero()), "numba")
-    assert left_to_stock(fn) - {"Reshape"} == PLACES
+    assert left_to_stock(fn) == PLACES
     for shape, share in [((2, 2, 128), 1), ((3, 50, 61), 0.002), ((3, 0, 2), 1), ((3, 4, 5), 0.5)]:
         value = np.where(rng.random(shape) < share, np.nan, -0.0)
         assert_same(fn(value), value.nonzero())

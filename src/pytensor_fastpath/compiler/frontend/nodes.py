@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from pytensor.compile.ops import DeepCopyOp, ViewOp
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
@@ -110,7 +110,9 @@ def _softmax_gradient(node: Apply, op: Any, g: Value, p: Value) -> Value:
     return elementwise("sub", weighted, elementwise("mul", _sum(weighted, _axes(op.axis, p)), p))
 
 
-@translates(basic.ScalarFromTensor, basic.TensorFromScalar, ViewOp, DeepCopyOp, CpuContiguous)
+@translates(
+    basic.ScalarFromTensor, basic.TensorFromScalar, TypeCastingOp, DeepCopyOp, CpuContiguous
+)
 def _same(node: Apply, op: Any, x: Value) -> Value:
     return x
 
@@ -136,7 +138,8 @@ def _lengths(values: Iterable[Length]) -> list[Length]:
 @translates(Reshape)
 def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
     same(lengths.size, op.ndim)
-    requested = static_ints(v.reshape(lengths, [op.ndim])).tolist()
+    # Stock writes the shape of a scalar as an empty vector of floats.
+    requested = static_ints(v.reshape(lengths, [op.ndim])).tolist() if op.ndim else []
     others = _lengths(n for n in requested if n != -1)
     if len(others) < len(requested):
         same(len(others), len(requested) - 1)

@@ -150,18 +150,16 @@ def _read(x: Value, index: _Subscript) -> Value:
 
 def write(node: Apply, value_of: Lookup) -> list[Value]:
     x, y = map(value_of, node.inputs[:2])
-    require_supported(
-        not getattr(node.op, "ignore_duplicates", False)
-        and np.can_cast(y.dtype, x.dtype, "same_kind"),
-        "it casts or skips its values",
-    )
+    require_supported(np.can_cast(y.dtype, x.dtype, "same_kind"), "it casts its values")
     op = None if node.op.set_instead_of_inc else "or" if x.dtype == "bool" else "add"
-    target = _read(x, index := _subscript(node, x, value_of)).shape
+    target = (old := _read(x, index := _subscript(node, x, value_of))).shape
     declared = node.inputs[1].type.broadcastable
     for n, length, is_single in zip(y.shape[::-1], target[::-1], declared[::-1], strict=False):
         if not is_single:
             same(n, length)
     y = v.broadcast(v.cast(y, x.dtype), target)
+    if op and getattr(node.op, "ignore_duplicates", False):
+        y, op = v.elementwise(op, old, y), None
     part = v.transpose(v.take(x, *index.slices), index.order)
     if not index.indices:
         return [v.patch(x, index.slices, v.reshape(y, part.shape), op)]

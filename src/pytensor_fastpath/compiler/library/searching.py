@@ -10,14 +10,14 @@ from pytensor_fastpath.compiler.subset.language import (
     c_call,
     clear,
     flat,
+    memory_at,
     result,
     simd_range,
 )
 
 # This many searches advance in lockstep, so that their loads overlap.
 _KEYS = 64
-# A mask is searched in blocks of this many entries, so that empty ones are skipped.
-_BLOCK = 256
+_ONES, _LOW_BITS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F
 
 
 class SearchParams(KernelParams):
@@ -40,24 +40,36 @@ def argmax_rows(x: Array) -> None:
         c_call(SearchParams.routine, rows[m].address, x.shape[1], out[m:].address, 0)
 
 
+def _running_counts(word: Any) -> Any:
+    """For each byte of a word, how many up to it are not zero."""
+    return (((((word & _LOW_BITS) + _LOW_BITS) | word) >> 7) & _ONES) * _ONES
+
+
 def true_places(mask: Array) -> None:
+    """Reads eight flags at a time, as one word."""
     flags = flat(mask)
-    ends = np.empty(flags.size // _BLOCK + 1, np.int64)
+    words, whole = memory_at(flags.address, np.uint64), flags.size // 8
     total = np.int64(0)
-    for block in range(ends.size):
-        count = np.int32(0)
-        for i in simd_range(block * _BLOCK, min((block + 1) * _BLOCK, flags.size)):
-            count += np.int32(flags[i])
-        total += count
-        ends[block] = total
+    for n in simd_range(whole):
+        total += np.int64(_running_counts(words[n]) >> 56)
+    for i in range(8 * whole, flags.size):
+        total += flags[i]
     out = result(0, total)
     done = np.int64(0)
-    for block in range(ends.size):
-        place, end = block * _BLOCK, ends[block]
-        while done < end and place < flags.size:  # no branch depends on a single flag
-            out[done] = place
-            done += flags[place]
-            place += 1
+    for n in range(whole + 1):
+        if n < whole and words[n] == 0:
+            continue
+        if n < whole and done + 8 <= total:
+            # No branch depends on a single flag: the next true one overwrites a false one's place.
+            counts = _running_counts(words[n])
+            for k in range(8):
+                out[done + np.int64((counts << 8 >> 8 * k) & 255)] = 8 * n + k
+            done += np.int64(counts >> 56)
+            continue
+        for i in range(8 * n, min(8 * n + 8, flags.size)):
+            if flags[i] and done < total:
+                out[done] = i
+                done += 1
 
 
 def repeated_places(counts: Array) -> None:

@@ -1,20 +1,22 @@
-"""Prepares for fusion the Ops whose lengths depend on values: masks, `unique` and `repeat`."""
+"""Prepares for fusion the Ops whose lengths depend on values, such as masks and `unique`."""
 
 from collections.abc import Iterator
 from functools import partial
+from math import prod
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.basic import ARange, Nonzero
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import Repeat, Unique
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.scalars import is_maths_function
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
+from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.masks import READS, WRITES, IndexMask, as_choice, formula_of
-from pytensor_fastpath.graphs.patterns import scalar_op_of
+from pytensor_fastpath.graphs.patterns import scalar_op_of, scalar_value, shape_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.fusion import costs
@@ -22,6 +24,7 @@ from pytensor_fastpath.rewrites.fusion.places import RepeatedPlaces
 from pytensor_fastpath.rewrites.fusion.regions import size
 
 _mask_fits = CheckAndRaise(IndexError, "boolean index did not match indexed array")
+_range_ends = CheckAndRaise(ValueError, "arange needs finite bounds, and a step that is not zero")
 _counts_fit = CheckAndRaise(ValueError, "the counts of a repeat do not match the array's length")
 
 
@@ -45,7 +48,7 @@ def _choice(node: Apply, context: Context) -> list[Variable] | None:
 
 
 def _places(x: Variable) -> list[Variable]:
-    places = RepeatedPlaces()((x if x.dtype == "bool" else pt.neq(x, 0)).ravel())
+    places = RepeatedPlaces()(x if x.dtype == "bool" else pt.neq(x, 0))
     return [places] if x.ndim == 1 else list(pt.unravel_index(places, pt.maximum(x.shape, 1)))
 
 
@@ -55,24 +58,29 @@ def _is_open_mask(index: object) -> bool:
 
 
 def _by_places(node: Apply) -> list[Variable] | None:
-    """x[mask] -> x[*mask.nonzero()], with NumPy's check of the mask's shape"""
+    """x[mask] -> x.ravel()[flatnonzero(mask)], with NumPy's check of the mask's shape"""
     x, entries = node.inputs[0], compat.indices_of(node)
     is_plain = all(isinstance(entry, slice | pt.TensorVariable) for entry in entries)
     if not is_plain or not any(map(_is_open_mask, entries)):
         return None
     indices: list[Variable | slice] = []
-    for entry in entries:
+    for axis, entry in enumerate(entries):
         if isinstance(entry, slice) or entry.dtype != "bool":
             indices.append(entry)
-        elif not entry.ndim:
+            continue
+        if not entry.ndim:
             return None
-        else:
-            fits = (pt.eq(entry.shape[n], x.shape[len(indices) + n]) for n in range(entry.ndim))
-            indices += _places(_mask_fits(entry, *fits))
+        fits = (pt.eq(entry.shape[n], x.shape[axis + n]) for n in range(entry.ndim))
+        indices.append(RepeatedPlaces()(_mask_fits(entry, *fits)))
+        if entry.ndim > 1:
+            lengths = shape_of(x)
+            lengths[axis : axis + entry.ndim] = [prod(lengths[axis : axis + entry.ndim])]
+            x = x.reshape(lengths)
     part = x[tuple(indices)]
     if isinstance(node.op, READS):
         return [part]
-    return [pt.inc_subtensor(part, node.inputs[1], set_instead_of_inc=node.op.set_instead_of_inc)]
+    new = pt.inc_subtensor(part, node.inputs[1], set_instead_of_inc=node.op.set_instead_of_inc)
+    return [new if new.ndim == node.inputs[0].ndim else new.reshape(shape_of(node.inputs[0]))]
 
 
 def _unique(op: Unique, x: Variable) -> list[Variable]:
@@ -99,8 +107,24 @@ def _repeated(op: Repeat, x: Variable, counts: Variable) -> list[Variable]:
     return [compat.take(x, RepeatedPlaces()(each), op.axis)]
 
 
-def _with_places(node: Apply) -> list[Variable] | None:
+def _has_fractions(node: Apply) -> bool:
+    bounds = (scalar_value(x) for x in node.inputs if x.dtype in FLOATS)
+    return node.op.dtype in FLOATS and any(x is None or x % 1 for x in bounds)
+
+
+def _float_range(dtype: str, *bounds: Variable) -> list[Variable]:
+    """The count and the step are rounded as in NumPy."""
+    start, stop, step = (x.astype("float64") for x in bounds)
+    count = pt.ceil((stop - start) / step)
+    count = _range_ends(count, abs(count) < 2.0**62).astype("int64")
+    first, second = start.astype(dtype), (start + step).astype(dtype)
+    return [first + pt.arange(count).astype(dtype) * (second - first)]
+
+
+def _translatable(node: Apply) -> list[Variable] | None:
     op, x = node.op, node.inputs[0]
+    if isinstance(op, ARange):
+        return _float_range(op.dtype, *node.inputs) if _has_fractions(node) else None
     if isinstance(op, Nonzero):
         return _places(x)
     if isinstance(op, Unique):
@@ -117,7 +141,7 @@ def lengths_from_values(context: Context) -> Iterator[tuple[Variable, Fired | De
         return
     steps = (
         ((CAReduce, *WRITES), partial(_choice, context=context)),
-        ((Nonzero, Unique, Repeat, *READS, *WRITES), _with_places),
+        ((ARange, Nonzero, Unique, Repeat, *READS, *WRITES), _translatable),
     )
     for op_types, rewritten in steps:
         if not any(map(_has_open_length, context.fgraph.apply_nodes)):
@@ -130,4 +154,4 @@ def lengths_from_values(context: Context) -> Iterator[tuple[Variable, Fired | De
 
 def _has_open_length(node: Apply) -> bool:
     is_masked = isinstance(node.op, READS + WRITES) and any(map(_is_open_mask, node.inputs[1:]))
-    return is_masked or isinstance(node.op, Nonzero | Unique | Repeat)
+    return is_masked or isinstance(node.op, ARange | Nonzero | Unique | Repeat)

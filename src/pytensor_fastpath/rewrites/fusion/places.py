@@ -14,23 +14,23 @@ from pytensor_fastpath.link.op import NativeOp
 
 
 class RepeatedPlaces(NativeOp):
-    """Each index of a vector of counts, as often as its count says. For booleans it is `nonzero`.
+    """Each index of a vector of counts, as often as its count says.
 
-    It is made after the last gradient, and has none.
+    Booleans may have more axes, and it is their `flatnonzero`. It is made after the last gradient.
     """
 
     __props__ = ()
 
     def make_node(self, counts: Variable) -> Apply:
-        if counts.ndim != 1 or counts.dtype not in ("bool", "int64"):
-            raise TypeError("the counts must be a vector of bool or int64")
+        if counts.dtype != "bool" and (counts.dtype, counts.ndim) != ("int64", 1):
+            raise TypeError("the counts must be booleans, or a vector of int64")
         return Apply(self, [counts], [pt.lvector()])
 
     def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
         raise ShapeError("the length depends on the counts")
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = np.repeat(np.arange(len(inputs[0]), dtype="int64"), inputs[0])
+        outputs[0][0] = np.repeat(np.arange(inputs[0].size, dtype="int64"), inputs[0].ravel())
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(true_places if node.inputs[0].dtype == "bool" else repeated_places)
