@@ -75,7 +75,9 @@ class _Gradients:
 
 
 def register(mcmc: ModuleType) -> None:
-    functions = (x for x in vars(mcmc).values() if getattr(x, "__module__", "") == mcmc.__name__)
+    # Asking the module `pymc` for an attribute that it lacks makes it import ArviZ's plots.
+    members = (x for x in vars(mcmc).values() if not isinstance(x, ModuleType))
+    functions = (x for x in members if getattr(x, "__module__", "") == mcmc.__name__)
     users = [x.__name__ for x in functions if "tg" in _names_in(x)]
     if mcmc.tg is not gradient or users != ["assign_step_methods"]:
         raise TypeError("PyMC's samplers take their gradients in another way")
