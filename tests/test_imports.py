@@ -17,7 +17,7 @@ FLOORS = [
     {"compiler.codegen"},
     {"compiler.subset"},
     {"compiler.runtime"},
-    {"compiler.library"},
+    {"compiler.library", "compiler.foreign"},
     {"compiler.frontend"},
     {"link"},
     {"ops", "stored"},

@@ -173,7 +173,8 @@ def test_an_interrupt_ends_a_long_kernel():
     code = """
     values = np.zeros((10**7, 1)), np.zeros((1, 10**7))  # which would take days
     kernel = loaded(scheduled(lambda a, b: [total(exp(mapped(lambda p, q: p * q, a, b)))], *values))
-    assert kernel.args[0].prepare(values)
+    program = kernel.args[0]
+    program.linked(program.version_for(values, False), program.address)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:

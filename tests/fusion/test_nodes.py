@@ -140,7 +140,6 @@ REFUSED = {
     "by a mask": x[x > 0],
     "complex128": x * 1j,
     "Sort": foreign_sort(x),
-    "a branch of an ifelse": pytensor.ifelse(count > 0, pt.exp(x), pt.log(x)),
 }
 
 

@@ -8,7 +8,7 @@ from pytensor.scan.op import Scan
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from tests.fusion.common import left_to_stock, refusals
-from tests.helpers import check, foreign_sort, like, with_gradient
+from tests.helpers import check, like, with_gradient
 
 
 def scan(step, sequences=None, start=None, *parameters, **options):
@@ -111,8 +111,8 @@ def test_a_large_state_of_which_one_entry_changes_stays_in_place(players, rng):
 @pytest.mark.parametrize("size", [5, 3000])
 def test_only_a_large_step_of_a_stock_scan_is_a_kernel_on_numba(size, rng):
     start = like(rng.normal(size=size))
-    states = scan(lambda x: pt.tanh(foreign_sort(x)) + x.mean(), None, [start], n_steps=9)
-    assert "it holds SortOp" in str(fastpath.explain(states, "NUMBA"))
+    states = scan(lambda x: pt.tanh(x - pt.unique(x)[0]) + x.mean(), None, [start], n_steps=9)
+    assert "a scan is not fused" in str(fastpath.explain(states, "NUMBA"))
     fn = pytensor.function([start], states, mode="NUMBA")
     fn(np.zeros(size))
     [loop] = [node.op for node in fn.maker.fgraph.apply_nodes if isinstance(node.op, Scan)]

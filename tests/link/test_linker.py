@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -11,9 +12,10 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
+from pytensor.tensor.elemwise import Elemwise
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.link import interpreting
+from pytensor_fastpath.link import steps
 from tests.helpers import MODES, foreign_sort, run_python
 
 X = np.linspace(0, 1, 7)
@@ -130,13 +132,18 @@ def test_numba_code_can_call_it():
     assert numba.njit(lambda x: inner(x)[0].item() + 1)(X) == pytest.approx(np.exp(X).sum() + 1)
 
 
-def test_a_long_run_is_handed_to_stocks_linker(mode, monkeypatch):
-    monkeypatch.setattr(interpreting, "_CALLS_PER_NODE", 3)
+def test_a_long_run_has_its_foreign_nodes_compiled(mode, monkeypatch):
+    monkeypatch.setattr(steps, "_CALLS_PER_NODE", 3)
     x, calls = pt.dvector(), pytensor.shared(0)
-    fn = pytensor.function([x], pt.unique(-x)[0] * 2, updates={calls: calls + 1}, mode=mode)
-    assert fn(X) == -2 and "stock" not in vars(fn.vm)
-    assert [fn(X * n) for n in range(20)] == [-2 * n for n in range(20)]
-    assert "stock" in vars(fn.vm) and calls.get_value() == 21
+    rotated = ((x + 1j) * (x + 2j)).real
+    with patch.object(Elemwise, "perform", autospec=True, side_effect=Elemwise.perform) as perform:
+        fn = pytensor.function(
+            [x], Twice()(rotated + 3).sum(), updates={calls: calls + 1}, mode=mode
+        )
+        for n in range(20):
+            perform.reset_mock()
+            assert fn(X / (1 + n)) == pytest.approx(2 * ((X / (1 + n)) ** 2 + 1).sum())
+    assert not perform.called and calls.get_value() == 20
 
 
 def test_threads_may_share_a_program(mode):

@@ -11,7 +11,7 @@ import pytest
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
-from pytensor_fastpath.link import interpreting
+from pytensor_fastpath.link import steps
 from tests.helpers import MODES, run_python
 
 pytestmark = pytest.mark.compiles
@@ -52,7 +52,7 @@ def pause():
 @pytest.mark.parametrize("calls_before_stock", [1, 10**6])
 @pytest.mark.parametrize("mode", ["cvm", "numba"])
 def test_calls_and_updates_do_not_mix(mode, calls_before_stock, monkeypatch):
-    monkeypatch.setattr(interpreting, "_CALLS_PER_NODE", calls_before_stock)
+    monkeypatch.setattr(steps, "_CALLS_PER_NODE", calls_before_stock)
     x, calls = pt.dvector(), pytensor.shared(0)
     middle = Calling(pause)(x + calls * 0.0) if calls_before_stock > 1 else pt.unique(x)[0]
     fn = pytensor.function([x], (middle * x).sum(), updates={calls: calls + 1}, mode=MODES[mode])

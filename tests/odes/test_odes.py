@@ -14,7 +14,7 @@ from scipy.integrate import solve_ivp
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.odes import ops
-from tests.helpers import assert_same, compiled, foreign_sort, op_paths, reasons
+from tests.helpers import assert_same, compiled, op_paths, reasons
 
 pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore::FutureWarning")]
 backends = pytest.mark.parametrize("mode", ["numba", "cvm"])
@@ -99,7 +99,7 @@ def test_the_system_is_the_one_that_pymc_compiled():
     [
         ("not in order", growth, [2.0, 1.0]),
         ("a shared variable", lambda y, t, p: pytensor.shared(2.0) * p * y, [1.0]),
-        ("it holds SortOp", lambda y, t, p: p * y * foreign_sort(pt.stack([t, -t]))[0], [1.0]),
+        ("complex128", lambda y, t, p: p * y * abs(t + 1j), [1.0]),
     ],
 )
 def test_what_stays_with_scipy(reason, system, times):

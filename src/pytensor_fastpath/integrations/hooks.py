@@ -119,6 +119,11 @@ HOOKS = (
         "SMC may raise IndexError where a discrete parameter is an index",
     ),
     Hook("nutpie.compile_pymc", nutpie_models.register, "nutpie waits for Numba's compiler"),
+    Hook(
+        "nutpie.sample",
+        _wrapping("sample", nutpie_models.raising_own_errors, "compiled_model"),
+        "nutpie reports a model's exception as a code",
+    ),
 )
 
 

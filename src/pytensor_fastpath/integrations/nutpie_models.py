@@ -1,26 +1,25 @@
-"""Compiles a model for nutpie 0.16 without Numba, if its functions are wholly native."""
+"""Compiles a model for nutpie 0.16, as native functions that need no wrapper from Numba."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+import re
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, c_double
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import switch
-from pytensor_fastpath.compiler.frontend.calls import array_type
-from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
-from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
-from pytensor_fastpath.compiler.ir.kernels import Signature
-from pytensor_fastpath.compiler.schedule.lowering import Leniency
+from pytensor_fastpath.compiler.frontend.translation import dtype_of
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
+from pytensor_fastpath.integrations.nutpie_plans import NutpiePlan
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
+from pytensor_fastpath.link.linker import is_linked_natively
 
 # The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
 _NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
@@ -29,8 +28,6 @@ _FIELDS = _NEWER_FIELDS | {
     *("initial_point_func", "shared_data", "n_expanded", "shape_info", "dims"),
     *("_n_dim", "_shapes", "_coords"),
 }
-# Functions already made for a model, which nutpie reuses when it falls back to Numba.
-_made: ContextVar[Any] = ContextVar("fastpath_nutpie_functions", default=None)
 
 
 def _snapshot(value: Any, dtype: Any = None) -> Any:
@@ -38,30 +35,31 @@ def _snapshot(value: Any, dtype: Any = None) -> Any:
     return copy
 
 
-def _native_fields(functions: Sequence[Any], live: Mapping[Variable, Any]) -> dict[str, Any] | None:
-    """The fields of a compiled model that depend on its data. None unless all nodes compile."""
-    plans, kept = [], []
+def _native_fields(
+    functions: Sequence[Any], live: Mapping[Variable, Any], sizes: Sequence[int], point: Any
+) -> dict[str, Any]:
+    """The fields of a compiled model that depend on its data."""
+    plans = []
     for function in functions:
-        fgraph, shared = function.maker.fgraph, function.get_shared()
-        if not all(isinstance(getattr(x.container, "data", None), np.ndarray) for x in shared):
-            return None
-        subgraph = Subgraph.between(fgraph.inputs, [x.astype("float64") for x in fgraph.outputs])
-        sides = subgraph.inputs, subgraph.output_types
-        signature = Signature(*(tuple(map(array_type, side)) for side in sides))
-        point = np.zeros(fgraph.inputs[0].type.shape)
-        arguments = [
-            point,
-            *(live[x] if x in live else _snapshot(x.get_value(borrow=True)) for x in shared),
-        ]
-        if not (program := GraphProgram(subgraph, signature, Leniency())).prepare(arguments):
-            return None
-        plans.append(nutpie_calls.plan_of(program, arguments))
-        kept.append((program, plans[-1], dict(zip(shared, arguments[1:], strict=True))))
+        shared = function.get_shared()
+        data = {x: live[x] if x in live else _snapshot(x.get_value(borrow=True)) for x in shared}
+        plans.append(NutpiePlan(function.maker.fgraph, data))
+    user_data = np.array([plan.address for plan in plans], "int64")
+    _compile_by_calling(user_data, point, *sizes)
     return {
-        "user_data": np.array([plan.ctypes.data for plan in plans], "int64"),
-        "kept": kept,
-        "shared_data": {x.name: value for *_, arrays in kept for x, value in arrays.items()},
+        "user_data": user_data,
+        "plans": plans,
+        "shared_data": {x.name: value for plan in plans for x, value in plan.data.items()},
     }
+
+
+def _compile_by_calling(user_data: Any, point: Any, length: int, expanded: int) -> None:
+    """A program compiles at its first call, for which a chain's thread has too little stack."""
+    arrays = np.array(point, "float64"), np.empty(length), np.empty(1), np.empty(expanded)
+    at, gradient, value, draw = (x.ctypes.data_as(POINTER(c_double)) for x in arrays)
+    log_density, expand = (entry.ctypes for entry in nutpie_calls.entry_points())
+    log_density(length, at, gradient, value, user_data.ctypes.data)
+    expand(length, expanded, at, draw, user_data.ctypes.data)
 
 
 def register(host: ModuleType) -> None:
@@ -75,7 +73,6 @@ def register(host: ModuleType) -> None:
     if changed := (required - _FIELDS) | (_FIELDS - _NEWER_FIELDS - {x.name for x in fields}):
         raise TypeError(f"the fields of CompiledPyMCModel have changed: {sorted(changed)}")
     wrap(host, "_compile_pymc_model_numba", partial(_compile_model, host))
-    wrap(host, "_make_functions", lambda make, *args, **named: _made.get() or make(*args, **named))
 
 
 def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -89,14 +86,10 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
         # Versions after nutpie 0.16.8 also return the names of the transformed variables.
         length, expanded, *functions, initial_point, shape_info = parts[:6]
         names = parts[6:]
-        native, recipes = _native_fields(functions, {}), list(map(recipe_of, functions))
-        if native is None and (outer is not None or not data):
-            token = _made.set(parts)
-            try:
-                return original(**options)
-            finally:
-                _made.reset(token)
-    if native is None:  # Outside a run the data must stay live, so that nutpie's `with_data` works.
+        if is_native := all(map(_can_run_natively, functions)):
+            native = _native_fields(functions, {}, (length, expanded), initial_point(0))
+            recipes = list(map(recipe_of, functions))
+    if not is_native:
         return original(**options)
     dims, coords = host._prepare_dims_and_coords(model, shape_info, *names)
     fields = {
@@ -119,14 +112,23 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     return model_class(**accepted, **native, data=data, recipes=recipes)
 
 
-@contextmanager
-def naming_errors(model: Any) -> Iterator[None]:
-    """nutpie sees only a kernel's error code, so rerun the log-density to raise the real error."""
+def _can_run_natively(function: Any) -> bool:
+    """False if the user has excluded our linker, or has shared something other than an array."""
+    shared = function.get_shared()
+    has_arrays = all(isinstance(x.type, DenseTensorType) and dtype_of(x) for x in shared)
+    return has_arrays and is_linked_natively(function)
+
+
+def raising_own_errors(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """nutpie sees only an error code. If it gives up on one, this raises the error behind it."""
     try:
-        yield
-    except RuntimeError as error:
-        if f"ErrorCode({nutpie_calls.RAISED})" in str(error):
-            model.compile_logp(mode="NUMBA")(model.initial_point(random_seed=0))
+        return original(*args, **options)
+    except RuntimeError as failure:
+        plans = getattr(args[0] if args else options.get("compiled_model"), "plans", ())
+        codes = nutpie_calls.RAISED, nutpie_calls.NOT_EXPANDED
+        for plan, code in zip(plans, codes, strict=False):
+            if plan.errors and re.search(rf"code\W*{code}\b", str(failure), re.IGNORECASE):
+                raise plan.errors.pop() from failure
         raise
 
 
@@ -139,7 +141,7 @@ def _model_functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
     """Rewrites the graphs for the new data. Their machine code is usually in the cache."""
-    live = {x: value for *_, arrays in compiled.kept for x, value in arrays.items()}
+    live = {x: value for plan in compiled.plans for x, value in plan.data.items()}
     data: Data = dict(compiled.data)
     for name, value in updates.items():
         if not (named := [x for x in {**data, **live} if x.name == name]):
@@ -154,9 +156,9 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
             data[x] = data[x]._replace(value=array)
     with switch.set_to(True), running(data):  # on, as it was for the first compile
         values = {x: fixed.value for x, fixed in data.items()} | live
-        native = _native_fields([recipe() for recipe in compiled.recipes], values)
-    if native is None:
-        raise ValueError("the new data's shapes do not fit the model that was compiled")
+        functions = [recipe() for recipe in compiled.recipes]
+        sizes = compiled.n_dim, compiled.n_expanded
+        native = _native_fields(functions, values, sizes, compiled.initial_point_func(0))
     return dataclasses.replace(compiled, data=data, **native)
 
 
@@ -164,7 +166,7 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
 def _native_model(base: Any) -> type:
     @dataclasses.dataclass(frozen=True)
     class NativePyMCModel(base):
-        kept: Any = dataclasses.field(default=None, repr=False)  # all that `user_data` points to
+        plans: Any = dataclasses.field(default=None, repr=False)  # all that `user_data` points to
         data: Any = dataclasses.field(default=None, repr=False)
         recipes: Any = dataclasses.field(default=None, repr=False)
 

@@ -15,7 +15,6 @@ import pytensor.tensor as pt
 
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.integrations.compiling import recompiled
-from pytensor_fastpath.integrations.nutpie_models import naming_errors
 from pytensor_fastpath.integrations.runs import (
     current,
     data_for_a_run,
@@ -42,7 +41,6 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         running(data, model, is_short),
         recompiled(steps),
         _sharing_cores(**arguments),
-        naming_errors(model),
     ):
         return original(*args, **kwargs)
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.link.basic import JITLinker
+from pytensor.link.c.op import COp
 
-from pytensor_fastpath import switch
-from pytensor_fastpath.link.interpreting import can_interpret
+from pytensor_fastpath import compat, switch
 from pytensor_fastpath.link.linker import NativeLinker
 
 
@@ -25,11 +27,14 @@ def _takes_graph(linker: Any, profile: object) -> bool:
     nodes = linker.fgraph.apply_nodes
     only_copies = switch.is_enabled() and all(isinstance(node.op, DeepCopyOp) for node in nodes)
     is_claimed = only_copies or any(hasattr(node.tag, "fastpath_links") for node in nodes)
-    return (
-        is_claimed
-        and getattr(linker, "c_thunks", True) is not False
-        and all(map(can_interpret, nodes))
-    )
+    skips_nodes = not isinstance(linker, JITLinker) and any(_may_be_lazy(node.op) for node in nodes)
+    return is_claimed and getattr(linker, "c_thunks", True) is not False and not skips_nodes
+
+
+def _may_be_lazy(op: Op) -> bool:
+    """Only an Op that makes its own thunk can ask stock's C linker for some of its inputs alone."""
+    has_own_thunk = type(op).make_thunk not in (Op.make_thunk, COp.make_thunk)
+    return isinstance(op, compat.IfElse) or (has_own_thunk and type(op).perform is Op.perform)
 
 
 def take_over(linker_class: Any) -> None:

@@ -56,6 +56,7 @@ def fastpath_new_array(context: int, number: int, lengths: int, size: int, is_fo
     if array == 0:
         c_call("PyErr_Clear")  # the kernel reports the failed allocation
         return 0
+    c_call("Py_DecRef", slots[1 + place])  # of a kernel that gave up
     slots[1 + place] = array
     return memory_at(array)[DATA]
 

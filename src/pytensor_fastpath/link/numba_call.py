@@ -23,7 +23,7 @@ from pytensor_fastpath.compiler.runtime.programs import NativeProgram
 from pytensor_fastpath.link.graph_op import GraphOp
 from pytensor_fastpath.link.op import NativeOp
 
-_WORD = ir.IntType(64)
+_WORD, _OWNER = ir.IntType(64), numba.types.MemInfoPointer(numba.types.voidptr)
 
 # Numba's cached code finds a program through a symbol: a word that holds the program's address.
 # The word is never freed, as an equal program may later take the first one's place.
@@ -90,6 +90,8 @@ def _allocator(context: Any, module: Any) -> Any:
         owner = context.nrt.meminfo_alloc_aligned_unchecked(builder, size, 64)
         with builder.if_then(cgutils.is_null(builder, owner), likely=False):
             builder.ret(_WORD(0))
+        earlier = builder.inttoptr(builder.load(_word(builder, record, _WORD(0))), owner.type)
+        context.nrt.decref(builder, _OWNER, earlier)  # of a kernel that gave up
         builder.store(builder.ptrtoint(owner, _WORD), _word(builder, record, _WORD(0)))
         ndim = builder.load(_word(builder, record, _WORD(1)))
         cgutils.memcpy(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
@@ -18,7 +18,14 @@ from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
 Translation = Callable[..., Value | list[Value]]
 _TRANSLATIONS: dict[type | str, Translation] = {}
 _BATCHED: set[type | str] = set()
-_is_trial: ContextVar[bool] = ContextVar("fastpath_trial", default=False)
+from pytensor_fastpath.compiler.ir.guards import Unsupported
+from pytensor_fastpath.compiler.ir.tensors import Value
+
+# A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
+Translation = Callable[..., Value | list[Value]]
+_TRANSLATIONS: dict[type, Translation] = {}
+_BATCHED: set[type] = set()
+_trial: ContextVar["Trial | None"] = ContextVar("fastpath_trial", default=None)
 T = TypeVar("T", bound=Translation)
 
 
@@ -48,19 +55,34 @@ def translation_of(op: Any, is_batched: bool = False) -> Translation | None:
     return _TRANSLATIONS[base] if base and (base in _BATCHED or not is_batched) else None
 
 
+class Trial(NamedTuple):
+    """Stock's C backend `is_lazy`: it skips the side of an `ifelse` that is not taken."""
+
+    is_lazy: bool
+
+
+class BetterInStock(Unsupported):
+    """A kernel could run the node, but should not."""
+
+
 @contextmanager
-def trial() -> Iterator[None]:
+def trial(is_lazy: bool = False) -> Iterator[None]:
     """Marks translations that only test which nodes can fuse. Their open lengths are `UNKNOWN`."""
-    token = _is_trial.set(True)
+    token = _trial.set(Trial(is_lazy))
     try:
         yield
     finally:
-        _is_trial.reset(token)
+        _trial.reset(token)
+
+
+def must_be_lazy() -> bool:
+    return (current := _trial.get()) is not None and current.is_lazy
 
 
 def leave_to_stock_if(is_slower: Callable[[], bool], reason: str) -> None:
     """Refuses a slow node, but only in a trial: once fused, it stays so for any lengths."""
-    require_supported(not (_is_trial.get() and is_slower()), reason)
+    if _trial.get() and is_slower():
+        raise BetterInStock(reason)
 
 
 def omitted(shape: Shape, dtype: str) -> Value:

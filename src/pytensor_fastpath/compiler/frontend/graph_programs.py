@@ -1,22 +1,27 @@
 """The native program of a subgraph, which is translated when it meets new shapes or layouts."""
 
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from operator import mul
 from typing import Any
 
 import numpy as np
 import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply
 
-from pytensor_fastpath.compiler.frontend import costs
+from pytensor_fastpath.compiler.foreign.programs import ForeignProgram
+from pytensor_fastpath.compiler.frontend import costs, foreign_calls
 from pytensor_fastpath.compiler.frontend.signs import with_free_signs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.expressions import Expr, cast, differs, load
 from pytensor_fastpath.compiler.ir.guards import (
     Guards,
@@ -48,6 +53,7 @@ from pytensor_fastpath.compiler.runtime.programs import (
     checks_bounds,
     program_of,
 )
+from pytensor_fastpath.compiler.runtime.python_calls import PythonProgram
 from pytensor_fastpath.compiler.schedule import flat
 from pytensor_fastpath.compiler.schedule.lowering import Leniency, Lowering
 from pytensor_fastpath.compiler.schedule.machine import Machine
@@ -56,6 +62,8 @@ from pytensor_fastpath.compiler.schedule.tainting import Tainting
 # After `_MOST_SPECIAL_VERSIONS`, a new version fixes no short length or layout, and serves every
 # range of lengths seen so far. After `_MOST_VERSIONS`, PyTensor interprets calls that fit none.
 _MOST_SPECIAL_VERSIONS, _MOST_VERSIONS = 16, 128
+# After this many calls that no kernel has served, stock's backend compiles the graph for them.
+_MOST_INTERPRETED_CALLS = 2000
 _WRONG_SHAPE = "an array's shape differs from the one that was specified"
 _NOT_COMPILED = (
     "pytensor-fastpath failed to compile a kernel ({!r}), so that part runs more slowly."
@@ -70,6 +78,10 @@ def report_fault(fault: Exception) -> None:
     warnings.warn(_NOT_COMPILED.format(fault), RuntimeWarning, stacklevel=2)
 
 
+class _ProbeFailed(Exception):
+    """A foreign node has raised, or its operands have, where it was run for its shapes."""
+
+
 class GraphProgram(NativeProgram):
     def __init__(
         self, subgraph: Subgraph, signature: Signature, leniency: Leniency | None = None
@@ -80,6 +92,9 @@ class GraphProgram(NativeProgram):
         self._values_seen = defaultdict[Expr, set[int]](set)
         self._held: Held = {}
         self._has_failed = False
+        self._callees: list[NativeProgram] = []  # kept alive, as versions hold their addresses
+        self._function: Any = None  # for the calls that no kernel serves
+        self._calls_to_interpret, self._turn = _MOST_INTERPRETED_CALLS, threading.RLock()
 
     def results(self, args: Sequence[Value]) -> list[Value]:
         return translated(*self.subgraph.graph(), args)
@@ -98,6 +113,8 @@ class GraphProgram(NativeProgram):
             return None
         try:
             return make(*arguments)
+        except _ProbeFailed:
+            return None
         except Exception as fault:
             report_fault(fault)
             self._has_failed = True
@@ -120,9 +137,12 @@ class GraphProgram(NativeProgram):
         version.refuses = True
         return version
 
-    def _compiled(self, program: Program, reorders: bool) -> Version:
-        lowered = partial(_kernel, program, self._formals, self.leniency, reorders)
-        key = program.key, self.signature, self.leniency, reorders
+    def _compiled(self, program: Program, reorders: bool, is_probe: bool = False) -> Version:
+        leniency = (
+            self.leniency and self.leniency._replace(deferred=()) if is_probe else self.leniency
+        )
+        lowered = partial(_kernel, program, self._formals, leniency, reorders)
+        key = program.key, self.signature, leniency, reorders
         errors = [x.op.error for x in program.values if isinstance(x.op, o.Require)]
 
         def version(lowering: type[Lowering]) -> Version:
@@ -156,25 +176,79 @@ class GraphProgram(NativeProgram):
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
         )
-        program = Program(with_free_signs(self.results(args)), guards, self._held, _callee)
+        with foreign_calls.probing(partial(self._probed, arguments, guards)):
+            return self._program(self.results(args), guards), reorders
+
+    def _program(self, results: Sequence[Value], guards: Guards) -> Program:
+        program = Program(with_free_signs(results), guards, self._held, self._callee)
         if checks_bounds():
             o.verify(program.values)
         program.has_effects = bool(self.subgraph.generators)
-        return program, reorders
+        program.calls_foreign_code = bool(self._callees)
+        return program
 
-    @cached_property
-    def _function(self) -> Any:
-        return self.subgraph.interpreter(may_overwrite=True)
+    def _callee(self, call: Value) -> int:
+        assert isinstance(call.op, o.Invoke)
+        if isinstance(callee := call.op.callee, foreign_calls.ForeignCall):
+            self._callees.append(callee := self._foreign(*callee))
+        if isinstance(callee, NativeProgram):
+            return callee.address
+        results = [x for x in call.args if isinstance(x.op, o.ResultMemory)]
+        sides = call.args[: -len(results)], results
+        signature = Signature(*(tuple((x.dtype, x.ndim) for x in side) for side in sides))
+        return program_of(callee, signature).address
+
+    def _foreign(self, node: Apply, shapes: Any = None) -> ForeignProgram:
+        return ForeignProgram([node], node.outputs, self.leniency is not None, shapes)
+
+    def _probed(
+        self, arguments: Arrays, guards: Guards, node: Apply, args: Sequence[Value]
+    ) -> list[Any]:
+        """The shapes of a foreign node's results, from a kernel that runs just up to that node."""
+        foreign, shapes = self._foreign(node), []
+
+        def note_shapes(*operands: Any) -> Arrays:
+            shapes[:] = [x.shape for x in foreign.perform(*operands)]
+            return [np.array(True)]
+
+        done = (("bool", 0),)
+        noting = PythonProgram(note_shapes, foreign.signature._replace(results=done))
+        results = v.call(noting, foreign_calls.in_first_step(args), [((), "bool")])
+        prefix = NativeProgram(self.signature._replace(results=done))
+        prefix.linked(self._compiled(self._program(results, guards), False, True), prefix.address)
+        # Other generators stand in for the call's own, whose draws must not be used up.
+        generators = {n: np.random.default_rng(0) for n in self.subgraph.generators}
+        states = {
+            n: np.array(x.bit_generator.ctypes.bit_generator.value) for n, x in generators.items()
+        }
+        try:
+            prefix.run([states.get(n, x) for n, x in enumerate(arguments)], [np.array(False)])
+        except Exception as error:
+            raise _ProbeFailed from error
+        return shapes
+
+    def refused(self, version: Version, arguments: Arrays, results: int) -> int:
+        if not version.refuses:  # A foreign node's shapes vary, so no kernel can serve this graph.
+            self._has_failed, self._calls_to_interpret = True, min(self._calls_to_interpret, 0)
+            self.unlink()
+        return super().refused(version, arguments, results)
+
+    def _stock_function(self) -> Any:
+        if self._calls_to_interpret == 0:
+            mode = Mode("numba" if self.leniency else "cvm", "fast_run").excluding("fastpath")
+            self._function, self._calls_to_interpret = self.subgraph.function(mode, True), -1
+        self._function = self._function or self.subgraph.interpreter(may_overwrite=True)
+        return self._function
 
     def interpreted(self, arguments: Arrays) -> Arrays:
         """PyTensor raises here, in its own words, for shapes that do not fit."""
         inputs = [np.array(x) for x in arguments[: len(self.subgraph.inputs)]]
         for n in self.subgraph.generators:
             inputs[n] = draws.generator_seeded_from(int(inputs[n]))
-        with np.errstate(all="ignore"):
-            results: Any = [
-                0 if isinstance(x, np.random.Generator) else x for x in self._function(*inputs)
-            ]
+        with self._turn, np.errstate(all="ignore"):
+            outputs = self._stock_function()(*inputs)
+            self._calls_to_interpret -= self._calls_to_interpret > 0
+        results: Any = [0 if isinstance(x, np.random.Generator) else x for x in outputs]
         return [*results, *[np.array(False)] * (len(self.signature.results) - len(results))]
 
 
@@ -188,14 +262,6 @@ def _kernel(
 ) -> Kernel:
     formula = lowering(program, formals, leniency).formula_of(reorders)
     return flat.schedule(formula, machine, program.guards)
-
-
-def _callee(call: Value) -> int:
-    assert isinstance(call.op, o.Invoke)
-    results = [x for x in call.args if isinstance(x.op, o.ResultMemory)]
-    sides = call.args[: -len(results)], results
-    signature = Signature(*(tuple((x.dtype, x.ndim) for x in side) for side in sides))
-    return program_of(call.op.callee, signature).address
 
 
 def _traced_shape(formal: Argument, x: Any, declared: Sequence[Any], guards: Guards) -> list[Any]:

@@ -10,6 +10,7 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.link.vm import VMLinker
 from pytensor.tensor.random.type import RandomGeneratorType
 
 
@@ -84,13 +85,17 @@ class Subgraph(NamedTuple):
 
     def interpreter(self, may_overwrite: bool = False) -> Callable[..., list[Any]]:
         """A function that runs each step as it stands, in Python."""
+        lazy = VMLinker(use_cloop=False, c_thunks=False)  # it skips a side that is not taken
+        with pytensor.config.change_flags(cxx=""):
+            return self.function(Mode(lazy, None), may_overwrite)
+
+    def function(self, mode: Mode, may_overwrite: bool) -> Callable[..., list[Any]]:
         # A scan keeps the function of its step, which might then keep ours from pickling.
         steps = tuple((copy(op), operands, types) for op, operands, types in self.steps)
         inputs, outputs = self._replace(steps=steps).graph()
         arguments = [pytensor.In(x, mutable=may_overwrite) for x in inputs]
         options = {"on_unused_input": "ignore", "accept_inplace": True}
-        with pytensor.config.change_flags(cxx=""):
-            return pytensor.function(arguments, outputs, mode=Mode("py", None), **options)
+        return pytensor.function(arguments, outputs, mode=mode, **options)
 
 
 def boundary(outputs: Sequence[Variable], is_inside: Callable[[Variable], bool]) -> list[Variable]:

@@ -21,9 +21,11 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import MakeSlice, NoneTypeT
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.foreign.nodes import inputs_of
 
 # Some of these are imported only for the translations that they register.
 from pytensor_fastpath.compiler.frontend import (  # noqa: F401
+    branches,
     calls,
     convolutions,
     costs,
@@ -32,6 +34,7 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     draws,
     exponentials,
     factorisations,
+    foreign_calls,
     fourier,
     indices,
     linear_algebra,
@@ -42,7 +45,12 @@ from pytensor_fastpath.compiler.frontend import (  # noqa: F401
     subscripts,
 )
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
+from pytensor_fastpath.compiler.ir.guards import (
+    ShapeMismatch,
+    Unsupported,
+    require_supported,
+    same_shape,
+)
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.graphs.masks import with_choices
 from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_ours, op_name
@@ -68,10 +76,20 @@ def declared_shape(x: Variable) -> tuple[int | None, ...]:
 
 
 class Translator:
-    """`values` starts with the inputs' values. `clients` may omit variables read from outside."""
+    """`values` starts with the inputs' values. `clients` may omit variables read from outside.
 
-    def __init__(self, values: dict[Variable, Value], clients: Clients) -> None:
-        self.values, self.clients = values, clients
+    A node without a translation is refused, unless the translator `calls_foreign_nodes`.
+    """
+
+    def __init__(
+        self,
+        values: dict[Variable, Value],
+        clients: Clients,
+        lazy_nodes: Mapping[Apply, branches.Path],
+        calls_foreign_nodes: bool = False,
+    ) -> None:
+        self.values, self.clients, self.lazy_nodes = values, clients, lazy_nodes
+        self.calls_foreign_nodes = calls_foreign_nodes
 
     def value_of(self, x: Variable) -> Any:
         if x not in self.values and not isinstance(x.type, NoneTypeT):
@@ -85,7 +103,12 @@ class Translator:
             require_supported(dtype_of(x), f"it holds a {x.type}")
         for x in filter(_is_generator, node.inputs):  # a draw changes its generator in place
             require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
-        results = self._results(node)
+        path = self.lazy_nodes.get(node)
+        with foreign_calls.probing(None) if path else nullcontext():
+            results = self._results_or_call(node)
+        if path and path[-1] == branches.SHARED and dispatch.must_be_lazy():
+            operands = [self.values[x] for x in inputs_of([node]) if x in self.values]
+            require_supported(not branches.may_raise(results, operands), "two branches share it")
         for x, value in zip(node.outputs, results, strict=True):
             require_supported(value.dtype == dtype_of(x), "its dtypes do not fit")
             same_shape(value.shape, declared_shape(x))
@@ -93,8 +116,24 @@ class Translator:
                 dispatch.require_computed(value)
         return results
 
+    def _results_or_call(self, node: Apply) -> list[Value]:
+        try:
+            return self._results(node)
+        except (ShapeMismatch, dispatch.BetterInStock):
+            raise
+        except Unsupported:
+            if not (self.calls_foreign_nodes and foreign_calls.can_call(node)):
+                raise
+            args = list(map(self.value_of, inputs_of([node])))
+            if (results := foreign_calls.called(node, args, translated)) is None:
+                raise
+            return results
+
     def _results(self, node: Apply) -> list[Value]:
         op = node.op
+        if isinstance(op, compat.IfElse):
+            require_supported(not any(map(_is_generator, node.outputs)), "it chooses a generator")
+            return branches.translate(node, self.value_of, self.lazy_nodes)
         if type(op) in (Subtensor, *compat.INDEX_READS):
             return subscripts.read(node, self.value_of)
         if type(op) in (*compat.INDEX_WRITES, *compat.LABEL_WRITES):
@@ -136,7 +175,8 @@ def translated(
         for n, x in enumerate(node.inputs):
             clients[x].append((node, n))
     inside = {x: readers for x, readers in clients.items() if x not in outputs}
-    translator = Translator(dict(zip(inputs, args, strict=True)), inside)
+    values, lazy_nodes = dict(zip(inputs, args, strict=True)), branches.lazy_nodes(order, outputs)
+    translator = Translator(values, inside, lazy_nodes, calls_foreign_nodes=True)
     for node in order:
         if not isinstance(node.op, MakeSlice):
             for x, value in zip(node.outputs, translator.translate(node), strict=True):

@@ -343,7 +343,8 @@ class MatMul(Operation):
 class Invoke(Operation):
     """Runs a kernel on its operands, which end in a `ResultMemory` for each result. It is no array.
 
-    `callee` is a `KernelSource`, and after `program.py` the slot of that program's address.
+    `callee` is a `KernelSource` or a `ForeignCall`, and after `program.py` the slot of that
+    program's address.
     """
 
     callee: Any
@@ -372,12 +373,25 @@ class CallResult(Operation):
 
 @dataclass(frozen=True)
 class LoopStart(Operation):
-    """Opens a loop, nested in its operands' loops. Its shape is just the number of steps."""
+    """Opens a loop, nested in its operands' loops. Its shape is just the number of steps.
 
+    If it `is_conditional`, it runs only if its first operand is true. A branch is such a loop, of
+    one step. The results of a loop that has not run are arbitrary.
+    """
+
+    is_conditional: bool = False
     is_unique = True
 
     def fits(self, x: Value, *outer: Value) -> bool:
         return x.ndim == 1
+
+
+@dataclass(frozen=True)
+class InLoop(Operation):
+    """A value from outside a loop. What is computed from this one is computed within the loop."""
+
+    def fits(self, x: Value, start: Value, source: Value) -> bool:
+        return isinstance(start.op, LoopStart) and _is_like(x, source)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Program:
         """`address_of` gives the program that an `Invoke` runs."""
         self.block: list[int] = []
         self.has_effects = False  # with a side effect, such as a draw, a call must not run twice
+        self.calls_foreign_code = False  # such code must not see values that rest on a guess
         self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
         self._held, self._address_of = held, address_of
         self._slots: dict[Any, int] = {}
@@ -89,6 +90,7 @@ class Program:
                 len(self.bindings),
                 bindings,
                 self.has_effects,
+                self.calls_foreign_code,
             )
         )
 

@@ -12,6 +12,7 @@ import numpy as np
 from pytensor_fastpath.compiler.codegen import abi, loading
 from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.kernels import (
+    ALLOCATE,
     FIRST_RESULT,
     TAKES_FORTRAN_ORDER,
     Kernel,
@@ -38,6 +39,10 @@ def _array(address: int, dtype: str, shape: Sequence[int], strides: Any = None) 
         if address
         else np.empty(shape, dtype)
     )
+
+
+def _routine(name: str, parameters: int) -> Callable[..., int]:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + parameters))(running.addresses()[name])
 
 
 def checks_bounds() -> bool:
@@ -91,38 +96,50 @@ class NativeProgram:
         raise NotImplementedError
 
     def __call__(self, request: int) -> int:
-        """Answers `running.ask` with the address of a version, or 0 if the results are written."""
+        """Answers `running.ask` with the address of a version, or else with the call's status."""
         status, link, argument_words, result_words = abi.words(request, 4)
         if status > 0:
             error, message = _errors[status - running.SHARED_ERRORS]
             raise error(message)
         arguments = self._arguments(argument_words)
+        previous: Any = self.versions.get(link - 8 * running.TRACKING)
+        if status == Status.REFUSED:
+            return self.refused(previous, arguments, result_words)
         with loading.lock:
             if linked := abi.words(link, 1)[0]:  # another thread has compiled it meanwhile
                 return linked
-            if status == Status.REFUSED:
-                version = None
-            elif status == Status.BAD_INDEX:
-                version = self.versions[link - 8 * running.TRACKING].tracking()  # type: ignore[misc]
+            if status == Status.BAD_INDEX:
+                version = previous.tracking()
             else:
                 header = abi.words(result_words, FIRST_RESULT)
                 version = self.version_for(arguments, bool(header[TAKES_FORTRAN_ORDER]))
             if version is not None:
-                return self._linked(version, link)
-        self._hand_over(self.interpreted(arguments), result_words)
-        return 0
+                return self.linked(version, link)
+        return self._hand_over(self.interpreted(arguments), result_words)
 
-    def prepare(self, arguments: Arrays) -> bool:
-        """Compiles the first version ahead of a call, and says whether there is one."""
-        with loading.lock:
-            if not self.versions and (version := self.version_for(arguments, False)):
-                self._linked(version, self.address)
-        return any(not version.refuses for version in self.versions.values())
+    def refused(self, version: Version, arguments: Arrays, results: int) -> int:
+        """Answers a call that this version has ended as refused."""
+        return self._hand_over(self.interpreted(arguments), results)
 
-    def _linked(self, version: Version, link: int) -> int:
+    def linked(self, version: Version, link: int) -> int:
+        """Puts the version's address in the word at `link`."""
         self.versions[address := ctypes.addressof(version.words)] = version
         abi.words(link, 1)[0] = address
         return address
+
+    def unlink(self) -> None:
+        """Has the next call ask for a version. The old ones stay, as threads may be in them."""
+        self._header[0] = 0
+
+    def run(self, arguments: Arrays, results: Arrays) -> None:
+        """Fills arrays in C order that have the results' shapes. `link/launching.py` is quicker."""
+        inputs = [word for x in arguments for word in (x.ctypes.data, *x.shape, *x.strides)]
+        outputs = [
+            *[0] * FIRST_RESULT,
+            *(word for x in results for word in (x.ctypes.data, x.nbytes)),
+        ]
+        tables = [np.array(words, "int64") for words in (inputs, outputs)]
+        _routine("fastpath_run_or_raise", 3)(self.address, *(x.ctypes.data for x in tables))
 
     def _arguments(self, address: int) -> Arrays:
         arrays = []
@@ -132,29 +149,18 @@ class NativeProgram:
             address += 8 * (1 + 2 * ndim)
         return arrays
 
-    def _hand_over(self, results: Arrays, header: int) -> None:
-        prototype = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
-        allocate = prototype(running.addresses()["fastpath_result"])
+    def _hand_over(self, results: Arrays, header: int) -> int:
+        words = abi.words(header, FIRST_RESULT + 2 * len(results))
+        if words[ALLOCATE]:  # a kernel that gave up may have asked for results of other shapes
+            words[FIRST_RESULT:] = [0] * 2 * len(results)
+        allocate = _routine("fastpath_result", 6)
         for n, (x, (dtype, _)) in enumerate(zip(results, self.signature.results, strict=True)):
             shape = np.array(np.shape(x), "int64")
             size = np.dtype(dtype).itemsize
             if not (address := allocate(header, n, len(shape), shape.ctypes.data, size, False)):
                 raise NO_MEMORY.kind(NO_MEMORY.message)
             _array(address, dtype, shape.tolist())[...] = x
-
-
-class PythonProgram(NativeProgram):
-    """A function of arrays that kernels can call, from any thread."""
-
-    def __init__(self, function: Callable[..., Arrays], signature: Signature) -> None:
-        super().__init__(signature)
-        self._function = function
-
-    def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> None:
-        return None
-
-    def interpreted(self, arguments: Arrays) -> Arrays:
-        return self._function(*arguments)
+        return 0
 
 
 class KernelSource(NamedTuple):

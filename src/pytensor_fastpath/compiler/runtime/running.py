@@ -23,11 +23,24 @@ OWNER = 1
 SHARED_ERRORS = 2**16
 
 
+def take_gil() -> Any:
+    """Gives the word for `PyGILState_Release`.
+
+    A thread that Python has not started keeps its thread state, which is slow to make and holds
+    any exception.
+    """
+    is_new = c_call("PyGILState_GetThisThreadState") == 0
+    state = c_call("PyGILState_Ensure")
+    if is_new:
+        c_call("PyGILState_Ensure")
+    return state
+
+
 def ask(program: int, status: int, link: int, arguments: int, results: int) -> Any:
     """Calls the program's Python object. Returns its answer, or `RAISED`."""
     request = np.empty(4, np.int64)
     request[0], request[1], request[2], request[3] = status, link, arguments, results
-    state = c_call("PyGILState_Ensure")
+    state = take_gil()
     place = c_call("PyLong_FromVoidPtr", request.address)  # type: ignore[attr-defined]
     answer = c_call("PyObject_CallOneArg", memory_at(program)[OWNER], place) if place else 0
     number = c_call("PyLong_AsVoidPtr", answer) if answer else RAISED
@@ -46,7 +59,7 @@ def fastpath_run(program: int, arguments: int, results: int) -> Any:
         version = memory_at(link)[0]
         if version == 0:
             version = ask(program, status, link, arguments, results)
-            if version <= 0:  # Python has computed the results itself, or has raised
+            if version <= 0:  # Python has computed the results itself, or has failed
                 return version
         status = c_call(memory_at(version)[ENTRY], version + 8 * BLOCK, arguments, results)
     is_own_error = status > 0 and status < SHARED_ERRORS

@@ -172,10 +172,10 @@ class _Tasks:
         step = self.steps[task] = _Tasks(
             task.formula, self.machine, (), task.commits, self.repeats * task.count
         )
-        self.sources |= step.sources
+        self.sources |= (sources := step.sources | task.condition.sources)
         written = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
         self.reads[task] = [
-            b for b in _buffers(step.sources) if b not in written and b not in step.phases
+            b for b in _buffers(sources) if b not in written and b not in step.phases
         ]
         return [*self.reads[task], *written]
 
@@ -229,7 +229,7 @@ class _Tasks:
 
     def _recurrence(self, code: Builder, recurrence: Recurrence) -> None:
         step, count = self.steps[recurrence], recurrence.count
-        with code.block() as whole:
+        with code.when(recurrence.condition), code.block() as whole:
             with hoisting_loop(code, recurrence.step, 0, count):
                 step.emit(code)
                 with code.when(FALSE if recurrence.until is None else recurrence.until):

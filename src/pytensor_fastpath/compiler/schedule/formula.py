@@ -35,6 +35,7 @@ class Recurrence:
 
     count: Length
     formula: "Formula"
+    condition: Expr  # no step runs unless it is true
     step: Expr = field(default_factory=lambda: variable("step"))
     commits: list[Update] = field(default_factory=list)
     until: Expr | None = None  # no step follows one that has made it true

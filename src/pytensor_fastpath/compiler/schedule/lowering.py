@@ -9,6 +9,7 @@ from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.elementwise import applied
 from pytensor_fastpath.compiler.ir.expressions import (
     FALSE,
+    TRUE,
     Expr,
     Op,
     as_expr,
@@ -53,7 +54,7 @@ class Lowering:
         self.program, self.formula = program, Formula(arguments=list(arguments))
         self.formula.prologue += map(Assign, program.bindings, program.bindings.values())
         self.leniency, self.is_strict = leniency or Leniency(), leniency is None
-        self.formula.may_run_twice = not program.has_effects
+        self.formula.may_run_twice = not (program.has_effects or program.calls_foreign_code)
         self.on_bad_index = Status.BAD_INDEX if leniency else OUT_OF_BOUNDS
         self.uses = Counter([*program.results, *(arg for x in program.values for arg in x.args)])
         self.made: dict[Value, Any] = {}
@@ -131,8 +132,9 @@ class Lowering:
                 return calls.invoked(self.formula, load(BLOCK, slot), inputs, args[len(inputs) :])
             case o.CallResult():
                 return arrays.view(args[0], BufferView.of(args[1].buffer, shape), shape)
-            case o.LoopStart():
-                return Loop(arrays.innermost(args) if args else self.formula, shape[0])
+            case o.LoopStart(is_conditional):
+                outer = arrays.innermost(args) if args else self.formula
+                return Loop(outer, shape[0], args[0].first if is_conditional else TRUE)
         return self._in_loop(x, *args)
 
     def _leaf(self, x: Value) -> Any:
@@ -173,6 +175,8 @@ class Lowering:
 
     def _in_loop(self, x: Value, loop: Loop, *args: Array) -> Any:
         match x.op:
+            case o.InLoop():
+                return loop.enter(args[0])
             case o.LoopRow():
                 return loop.row(args[0])
             case o.LoopState():

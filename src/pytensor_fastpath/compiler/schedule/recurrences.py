@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from pytensor_fastpath.compiler.ir.expressions import Buffer, Op, maximum
+from pytensor_fastpath.compiler.ir.expressions import TRUE, Buffer, Expr, Op, maximum
 from pytensor_fastpath.compiler.ir.lengths import (
     Length,
     Shape,
@@ -21,11 +21,14 @@ from pytensor_fastpath.compiler.schedule.formula import (
 class Loop:
     """Builds a recurrence. `row` and `carry` give a step's arrays; `collect` and `last` end it."""
 
-    def __init__(self, outer: Formula, count: Length) -> None:
+    def __init__(self, outer: Formula, count: Length, condition: Expr = TRUE) -> None:
         self.outer, self.count = outer, count
         self.inner = Formula(outer)
-        self._recurrence = Recurrence(count, self.inner)
+        self._recurrence = Recurrence(count, self.inner, condition)
         self._carried: dict[Array, BufferView] = {}
+
+    def enter(self, x: Array) -> Array:
+        return Array(self.inner, x.shape, x.dtype, x.at, sources=[x], is_view=x.is_view).shallow()
 
     def row(self, sequence: Array) -> Array:
         """In step t, row t of the sequence."""

@@ -174,8 +174,11 @@ class Claim(RulePass):
 
 
 class ClaimDatabase(RewriteDatabase):
-    def query(self, query: RewriteDatabaseQuery) -> Claim:
-        return Claim(Stage.AFTER_INPLACE, (), list(query.include))
+    def query(self, query: RewriteDatabaseQuery) -> GraphRewriter:
+        # Without fusion every node would be foreign, and stock's linker serves those best.
+        is_fused = {"fusion", "fastpath_fusion", "fastpath_fuse_loops"}.isdisjoint(query.exclude)
+        claim = Claim(Stage.AFTER_INPLACE, (), list(query.include))
+        return claim if is_fused else RulePass(Stage.AFTER_INPLACE, ())
 
 
 def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph, Output
-from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.subtensor import IncSubtensor
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.foreign.nodes import inputs_of, is_slow_in_python
+from pytensor_fastpath.compiler.frontend import branches, foreign_calls
 from pytensor_fastpath.compiler.frontend.dispatch import trial
 from pytensor_fastpath.compiler.frontend.graph_programs import report_fault
 from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
@@ -21,7 +23,7 @@ from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value
-from pytensor_fastpath.graphs.patterns import op_of
+from pytensor_fastpath.graphs.patterns import op_name, op_of
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 
@@ -32,15 +34,40 @@ def size(x: Variable, unknown: int = hint(UNKNOWN)) -> int:
     return int(np.prod([unknown if n is None else n for n in declared_shape(x)], dtype=float))
 
 
+def _stand_in(x: Variable) -> Value:
+    """A value for `x` before any call, as an argument of a kernel."""
+    shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
+    operand = v.placeholder(shape, dtype_of(x) or "")
+    operand.entries = partial(_unknown_entries, operand)
+    return operand
+
+
+def _unknown_entries(x: Value) -> object:
+    integers.require_small(x)
+    require_supported(x.ndim <= integers.MOST_AXES, integers.REASON)
+    return [UNKNOWN] * x.size
+
+
+def is_translated(node: Apply) -> bool:
+    """Whether the node could be a kernel by itself. `Partition` has reported any fault."""
+    operands = {x: _stand_in(x) for x in inputs_of([node])}
+    with suppress(Exception), trial():
+        return all(map(dtype_of, operands)) and bool(Translator(operands, {}, {}).translate(node))
+    return False
+
+
 class Partition:
-    def __init__(self, fgraph: FunctionGraph) -> None:
-        self.fgraph, self.order = fgraph, fgraph.toposort()
+    def __init__(self, fgraph: FunctionGraph, is_lazy: bool = False) -> None:
+        """With `is_lazy`, nothing that can fail may run for an `ifelse` side that is not taken."""
+        self.fgraph, self.order, self.is_lazy = fgraph, fgraph.toposort(), is_lazy
+        self.lazy_nodes = branches.lazy_nodes(self.order, fgraph.outputs)
         self.values: dict[Variable, Value] = {}  # each variable, from its node's operands
         self.refusals: dict[Apply, str] = {}
         # Nodes that compute a size from an array. Each ends a kernel, and the next takes the size.
         self.last_in_kernel: set[Apply] = set()
         self._computed_size: Apply | None = None  # the first such node that a translation met
-        with trial():
+        self.called: dict[Apply, list[Apply]] = {}  # the foreign nodes within each node
+        with trial(is_lazy):
             self._translate()
         self.members = {
             node for node in self.order if node.outputs and node.outputs[0] in self.values
@@ -48,24 +75,24 @@ class Partition:
         self._leave_to_stock()
 
     def _translate(self) -> None:
-        branches = [
-            x for node in self.order if isinstance(node.op, compat.IfElse) for x in node.inputs[1:]
-        ]
-        lazy = {x.owner for x in ancestors(branches)} - self._eager() if branches else set()
-        variables = (x for x in self.fgraph.variables if not isinstance(x, Constant))
-        operands = {x: self.operand(x) for x in variables if dtype_of(x)}
-        translator = Translator(operands, self.fgraph.clients)
+        operands = {x: _stand_in(x) for x in self.fgraph.inputs if dtype_of(x)}
+        translator = Translator(operands, self.fgraph.clients, self.lazy_nodes)
         for node in self.order:
             try:
-                require_supported(node not in lazy, "it is a branch of an ifelse")
                 require_supported(not node.op.destroy_map, "it works in place")
                 require_supported(not isinstance(node.op, CountSteps), "it gives a length")
-                self.values.update(zip(node.outputs, self._tried(translator, node), strict=True))
+                results = self._tried(translator, node)
+                called = [call.node for call in foreign_calls.calls_in(v.postorder(results))]
+                for inner in called:  # a kernel would wait for Numba, where Python does as well
+                    require_supported(is_slow_in_python(node), f"it holds {op_name(inner.op)}")
+                self.values.update(zip(node.outputs, results, strict=True))
+                self.called[node] = called
             except Unsupported as refusal:
                 self.refusals[node] = str(refusal)
             except Exception as fault:
                 report_fault(fault)
                 self.refusals[node] = f"the compiler failed on it ({fault!r})"
+            operands |= {x: self.operand(x) for x in node.outputs if dtype_of(x)}
 
     def _tried(self, translator: Translator, node: Apply) -> list[Value]:
         """Translates the node, if need be with its sizes computed by an earlier kernel."""
@@ -83,35 +110,20 @@ class Partition:
             raise
 
     def operand(self, x: Variable) -> Value:
-        shape = [UNKNOWN if n is None else n for n in declared_shape(x)]
-        operand = v.placeholder(shape, dtype_of(x) or "")
+        operand = _stand_in(x)
         operand.entries = partial(self._entries, operand, x)
         return operand
 
     def _entries(self, x: Value, source: Variable) -> object:
         """A kernel can work out sizes from its arguments, but not from what its loops compute."""
-        integers.require_small(x)
-        require_supported(x.ndim <= integers.MOST_AXES, integers.REASON)
+        entries = _unknown_entries(x)
         if source in self.values and source.owner not in self.last_in_kernel:
             try:
                 integers.static_ints(self.values[source])
             except Unsupported:
                 self._computed_size = self._computed_size or source.owner
                 raise
-        return [UNKNOWN] * x.size
-
-    def _eager(self) -> set[Apply]:
-        """The nodes that run whichever branches are taken."""
-        eager: set[Apply] = set()
-        for node in reversed(self.order):
-            clients = (pair for x in node.outputs for pair in self.fgraph.clients[x])
-            if any(
-                isinstance(c.op, Output)
-                or (c in eager and not (n and isinstance(c.op, compat.IfElse)))
-                for c, n in clients
-            ):
-                eager.add(node)
-        return eager
+        return entries
 
     def clients(self, node: Apply) -> list[Apply]:
         return [client for x in node.outputs for client, _ in self.fgraph.clients[x]]
@@ -142,6 +154,10 @@ class Partition:
             is_free_in_stock = self._is_large_view(node) or self.is_empty_buffer(node.outputs[0])
             if is_free_in_stock and not self.members.issuperset(readers):
                 self.members.remove(node)
+        branching = {*self.lazy_nodes, *(x for x in self.order if isinstance(x.op, compat.IfElse))}
+        if self.is_lazy and not branching <= self.members - self.last_in_kernel:
+            self.refusals |= dict.fromkeys(self.members & branching, "it is part of an ifelse")
+            self.members -= branching
 
     def _is_large_view(self, node: Apply) -> bool:
         is_view = node in self.members and node.op.view_map and not isinstance(node.op, Scan)
@@ -186,6 +202,8 @@ class Partition:
         return node in self.members and node not in self.last_in_kernel
 
     def _is_best_late(self, node: Apply) -> bool:
-        """Whether the node's operands are no larger than its results, and so no dearer to keep."""
+        """Whether it belongs to an `ifelse`, or its operands are no larger than its results."""
+        if node in self.lazy_nodes:
+            return True
         operands = (size(x) for x in node.inputs if x.owner in self.members)
         return max(operands, default=0) <= sum(map(size, node.outputs))

@@ -43,11 +43,12 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """Gathers, formulas, sums, scatters, scans and products -> a few loops in one kernel"""
     if context.backend not in (Backend.C, Backend.NUMBA):
         return
-    partition = Partition(context.fgraph)
+    is_lazy = context.backend is Backend.C
+    partition = Partition(context.fgraph, is_lazy)
     if recounted := [node for node in partition.refusals if is_worth_counting(node, partition)]:
         for node in recounted:
             yield node.outputs[0], Fired(with_counted_steps(node), None, replaces=node.outputs)
-        partition = Partition(context.fgraph)
+        partition = Partition(context.fgraph, is_lazy)
     yield from _near_misses(partition)
     is_numba_step = context.backend is Backend.NUMBA and compat.is_inner_graph(context.fgraph)
     leniency = Leniency() if context.backend is Backend.NUMBA else None
@@ -97,6 +98,9 @@ def _obstacles(partition: Partition) -> list[Obstacle]:
         if node in partition.fgraph.apply_nodes and (isinstance(node.op, Scan) or not is_free):
             name, reason = op_name(node.op), partition.refusals.get(node)
             unfused[name, None if reason == f"it holds {name}" else reason] += node.outputs
+        elif node not in partition.fgraph.apply_nodes:
+            for inner in partition.called.get(node, ()):
+                unfused[op_name(inner.op), None] += [*inner.outputs, *node.outputs]
     obstacles = (Obstacle(*key, user_line(xs), nearest_names(xs)) for key, xs in unfused.items())
     return sorted(obstacles, key=lambda obstacle: obstacle.location is None)
 

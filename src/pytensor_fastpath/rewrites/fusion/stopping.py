@@ -10,11 +10,13 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.frontend import foreign_calls
 from pytensor_fastpath.compiler.frontend.dispatch import trial
 from pytensor_fastpath.compiler.frontend.scans import KEEPS_ITS_STEPS
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.guards import Unsupported
+from pytensor_fastpath.compiler.ir.tensors import postorder
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 from pytensor_fastpath.rewrites.fusion.regions import Partition, size
@@ -28,11 +30,12 @@ def is_worth_counting(node: Apply, partition: Partition) -> bool:
     if is_random or any(x.owner and size(x) > costs.MOST_RECOUNTED for x in body):
         return False
     try:
-        with trial():
-            translated(*_counter(node).graph(), list(map(partition.operand, _counter_inputs(node))))
+        with trial(partition.is_lazy):
+            operands = list(map(partition.operand, _counter_inputs(node)))
+            count = translated(*_counter(node).graph(), operands)
     except Unsupported:
         return False
-    return True
+    return not foreign_calls.calls_in(postorder(count))  # such a node should not run twice
 
 
 def _new_scan(op: Scan, inputs: list[Variable], outputs: list[Variable], **changes: Any) -> Scan:

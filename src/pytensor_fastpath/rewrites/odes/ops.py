@@ -16,7 +16,8 @@ from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.ir.lengths import LONG
-from pytensor_fastpath.compiler.runtime.programs import PythonProgram, specialise
+from pytensor_fastpath.compiler.runtime.programs import specialise
+from pytensor_fastpath.compiler.runtime.python_calls import PythonProgram
 from pytensor_fastpath.link.launching import launcher
 from pytensor_fastpath.rewrites.odes import kernels
 
@@ -57,7 +58,7 @@ class Integrate(CompatibleOp):
             launch([[state], [time], [parameters]], cells)
             return cells[0][0]
 
-        return [odeint(slope, start, self.times)[1:]]
+        return [np.ascontiguousarray(odeint(slope, start, self.times)[1:])]
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         outputs[0][:] = self._by_scipy(*inputs)

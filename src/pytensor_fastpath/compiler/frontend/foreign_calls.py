@@ -1,0 +1,122 @@
+"""A foreign node within a loop, a branch or an inner graph, as a call in the middle of a kernel.
+
+The kernel needs the shapes of the node's results beforehand. They come from the results' types,
+from the Op's `infer_shape`, or else from a probe, which runs the node once on this call's values.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.random.type import RandomGeneratorType
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.foreign.nodes import inputs_of, is_stock
+from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, fixed, require_at_most
+from pytensor_fastpath.compiler.ir.integers import static_int
+from pytensor_fastpath.compiler.ir.lengths import Shape
+from pytensor_fastpath.compiler.ir.tensors import Span, Value
+from pytensor_fastpath.graphs.patterns import is_ours
+
+# Takes a node and the values of its `inputs_of`, and gives the shapes of its results.
+Probe = Callable[[Apply, Sequence[Value]], Sequence[Shape]]
+
+
+class ForeignCall(NamedTuple):
+    """The callee of an `Invoke`. If a result turns out to have another shape, the kernel ends."""
+
+    node: Apply
+    shapes: Sequence[Shape]
+
+
+def calls_in(values: Sequence[Value]) -> list[ForeignCall]:
+    """The foreign calls among the values, which must include their operands."""
+    callees = (x.op.callee for x in values if isinstance(x.op, o.Invoke))
+    return [callee for callee in callees if isinstance(callee, ForeignCall)]
+
+
+def _unknown_shapes(node: Apply, args: Sequence[Value]) -> list[Shape]:
+    """Stands in for a probe before there is a call, as in a trial."""
+    return [tuple(n or UNKNOWN for n in getattr(x.type, "shape", ())) for x in node.outputs]
+
+
+_probe: ContextVar[Probe | None] = ContextVar("fastpath_probe", default=_unknown_shapes)
+
+
+@contextmanager
+def probing(probe: Probe | None) -> Iterator[None]:
+    """With None, no node may run for its shapes, as in a branch that is perhaps not taken."""
+    token = _probe.set(probe)
+    try:
+        yield
+    finally:
+        _probe.reset(token)
+
+
+def can_call(node: Apply) -> bool:
+    """An Op that holds others is not called whole: its own foreign nodes are."""
+    holds_others = isinstance(node.op, HasInnerGraph | Blockwise | compat.IfElse)
+    is_random = any(isinstance(x.type, RandomGeneratorType) for x in node.inputs)
+    return not (holds_others or is_random or node.op.destroy_map or is_ours(node.op))
+
+
+def called(
+    node: Apply, args: Sequence[Value], translated: Callable[..., list[Value]]
+) -> list[Value] | None:
+    """`args` are the values of the node's `inputs_of`. None if values decide a result's shape."""
+    shapes: Sequence[Shape] | None = [getattr(x.type, "shape", ()) for x in node.outputs]
+    if any(None in shape for shape in shapes or ()):
+        try:
+            shapes = _inferred_shapes(node, args, translated)
+        except Unsupported:
+            return None
+    if shapes is None:
+        # A stock Op lacks `infer_shape` only where its operands' shapes do not settle it.
+        may_probe = not is_stock(node.op) and type(node.op).perform is not Op.perform
+        if not (may_probe and (probe := _probe.get())):
+            return None
+        for length in (n for x in args for n in x.shape):
+            fixed(length)
+        shapes = probe(node, args)
+    shapes = [tuple(map(fixed, shape)) for shape in shapes]
+    dtypes = (x.type.dtype for x in node.outputs)
+    return v.call(ForeignCall(node, shapes), args, list(zip(shapes, dtypes, strict=True)))
+
+
+def _inferred_shapes(
+    node: Apply, args: Sequence[Value], translated: Callable[..., list[Value]]
+) -> list[Shape] | None:
+    given = [tuple(x.shape) if isinstance(x.type, pt.TensorType) else None for x in node.inputs]
+    with suppress(AttributeError, NotImplementedError, ShapeError, TypeError):
+        inferred = [tuple(shape or ()) for shape in compat.inferred_shapes(node, given)]
+        if list(map(len, inferred)) == [x.type.ndim for x in node.outputs]:
+            lengths = [pt.as_tensor(n, dtype="int64") for shape in inferred for n in shape]
+            numbers = list(map(static_int, translated(inputs_of([node]), lengths, args)))
+            for n in numbers:
+                require_at_most(0, n)
+            return [tuple(numbers.pop(0) for _ in shape) for shape in inferred]
+    return None
+
+
+def in_first_step(values: Sequence[Value]) -> list[Value]:
+    """The values in the first step of each loop that they stand in."""
+    order = v.postorder(values)
+    closed = {x.args[0] for x in order if isinstance(x.op, o.LoopEnd)}
+    new: dict[Value, Value] = {}
+    for x in order:
+        args = [new[arg] for arg in x.args]
+        if isinstance(x.op, o.LoopRow) and x.args[0] not in closed:
+            new[x] = v.reshape(v.take(args[1], Span(0, 1, 1)), x.shape)
+        elif isinstance(x.op, o.LoopState) and x.args[0] not in closed:
+            new[x] = args[1]
+        else:
+            new[x] = Value(x.op, args, x.shape, x.dtype)
+    return [new[x] for x in values]
