@@ -135,14 +135,12 @@ def test_numba_code_can_call_it():
 def test_a_long_run_has_its_foreign_nodes_compiled(mode, monkeypatch):
     monkeypatch.setattr(steps, "_CALLS_PER_NODE", 3)
     x, calls = pt.dvector(), pytensor.shared(0)
-    rotated = ((x + 1j) * (x + 2j)).real
+    moduli = abs(x + 1j)
     with patch.object(Elemwise, "perform", autospec=True, side_effect=Elemwise.perform) as perform:
-        fn = pytensor.function(
-            [x], Twice()(rotated + 3).sum(), updates={calls: calls + 1}, mode=mode
-        )
+        fn = pytensor.function([x], Twice()(moduli).sum(), updates={calls: calls + 1}, mode=mode)
         for n in range(20):
             perform.reset_mock()
-            assert fn(X / (1 + n)) == pytest.approx(2 * ((X / (1 + n)) ** 2 + 1).sum())
+            assert fn(X / (1 + n)) == pytest.approx(2 * np.hypot(X / (1 + n), 1).sum())
     assert not perform.called and calls.get_value() == 20
 
 

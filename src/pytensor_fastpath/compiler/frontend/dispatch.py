@@ -9,7 +9,7 @@ from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 
-from pytensor_fastpath.compiler.ir.guards import require_supported, same
+from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.operations import Placeholder
 from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
@@ -18,13 +18,6 @@ from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
 Translation = Callable[..., Value | list[Value]]
 _TRANSLATIONS: dict[type | str, Translation] = {}
 _BATCHED: set[type | str] = set()
-from pytensor_fastpath.compiler.ir.guards import Unsupported
-from pytensor_fastpath.compiler.ir.tensors import Value
-
-# A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
-Translation = Callable[..., Value | list[Value]]
-_TRANSLATIONS: dict[type, Translation] = {}
-_BATCHED: set[type] = set()
 _trial: ContextVar["Trial | None"] = ContextVar("fastpath_trial", default=None)
 T = TypeVar("T", bound=Translation)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -125,7 +126,8 @@ class Translator:
             if not (self.calls_foreign_nodes and foreign_calls.can_call(node)):
                 raise
             args = list(map(self.value_of, inputs_of([node])))
-            if (results := foreign_calls.called(node, args, translated)) is None:
+            natively = partial(translated, calls_foreign_nodes=False)
+            if (results := foreign_calls.called(node, args, natively)) is None:
                 raise
             return results
 
@@ -165,7 +167,10 @@ class Translator:
 
 
 def translated(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], args: Sequence[Value]
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    args: Sequence[Value],
+    calls_foreign_nodes: bool = True,
 ) -> list[Value]:
     for x, value in zip(inputs, args, strict=True):
         require_supported(value is not None and value.dtype == dtype_of(x), "its dtypes do not fit")
@@ -176,7 +181,7 @@ def translated(
             clients[x].append((node, n))
     inside = {x: readers for x, readers in clients.items() if x not in outputs}
     values, lazy_nodes = dict(zip(inputs, args, strict=True)), branches.lazy_nodes(order, outputs)
-    translator = Translator(values, inside, lazy_nodes, calls_foreign_nodes=True)
+    translator = Translator(values, inside, lazy_nodes, calls_foreign_nodes)
     for node in order:
         if not isinstance(node.op, MakeSlice):
             for x, value in zip(node.outputs, translator.translate(node), strict=True):
