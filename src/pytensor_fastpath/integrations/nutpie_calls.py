@@ -52,8 +52,7 @@ def _run_step(plan: Array, step: Array, state: Array, spare: Array) -> Any:
     for n in range(step[ARGUMENT_WORDS]):
         spare[n] = table[places[n]]
     results = spare[step[ARGUMENT_WORDS] :]
-    for n in range(FIRST_RESULT + 2 * step[RESULT_COUNT]):
-        results[n] = 0
+    clear(results[: FIRST_RESULT + 2 * step[RESULT_COUNT]])
     results[ALLOCATE], results[CONTEXT], state[_STEP] = plan[ALLOCATOR], state.address, step.address
     return c_call("fastpath_run_or_raise", step[PROGRAM], spare.address, results.address)
 
@@ -76,7 +75,7 @@ def _report_error(plan: Array) -> None:
 def fastpath_run_plan(address: int, point: int, a: int, a_size: int, b: int, b_size: int) -> Any:
     """Whether the plan has filled the buffers. Chains are threads, so a call has its own table."""
     plan = memory_at(address)
-    state = np.empty(_OWN_TABLE + plan[TABLE_WORDS] + plan[SPARE_WORDS], np.int64)
+    state = clear(np.empty(_OWN_TABLE + plan[TABLE_WORDS] + plan[SPARE_WORDS], np.int64))
     table, buffers, status = state[_OWN_TABLE:], state[_BUFFERS:], 0
     c_call("memcpy", table.address, plan[TABLE], 8 * plan[TABLE_WORDS])
     table[0], buffers[0], buffers[1], buffers[2], buffers[3] = point, a, a_size, b, b_size

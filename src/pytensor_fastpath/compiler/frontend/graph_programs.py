@@ -205,7 +205,7 @@ class GraphProgram(NativeProgram):
         self, arguments: Arrays, guards: Guards, node: Apply, args: Sequence[Value]
     ) -> list[Any]:
         """The shapes of a foreign node's results, from a kernel that runs just up to that node."""
-        foreign, shapes = self._foreign(node), []
+        foreign, shapes = self._foreign(node), list[Any]()
 
         def note_shapes(*operands: Any) -> Arrays:
             shapes[:] = [x.shape for x in foreign.perform(*operands)]

@@ -172,7 +172,7 @@ class _Tasks:
         step = self.steps[task] = _Tasks(
             task.formula, self.machine, (), task.commits, self.repeats * task.count
         )
-        self.sources |= (sources := step.sources | task.condition.sources)
+        self.sources |= (sources := task.condition.sources.union(step.sources))
         written = dict.fromkeys(u.buffer for u in (*task.commits, *task.formula.effects))
         self.reads[task] = [
             b for b in _buffers(sources) if b not in written and b not in step.phases
