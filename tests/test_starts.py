@@ -137,3 +137,16 @@ def test_a_prior_computes_its_basis_once_and_draws_the_same_numbers():
             np.testing.assert_allclose(fixed[name], live[name], rtol=1e-12)
         model.set_data("t", np.arange(7.0))
         assert prior()["c"].shape == (3, 7)
+
+
+def test_the_prior_of_a_custom_time_series_is_one_kernel():
+    def series(slope, size):
+        def step(x, slope):
+            after = slope[0] * x + pm.Normal.dist(sigma=1e-9)
+            return after, pm.pytensorf.collect_default_updates([after])
+
+        return pytensor.scan(step, None, [pt.ones((), "float64")], [slope], n_steps=60)[0]
+
+    fn = pm.compile([], pm.CustomDist.dist(pm.Normal.dist([0.9], 1e-9), dist=series))
+    assert fastpath.explain(fn).obstacles == ()
+    np.testing.assert_allclose(fn(), 0.9 ** np.arange(1, 61), atol=1e-6)

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import pytensor
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.link.c.op import COp
@@ -31,7 +32,7 @@ _defers: ContextVar[bool] = ContextVar("fastpath_defers_c", default=False)
 
 @contextmanager
 def _deferring(state: bool) -> Iterator[None]:
-    token = _defers.set(state)
+    token = _defers.set(state and switch.is_enabled())
     try:
         yield
     finally:
@@ -76,7 +77,7 @@ def _deferring_inside(make_thunk: Callable[..., Any]) -> Callable[..., Any]:
         storage = storage_map, compute_map, no_recycling
         if impl != "py" and _defers.get():
             return _DeferredThunk(node, *storage)
-        with _deferring(impl == "py" and switch.is_enabled()):
+        with _deferring(impl == "py"):
             return make_thunk(self, node, *storage, impl)
 
     return hook
@@ -109,5 +110,7 @@ def register(scans: ModuleType) -> None:
         return _DeferredThunk(*args) if _defers.get() else make_c_thunk(self, *args, **kwargs)
 
     COp.make_c_thunk, VMLinker.make_vm = hook, _without_c_loop(VMLinker.make_vm)
+    if compute_test_value := getattr(pytensor.graph.op, "compute_test_value", None):  # until 2.38
+        pytensor.graph.op.compute_test_value = _deferring(True)(compute_test_value)
     for op_class in (scans.Scan, OpFromGraph):
         op_class.make_thunk = _deferring_inside(op_class.make_thunk)

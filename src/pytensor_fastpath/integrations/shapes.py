@@ -9,8 +9,6 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pytensor_fastpath import switch
-
 Shapes = Mapping[Variable, tuple[int, ...]]
 
 
@@ -21,7 +19,7 @@ def is_open(x: Variable) -> bool:
 def open_shapes(model: Any) -> Shapes:
     """The present shape of each value variable whose type does not give it."""
     open_vars = list(filter(is_open, model.value_vars))
-    with suppress(Exception), switch.set_to(False):  # a faulty model, which PyMC will report
+    with suppress(Exception):  # a faulty model, which PyMC will report
         shapes = model.eval_rv_shapes() if open_vars else {}
         return {x: tuple(map(int, shapes[x.name])) for x in open_vars}
     return {}

@@ -17,6 +17,7 @@ from pytensor.tensor.type_other import NoneTypeT
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import has_own_rewrites
 from pytensor_fastpath.rewrites.draws.kronecker import as_noisy_kronecker, correlated
+from pytensor_fastpath.rewrites.draws.merging import merge_draws
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.draws.rejection import redraw_rejected
 from pytensor_fastpath.rewrites.draws.unrolling import unroll_draws
@@ -85,4 +86,4 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     return Fired([next_generator, drawn], message, [cov])
 
 
-RULES = [factor_covariance, redraw_rejected, unroll_draws]
+RULES = [factor_covariance, redraw_rejected, unroll_draws, merge_draws]
