@@ -46,6 +46,9 @@ def _native_fields(
         plans.append(NutpiePlan(function.maker.fgraph, data))
     user_data = np.array([plan.address for plan in plans], "int64")
     _compile_by_calling(user_data, point, *sizes)
+    for error in (plan.errors.pop() for plan in plans if plan.errors):
+        if not isinstance(error, Exception):  # as after Ctrl-C. Another point may raise nothing.
+            raise error
     return {
         "user_data": user_data,
         "plans": plans,
