@@ -11,6 +11,7 @@ from pymc.distributions.discrete import DiscreteUniformRV
 from scipy import stats
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from tests.fusion.common import left_to_stock
 from tests.helpers import MODES, our_ops
 
@@ -313,13 +314,28 @@ def test_other_scans_of_growing_draws_stay_loops(steps):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("n", [2, 4])
+@pytest.mark.parametrize("n", [2, 4, 60])
 def test_lkj_correlations_have_beta_margins(n):
+    if n > 4 and compat.VERSION < (3,):
+        pytest.skip("PyMC 5 builds a graph for each row")
     with pm.Model():
         *_, correlations, _ = pm.LKJCholeskyCov("c", n=n, eta=2, sd_dist=pm.Exponential.dist(1))
     assert "Scan" not in {x.operation for x in fastpath.explain(correlations).obstacles}
-    drawn, shape = pm.draw(correlations[0, -1], 1000, random_seed=0), 1 + n / 2
-    assert stats.kstest(drawn, stats.beta(shape, shape, -1, 2).cdf).pvalue > 1e-3
+    drawn, shape = pm.draw(correlations, 1000, random_seed=0), 1 + n / 2
+    for row, column in [(0, 1), (0, -1), (-2, -1)]:
+        assert stats.kstest(drawn[:, row, column], stats.beta(shape, shape, -1, 2).cdf)[1] > 1e-3
+
+
+@pytest.mark.compiles
+@pytest.mark.skipif(compat.VERSION < (3,), reason="PyMC 5 draws a packed triangle")
+def test_a_batch_of_lkj_factors_has_stocks_type_and_law():
+    ours = pm.LKJCorr.dist(n=4, eta=0.7, size=(N // 2, 2))
+    with fastpath.disabled():
+        stock = pm.LKJCorr.dist(n=4, eta=0.7, size=(N // 2, 2))
+    assert ours.type == stock.type
+    a, b = (x.reshape(N, 16) for x in pm.draw([ours, stock], random_seed=0))
+    assert stats.ks_2samp(a, b).pvalue.min() > 1e-4
+    assert stats.ks_2samp(*(x[:, ::5].prod(1) for x in (a, b))).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("backend", ["cvm", "numba"])

@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 from wrapt import register_post_import_hook
 
 from pytensor_fastpath import support, switch
-from pytensor_fastpath.integrations import gradient_check, kronecker, nutpie_models, python_mode
+from pytensor_fastpath.integrations import (
+    correlations,
+    gradient_check,
+    kronecker,
+    nutpie_models,
+    python_mode,
+)
 from pytensor_fastpath.integrations.compiling import compile_in_run
 from pytensor_fastpath.integrations.sampling import as_one_run, within_support
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
@@ -85,6 +91,7 @@ HOOKS = (
     ),
     Hook(support.JAX_DISPATCH, _add_jax_forms, "no rule fires on JAX", is_for_our_ops=True),
     Hook("pymc.distributions.multivariate", kronecker.register, support.KRONECKER_LOSS),
+    Hook("pymc.distributions.multivariate", correlations.register, "LKJ draws compile slowly"),
     Hook("pymc.logprob.rewriting", _add_model_rules, "one-hot matrices may be built in full"),
     Hook(
         "pymc.pytensorf",
