@@ -54,6 +54,8 @@ Cholesky, SolveTriangular = _linalg.Cholesky, _linalg.SolveTriangular
 OUTER_IS_A_DOT = _OLD
 # Whether `x[100:200:2][::-1]` may come out empty: stock merges the two slices in int8.
 FLIP_OF_SLICE_OVERFLOWS = VERSION < (3, 4)
+# Whether a multivariate normal on Numba draws NaN, and does not raise, if Cholesky's method fails.
+NUMBA_DRAWS_NAN = not _OLD
 # Whether a scan of no steps raises if only its last state is read.
 LAST_STATE_NEEDS_A_STEP = _OLD
 # Whether `x[labels].inc(y)` raises if there turns out to be just one label.
