@@ -3,6 +3,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.signal import convolve1d, convolve2d
 
+from pytensor_fastpath import compat
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
 from tests.helpers import assert_same, check, compiled, like, literal, with_gradient
 
@@ -88,6 +89,8 @@ def test_images_of_any_shape(mode, rng):
 
 @pytest.mark.parametrize("boundary", ["fill", "wrap", "symm"])
 def test_images_with_a_boundary(boundary, rng):
+    if boundary == "symm" and compat.VERSION < (3,):
+        pytest.skip("this PyTensor mirrors in a scan whose slices vary in length")
     values = {like(x, static=False): x for x in (rng.normal(size=s) for s in [(9, 8), (3, 4)])}
     fn = check(values, with_gradient(convolve2d(*values, "same", boundary), *values), "numba")
     assert not left_to_stock(fn)

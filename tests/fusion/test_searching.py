@@ -71,7 +71,7 @@ def test_a_sort_in_a_batch_and_in_a_scan_with_its_gradient(rng):
     x = like(value := rng.normal(size=(4, 5, 3)))
     batched = pt.vectorize(lambda y: pt.sort(y, 0), signature="(m,n)->(m,n)")(x)
     steps = pytensor.scan(lambda y, s: pt.sort(y + s), [x], [x[0]], return_updates=False)
-    outputs = with_gradient(batched * steps, x)
+    outputs = [batched, *with_gradient(steps, x)]
     assert not left_to_stock(check({x: value}, outputs, "numba"))
 
 

@@ -36,6 +36,8 @@ FOREIGN = {
     **dict.fromkeys(("MinimizeOp", "MinimizeScalarOp"), "`pytensor.tensor.optimize`"),
     **dict.fromkeys(("RootOp", "RootScalarOp"), "`pytensor.tensor.optimize`"),
     **dict.fromkeys(("Angle", "Complex", "ComplexFromPolar", "Imag"), "complex arrays"),
+    **{name: f"`{name.lower()}`" for name in ("GammaL", "GammaU", "Deg2Rad", "Rad2Deg")},
+    **{name: f"`{name.lower()}`" for name in ("XlogX", "XlogY0")},
 }
 
 

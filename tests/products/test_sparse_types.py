@@ -15,8 +15,8 @@ DENSE = np.arange(42.0).reshape(6, 7) % 5 * (np.arange(42).reshape(6, 7) % 3 == 
 
 
 def products(matrix, x):
-    terms = ps.dot(matrix, x[0]), ps.dot(x[:, 1:], matrix), ps.structured_dot(matrix, x.T)
-    return [y for term in (*terms, ps.structured_dot(x, matrix.T)) for y in with_gradient(term, x)]
+    terms = ps.dot(x[:, 1:], matrix), ps.structured_dot(matrix, x.T), ps.structured_dot(x, matrix.T)
+    return [ps.dot(matrix, x[0]), *(y for term in terms for y in with_gradient(term, x))]
 
 
 @pytest.mark.parametrize("backend", ["numba", "cvm"])

@@ -99,7 +99,7 @@ def static_ints(x: Value) -> Any:
 
 def static_int(x: Value | int | None) -> Length:
     if not isinstance(x, Value):
-        return x
+        return int(x) if isinstance(x, np.integer) else x
     [n] = static_ints(x).flat
     return n if isinstance(n, Traced) else int(n)
 
