@@ -2,6 +2,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.signal import convolve1d, convolve2d
+from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_fastpath import compat
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
@@ -68,7 +69,7 @@ def test_long_batches(mode, rng):
 
 def test_integers_stay_stocks():
     inputs = [pt.lvector(), pt.lvector()]
-    assert "multiplies integers" in refusals(inputs, [convolve1d(*inputs)])
+    assert "multiplies integers" in refusals(inputs, [Convolve1d()(*inputs, np.True_)])
 
 
 @pytest.mark.parametrize("mode", ["valid", "full"])

@@ -113,3 +113,9 @@ def test_a_size_that_is_computed_from_an_array(rng):
     assert len(kernels(fn)) == 2
     assert_same(fn(value // 2), literal([labels], outputs)(value // 2))
     assert not any(x.refuses for n in kernels(fn) for x in n.op.program(n).versions.values())
+
+
+def test_a_hidden_entry_is_not_divided():
+    x = pt.lvector(shape=(3,))
+    fn = check({x: np.array([0, 2, -3])}, [x[x > 0].set(7 // x[x > 0])], "cvm")
+    assert left_to_stock(fn) == PLACES

@@ -26,8 +26,9 @@ class IndexMask(NamedTuple):
 
     def equals(self, other: "IndexMask | None") -> bool:
         """Equal masks may be different variables, as stock has not yet merged a scan's step."""
-        is_aligned = other is not None and other.axis == self.axis
-        return is_aligned and compat.is_same_graph(self.flags, other.flags)
+        if other is None or other.axis != self.axis:
+            return False
+        return compat.is_same_graph(self.flags, other.flags)
 
 
 # Gives an array if it is as long as a mask along the mask's axes, and else None.
@@ -54,6 +55,8 @@ def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> IndexMask | None:
 def _is_formula(x: Variable) -> bool:
     """Whether it is elementwise, and can neither raise nor loop for entries that a mask hides."""
     if not isinstance(op := op_of(x), Elemwise) or hasattr(op.scalar_op, "fgraph"):
+        return False
+    if not type(op.scalar_op).__module__.startswith("pytensor."):
         return False
     return x.dtype[0] == "f" or not isinstance(op.scalar_op, ps.IntDiv | ps.Mod | ps.Pow)
 

@@ -27,7 +27,7 @@ def _is_permutation(x: Variable) -> bool:
 def _sort(node: Apply, op: Any, x: Value, *given_axis: Value) -> Value:
     """PyTensor 2.38 passes the axis as an input."""
     is_single = all(axis.size == 1 for axis in given_axis)
-    axis = static_int(given_axis[0]) if given_axis and is_single else getattr(op, "axis", None)
+    axis: Any = static_int(given_axis[0]) if given_axis and is_single else getattr(op, "axis", None)
     require_supported(isinstance(axis, int), "an axis is unknown")
     core_ndim = len(node.op.inputs_sig[0]) if op is not node.op else x.ndim
     require_at_most(max(-axis, axis + 1), core_ndim)
