@@ -105,7 +105,7 @@ def model_of(name):
     """A model whose variable "y" has this distribution."""
     with pm.Model() as model:
         arguments = ARGUMENTS[name](pm.Beta("x", 2, 2))
-        if name not in ("ICAR", "LKJCholeskyCov", "WishartBartlett", "ZeroSumNormal"):
+        if not name.startswith(("ICAR", "LKJ", "MatrixNormal", "Wishart", "ZeroSum")):
             arguments["size"] = 5
         getattr(pm, name)("y", *arguments.pop("args", ()), **arguments)
     return model

@@ -9,6 +9,7 @@ import pytest
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.tensor.random.op import RandomVariable
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.activation import as_mode
 from pytensor_fastpath.compiler.frontend.laws import law_of
 from pytensor_fastpath.rewrites.framework.remarks import BY_GRAPH
@@ -24,6 +25,8 @@ IN_DRAWS = {
     "CAR": {"CARRV"},  # SciPy reorders and factorises a sparse matrix
     "Wishart": {"WishartRV"},  # only in PyMC 5, which calls SciPy
 }
+if compat.VERSION < (3,):  # this graph holds copies of its first draw, which share a generator
+    IN_DRAWS |= {name: {"BetaRV"} for name in ("LKJCorr", "LKJCholeskyCov")}
 IN_LOG_DENSITIES = {"PolyaGamma": {"_PolyaGammaLogDistFunc"}, "Rice": {"I0e", "I1e"}}
 
 

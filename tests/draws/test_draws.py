@@ -117,6 +117,8 @@ def test_an_impossible_parameter_raises_as_in_numpy_and_scipy(kind):
     usual = [np.asarray(x) for x in CASES[kind][0]]
     if kind not in (R.IntegersRV, R.BinomialRV, R.HyperGeometricRV, MinibatchIndexRV):
         usual = [x.astype(float) for x in usual]
+    if kind is R.BetaBinomialRV:  # older SciPy takes no float for the number of trials
+        usual[0] = usual[0].astype(int)
     inputs = [pt.tensor(dtype=x.dtype.name, shape=x.shape) for x in usual]
     fn = sampler(kind(), *inputs, size=[3], inputs=inputs, backend="cvm")
     for n, parameter in enumerate(usual):
@@ -256,6 +258,17 @@ def test_a_batch_of_one_repeated_variance(method, variance):
     op, cov = R.MvNormalRV(method=method), pt.alloc(scale, N, 1, 1)
     drawn = sampler(op, np.ones((N, 1)), cov, inputs=[scale])(variance)
     np.testing.assert_allclose([drawn.mean(), drawn.var()], [1, variance], rtol=0.1)
+
+
+@pytest.mark.parametrize("backend", ["cvm", "numba"])
+def test_a_covariance_without_a_cholesky_factor_fails_as_in_stock(backend):
+    cov = pt.dmatrix()
+    fn = sampler(R.MvNormalRV(method="cholesky"), np.zeros(3), cov, inputs=[cov], backend=backend)
+    if backend == "numba" and compat.NUMBA_DRAWS_NAN:
+        assert np.isnan(fn(-np.eye(3))).all()
+    else:
+        with pytest.raises(np.linalg.LinAlgError):
+            fn(-np.eye(3))
 
 
 @pytest.mark.compiles

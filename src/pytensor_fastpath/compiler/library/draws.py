@@ -85,8 +85,11 @@ def multinomial(generator: Array, routine: Array, fill: Array, trials: Array, p:
     """NumPy's `routine` draws a binomial for each category. Few trials are quicker one by one."""
     state, categories = _handed_on(generator), p.shape[1]
     out = clear(result(1, p.shape))
-    setup, chances = clear(np.empty(_BINOMIAL_WORDS, np.int64)), np.empty(categories, np.float64)
-    uniforms = np.empty(_MOST_TRIALS, np.float64)
+    setup = clear(np.empty(_BINOMIAL_WORDS, np.int64))
+    chances, uniforms = (
+        clear(np.empty(categories, np.float64)),
+        clear(np.empty(_MOST_TRIALS, np.float64)),
+    )
     for n in range(trials.size):
         count = max(trials[n], 0)
         if count <= min(_TRIALS_PER_BINOMIAL * (categories - 1), _MOST_TRIALS):

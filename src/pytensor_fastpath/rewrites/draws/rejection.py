@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 from pytensor.tensor.exceptions import NotScalarConstantError
@@ -36,6 +37,7 @@ def redraw_rejected(node: Apply, context: Context) -> Outcome:
         return None
 
     def rewrite(body: FunctionGraph) -> None:
+        MergeOptimizer().rewrite(body)  # the next generator may come from a copy of the draw
         states = zip(op.inner_sitsot(body.inputs), op.outer_sitsot(node.inputs), strict=True)
         full_at_first = [state for state, buffer in states if _starts_true(buffer)]
         for updated in [x for step in body.toposort() for x in step.outputs]:

@@ -68,8 +68,8 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     standard = NormalRV(dtype="float64").make_node(generator, (*batch, mean.shape[-1]), 0.0, 1.0)
     next_generator, noise = standard.outputs
     is_cholesky = node.op.method == "cholesky"
-    # On Numba, stock draws NaN and does not raise.
-    checked = _raising if is_cholesky and context.backend is not Backend.NUMBA else lambda x, _: x
+    draws_nan = context.backend is Backend.NUMBA and compat.NUMBA_DRAWS_NAN
+    checked = _raising if is_cholesky and not draws_nan else lambda x, _: x
     if is_cholesky and (kronecker := as_noisy_kronecker(cov)):
         deviation = checked(correlated(noise, *kronecker), [*kronecker[0], kronecker[1]])
         message = "a covariance is a Kronecker product, so only its factors are decomposed"
