@@ -20,6 +20,7 @@ __all__ = [
     "is_enabled",
     "map_sum",
     "mode",
+    "profile",
     "reverse_cumsum",
     "scatter_add",
     "sqdist",
@@ -41,6 +42,7 @@ try:
     from pytensor_fastpath.stored import modules as former_modules
     from pytensor_fastpath.tools.explain import explain
     from pytensor_fastpath.tools.freeze import freeze
+    from pytensor_fastpath.tools.profile import profile
     from pytensor_fastpath.tools.verify import verify
 
     former_modules.install()

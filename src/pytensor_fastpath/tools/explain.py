@@ -24,6 +24,7 @@ from pytensor_fastpath.tools.targets import (
     our_ops,
     rewritten,
     rewritten_for_sampling,
+    stock_error,
 )
 from pytensor_fastpath.tools.verdicts import near
 
@@ -141,9 +142,13 @@ def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
         return _explain_function(function.maker.fgraph)
     resolved = as_mode(mode)
     with remarks.collecting() as collected:
-        fgraph = (rewritten_for_sampling if is_model(target) else _rewritten_graph)(
-            target, resolved
-        )
+        rewrite = rewritten_for_sampling if is_model(target) else _rewritten_graph
+        try:
+            fgraph = rewrite(target, resolved)
+        except Exception:
+            if not is_model(target) or (error := stock_error(rewrite, target, resolved)) is None:
+                raise
+            return Explanation((), f"{verdicts.UNBUILDABLE}\n{type(error).__name__}: {error}")
     reported = remarks.kept(fgraph)
     reported += [r for r in dict.fromkeys(collected) if not r.fired and r not in reported]
     if (record := remarks.BY_GRAPH.get(fgraph)) is None:

@@ -16,6 +16,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_fastpath import switch
 from pytensor_fastpath.graphs.patterns import is_ours, op_name
 from pytensor_fastpath.integrations.runs import data_for_a_run, running
 from pytensor_fastpath.rewrites.framework.origins import joined_from
@@ -67,6 +68,16 @@ def logp_and_gradients(model: Any) -> list[Variable]:
 
     logp = rewrite_pregrad(Model.logp(model))
     return [logp, *gradients(logp, model.continuous_value_vars)]
+
+
+def stock_error(build: Callable[..., Any], *arguments: Any) -> Exception | None:
+    """What the call raises with the plugin off, if anything."""
+    try:
+        with switch.disabled():
+            build(*arguments)
+    except Exception as error:
+        return error
+    return None
 
 
 def our_ops(fgraph: FunctionGraph) -> str:

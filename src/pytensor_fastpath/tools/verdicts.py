@@ -10,13 +10,17 @@ from pytensor_fastpath.rewrites.framework.remarks import Obstacle, Remark
 
 OFF = "The plugin is off, by the switch or for this mode, or for want of a C++ compiler."
 ON_GPU = "It fits on the GPU as it is written, where most rules would only slow it down."
+UNBUILDABLE = (
+    "Stock PyMC itself cannot build this model's log-density. "
+    "It fails with the plugin off, so the plugin is not the cause."
+)
 _MOST_OBSTACLES = 5
 _NOT_THE_USERS = " in a gradient or a library"
-_ADVICE = (
-    "That matters only if these steps take much of the time, or must be compiled. "
+REMEDY = (
     "To remove a step of your own, compute it in NumPy if it is the same in every call, "
     "or write it with arithmetic, indexing, sums and matrix products."
 )
+_ADVICE = f"Whether that matters, `with fastpath.profile():` shows. {REMEDY}"
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import substitute, varying_axes
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.framework import remarks
-from pytensor_fastpath.tools import targets
+from pytensor_fastpath.tools import targets, verdicts
 from pytensor_fastpath.tools.comparison import Difference, Verification, difference
 
 _TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
@@ -89,6 +89,9 @@ def verify(
     outputs = [] if model else _as_tensors(target)
     resolved, value_count = as_mode(mode), len(outputs) or 1
     if model:
+        if (error := targets.stock_error(targets.logp_and_gradients, model)) is not None:
+            error.add_note(f"verify: {verdicts.UNBUILDABLE}")
+            raise error
         # PyMC's `compile` adds this rewrite too.
         checks = (
             "check_parameter_to_ninf_switch" if model.check_bounds else "remove_check_parameter"

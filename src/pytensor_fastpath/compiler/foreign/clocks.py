@@ -1,7 +1,7 @@
 """Times the foreign nodes that run in Python, for `profile`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -20,6 +20,13 @@ def timing() -> Iterator[dict[Apply, float]]:
         yield seconds
     finally:
         running[:] = [other for other in running if other is not seconds]
+
+
+def list_untimed(nodes: Sequence[Apply]) -> None:
+    """Enters nodes that will run as machine code, where no clock sees them."""
+    for seconds in running:
+        for node in nodes:
+            seconds.setdefault(node, 0.0)
 
 
 def timed(node: Apply, thunk: Callable[[], Any]) -> None:

@@ -17,6 +17,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.compiler.foreign import clocks
 
 CellsByVariable = Mapping[Variable, list[Any]]
 
@@ -36,7 +37,7 @@ def _unwrapped(node: Apply) -> Apply:
     )
 
 
-def _core_op(node: Apply) -> Op:
+def core_op(node: Apply) -> Op:
     return getattr(op := _unwrapped(node).op, "core_op", op)
 
 
@@ -50,7 +51,7 @@ def _is_short(shape: Sequence[int | None]) -> bool:
 
 def has_numba_form(node: Apply) -> bool:
     """For a stock Op this imports Numba's forms. Whoever registers another has imported them."""
-    op = _core_op(node)
+    op = core_op(node)
     if not (is_stock(op) or isinstance(op, HasInnerGraph) or _NUMBA_FORMS in sys.modules):
         return False
     forms = import_module(f"{_NUMBA_FORMS}.basic")
@@ -59,16 +60,16 @@ def has_numba_form(node: Apply) -> bool:
 
 
 def is_draw(node: Apply) -> bool:
-    return isinstance(_core_op(node), RandomVariable)
+    return isinstance(core_op(node), RandomVariable)
 
 
 def may_gain_from_compiling(node: Apply) -> bool:
-    return is_stock(_core_op(node)) or is_slow_in_python(node)
+    return is_stock(core_op(node)) or is_slow_in_python(node)
 
 
 def is_slow_in_python(node: Apply) -> bool:
     """Whether running the node in Python may waste more than some microseconds a call."""
-    op, core = (node := _unwrapped(node)).op, _core_op(node)
+    op, core = (node := _unwrapped(node)).op, core_op(node)
     if isinstance(op, RandomVariable | compat.IfElse):
         return False
     if isinstance(core, HasInnerGraph | compat.IfElse):
@@ -116,6 +117,7 @@ class _InOrder(Feature):
 
 def numba_function(nodes: Sequence[Apply], outputs: Sequence[Variable]) -> Callable[..., Any]:
     """Stock's Numba code for these nodes alone. It takes their `inputs_of`, and gives a tuple."""
+    clocks.list_untimed(nodes)
     copies = {x: x.type() for x in inputs_of(nodes)}
     inputs, order = list(copies.values()), []
     for node in nodes:

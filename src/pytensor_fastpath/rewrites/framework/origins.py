@@ -10,6 +10,7 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import walk
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
@@ -17,10 +18,8 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import op_of, scalar_value
 
-_LIBRARIES = (
-    str(Path(__file__).parents[2]),
-    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
-)
+_PACKAGES = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+_LIBRARIES = str(Path(__file__).parents[2]), *_PACKAGES, sysconfig.get_path("stdlib")
 _MOST_NAMES, _MOST_VISITS = 3, 300
 _JOINED = "joined_inputs"  # PyMC's name for all parameters in one vector
 _TRANSFORM = re.compile(r"_(log_exp_m1|[^_]+)__$")
@@ -60,6 +59,16 @@ def nearest_names(variables: Iterable[Variable]) -> tuple[str, ...]:
     names = filter(None, map(_name, islice(walk(variables, operands), _MOST_VISITS)))
     plain = dict.fromkeys(_TRANSFORM.sub("", name.removesuffix(".T")) for name in names)
     return tuple(plain)[:_MOST_NAMES]
+
+
+def library_of(op: Op, outputs: Iterable[Variable]) -> str | None:
+    """The installed package that made these results, or else the one that defines their Op."""
+    for trace in filter(None, (trace for x in outputs for trace in getattr(x.tag, "trace", ()))):
+        for folder in _PACKAGES:
+            if (path := Path(trace[-1][0])).is_relative_to(folder):
+                return path.relative_to(folder).parts[0].removesuffix(".py")
+    package = type(op).__module__.partition(".")[0]
+    return None if package == "__main__" else package
 
 
 def user_line(variables: Iterable[Variable]) -> str | None:
