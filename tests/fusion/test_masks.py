@@ -119,3 +119,9 @@ def test_a_hidden_entry_is_not_divided():
     x = pt.lvector(shape=(3,))
     fn = check({x: np.array([0, 2, -3])}, [x[x > 0].set(7 // x[x > 0])], "cvm")
     assert left_to_stock(fn) == PLACES
+
+
+def test_on_c_values_of_length_one_broadcast_under_a_mask():
+    x, y = pt.matrix(), pt.vector()
+    outputs = [x[x > 0].set(y), x[x[:, 0] > 0].inc(y), x[0][x[0] > 0].set(y)]
+    check({x: np.array([[1.0, 2, -3], [-4, 5, 6]]), y: np.array([7.0])}, outputs, "cvm")

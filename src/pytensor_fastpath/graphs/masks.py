@@ -100,9 +100,10 @@ def _written(node: Apply, fitted: Fitter) -> Variable | None:
     values = _unmasked(y, mask, x.ndim - mask.flags.ndim + 1, fitted)
     if values is None or ps.upcast(x.dtype, y.dtype) != x.dtype or x.dtype == "bool":
         return None
-    # A choice would stretch an axis of length 1 to fit the values, where stock raises.
-    if any(n == 1 != m for n, m in zip(base.type.shape, values.type.shape, strict=True)):
-        return None
+    # Along the other axes, a write broadcasts by the lengths in a call, and a choice by the types.
+    for axis, (n, m) in enumerate(zip(base.type.shape, values.type.shape, strict=True)):
+        if not (0 <= axis - mask.axis < mask.flags.ndim or m == 1 or (m == n and n is not None)):
+            return None
     return _where(mask, values if node.op.set_instead_of_inc else base + values, base)
 
 

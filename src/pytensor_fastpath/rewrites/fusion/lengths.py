@@ -76,11 +76,12 @@ def _by_places(node: Apply) -> list[Variable] | None:
             lengths = shape_of(x)
             lengths[axis : axis + entry.ndim] = [prod(lengths[axis : axis + entry.ndim])]
             x = x.reshape(lengths)
-    part = x[tuple(indices)]
     if isinstance(node.op, READS):
-        return [part]
+        return [x[tuple(indices)]]
+    # Values of length 1 always broadcast under a mask, but not under a lone vector of indices.
+    part = x[None][:, indices[0]] if len(indices) == 1 else x[tuple(indices)]
     new = pt.inc_subtensor(part, node.inputs[1], set_instead_of_inc=node.op.set_instead_of_inc)
-    return [new if new.ndim == node.inputs[0].ndim else new.reshape(shape_of(node.inputs[0]))]
+    return [new.reshape(shape_of(node.inputs[0]))]
 
 
 def _unique(op: Unique, x: Variable) -> list[Variable]:
