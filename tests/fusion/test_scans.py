@@ -78,6 +78,14 @@ def test_a_scan_and_its_gradient_become_native_loops(model, backend, rng):
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize("model", [smoothing, several_taps, backwards])
+def test_second_derivatives_of_a_scan_become_native_loops(model, rng):
+    y, p = like(data := rng.normal(size=20)), like(values := rng.random(3) / 2)
+    product = pt.grad(pt.grad(pt.sin(model(y, p)).sum(), p) @ np.array([1, -2, 0.5]), [y, p])
+    assert not left_to_stock(check({y: data, p: values}, product, "numba", 1e-9))
+
+
+@pytest.mark.compiles
 def test_the_gradient_of_windows_into_a_long_series(rng):
     y, p = like(data := rng.normal(size=5000)), like(values := rng.random(3))
     fn = check({y: data, p: values}, with_gradient(windows(y, p), y, p), "cvm")

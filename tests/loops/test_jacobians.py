@@ -4,9 +4,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import hessian, jacobian
+from pytensor.graph.replace import vectorize_graph
 
-from tests.helpers import check, compiled, largest_array, like, our_ops
+import pytensor_fastpath as fastpath
+from tests.fusion.common import check_fused, left_to_stock
+from tests.helpers import check, compiled, largest_array, like, our_ops, with_gradient
 
 N = 40
 LOSSES = {
@@ -82,3 +86,29 @@ def test_labels_wrap_and_are_checked(spelling, rng):
     fn = check(values, [row_gradients(spelling(X, w), g, w)])
     with pytest.raises(IndexError):
         fn(*(values | {g: np.full(N, N)}).values())
+
+
+@pytest.mark.compiles
+def test_a_hessian_through_diagonals_of_a_stack_is_vectorised(rng):
+    x = like(point := rng.normal(size=4))
+    stack = pt.exp(x[:2, None, None] * pt.outer(x, x[::-1]))
+    cost = pt.sin(pt.diagonal(stack, axis1=1, axis2=2).prod(0)).sum()
+    fn = check({x: point}, [hessian(cost, x)], "numba", 1e-9)
+    assert "vectorise_scan" in {remark.rule for remark in fastpath.explain(fn).fired}
+    assert not left_to_stock(fn)
+
+
+@pytest.mark.compiles
+def test_a_step_with_an_inner_graph_is_vectorised(rng):
+    row, X = pt.dvector(), like(rows := rng.normal(size=(5, 3)))
+    op = OpFromGraph([row], [pt.sin(row).cumsum(), row.max()])
+    steps = pytensor.scan(lambda x: pt.mul(*op(x)), [X], return_updates=False)
+    fn = check({X: rows}, with_gradient(steps, X), "numba")
+    assert "vectorise_scan" not in {remark.rule for remark in fastpath.explain(fn).declined}
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (0, 2), (1, 3), (2, 3)])
+def test_diagonals_along_any_axes_of_a_batch(axes, rng):
+    core, X = pt.dtensor3(), like(values := rng.normal(size=(2, 3, 4, 5)))
+    placed = pt.basic.alloc_diag(core, 0, *axes)
+    check_fused({X: values}, [vectorize_graph(placed, {core: X * 2}) + 1])

@@ -232,10 +232,13 @@ def _diagonal(node: Apply, op: Any, x: Value) -> Value:
 
 @translates(basic.AllocDiag, is_batched=True)
 def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
-    is_plain = (op.axis1, op.axis2, op.offset) == (0, 1, 0) and op.inner_inputs[0].ndim == 1
-    require_supported(is_plain, "it holds AllocDiag")
+    require_supported(op.offset == 0, "it holds AllocDiag")
     is_diagonal = _is_on_diagonal(x.shape[-1], x.shape[-1])
-    return elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
+    matrices = elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
+    order, batch_rank = list(range(x.ndim - 1)), x.ndim - op.inner_inputs[0].ndim
+    order.insert(batch_rank + op.axis1, x.ndim - 1)
+    order.insert(batch_rank + op.axis2, x.ndim)
+    return v.transpose(matrices, order)
 
 
 @translates(FillDiagonal, FillDiagonalOffset)

@@ -127,10 +127,10 @@ def translate(
     # A window holds a buffer's entries from the earliest tap to the one that the step writes.
     windows, tapped = [], []
     for n, (buffer, taps) in enumerate(zip(buffers, info.tap_array, strict=True)):
-        if n < info.n_mit_mot:  # a gradient, which adds to the entries that lie ahead
-            looks_ahead = min(*taps, *info.mit_mot_out_slices[n]) >= 0 and min(taps) == 0
-            require_supported(looks_ahead, "a gradient looks back")
-            depth = max(*taps, *info.mit_mot_out_slices[n])
+        if n < info.n_mit_mot:  # a gradient, which reads and writes several entries in each step
+            written = info.mit_mot_out_slices[n]
+            require_supported(min(written) >= min(taps), "a gradient writes behind its taps")
+            depth = max(*taps, *written) - min(taps)
             window = [*loop.window(buffer, depth), loop.row(buffer, depth)]
         else:
             window = loop.window(buffer, -min(taps))
@@ -142,7 +142,7 @@ def translate(
     for n, window in enumerate(windows):
         after = list(window)
         for tap in info.mit_mot_out_slices[n] if n < info.n_mit_mot else ():
-            after[tap] = next(results)
+            after[tap - min(info.tap_array[n])] = next(results)
         if n >= info.n_mit_mot:
             after.append(next(results))
         afters.append(after := [_like(window[0], x) for x in after])

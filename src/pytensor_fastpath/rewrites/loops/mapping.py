@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs
@@ -193,9 +194,20 @@ def _literals(variables: Iterable[Variable]) -> dict[Variable, Variable]:
     }
 
 
+def _inlined(outputs: list[Variable], rows: list[Variable]) -> list[Variable]:
+    """Opens each plain `OpFromGraph` in a step, such as stock makes for the gradient of another."""
+    for node in toposort(outputs, blockers=_from_outside(outputs, rows)):
+        if type(node.op) is OpFromGraph:
+            inputs, body = compat.fresh_body(node.op)
+            results = substitute(body, dict(zip(inputs, node.inputs, strict=True)))
+            typed = {x: with_type_of(x, y) for x, y in zip(node.outputs, results, strict=True)}
+            return _inlined(substitute(outputs, typed), rows)
+    return outputs
+
+
 def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
     """The body after stock's stabilisation, whose patterns lookups and batch axes would hide."""
-    outputs = list(values.values())
+    outputs = _inlined(list(values.values()), rows)
     read = _from_outside(outputs, rows)
     literals = _literals(read)
     inputs = [*rows, *(x for x in read if x not in literals)]

@@ -8,7 +8,15 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import Assert, CheckAndRaise
-from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, Split, TensorFromScalar
+from pytensor.tensor.basic import (
+    Alloc,
+    AllocDiag,
+    Join,
+    MakeVector,
+    ScalarFromTensor,
+    Split,
+    TensorFromScalar,
+)
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -151,7 +159,15 @@ def _by_stock(node: Apply, inputs: list[Variable]) -> list[Variable]:
         raise _unbatchable(op) from error
     outputs = list(result.outputs if isinstance(result, Apply) else result)
     # Stock's last resort loops over any Op, even one whose result changes its shape.
-    fixed_shape = (Blockwise, Join, MakeVector, *_SHAPED, *_INDEXED, *compat.FUSIBLE_GRAPHS)
+    fixed_shape = (
+        Blockwise,
+        Join,
+        MakeVector,
+        AllocDiag,
+        *_SHAPED,
+        *_INDEXED,
+        *compat.FUSIBLE_GRAPHS,
+    )
     is_safe = isinstance(op, fixed_shape) or getattr(op, "gufunc_signature", None)
     if isinstance(op_of(outputs[0]), Blockwise) and not is_safe:
         raise _unbatchable(op)
