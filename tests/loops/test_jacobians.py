@@ -92,7 +92,7 @@ def test_labels_wrap_and_are_checked(spelling, rng):
 def test_a_hessian_through_diagonals_of_a_stack_is_vectorised(rng):
     x = like(point := rng.normal(size=4))
     stack = pt.exp(x[:2, None, None] * pt.outer(x, x[::-1]))
-    cost = pt.sin(pt.diagonal(stack, axis1=1, axis2=2).prod(0)).sum()
+    cost = pt.sin(pt.diagonal(stack, axis1=1, axis2=2).sum(0)).sum()
     fn = check({x: point}, [hessian(cost, x)], "numba", 1e-9)
     assert "vectorise_scan" in {remark.rule for remark in fastpath.explain(fn).fired}
     assert not left_to_stock(fn)

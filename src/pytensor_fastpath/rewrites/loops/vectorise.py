@@ -32,6 +32,7 @@ from pytensor_fastpath.rewrites.loops.indexing import Selection, has_only_labels
 
 _SHAPED = (Alloc, Reshape, SpecifyShape, Split)  # their inputs after the first give shapes
 _INDEXED = (Subtensor, *compat.INDEX_WRITES, *compat.INDEX_READS)
+_FIXED_SHAPE = (Blockwise, Join, MakeVector, AllocDiag, *_SHAPED, *_INDEXED, *compat.FUSIBLE_GRAPHS)
 # Vectorised, these take no length as a value, which JAX would trace.
 _TRACEABLE = (Elemwise, DimShuffle, CAReduce, CumOp, SpecifyShape, CheckAndRaise, Subtensor)
 
@@ -159,16 +160,7 @@ def _by_stock(node: Apply, inputs: list[Variable]) -> list[Variable]:
         raise _unbatchable(op) from error
     outputs = list(result.outputs if isinstance(result, Apply) else result)
     # Stock's last resort loops over any Op, even one whose result changes its shape.
-    fixed_shape = (
-        Blockwise,
-        Join,
-        MakeVector,
-        AllocDiag,
-        *_SHAPED,
-        *_INDEXED,
-        *compat.FUSIBLE_GRAPHS,
-    )
-    is_safe = isinstance(op, fixed_shape) or getattr(op, "gufunc_signature", None)
+    is_safe = isinstance(op, _FIXED_SHAPE) or getattr(op, "gufunc_signature", None)
     if isinstance(op_of(outputs[0]), Blockwise) and not is_safe:
         raise _unbatchable(op)
     return outputs
