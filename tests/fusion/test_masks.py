@@ -8,7 +8,7 @@ import pytest
 from tests.fusion.common import check_fused, kernels, left_to_stock
 from tests.helpers import assert_same, check, compiled, like, literal, with_gradient
 
-PLACES = {"RepeatedPlaces"}
+PLACES = {"TruePlaces"}
 CHOICES = {
     "a number is set": lambda x: x[x > 0].set(2.0),
     "a parameter is added": lambda x: x[x[:, 0] > 0].inc(x[0]),
@@ -65,7 +65,7 @@ def test_a_length_ends_a_kernel(name, backend, rng):
     x = like(value := rng.normal(size=(9, 6)))
     outputs = with_gradient(BY_PLACES[name](x), x)
     fn = check({x: value}, outputs, backend)
-    assert left_to_stock(fn) == PLACES
+    assert left_to_stock(fn) == ({"RepeatedEntries"} if name == "repeated" else PLACES)
     assert_same(fn(-abs(value)), literal([x], outputs)(-abs(value)))
 
 
@@ -101,6 +101,7 @@ def test_bad_counts_raise():
     x, counts = pt.vector(), pt.lvector()
     fn = compiled([x, counts], [pt.repeat(x, counts)], "numba")
     assert fn([1, 2], [2])[0].tolist() == [1, 1, 2, 2]
+    assert fn([1, 2, 3], [6, 0, 1])[0].tolist() == [1] * 6 + [3]
     for bad in ([1, -1], [1, 1, 1], [], [2**62, 2**62]):
         with pytest.raises(ValueError):
             fn([1, 2], np.array(bad, "int64"))

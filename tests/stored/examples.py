@@ -16,7 +16,7 @@ from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
-from pytensor_fastpath.rewrites.fusion.places import RepeatedPlaces
+from pytensor_fastpath.rewrites.fusion.places import RepeatedEntries, TruePlaces
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
@@ -90,7 +90,7 @@ def stored():
     fn = pytensor.function(inputs, outputs, mode=MODES["c"], name="stored")
     # These are in graphs only, as in one that `model.logp()` returns.
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
-    unrewritten.append(RepeatedPlaces()(i))
+    unrewritten += [TruePlaces()(i > 0), RepeatedEntries()(w, i)]
     unrewritten.append(VariableSparseDot(0, True)(w, pt.arange(4), i, pt.constant(3), w))
     unrewritten.append(FixedData(values[2], "X")())
     unrewritten.append(FullPrecision([X], [X @ X.T])(X))

@@ -72,22 +72,27 @@ def true_places(mask: Array) -> None:
                 done += 1
 
 
-def repeated_places(counts: Array) -> None:
+def repeated_entries(x: Array, counts: Array) -> None:
+    """As in NumPy, a single count serves all entries."""
+    if counts.size != x.size and counts.size != 1:
+        raise ValueError("the counts of a repeat do not match the array's length")
+    step = np.int64(counts.size != 1)
     total = np.int64(0)
-    for i in range(counts.size):
-        if counts[i] < 0 or counts[i] > 2**62 - total:
+    for i in range(x.size):
+        if counts[i * step] < 0 or counts[i * step] > 2**62 - total:
             raise ValueError("the counts of a repeat are negative or too large")
-        total += counts[i]
+        total += counts[i * step]
     out = result(0, total)
     done = np.int64(0)
-    for i in range(counts.size):
-        end = min(done + counts[i], total)
-        # A fixed number of stores saves a branch. Later ones overwrite those beyond the end.
-        for k in range(4):
-            if done + k < total:
-                out[done + k] = i
-        for k in simd_range(done + 4, end):
-            out[k] = i
+    for i in range(x.size):
+        entry, end = x[i], min(done + counts[i * step], total)
+        if end <= done + 4 and done + 4 <= total:
+            # A fixed number of stores saves a branch. Later entries overwrite the surplus.
+            for k in range(4):
+                out[done + k] = entry
+        else:
+            for k in simd_range(done, end):
+                out[k] = entry
         done = end
 
 

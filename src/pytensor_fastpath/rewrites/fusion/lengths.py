@@ -20,12 +20,11 @@ from pytensor_fastpath.graphs.patterns import scalar_op_of, scalar_value, shape_
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.fusion import costs
-from pytensor_fastpath.rewrites.fusion.places import RepeatedPlaces
+from pytensor_fastpath.rewrites.fusion.places import RepeatedEntries, TruePlaces
 from pytensor_fastpath.rewrites.fusion.regions import size
 
 _mask_fits = CheckAndRaise(IndexError, "boolean index did not match indexed array")
 _range_ends = CheckAndRaise(ValueError, "arange needs finite bounds, and a step that is not zero")
-_counts_fit = CheckAndRaise(ValueError, "the counts of a repeat do not match the array's length")
 
 
 def _if_known_to_fit(context: Context, x: Variable, mask: IndexMask) -> Variable | None:
@@ -48,7 +47,7 @@ def _choice(node: Apply, context: Context) -> list[Variable] | None:
 
 
 def _places(x: Variable) -> list[Variable]:
-    places = RepeatedPlaces()(x if x.dtype == "bool" else pt.neq(x, 0))
+    places = TruePlaces()(x if x.dtype == "bool" else pt.neq(x, 0))
     return [places] if x.ndim == 1 else list(pt.unravel_index(places, pt.maximum(x.shape, 1)))
 
 
@@ -71,7 +70,7 @@ def _by_places(node: Apply) -> list[Variable] | None:
         if not entry.ndim:
             return None
         fits = (pt.eq(entry.shape[n], x.shape[axis + n]) for n in range(entry.ndim))
-        indices.append(RepeatedPlaces()(_mask_fits(entry, *fits)))
+        indices.append(TruePlaces()(_mask_fits(entry, *fits)))
         if entry.ndim > 1:
             lengths = shape_of(x)
             lengths[axis : axis + entry.ndim] = [prod(lengths[axis : axis + entry.ndim])]
@@ -102,10 +101,9 @@ def _unique(op: Unique, x: Variable) -> list[Variable]:
 
 
 def _repeated(op: Repeat, x: Variable, counts: Variable) -> list[Variable]:
-    length = x.shape[op.axis]
-    counts = _counts_fit(counts, pt.eq(counts.shape[0], length) | pt.eq(counts.shape[0], 1))
-    each = counts[pt.minimum(pt.arange(length), counts.shape[0] - 1)]
-    return [compat.take(x, RepeatedPlaces()(each), op.axis)]
+    if x.ndim == 1:
+        return [RepeatedEntries()(x, counts)]
+    return [compat.take(x, RepeatedEntries()(pt.arange(x.shape[op.axis]), counts), op.axis)]
 
 
 def _has_fractions(node: Apply) -> bool:
