@@ -25,9 +25,11 @@ IN_DRAWS = {
     "CAR": {"CARRV"},  # SciPy reorders and factorises a sparse matrix
     "Wishart": {"WishartRV"},  # only in PyMC 5, which calls SciPy
 }
-if compat.VERSION < (3,):  # this graph holds copies of its first draw, which share a generator
-    IN_DRAWS |= {name: {"BetaRV"} for name in ("LKJCorr", "LKJCholeskyCov")}
 IN_LOG_DENSITIES = {"PolyaGamma": {"_PolyaGammaLogDistFunc"}, "Rice": {"I0e", "I1e"}}
+if compat.VERSION < (3,):
+    # These graphs hold copies of their first draw, which share a generator.
+    IN_DRAWS |= {name: {"BetaRV"} for name in ("LKJCorr", "LKJCholeskyCov")}
+    IN_LOG_DENSITIES["LKJCorr"] = {"PosDefMatrix"}
 
 
 def foreign_ops(inputs, outputs):

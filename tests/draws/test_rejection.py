@@ -57,11 +57,11 @@ def test_a_loop_that_cannot_end_raises_and_so_does_a_bad_parameter():
         fn([1.0, -1.0])
 
 
-def redrawing(first, step_of):
+def redrawing(first, step_of, scale_of=lambda total: 1):
     """A user's loop, which redraws its zeros. `step_of` gives the next counts and a total."""
 
     def step(counts, rejected, total, generator, rates):
-        following, drawn = R.PoissonRV().make_node(generator, None, rates).outputs
+        following, drawn = R.PoissonRV().make_node(generator, None, rates * scale_of(total)).outputs
         counts, total = step_of(counts, rejected, drawn)
         return (counts, pt.eq(counts, 0), total, following), until(pt.all(counts))
 
@@ -91,13 +91,18 @@ def test_draws_that_are_read_elsewhere_are_all_made():
 
 
 @pytest.mark.parametrize(
-    "update",
+    "mask_of, scale_of, fires",
     [
-        lambda x, mask, drawn: x[mask].inc(drawn[mask]),
-        lambda x, mask, drawn: x[mask].set(drawn[mask[::-1]]),
+        (lambda mask: mask, lambda total: 1, True),
+        (lambda mask: mask[::-1], lambda total: 1, False),
+        (lambda mask: mask, lambda total: 1 + total, False),
     ],
-    ids=["adds", "another mask"],
+    ids=["plain", "another mask", "changing rates"],
 )
-def test_other_masked_updates_are_not_taken_for_a_redraw(update):
-    _, outputs = redrawing(pt.ones(2, "bool"), lambda x, *others: (update(x, *others), x.sum()))
-    assert "redraw_rejected" not in {remark.rule for remark in fastpath.explain(outputs).fired}
+def test_only_fixed_parameters_under_the_loops_own_mask_are_changed(mask_of, scale_of, fires):
+    def step_of(x, mask, drawn):
+        return x[mask].set(drawn[mask_of(mask)]), x.sum()
+
+    _, outputs = redrawing(pt.ones(2, "bool"), step_of, scale_of)
+    fired = {remark.rule for remark in fastpath.explain(outputs).fired}
+    assert ("redraw_rejected" in fired) == fires
