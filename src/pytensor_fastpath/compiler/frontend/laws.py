@@ -1,6 +1,6 @@
 """The table of distributions, and those of single numbers in terms of NumPy's routines.
 
-For a seed, the draws are those of PyTensor's Numba backend. A kernel raises for an impossible
+For a seed, most draws are those of PyTensor's Numba backend. A kernel raises for an impossible
 parameter where the backend that it stands in for does.
 """
 
