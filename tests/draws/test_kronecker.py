@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from pytensor_fastpath.rewrites.draws.kronecker import correlated
 from tests.helpers import MODES, like, literal
 
@@ -49,7 +50,7 @@ def test_draws_have_their_law_and_bad_factors_fail_as_in_stock(rng, backend):
     white = np.linalg.solve(root, fn(a, b).reshape(400, 130).T - 1)
     assert white.mean() == pytest.approx(0, abs=0.02) and white.var() == pytest.approx(1, abs=0.03)
     assert np.isnan(fn(a * np.nan, b)).all()
-    if backend == "numba":
+    if backend == "numba" and compat.NUMBA_DRAWS_NAN:
         assert np.isnan(fn(-a, b)).all()
     else:
         with pytest.raises(np.linalg.LinAlgError):

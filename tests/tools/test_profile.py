@@ -28,6 +28,9 @@ class Sleep(compat.CompatibleOp):
         time.sleep(self.seconds)
         outputs[0][0] = inputs[0].copy()
 
+    def output_shapes(self, node, shapes):
+        return shapes
+
     def pullback(self, inputs, outputs, cotangents):
         return cotangents
 

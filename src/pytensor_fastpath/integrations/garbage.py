@@ -15,13 +15,13 @@ _YOUNG_COLLECTIONS_PER_FULL = 200
 @contextmanager
 def rare_full_collections() -> Iterator[None]:
     """Only the block that raised the threshold restores it, so blocks may nest and overlap."""
-    *young, full = gc.get_threshold()
+    first, second, full = gc.get_threshold()
     raises = 0 < full < _YOUNG_COLLECTIONS_PER_FULL
     if raises:
-        gc.set_threshold(*young, _YOUNG_COLLECTIONS_PER_FULL)
+        gc.set_threshold(first, second, _YOUNG_COLLECTIONS_PER_FULL)
     try:
         yield
     finally:
-        *young, present = gc.get_threshold()
+        first, second, present = gc.get_threshold()
         if raises and present == _YOUNG_COLLECTIONS_PER_FULL:
-            gc.set_threshold(*young, full)
+            gc.set_threshold(first, second, full)

@@ -11,8 +11,8 @@ from pytensor.tensor.basic import Eye
 
 from pytensor_fastpath.graphs.patterns import op_name, op_of, scalar_op_of, scalar_value, unshuffled
 
-# A matrix's eigenvectors take up to this many times as long as its Cholesky factor.
-_EIGH_PER_CHOLESKY = 30
+# Both costs are cubic. That of a small `eigh` has up to this many times the constant of Cholesky.
+_EIGH_PER_CHOLESKY = 150
 # With fewer rows, one Cholesky factor takes no longer than the calls for several small matrices.
 _LEAST_ROWS = 128
 
