@@ -7,10 +7,10 @@ import pytest
 from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import hessian, jacobian
 from pytensor.graph.replace import vectorize_graph
+from pytensor.scan.op import Scan
 
-import pytensor_fastpath as fastpath
 from tests.fusion.common import check_fused, left_to_stock
-from tests.helpers import check, compiled, largest_array, like, our_ops, with_gradient
+from tests.helpers import check, compiled, fused_nodes, largest_array, like, our_ops, with_gradient
 
 N = 40
 LOSSES = {
@@ -94,7 +94,7 @@ def test_a_hessian_through_diagonals_of_a_stack_is_vectorised(rng):
     stack = pt.exp(x[:2, None, None] * pt.outer(x, x[::-1]))
     cost = pt.sin(pt.diagonal(stack, axis1=1, axis2=2).sum(0)).sum()
     fn = check({x: point}, [hessian(cost, x)], "numba", 1e-9)
-    assert "vectorise_scan" in {remark.rule for remark in fastpath.explain(fn).fired}
+    assert not any(isinstance(node.op, Scan) for node in fused_nodes(fn))
     assert not left_to_stock(fn)
 
 
@@ -104,7 +104,7 @@ def test_a_step_with_an_inner_graph_is_vectorised(rng):
     op = OpFromGraph([row], [pt.sin(row).cumsum(), row.max()])
     steps = pytensor.scan(lambda x: pt.mul(*op(x)), [X], return_updates=False)
     fn = check({X: rows}, with_gradient(steps, X), "numba")
-    assert "vectorise_scan" not in {remark.rule for remark in fastpath.explain(fn).declined}
+    assert not any(isinstance(node.op, Scan) for node in fused_nodes(fn))
 
 
 @pytest.mark.parametrize("axes", [(0, 1), (0, 2), (1, 3), (2, 3)])

@@ -30,6 +30,7 @@ from pytensor_fastpath.rewrites.framework.remarks import (
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule, rule
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.bounds import exact_at_bounds
+from pytensor_fastpath.rewrites.fusion.folding import fold_in_a_kernel
 from pytensor_fastpath.rewrites.fusion.lengths import lengths_from_values
 from pytensor_fastpath.rewrites.fusion.leniency import made_lenient
 from pytensor_fastpath.rewrites.fusion.lists import stacked_choices
@@ -174,4 +175,11 @@ def draw_in_place(node: Apply, context: Context) -> Outcome:
     return Fired(op.make_node(*node.inputs).outputs)
 
 
-RULES = [exact_at_bounds, stacked_choices, lengths_from_values, fuse_loops, draw_in_place]
+RULES = [
+    exact_at_bounds,
+    fold_in_a_kernel,
+    stacked_choices,
+    lengths_from_values,
+    fuse_loops,
+    draw_in_place,
+]
