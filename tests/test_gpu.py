@@ -1,5 +1,7 @@
 """What differs when JAX runs on a GPU. JAX is told to claim one, and computes on the CPU."""
 
+import re
+
 import jax
 import numpy as np
 import pymc as pm
@@ -8,6 +10,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution, LinearRecurrence, RunningMax
 from pytensor_fastpath.rewrites.framework import gpu
 from tests.helpers import assert_same, compiled, literal, our_ops
@@ -15,7 +18,7 @@ from tests.helpers import assert_same, compiled, literal, our_ops
 
 @pytest.fixture(autouse=True)
 def on_gpu(monkeypatch):
-    monkeypatch.setattr(gpu, "is_in_use", lambda: True)
+    monkeypatch.setattr(devices, "is_gpu", lambda: True)
 
 
 def traced(fn, *values):
@@ -94,3 +97,92 @@ def test_recurrences_take_no_loop(n, rng):
     fn = compiled([x, decays], outputs, "jax")
     assert_same(fn(*values), literal([x, decays], outputs)(*values))
     assert "scan" not in traced(fn, *values)
+
+
+ROWS = 120_000
+LABELS = np.random.default_rng(0).integers(-7, 7, ROWS)
+
+
+def scatter_sizes(function, *values):
+    """The size of each array that the traced function adds into."""
+    lines = str(jax.make_jaxpr(function)(*values)).splitlines()
+    shapes = (re.search(r"f\d+\[([\d,]+)\] = scatter-add", line) for line in lines)
+    return [np.prod([*map(int, shape[1].split(","))]) for shape in shapes if shape]
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize("shape", [(7,), (7, 3), (2, 7)])
+def test_many_rows_are_added_into_copies(shape, is_constant, rng):
+    x, i = pt.tensor(shape=shape), pt.lvector(shape=(ROWS,))
+    taken = x[(*[slice(None)] * shape.index(7), LABELS if is_constant else i)]
+    outputs, values = [cost := pt.sin(taken).sum(), pt.grad(cost, x)], (rng.random(shape), LABELS)
+    fn = compiled([x, i], outputs, "jax")
+    assert_same(fn(*values), literal([x, i], outputs)(*values))
+    assert min(scatter_sizes(fn.vm.jit_fn, *values)) > 7 * 1000
+
+
+@pytest.mark.parametrize("shape", [(7,), (None,)])
+def test_jax_differentiates_a_gather_through_the_copies(shape, rng):
+    x, i, value = pt.dvector(shape=shape), pt.lvector(), rng.random(7)
+    inner = compiled([x, i], [pt.sin(x[i]).sum()], "jax").vm.jit_fn
+    counts = np.bincount(LABELS % 7)
+
+    def cost(x, labels=LABELS):
+        return inner(x, labels)[0]
+
+    assert min(scatter_sizes(jax.grad(cost), value)) > 7 * 1000
+    assert scatter_sizes(jax.grad(cost), value, LABELS[:500]) == [7]
+    np.testing.assert_allclose(jax.grad(cost)(value), counts * np.cos(value))
+    np.testing.assert_allclose(jax.jvp(cost, [value], [np.ones(7)])[1], counts @ np.cos(value))
+    np.testing.assert_allclose(jax.hessian(cost)(value), np.diag(-counts * np.sin(value)))
+
+
+def test_the_public_scatter_adds_into_copies(rng):
+    x, value = pt.fvector(), rng.random(ROWS, "float32")
+    fn = compiled([x], [fastpath.scatter_add(x, LABELS, 7)], "jax")
+    assert_same(fn(value), [np.bincount(LABELS % 7, value).astype("float32")])
+    assert min(scatter_sizes(fn.vm.jit_fn, value)) > 7 * 1000
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, y: x[LABELS[:500]],
+        lambda x, y: pt.tile(x, 100)[LABELS],
+        lambda x, y: x.astype("int64")[LABELS],
+        lambda x, y: pt.outer(x, x)[LABELS, LABELS],
+        lambda x, y: x[LABELS].set(y),
+        lambda x, y: x[LABELS].inc(x[0]),
+        lambda x, y: x[LABELS + 5],
+    ],
+)
+def test_other_indexing_stays_stocks(build):
+    x, y = pt.dvector(shape=(7,)), pt.dvector(shape=(ROWS,))
+    assert our_ops(compiled([x, y], [build(x, y)], "jax")) == set()
+
+
+def test_labels_out_of_range_give_what_stock_gives(rng):
+    x, i, y = pt.dvector(shape=(7,)), pt.lvector(), pt.dvector()
+    outputs, values = [x[i], x[i].inc(y)], (rng.random(7), LABELS + 3, rng.random(ROWS))
+    with fastpath.disabled():
+        expected = compiled([x, i, y], outputs, "jax")(*values)
+    assert_same(compiled([x, i, y], outputs, "jax")(*values), expected)
+
+
+@pytest.mark.parametrize(("most_bytes", "has_loop"), [(2**30, False), (2**15, True)])
+def test_pairs_of_open_shapes_take_stocks_form_if_they_fit(most_bytes, has_loop, rng, monkeypatch):
+    monkeypatch.setattr(devices, "most_bytes", lambda: most_bytes)
+    x, y = pt.dmatrices(2)
+    cost = pt.exp(-((x[:, None] - y) ** 2).sum(-1) / 40).sum()
+    outputs, values = [cost, pt.grad(cost, x)], (rng.normal(size=(50, 40)), rng.random((60, 40)))
+    fn = compiled([x, y], outputs, "jax")
+    assert_same(fn(*values), literal([x, y], outputs)(*values))
+    assert "PairMap" in our_ops(fn) and ("scan" in traced(fn, *values)) == has_loop
+
+
+@pytest.mark.parametrize(("width", "is_warned"), [((), True), ((50_000,), False)])
+def test_explain_says_that_a_recurrence_is_not_for_a_gpu(width, is_warned):
+    start, shocks = pt.tensor(shape=width), pt.dvector()
+    states = pytensor.scan(lambda e, s: pt.sqrt(s + e**2), shocks, start, return_updates=False)
+    assert ("the wrong tool" in fastpath.explain(states, "JAX").verdict) == is_warned
+    assert "the wrong tool" not in fastpath.explain(states, "NUMBA").verdict

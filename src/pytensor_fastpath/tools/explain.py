@@ -163,6 +163,7 @@ def explain(target: Any = None, mode: Mode | str | None = None) -> Explanation:
 def _explanation(subject: str, reported: list[Remark], record: Record, *notes: str) -> Explanation:
     obstacles = None if record.obstacles is None else tuple(record.obstacles)
     device = [verdicts.ON_GPU] * record.fits_gpu
+    device += [verdicts.NOT_FOR_GPU] * (record.is_on_gpu and record.has_small_steps)
     verdict = "\n".join([*verdicts.verdict(subject, obstacles, reported), *device, *notes])
     return Explanation(tuple(reported), verdict, obstacles, tuple(record.largest))
 

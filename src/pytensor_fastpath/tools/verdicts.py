@@ -14,6 +14,10 @@ UNBUILDABLE = (
     "Stock PyMC itself cannot build this model's log-density. "
     "It fails with the plugin off, so the plugin is not the cause."
 )
+NOT_FOR_GPU = (
+    "A GPU is the wrong tool for it: it holds a scan of small steps, and each step waits for a "
+    "launch. In the default mode, on the CPU, such a scan is one native loop and far faster."
+)
 _MOST_OBSTACLES = 5
 _NOT_THE_USERS = " in a gradient or a library"
 REMEDY = (

@@ -1,6 +1,7 @@
 """Gather and scatter-add in JAX. Samplers differentiate them, so gradients must be accurate."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.ops import devices
+from pytensor_fastpath.ops.labels.collisions import copies_on_gpu
 from pytensor_fastpath.ops.labels.ops import BAD_LABEL, Gather, ScatterAdd, WrapLabels
 
 # Without float64, a scatter adds into several copies of its result, each of about this many terms.
@@ -34,14 +37,16 @@ def _column(values: Any, like: Any) -> Any:
 
 
 def accurately(apply: Callable[[Any, int], Any], x: Any, axis: int, n: int, k: int) -> Any:
-    """Run `apply(x, copies)` along the first axis, so that float32 sums keep their digits."""
+    """Runs `apply(x, copies)` along the first axis. The sums are spread over copies of the result,
+    where a GPU's adds would collide or float32 would lose its digits."""
     x = jnp.moveaxis(jnp.asarray(x), axis, 0)
+    copies = copies_on_gpu(n, k, k * prod(x.shape[1:])) if devices.is_gpu() else 1
     if x.dtype != jnp.float32:
-        result = apply(x, 1)
+        result = apply(x, copies)
     elif jax.config.jax_enable_x64:
-        result = apply(x.astype(jnp.float64), 1).astype(jnp.float32)
+        result = apply(x.astype(jnp.float64), copies).astype(jnp.float32)
     else:
-        result = apply(x, max(1, min(n // _BLOCK, 4 * n // (k + 1))))
+        result = apply(x, max(copies, min(n // _BLOCK, 4 * n // (k + 1))))
     return jnp.moveaxis(result, 0, axis)
 
 
@@ -51,7 +56,7 @@ def _slots(labels: Any, k: int, copies: int) -> Any:
     labels = labels.astype(jax.dtypes.canonicalize_dtype(np.int64))
     slots = numpy.where((labels >= 0) & (labels < k), labels, k)
     if copies > 1:
-        slots = slots + (k + 1) * (np.arange(len(labels)) % copies)
+        slots = slots + (k + 1) * (numpy.arange(len(labels)) % copies)
     return slots.astype(np.int32) if copies * (k + 1) < 2**31 else slots
 
 
@@ -69,7 +74,7 @@ def add_by_label(x: Any, labels: Any, k: int, copies: int) -> Any:
     if copies == 1:
         return jnp.zeros((k, *x.shape[1:]), x.dtype).at[slots].add(x, mode="drop")
     sums = jnp.zeros((copies * (k + 1), *x.shape[1:]), x.dtype).at[slots].add(x)
-    return sums.reshape(copies, k + 1, *x.shape[1:]).sum(0)[:k]
+    return sums.reshape(copies, k + 1, *x.shape[1:]).sum(0, dtype=x.dtype)[:k]
 
 
 def _nan_if_invalid(slots: Any, k: int, dtype: Any) -> Any:
@@ -121,7 +126,8 @@ def _wrap_labels(op: WrapLabels, node: Apply, **kwargs: Any) -> Callable[..., An
 @jax_funcify.register(Gather)
 def _gather(op: Gather, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     def gather(x: Any, labels: Any, size: Any, weights: Any = None) -> Any:
-        k = _static_size(op, node, size)
+        is_traced = op.size is None and isinstance(size, jax.core.Tracer)
+        k = x.shape[op.axis] if is_traced else _static_size(op, node, size)
         check_length(x, op.axis, k)
         if op.strict and k == 0 and len(labels):
             raise IndexError(BAD_LABEL)

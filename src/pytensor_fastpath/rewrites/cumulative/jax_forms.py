@@ -10,6 +10,7 @@ import numpy as np
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.dtypes import wide_dtype
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.ops.jax_forms import at_full_precision
 from pytensor_fastpath.rewrites.cumulative.kernels import UNEQUAL_STEPS
 from pytensor_fastpath.rewrites.cumulative.ops import (
@@ -19,7 +20,6 @@ from pytensor_fastpath.rewrites.cumulative.ops import (
     RunningMax,
     cumprod_gradient_at_zeros,
 )
-from pytensor_fastpath.rewrites.framework import gpu
 
 
 @jax_funcify.register(CumprodGradient)
@@ -38,7 +38,7 @@ def _cumprod_gradient(op: CumprodGradient, **kwargs: Any) -> Callable[..., Any]:
 
 def _prefix_scan(combine: Callable[..., Any], links: Any, terms: Any, reverse: bool = False) -> Any:
     """Scans (link, term) pairs. A GPU takes a tree, as each step of a loop would be a launch."""
-    if gpu.is_in_use():
+    if devices.is_gpu():
         return jax.lax.associative_scan(combine, (links, terms), reverse)[1]
 
     def step(total: Any, pair: Any) -> Any:

@@ -2,7 +2,7 @@
 
 The rules are priced for a CPU. A GPU runs the unrewritten graph in one or two launches, and most
 cheaper algorithms need more. So there a rule is worth firing only if it saves memory, removes a
-loop, or mends a NaN that valid inputs give in stock.
+loop, spreads out colliding adds, or mends a NaN that valid inputs give in stock.
 """
 
 from collections.abc import Sequence
@@ -16,27 +16,20 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.type import TensorType
 
 from pytensor_fastpath.graphs.patterns import core_op_of
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.framework.survey import inferred_shape
-
-# A gradient holds several arrays at once, and a small GPU has 8 GB.
-_MOST_BYTES = 2**30
-
-
-def is_in_use() -> bool:
-    import jax
-
-    return bool(jax.default_backend() != "cpu")
 
 
 def has_room_for(fgraph: FunctionGraph) -> bool:
     """Whether every matrix that the graph computes is known to be of a modest size."""
+    most_bytes = devices.most_bytes()
     for x in fgraph.variables:
         if x.owner is None or x.owner.op.view_map or not isinstance(x.type, TensorType):
             continue
         shape = inferred_shape(x, fgraph)
         size = prod(inf if n is None else n for n in shape) * np.dtype(x.dtype).itemsize
-        if len(shape) > 1 and size > _MOST_BYTES:
+        if len(shape) > 1 and size > most_bytes:
             return False
     return True
 

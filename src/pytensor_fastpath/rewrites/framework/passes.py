@@ -64,7 +64,7 @@ class RulePass(GraphRewriter):
         context = Context(fgraph, self.stage, backend, runs=self.names.__contains__)
         record = remarks.BY_GRAPH.setdefault(fgraph, remarks.Record())
         context.fits_gpu = context.is_on_gpu and gpu.has_room_for(fgraph)
-        record.fits_gpu = context.fits_gpu
+        record.is_on_gpu, record.fits_gpu = context.is_on_gpu, context.fits_gpu
         if any(isinstance(node.op, self.tracks) for node in fgraph.apply_nodes):
             self._offer_nodes(context, record)
         for rule in self.graph_rules:
@@ -166,19 +166,23 @@ class RulePass(GraphRewriter):
 class Claim(RulePass):
     """The last pass. It marks a function's graph for our own linker."""
 
+    def __init__(self, query: RewriteDatabaseQuery) -> None:
+        super().__init__(Stage.AFTER_INPLACE, (), list(query.include))
+        # Without fusion every node would be foreign, and stock's linker serves those best.
+        self.is_fused = {"fusion", "fastpath_fusion", "fastpath_fuse_loops"}.isdisjoint(
+            query.exclude
+        )
+
     def apply(self, fgraph: FunctionGraph) -> None:
         release_held()
-        is_native = self._backend(fgraph) in (Backend.C, Backend.NUMBA)
+        is_native = self.is_fused and self._backend(fgraph) in (Backend.C, Backend.NUMBA)
         if is_native and not compat.is_inner_graph(fgraph):
             choosing.claim(fgraph)
 
 
 class ClaimDatabase(RewriteDatabase):
-    def query(self, query: RewriteDatabaseQuery) -> GraphRewriter:
-        # Without fusion every node would be foreign, and stock's linker serves those best.
-        is_fused = {"fusion", "fastpath_fusion", "fastpath_fuse_loops"}.isdisjoint(query.exclude)
-        claim = Claim(Stage.AFTER_INPLACE, (), list(query.include))
-        return claim if is_fused else RulePass(Stage.AFTER_INPLACE, ())
+    def query(self, query: RewriteDatabaseQuery) -> Claim:
+        return Claim(query)
 
 
 def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:

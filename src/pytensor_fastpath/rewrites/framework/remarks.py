@@ -84,6 +84,8 @@ class Record:
     remarks: list[Remark] = field(default_factory=list)
     largest: list[LargeArray] = field(default_factory=list)
     obstacles: list[Obstacle] | None = None  # None if the mode fuses nothing
+    is_on_gpu: bool = False
+    has_small_steps: bool = False  # it holds a scan whose steps are too small to occupy a GPU
     fits_gpu: bool = False  # as the latest pass judged it
 
 

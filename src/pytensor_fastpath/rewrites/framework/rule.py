@@ -10,7 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from pytensor_fastpath.graphs.patterns import folds
 from pytensor_fastpath.graphs.walks import Walk, walked
-from pytensor_fastpath.rewrites.framework import gpu
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Context:
 
     @property
     def is_on_gpu(self) -> bool:
-        return self.backend is Backend.JAX and gpu.is_in_use()
+        return self.backend is Backend.JAX and devices.is_gpu()
 
     def state(self, state_type: type[T]) -> T:
         """The one instance of `state_type` that the rules of this pass share."""

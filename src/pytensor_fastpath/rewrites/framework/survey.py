@@ -4,9 +4,11 @@ from collections import defaultdict
 from math import prod
 
 import numpy as np
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import ancestors
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.type import DenseTensorType
 
@@ -18,6 +20,8 @@ from pytensor_fastpath.rewrites.framework.remarks import LargeArray, Shape
 _SHOWN, _LEAST_ENTRIES = 3, 10_000
 # For ranking alone, an unknown length counts as this.
 _ASSUMED_LENGTH = 1000
+# A CPU core computes this many entries in the time that a GPU takes to start a step.
+_LEAST_GPU_STEP = 10_000
 
 
 def _entries(shape: Shape) -> int:
@@ -42,10 +46,19 @@ def inferred_shape(x: Variable, fgraph: FunctionGraph) -> Shape:
     return tuple(n for n in lengths if n != 1)
 
 
+def _has_small_steps(node: Apply) -> bool:
+    if not isinstance(node.op, Scan):
+        return False
+    made = (x for x in ancestors(node.op.inner_outputs) if x.owner)
+    shapes = [getattr(x.type, "shape", ()) for x in made]
+    return all(None not in shape and prod(shape) < _LEAST_GPU_STEP for shape in shapes)
+
+
 class Survey(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if (record := remarks.BY_GRAPH.get(fgraph)) is None:
             return
+        record.has_small_steps = any(map(_has_small_steps, fgraph.apply_nodes))
         by_shape: dict[Shape, dict[Variable, Shape]] = defaultdict(dict)
         for x in dict.fromkeys(x for n in fgraph.toposort() for x in (*n.inputs, *n.outputs)):
             if not isinstance(x.type, DenseTensorType) or _entries(x.type.shape) < _LEAST_ENTRIES:

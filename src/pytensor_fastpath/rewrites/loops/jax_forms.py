@@ -9,8 +9,8 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.ops.jax_forms import at_full_precision
-from pytensor_fastpath.rewrites.framework import gpu
 from pytensor_fastpath.rewrites.loops import costs
 from pytensor_fastpath.rewrites.loops.ops import Chunked
 
@@ -57,6 +57,6 @@ def _steps_a_chunk(body: Callable[..., Any], sequences: list[Any]) -> int:
     sizes = ([x.aval.size for equation in side for x in equation.outvars] for side in (fewer, more))
     growth = max((b - a for a, b in zip(*sizes, strict=False)), default=1)
     has_product = any(equation.primitive.name == "dot_general" for equation in more)
-    if growth >= costs.JAX_UNCHUNKED_STEP and not has_product and not gpu.is_in_use():
+    if growth >= costs.JAX_UNCHUNKED_STEP and not has_product and not devices.is_gpu():
         return 1
     return max(1, costs.CHUNK_ENTRIES // max(growth, 1))

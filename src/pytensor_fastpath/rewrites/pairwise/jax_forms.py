@@ -12,8 +12,8 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch.basic import jax_funcify
 
 from pytensor_fastpath.compiler.ir import readings
+from pytensor_fastpath.ops import devices
 from pytensor_fastpath.ops.jax_forms import at_full_precision
-from pytensor_fastpath.rewrites.framework import gpu
 from pytensor_fastpath.rewrites.pairwise import algebra, costs, evaluate
 from pytensor_fastpath.rewrites.pairwise.evaluate import is_by_row
 from pytensor_fastpath.rewrites.pairwise.factored import PowerProduct, by_arrays
@@ -38,8 +38,10 @@ from pytensor_fastpath.rewrites.pairwise.values import (
     walk,
 )
 
-# On a GPU each tile costs a launch, and there is no cache to stay in.
-_PAIRS_A_TILE, _PAIRS_A_GPU_TILE = 2**18, 2**23
+_PAIRS_A_TILE = 2**18
+# On a GPU each tile costs a launch, and there is no cache to stay in. So a tile is as large as the
+# memory allows, if a pair takes this many bytes.
+_BYTES_A_PAIR = 32
 # XLA vectorises sums written out as additions, and is several times slower at reducing an axis.
 _UNROLLED = 16
 # Each masked branch is computed afresh. Further ones are differentiated as in stock.
@@ -79,7 +81,7 @@ class _Tile(evaluate.RowBlock):
     functions = readings.in_jax()
     mask: Any = None
     unmasked: "_Tile"
-    is_narrow = False  # the tile holds all pairs, as there are few rows or few columns
+    is_whole = False  # XLA gets all pairs and features at once, as in stock
     masks: list[PairValue]  # the masks that have a tile; all those tiles share this list
 
     @property
@@ -152,7 +154,7 @@ class _Tile(evaluate.RowBlock):
                 )
             return values[summand]
 
-        if self.is_narrow and features:
+        if self.is_whole and features:
             # The shorter side goes first, so that every pass has the same code and the same bits.
             order = "ijk" if lengths["i"] <= lengths["j"] else "jik"
             whole = summand_at(operands(order), partial(evaluate.RowBlock.apply, self))
@@ -198,9 +200,16 @@ class _Tile(evaluate.RowBlock):
 def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
     dtype = jax.dtypes.canonicalize_dtype(layout.dtype)
     n, m = (layout.length([x.shape for x in inputs], axis) for axis in "ij")
-    is_narrow = min(n, m) < costs.JAX_FEW_ROWS
-    pairs = _PAIRS_A_GPU_TILE if gpu.is_in_use() else _PAIRS_A_TILE
-    step = n if is_narrow else _rows_a_tile(n, max(1, pairs // m))
+    is_whole, pairs = min(n, m) < costs.JAX_FEW_ROWS, _PAIRS_A_TILE
+    if devices.is_gpu():
+        features = (
+            x.shape[axes.index("k")]
+            for x, axes in zip(inputs, layout.axes, strict=False)
+            if "k" in axes
+        )
+        is_whole |= n * m * max(features, default=1) * dtype.itemsize <= devices.most_bytes()
+        pairs = devices.most_bytes() // _BYTES_A_PAIR
+    step = n if is_whole else _rows_a_tile(n, max(1, pairs // m))
     across = {
         place: target for place, target in enumerate(layout.targets) if not is_by_row(target.kept)
     }
@@ -211,7 +220,7 @@ def _by_tiles(layout: Layout, inputs: list[Any]) -> list[Any]:
             for x, axes in zip(inputs, layout.axes, strict=False)
         ]
         values = _Tile(layout, sliced, start + jnp.arange(count), dtype)
-        values.is_narrow, values.masks = is_narrow, []
+        values.is_whole, values.masks = is_whole, []
         return [values.result(target) for target in layout.targets]
 
     def advance(totals: dict[int, Any], start: Any) -> tuple[dict[int, Any], list[Any]]:

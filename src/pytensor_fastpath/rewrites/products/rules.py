@@ -27,6 +27,7 @@ from pytensor_fastpath.rewrites.products.batched import (
     batched_gather,
     batched_scatter,
 )
+from pytensor_fastpath.rewrites.products.collisions import spread_collisions
 from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.filled import entries_of_outer_product, is_diagonal
 from pytensor_fastpath.rewrites.products.kronecker import as_row_kronecker
@@ -163,4 +164,5 @@ RULES = [
     mutable_product,
     identity_labels,
     sparse_matrix_product,
+    spread_collisions,
 ]
