@@ -1,4 +1,4 @@
-"""From a model's source to its posterior: PyMC off and on, beside stanli and NumPyro.
+"""From a model's source to its posterior: PyMC off and on, beside stanli, NumPyro and tinygp.
 
 Each runs in a fresh process with an empty cache, and draws two chains of 1000 after warm-up.
 """
@@ -24,6 +24,16 @@ STAN = {
           mean ~ normal(0, 5); spread ~ normal(0, 5); z ~ normal(mean, spread);
           slopes ~ std_normal(); y ~ bernoulli_logit_glm(X, z[group], slopes);
         }""",
+    "multilevel normal": """
+        data { int n; int k; matrix[n, 5] X; array[n] int group; vector[n] y; }
+        parameters {
+          real mean; real<lower=0> spread; vector[k] z; vector[5] slopes; real<lower=0> noise;
+        }
+        model {
+          mean ~ normal(0, 5); spread ~ normal(0, 5); z ~ normal(mean, spread);
+          slopes ~ std_normal(); noise ~ exponential(1);
+          y ~ normal_id_glm(X, z[group], slopes, noise);
+        }""",
     "negative binomial": """
         data { int n; matrix[n, 5] X; array[n] int y; }
         parameters { real mean; real<lower=0> spread; vector[5] slopes; }
@@ -40,6 +50,8 @@ STAN = {
           y ~ multi_normal_cholesky(rep_vector(mean, n), cholesky_decompose(K));
         }""",
 }
+# Its dense covariance would take hours, so only the plugin and NumPyro with tinygp sample it.
+IN_TIME = "Matern process at 2,000 times"
 
 
 def simulated(name):
@@ -49,13 +61,17 @@ def simulated(name):
     if name == "Gaussian process":
         x = rng.uniform(0, 10, 100)
         return {"n": 100, "x": x, "y": np.sin(2 * x) + rng.normal(0, 0.3, 100)}
-    n, k = 5000, 50
+    if name == IN_TIME:
+        x = np.sort(rng.uniform(0, 200, 2000))
+        return {"n": 2000, "x": x, "y": np.sin(2 * x) + rng.normal(0, 0.3, 2000)}
+    n, k = (12_000, 400) if name == "multilevel normal" else (5000, 50)
     X, group = rng.normal(size=(n, 5)), rng.integers(k, size=n)
     effects = X @ rng.normal(0, 0.4, 5)
     if name == "negative binomial":
         return {"n": n, "X": X, "y": rng.poisson(rng.gamma(3, np.exp(1 + effects) / 3))}
-    y = rng.logistic(size=n) < effects + rng.normal(size=k)[group]
-    return {"n": n, "k": k, "X": X, "group": group + 1, "y": y.astype(int)}
+    effects += rng.normal(size=k)[group]
+    y = rng.normal(effects) if name == "multilevel normal" else rng.logistic(effects) > 0
+    return {"n": n, "k": k, "X": X, "group": group + 1, "y": 1 * y}
 
 
 def with_pymc():
@@ -67,14 +83,19 @@ def with_pymc():
             mean, spread = pm.Normal("mean", 0, 5), pm.HalfNormal("spread", 5)
             if name == "pooled means":
                 pm.Normal("y", mean + spread * pm.Normal("z", shape=n), error, observed=y)
-            elif name == "multilevel logistic":
+            elif name.startswith("multilevel"):
                 z, slopes = pm.Normal("z", mean, spread, shape=k), pm.Normal("slopes", shape=5)
-                pm.Bernoulli("y", logit_p=z[group - 1] + X @ slopes, observed=y)
+                effects = z[group - 1] + X @ slopes
+                if name == "multilevel normal":
+                    pm.Normal("y", effects, pm.Exponential("noise", 1), observed=y)
+                else:
+                    pm.Bernoulli("y", logit_p=effects, observed=y)
             elif name == "negative binomial":
                 rate = pm.math.exp(mean + X @ pm.Normal("slopes", shape=5))
                 pm.NegativeBinomial("y", rate, spread, observed=y)
             else:
-                kernel = spread**2 * pm.gp.cov.ExpQuad(1, pm.Gamma("length", 4, 4))
+                family = pm.gp.cov.Matern32 if name == IN_TIME else pm.gp.cov.ExpQuad
+                kernel = spread**2 * family(1, pm.Gamma("length", 4, 4))
                 gp = pm.gp.Marginal(mean_func=pm.gp.mean.Constant(mean), cov_func=kernel)
                 gp.marginal_likelihood("y", x[:, None], y, pm.Exponential("noise", 1))
             quiet = {"progressbar": False, "compute_convergence_checks": False}
@@ -88,7 +109,7 @@ def with_stanli():
     import stanli
 
     def fit(name, **data):
-        model = stanli.Model(stan_code=STAN[name], data=data)
+        model = stanli.Model(stan_code=STAN[name], data=data, fast_math=True)
         return model.sample(chains=2, refresh=0).draws("spread")
 
     return fit
@@ -100,6 +121,8 @@ def with_numpyro():
     import numpyro.distributions as dist
     from numpyro import sample
     from numpyro.infer import MCMC, NUTS
+    from tinygp import GaussianProcess
+    from tinygp.kernels.quasisep import Matern32
 
     numpyro.set_host_device_count(2)
     numpyro.enable_x64()
@@ -108,10 +131,20 @@ def with_numpyro():
         mean, spread = sample("mean", dist.Normal(0, 5)), sample("spread", dist.HalfNormal(5))
         if name == "pooled means":
             law = dist.Normal(mean + spread * sample("z", dist.Normal().expand([n])), error)
-        elif name == "multilevel logistic":
+        elif name.startswith("multilevel"):
             z = sample("z", dist.Normal(mean, spread).expand([k]))
             slopes = sample("slopes", dist.Normal().expand([5]))
-            law = dist.Bernoulli(logits=z[group - 1] + X @ slopes)
+            effects = z[group - 1] + X @ slopes
+            if name == "multilevel normal":
+                law = dist.Normal(effects, sample("noise", dist.Exponential(1)))
+            else:
+                law = dist.Bernoulli(logits=effects)
+        elif name == IN_TIME:
+            kernel = Matern32(sample("length", dist.Gamma(4, 4)), spread)
+            noise = sample("noise", dist.Exponential(1)) ** 2
+            law = GaussianProcess(
+                kernel, x, diag=noise, mean=mean, assume_sorted=True
+            ).numpyro_dist()
         elif name == "negative binomial":
             rate = jax.numpy.exp(mean + X @ sample("slopes", dist.Normal().expand([5])))
             law = dist.NegativeBinomial2(rate, spread)
@@ -145,11 +178,13 @@ def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     sides = [("0", "pymc"), ("1", "pymc"), ("0", "stanli"), ("0", "numpyro")]
     heading("Seconds (effective draws)", "model", "stock", "plugin", "stanli", "NumPyro")
-    for name in STAN:
-        found = [in_fresh_processes(switch, "peers", name, library)[0] for switch, library in sides]
-        means = [mean for _, mean, _ in found]
+    for name in (*STAN, IN_TIME):
+        run = sides if name in STAN else sides[1::2]
+        found = {side: in_fresh_processes(side[0], "peers", name, side[1])[0] for side in run}
+        means = [mean for _, mean, _ in found.values()]
         np.testing.assert_allclose(means, np.mean(means), rtol=0.15)
-        row(name, *(f"{seconds:.2f} ({ess:.0f})" for seconds, _, ess in found))
+        cells = {side: f"{seconds:.2f} ({ess:.0f})" for side, (seconds, _, ess) in found.items()}
+        row(name, *(cells.get(side, "not run") for side in sides))
 
 
 if __name__ == "__main__":
