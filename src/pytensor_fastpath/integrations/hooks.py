@@ -61,6 +61,10 @@ def _add_model_rules(module: ModuleType) -> None:
     module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)
 
 
+def _add_sweeps(module: ModuleType) -> None:
+    import_module("pytensor_fastpath.integrations.sweeps.steps").register(module)
+
+
 def _add_numba_forms(_: ModuleType) -> None:
     for name in ("link.numba_call", "rewrites.loops.numba_forms", "stored.numba_forms"):
         import_module(f"pytensor_fastpath.{name}")
@@ -124,6 +128,11 @@ HOOKS = (
         "pymc.smc.kernels",
         _wrapping("_logp_forw", within_support, "point out_vars"),
         "SMC may raise IndexError where a discrete parameter is an index",
+    ),
+    Hook(
+        "pymc.step_methods.metropolis",
+        _add_sweeps,
+        "Gibbs and Metropolis steps evaluate the whole model for each entry",
     ),
     Hook("nutpie.compile_pymc", nutpie_models.register, "nutpie waits for Numba's compiler"),
     Hook(
