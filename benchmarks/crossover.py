@@ -37,6 +37,18 @@ def graph(formula, *values, static=True, gradient=False):
     return inputs, outputs, values
 
 
+def ragged(shortest, longest):
+    lengths = np.where(np.arange(1000) % 100, shortest, longest)
+
+    def totals(x):
+        def step(n, a):
+            return (1 / (a**2 + pt.arange(n) + 1)).sum()
+
+        return pytensor.scan(step, [pt.as_tensor(lengths), x], return_updates=False)
+
+    return graph(totals, normal(1000))
+
+
 def keys(n, m):
     return labels(n, 10**6) * 7919, labels(m + 1, 10**6)[1:] * 7919
 
@@ -442,6 +454,8 @@ CROSSOVERS = {
     "loops.CHUNK_ENTRIES": (ALL, long_steps, [(2000, 100), (2000, 2000)]),
     "loops.SMALL_STEP": (NATIVE, long_steps, [(200_000, 4), (200_000, 16)]),
     "loops.JAX_UNCHUNKED_STEP": (JAX, long_steps, [(100_000, 12), (30_000, 64)]),
+    "loops.MOST_PADDING": (NATIVE, ragged, [(300, 1200), (300, 2400)]),
+    "loops.ENTRIES_PER_STEP": (NATIVE, ragged, [(2, 100), (2, 400)]),
     "loops.MAX_COPIED": (NUMBA, lookups, [(8,), (23,)]),
     "loops.MAX_COPIED_ON_C": (C, lookups, [(32,), (128,)]),
 }

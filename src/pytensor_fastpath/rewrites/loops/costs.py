@@ -10,6 +10,9 @@ SMALL_STEP = 8
 JAX_UNCHUNKED_STEP = 2**4
 # Copying this many entries of a lookup takes as long as a step of stock's scan, which views them.
 MAX_COPIED, MAX_COPIED_ON_C = 2**7, 2**12
+# Ranges are padded to one length if that makes at most 6 times the work. A step of stock's scan
+# counts as 32 entries more.
+MOST_PADDING, ENTRIES_PER_STEP = 6, 32
 
 
 def max_copied(backend: Backend | None) -> int:

@@ -20,6 +20,7 @@ from pytensor_fastpath.graphs.stabilising import stabilised, with_constants_merg
 from pytensor_fastpath.rewrites.loops import costs
 from pytensor_fastpath.rewrites.loops.body import NotVectorisable, ScanBody, read_body
 from pytensor_fastpath.rewrites.loops.ops import Chunked, Stepwise
+from pytensor_fastpath.rewrites.loops.padding import with_ranges_padded
 from pytensor_fastpath.rewrites.loops.sequences import Counter
 from pytensor_fastpath.rewrites.loops.totals import Totals
 from pytensor_fastpath.rewrites.loops.unit_vectors import without_unit_vectors
@@ -38,7 +39,7 @@ class Mapping:
         if any(u.in_part and (x in steps.totals or not u.reduced) for x, u in self.uses.items()):
             raise NotVectorisable("only some of the steps are used")
         self.as_written = _without_inner_scans(steps)
-        self.values = _simplified(self.as_written, list(steps.sequences))
+        self.values = _simplified(self.as_written, steps)
         # Stock stabilises `log(sum(exp(x)))` only whole, so for these outputs the steps give x.
         self.exponents = {
             out
@@ -205,15 +206,16 @@ def _inlined(outputs: list[Variable], rows: list[Variable]) -> list[Variable]:
     return outputs
 
 
-def _simplified(values: dict[Variable, Variable], rows: list[Variable]) -> dict[Variable, Variable]:
+def _simplified(values: dict[Variable, Variable], steps: ScanBody) -> dict[Variable, Variable]:
     """The body after stock's stabilisation, whose patterns lookups and batch axes would hide."""
+    rows = list(steps.sequences)
     outputs = _inlined(list(values.values()), rows)
     read = _from_outside(outputs, rows)
     literals = _literals(read)
     inputs = [*rows, *(x for x in read if x not in literals)]
     outputs = with_constants_merged(substitute(outputs, literals), inputs)
     outputs = without_unit_vectors(stabilised(outputs, inputs), rows)
-    return dict(zip(values, outputs, strict=True))
+    return dict(zip(values, with_ranges_padded(outputs, steps), strict=True))
 
 
 def _without_inner_scans(steps: ScanBody) -> dict[Variable, Variable]:

@@ -48,6 +48,17 @@ def first_index(x: Variable) -> Any:
     return index[0] if len(index) == 1 else None
 
 
+def measured(n: Any) -> tuple[Variable, int] | None:
+    """The array and the axis of which the scalar `n` is the length, if it is written as one."""
+    if isinstance(op := op_of(n), Shape_i):
+        return n.owner.inputs[0], op.i
+    if isinstance(op, Subtensor | DimShuffle) and isinstance(op_of(n.owner.inputs[0]), Shape):
+        index = first_index(n) if isinstance(op, Subtensor) else 0
+        if isinstance(index, Variable | int) and (axis := scalar_value(index)) is not None:
+            return n.owner.inputs[0].owner.inputs[0], axis
+    return None
+
+
 class Counter:
     """Works out lengths, and remembers vectorised scans' outputs for their gradients' scans."""
 
@@ -66,12 +77,8 @@ class Counter:
         op, inputs = op_of(n), n.owner.inputs if n.owner else []
         if isinstance(op, ScalarFromTensor):
             return (yield (inputs[0],))
-        if isinstance(op, Shape_i) and op.i == 0:
-            return self.length(inputs[0])
-        if isinstance(op, Subtensor) and isinstance(op_of(inputs[0]), Shape):
-            index = first_index(n)
-            if isinstance(index, Variable | int) and scalar_value(index) == 0:
-                return self.length(inputs[0].owner.inputs[0])
+        if (source := measured(n)) and source[1] == 0:
+            return self.length(source[0])
         if isinstance(scalar_op_of(n), ps.Minimum | ps.Sub):
             a, b = yield from each(inputs)
             if isinstance(scalar_op_of(n), ps.Sub) and b.unknown is None:
