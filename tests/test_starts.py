@@ -14,7 +14,7 @@ from pytensor.link.c.basic import CLinker
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.integrations import python_mode
+from pytensor_fastpath.integrations import log_densities, python_mode
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.gradient_check import is_differentiable
 from pytensor_fastpath.rewrites.framework import remarks
@@ -150,3 +150,41 @@ def test_the_prior_of_a_custom_time_series_is_one_kernel():
     fn = pm.compile([], pm.CustomDist.dist(pm.Normal.dist([0.9], 1e-9), dist=series))
     assert fastpath.explain(fn).obstacles == ()
     np.testing.assert_allclose(fn(), 0.9 ** np.arange(1, 61), atol=1e-6)
+
+
+@pytest.mark.parametrize("sampler", ["pymc", "nutpie"])
+def test_the_log_density_that_chose_the_step_is_the_one_that_is_sampled(sampler):
+    from pymc.model import core
+
+    built = core.transformed_conditional_logp
+    options = {"chains": 1, "progressbar": False, "compute_convergence_checks": False}
+    counts = []
+    for release in (log_densities.release, lambda cost: None):
+        with (
+            pm.Model(),
+            patch.object(log_densities, "release", release),
+            patch.object(core, "transformed_conditional_logp", side_effect=built) as builds,
+        ):
+            pm.Normal("y", pm.Normal("x"), observed=[1.0])
+            pm.sample(5, tune=5, nuts_sampler=sampler, **options)
+        counts.append(builds.call_count)
+    assert counts[0] < counts[1]
+
+
+def test_nutpie_imports_neither_numba_nor_plots_until_they_are_needed():
+    printed = run_python(
+        """
+import sys, pymc as pm, pytensor_fastpath, nutpie
+from importlib.metadata import version
+with pm.Model():
+    pm.Normal("x")
+    pm.sample(5, tune=5, nuts_sampler="nutpie", progressbar=False, compute_convergence_checks=False)
+assert "numba" not in sys.modules and ("arviz" in sys.modules) == (version("arviz") < "1")
+import arviz
+assert sys.modules["nutpie.sample"].arviz.from_dict is arviz.from_dict and arviz.summary
+host = nutpie.compile_pymc
+host.make_extraction_fn(None, {}, [], None)
+print(type(host.address_as_void_pointer).__module__)
+"""
+    )
+    assert "numba.core.extending" in printed

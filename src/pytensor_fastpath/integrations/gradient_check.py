@@ -18,6 +18,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath import switch
+from pytensor_fastpath.integrations import log_densities
 
 # For each log-density, the kinds of node that are known to have gradients.
 _checked: WeakKeyDictionary[Variable, set[Any]] = WeakKeyDictionary()
@@ -70,6 +71,7 @@ class _Gradients:
 
     def grad(self, cost: Variable, wrt: Any, **options: Any) -> Any:
         if switch.is_enabled() and is_differentiable(cost, wrt if isinstance(wrt, list) else [wrt]):
+            log_densities.release(cost)
             return wrt
         return gradient.grad(cost, wrt, **options)
 

@@ -19,6 +19,8 @@ from pytensor_fastpath.integrations import (
     correlations,
     gradient_check,
     kronecker,
+    log_densities,
+    nutpie_imports,
     nutpie_models,
     python_mode,
 )
@@ -106,6 +108,8 @@ HOOKS = (
         "pymc.sampling.mcmc", _wrapping("sample", as_one_run, "*, model step"), _REREADS("sample")
     ),
     Hook("pymc.sampling.mcmc", gradient_check.register, "sample builds each gradient twice"),
+    Hook("pymc.model.core", log_densities.register, "sample builds each log-density twice"),
+    Hook("pymc.sampling.mcmc", nutpie_imports.register, "nutpie imports ArviZ's plots and Numba"),
     Hook(
         "pymc.smc.sampling",
         _wrapping("sample_smc", as_one_run, "*, model kernel"),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_double
 from functools import cache, partial
+from inspect import signature
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
+from pytensor_fastpath.integrations.nutpie_graphs import functions_of
 from pytensor_fastpath.integrations.nutpie_plans import NutpiePlan
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
@@ -68,8 +70,8 @@ def _compile_by_calling(user_data: Any, point: Any, length: int, expanded: int) 
 def register(host: ModuleType) -> None:
     """Wraps nutpie's compile, if all its private parts that we use are as expected."""
     require_parameters(host._compile_pymc_model_numba, "model pymc_initial_point_fn var_names")
-    arguments = "model *, mode compute_grad join_expanded pymc_initial_point_fn var_names"
-    require_parameters(host._make_functions, arguments)
+    require_parameters(host._compute_shapes, "model")
+    require_parameters(host._rv_dict_to_flat_array_wrapper, "fn names shapes")
     require_parameters(host._prepare_dims_and_coords, "model shape_info")
     fields = dataclasses.fields(host.CompiledPyMCModel)
     required = {field.name for field in fields if field.default is dataclasses.MISSING}
@@ -84,17 +86,19 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     data = data_for_a_run(model) if outer is None else outer.data
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
+    log_density = model.logp()
     with running(data):
-        parts = _model_functions(host, options)
-        # Versions after nutpie 0.16.8 also return the names of the transformed variables.
-        length, expanded, *functions, initial_point, shape_info = parts[:6]
-        names = parts[6:]
+        *functions, initial_point, shape_info, sizes = functions_of(host, log_density, options)
         if is_native := all(map(_can_run_natively, functions)):
-            native = _native_fields(functions, {}, (length, expanded), initial_point(0))
+            native = _native_fields(functions, {}, sizes, initial_point(0))
             recipes = list(map(recipe_of, functions))
     if not is_native:
         return original(**options)
-    dims, coords = host._prepare_dims_and_coords(model, shape_info, *names)
+    transforms = model.rvs_to_transforms
+    names = [model.rvs_to_values[x].name for x in model.free_RVs if transforms.get(x) is not None]
+    # Versions after nutpie 0.16.8 also take the names of the transformed variables.
+    count = len(signature(host._prepare_dims_and_coords).parameters)
+    dims, coords = host._prepare_dims_and_coords(*(model, shape_info, names)[:count])
     fields = {
         **dict(
             zip(
@@ -104,10 +108,10 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
             )
         ),
         **dict(zip(("logp_func", "expand_func"), functions, strict=True)),
-        **{"_n_dim": length, "n_expanded": expanded, "initial_point_func": initial_point},
+        **{"_n_dim": sizes[0], "n_expanded": sizes[1], "initial_point_func": initial_point},
         **{"dims": dims, "_coords": coords, "shape_info": shape_info},
         "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
-        **{"reparameterized_names": next(iter(names), None), "shared_var_keys": {}},
+        **{"reparameterized_names": names, "shared_var_keys": {}},
     }
     model_class: Any = _native_model(host.CompiledPyMCModel)
     field_names = {field.name for field in dataclasses.fields(model_class)}
@@ -133,13 +137,6 @@ def raising_own_errors(original: Callable[..., Any], *args: Any, **options: Any)
             if plan.errors and re.search(rf"code\W*{code}\b", str(failure), re.IGNORECASE):
                 raise plan.errors.pop() from failure
         raise
-
-
-def _model_functions(host: Any, options: Mapping[str, Any]) -> tuple[Any, ...]:
-    forwarded = {name: options.get(name) for name in ("pymc_initial_point_fn", "var_names")}
-    return host._make_functions(
-        options["model"], mode="NUMBA", compute_grad=True, join_expanded=True, **forwarded
-    )
 
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:

@@ -26,6 +26,8 @@ class Run:
     model: Any = None
     is_short: bool = False  # it evaluates the model some tens or hundreds of times
     endings: list[Callable[[], None]] = field(default_factory=list)
+    latest_density: Variable | None = None  # what `model.logp()` has built last
+    spare_density: Variable | None = None  # such a graph that nothing uses any more
 
     @cached_property
     def shapes(self) -> Shapes:
