@@ -66,6 +66,8 @@ def _evaluated(x: Value) -> Any:
             return [start + n * steps[0] for n in range(x.size)] if steps else start
         case o.Map(function):
             return np.frompyfunc(partial(_applied, function, x.dtype), len(x.args), 1)(first, *rest)
+        case o.IsStrict():  # where only the stricter backend raises, PyTensor interprets the call
+            return 1
         case o.Reshape():
             return first
         case o.Broadcast():
