@@ -14,6 +14,7 @@ N, M = 70, 80
 FUNCTIONS = {
     "erfcx": pt.erfcx,
     "gammaln": pt.gammaln,
+    "digamma": lambda d: pt.psi(1 + d),
     "log1mexp": lambda d: pt.log1mexp(-d),
     "remainder": lambda d: d % 0.7 * pt.sign(d - 2) + pt.round(d, "half_away_from_zero"),
     "bessel": lambda d: pt.i0(d / 9),

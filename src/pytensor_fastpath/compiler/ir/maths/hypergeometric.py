@@ -14,8 +14,8 @@ from pytensor_fastpath.compiler.ir.expressions import (
 from pytensor_fastpath.compiler.ir.iterations import Iteration
 from pytensor_fastpath.compiler.ir.maths.floats import except_where, foreign
 
-# Nearer to 1 the series is slow, and SciPy transforms it.
-_LARGEST_ARGUMENT, _MOST_TERMS = 0.9, 1000
+# Beyond these arguments the series is slow or cancels, and SciPy transforms it.
+_LEAST_ARGUMENT, _LARGEST_ARGUMENT, _MOST_TERMS = -0.5, 0.9, 1000
 # A sum that is this many times smaller than its terms has lost too many digits.
 _MOST_CANCELLATION = 64
 # Stock's series for the derivatives ends after this many terms, once they are this small.
@@ -41,12 +41,14 @@ def _series() -> Iteration:
 
 def hyp2f1(a: Expr, b: Expr, c: Expr, z: Expr) -> Expr:
     """The power series, for positive parameters. SciPy takes all unusual cases."""
-    is_usual = (a > 0) & (b > 0) & (c > 0) & (abs(z) <= _LARGEST_ARGUMENT)
+    is_usual = (a > 0) & (b > 0) & (c > 0) & (z >= _LEAST_ARGUMENT) & (z <= _LARGEST_ARGUMENT)
     one, zero = constant(1, "float64"), constant(0, "float64")
     operands = is_usual, one, one, one, zero, maximum(a, b), minimum(a, b), c, z
     _, total, sizes, _, terms = (final(*operands) for final in _series().results)
     is_accurate = (terms < _MOST_TERMS) & (sizes / abs(total) <= _MOST_CANCELLATION)
-    return except_where(~(is_usual & is_accurate), foreign("scipy.hyp2f1", a, b, c, z), total)
+    is_rare = ~(is_usual & is_accurate)
+    # SciPy is called for every lane, and returns at once for an argument of zero.
+    return except_where(is_rare, foreign("scipy.hyp2f1", a, b, c, select(is_rare, z, 0)), total)
 
 
 @cache
