@@ -131,6 +131,7 @@ def addresses() -> dict[str, int]:
     return running.load(*routines)
 
 
+@cache
 def entry_points() -> list[CFunction]:
     size, array, data = ctypes.c_uint64, ctypes.POINTER(ctypes.c_double), ctypes.c_void_p
     parameters: Any = {
