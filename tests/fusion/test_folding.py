@@ -27,7 +27,7 @@ def kernels(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["numba", "cvm"])
 def test_a_log_density_of_constants_is_folded_once(backend, kernels):
-    density = pm.logp(pm.StudentT.dist(4, mu=MEANS, sigma=2), DATA)
+    density = pm.logp(pm.StudentT.dist(np.float64(4), mu=MEANS, sigma=np.float64(2)), DATA)
     fn = pytensor.function([], [density, density.sum(0)], mode=MODES[backend])
     expected = stats.t(4, MEANS, 2).logpdf(DATA)
     for _ in range(2):

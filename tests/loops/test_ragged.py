@@ -7,6 +7,7 @@ import pytest
 from pytensor.scan.op import Scan
 
 import pytensor_fastpath as fastpath
+from pytensor_fastpath import compat
 from tests.fusion.common import left_to_stock
 from tests.helpers import check, fused_nodes, like, with_gradient
 
@@ -35,7 +36,8 @@ def operands(rng, rows=6):
 def test_ranges_are_padded(name, rng):
     x, w = values = operands(rng)
     fn = check(values, with_gradient(scanned(STEPS[name], LENGTHS, x, w), x, w), rtol=1e-9)
-    assert not any(isinstance(node.op, Scan) for node in fused_nodes(fn))
+    keeps_gradient = name == "softmax" and compat.VERSION < (3,)  # it is an Op of its own there
+    assert sum(isinstance(node.op, Scan) for node in fused_nodes(fn)) == keeps_gradient
 
 
 @pytest.mark.compiles

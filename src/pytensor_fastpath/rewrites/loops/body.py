@@ -113,8 +113,9 @@ def _cut(sequence: Variable, count: Count, counter: Counter) -> Variable:
 def _ends_by(sequence: Variable, count: Count, counter: Counter) -> bool:
     """Whether the sequence is `x[:count]`."""
     index = sequences.first_index(sequence) if isinstance(op_of(sequence), Subtensor) else None
-    is_head = isinstance(index, slice) and index.start is index.step is None
-    return is_head and index.stop is not None and counter.count(index.stop) == count
+    if not isinstance(index, slice) or index.stop is None:
+        return False
+    return index.start is index.step is None and counter.count(index.stop) == count
 
 
 def _increment(new: Variable, old: Variable) -> Variable | None:
