@@ -20,7 +20,7 @@ from pytensor_fastpath.compiler.frontend import graph_programs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from tests.data.test_nutpie import SHORT, log_density
 from tests.fusion.common import check_fused, fused, left_to_stock
-from tests.helpers import MODES, literal
+from tests.helpers import MODES, literal, run_python
 
 pytestmark = pytest.mark.compiles
 ROWS = np.random.default_rng(0).normal(size=(40, 3))
@@ -91,6 +91,13 @@ def test_in_a_scan_with_its_gradient(op):
     with without_interpreting():
         for got, right in zip(fn(ROWS[:7, :2], ROWS[0, :2]), expected, strict=True):
             np.testing.assert_allclose(got, right)
+
+
+def test_a_wrapped_function_in_a_scan():
+    wrap = getattr(pytensor.compile.ops, "wrap_py", None) or pytensor.compile.ops.as_op
+    op = wrap([pt.dvector], [pt.dvector])(lambda x: np.cumsum(x) / 4)
+    with without_interpreting():
+        check_fused({rows: ROWS, start: ROWS[0]}, [scanned(lambda row, state: op(state + row))])
 
 
 def test_only_an_op_without_shapes_is_run_once_more():
@@ -230,6 +237,24 @@ def test_a_numba_form_is_called_in_place_of_python():
         np.testing.assert_allclose(fn(ROWS, ROWS[0])[0], expected)
     with pytest.raises(OverflowError, match="too large"):
         fn(ROWS + 10, ROWS[0])
+
+
+def test_a_numba_form_as_the_first_foreign_call_of_a_process():
+    code = """
+        import numba, numpy as np, pytensor, pytensor.tensor as pt, pytensor_fastpath
+        from pytensor.link.numba.dispatch import numba_funcify
+
+        class Same(pytensor.graph.Op):
+            itypes = otypes = (pt.dvector,)
+            perform = None
+            def infer_shape(self, *arguments): return arguments[-1]
+
+        numba_funcify.register(Same, lambda op, **unused: numba.njit(lambda x: x))
+        start = pt.dvector()
+        states = pytensor.scan(lambda x: Same()(x + 1), None, start, n_steps=40)[0]
+        print(pytensor.function([start], states[-1, 0], mode="NUMBA")([2]))
+    """
+    assert run_python(code) == "42.0"
 
 
 def test_a_function_with_a_call_pickles():

@@ -7,6 +7,7 @@ from itertools import pairwise
 from math import inf, prod
 from typing import Any
 
+from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.features import Feature
 from pytensor.graph.fg import FunctionGraph
@@ -42,7 +43,8 @@ def core_op(node: Apply) -> Op:
 
 
 def is_stock(op: Op) -> bool:
-    return type(op).__module__.startswith("pytensor.")
+    """`wrap_py` makes an Op of PyTensor's class, but it runs a user's function."""
+    return type(op).__module__.startswith("pytensor.") and not isinstance(op, FromFunctionOp)
 
 
 def _is_short(shape: Sequence[int | None]) -> bool:

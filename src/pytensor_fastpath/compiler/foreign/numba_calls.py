@@ -14,6 +14,7 @@ from pytensor.scalar import ScalarType
 
 from pytensor_fastpath.compiler.foreign.nodes import inputs_of, numba_function
 from pytensor_fastpath.compiler.ir.statements import Status
+from pytensor_fastpath.compiler.runtime import python_calls
 
 _WORD = ir.IntType(64)
 _SOURCE = """
@@ -37,8 +38,8 @@ def _deliver(typing_context: Any, block: Any, results: Any, number: Any, ndim: A
         pointers = array.data, cgutils.alloca_once_value(builder, array.shape)
         words = [*arguments[:3], *(builder.ptrtoint(pointer, _WORD) for pointer in pointers)]
         prototype = ir.FunctionType(_WORD, [_WORD] * len(words))
-        routine = cgutils.get_or_insert_function(builder.module, prototype, "fastpath_deliver")
-        return builder.call(routine, words)
+        address = _WORD(python_calls.addresses()["fastpath_deliver"])
+        return builder.call(builder.inttoptr(address, prototype.as_pointer()), words)
 
     return numba.int64(block, results, number, ndim, x), generate
 

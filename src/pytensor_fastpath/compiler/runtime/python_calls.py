@@ -76,7 +76,7 @@ def _new_arrays(plan: Array, words: Array) -> Any:
     return arrays
 
 
-def fastpath_call_python(block: int, addresses: int, words: int, results: int) -> Any:
+def fastpath_call_python(block: int, same_words: int, words: int, results: int) -> Any:
     plan, state = memory_at(block), take_gil()
     arrays = _new_arrays(plan, memory_at(words))
     answers = c_call("PyObject_CallObject", plan[PYTHON_FUNCTION], arrays) if arrays else 0
@@ -92,7 +92,7 @@ def fastpath_call_python(block: int, addresses: int, words: int, results: int) -
 
 
 @cache
-def _routines() -> dict[str, int]:
+def addresses() -> dict[str, int]:
     running.addresses()
     return running.load(fastpath_call_python, fastpath_deliver)
 
@@ -122,10 +122,9 @@ class PythonProgram(NativeProgram):
         self._shapes = None if shapes is None else [np.array(x, "int64") for x in shapes]
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version:
-        return self.version_calling(_routines()["fastpath_call_python"])
+        return self.version_calling(addresses()["fastpath_call_python"])
 
     def version_calling(self, c_function: int) -> Version:
-        _routines()
         arguments, results = self.signature
         block = [c_function, id(self._function), abi.numpy_functions()]
         block += [len(arguments), len(results)]
