@@ -25,7 +25,7 @@ IN_DRAWS = {
     "CAR": {"CARRV"},  # SciPy reorders and factorises a sparse matrix
     "Wishart": {"WishartRV"},  # only in PyMC 5, which calls SciPy
 }
-IN_LOG_DENSITIES = {"PolyaGamma": {"_PolyaGammaLogDistFunc"}, "Rice": {"I0e", "I1e"}}
+IN_LOG_DENSITIES = {"PolyaGamma": {"_PolyaGammaLogDistFunc"}}
 if compat.VERSION < (3,):
     # These graphs hold copies of their first draw, which share a generator.
     IN_DRAWS |= {name: {"BetaRV"} for name in ("LKJCorr", "LKJCholeskyCov")}

@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pymc.distributions import dist_math
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.raise_op import Assert
@@ -240,3 +241,10 @@ def test_a_users_op_that_declares_the_wrong_length(backend):
     fn = compiled([x], [pt.exp(FirstThree()(x)).sum()], backend)
     assert kernels(fn)
     np.testing.assert_allclose(fn(np.arange(5.0)), [np.exp([0, 1, 2]).sum()])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_scaled_bessel_functions_of_pymc(dtype):
+    values = np.array([-np.inf, -30, -0.5, 0, 1e-20, 2, 1e6, np.inf, np.nan], dtype)
+    x = like(values)
+    check_fused({x: values}, [dist_math.i0e(x), dist_math.i1e(x)])

@@ -34,6 +34,8 @@ _RENAMED = {
     **dict.fromkeys(("Identity", "Second", "Real", "Conj"), "cast"),
     **{"Switch": "select", "Invert": "not"},
 }
+# `name_of` refuses these, as loops over pairs must find the Op of a name in PyTensor.
+_OF_PYMC = {("pymc.distributions.dist_math", name): name.lower() for name in ("I0e", "I1e")}
 _LOOPS = (ScalarLoop, special.Grad2F1Loop)
 
 
@@ -110,7 +112,7 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
         return _hyp2f1_derivatives(op, parameters, *args)
     if type(op) in _LOOPS:
         return _iterated(op, *args)
-    name, dtype = name_of(op), dtypes[0]
+    name, dtype = _OF_PYMC.get((type(op).__module__, type(op).__name__)) or name_of(op), dtypes[0]
     if name == "polygamma":
         return [v.cast(_polygamma(args[0], v.cast(args[1], "float64")), dtype)]
     if name == "cast":

@@ -57,7 +57,7 @@ _IN_C_LIBRARY = (
 )
 _IN_SCIPY = (
     *("erfinv", "erfcinv", "ndtri_exp", "owens_t", "gammainc", "gammaincc", "gammaincinv"),
-    *("gammainccinv", "betaincinv", "i0", "i1", "iv", "ive", "kve", "j0", "j1", "jv"),
+    *("gammainccinv", "betaincinv", "i0", "i0e", "i1", "i1e", "iv", "ive", "kve", "j0", "j1", "jv"),
 )
 LANE_BY_LANE = ("tgamma", *_IN_C_LIBRARY, *_IN_SCIPY)
 
