@@ -25,6 +25,7 @@ from pytensor_fastpath.integrations import (
     python_mode,
 )
 from pytensor_fastpath.integrations.compiling import compile_in_run
+from pytensor_fastpath.integrations.predictions import batches
 from pytensor_fastpath.integrations.sampling import as_one_run, within_support
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link import choosing
@@ -123,6 +124,8 @@ HOOKS = (
         _wrapping("sample_prior_predictive", as_one_run, "*, model"),
         _REREADS("sample_prior_predictive"),
     ),
+    Hook("pymc.backends.arviz", batches.register_trace, "log-likelihoods loop in Python"),
+    Hook("pymc.sampling.forward", batches.register_predictives, "predictives loop in Python"),
     Hook(
         "pymc.variational.inference",
         _wrapping("fit", as_one_run, "*, model method"),

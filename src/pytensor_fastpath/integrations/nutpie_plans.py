@@ -34,6 +34,13 @@ def _translated_call(inputs: Sequence[Variable], outputs: Sequence[Variable]) ->
     return program, inputs, outputs
 
 
+def kernel_call(node: Apply) -> Call:
+    """The call for a node that is native, or that the compiler can translate."""
+    if isinstance(node.op, NativeOp):
+        return node.op.program(node), node.inputs, node.outputs
+    return _translated_call(inputs_of([node]), node.outputs)
+
+
 def _runner(node: Apply) -> str:
     if isinstance(node.op, NativeOp) or is_translated(node):
         return "kernel"
@@ -56,11 +63,7 @@ def _calls(fgraph: FunctionGraph) -> Iterator[Call]:
         if runner != "kernel":
             yield _foreign_call(set(nodes), fgraph, order)
             continue
-        for node in nodes:
-            if isinstance(node.op, NativeOp):
-                yield node.op.program(node), node.inputs, node.outputs
-            else:
-                yield _translated_call(inputs_of([node]), node.outputs)
+        yield from map(kernel_call, nodes)
 
 
 class NutpiePlan:

@@ -3,19 +3,10 @@
 from math import inf, prod
 
 from pytensor_fastpath.compiler.frontend.linear_algebra import matrix_product
-from pytensor_fastpath.compiler.frontend.sampler import (
-    Sampler,
-    add,
-    address_of,
-    all_of,
-    div,
-    mul,
-    probability,
-    select,
-    sub,
-)
+from pytensor_fastpath.compiler.frontend.sampler import Sampler, address_of, probability
 from pytensor_fastpath.compiler.frontend.splines import interval_of
 from pytensor_fastpath.compiler.frontend.stacks import swapped
+from pytensor_fastpath.compiler.frontend.vector_laws import add, all_of, div, mul, select, sub
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.integers import static_int, static_ints

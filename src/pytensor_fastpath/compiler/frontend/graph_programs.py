@@ -96,6 +96,11 @@ class GraphProgram(NativeProgram):
         self._function: Any = None  # for the calls that no kernel serves
         self._calls_to_interpret, self._turn = _MOST_INTERPRETED_CALLS, threading.RLock()
 
+    @property
+    def calls_foreign_code(self) -> bool:
+        """Whether any version so far does."""
+        return bool(self._callees)
+
     def results(self, args: Sequence[Value]) -> list[Value]:
         return translated(*self.subgraph.graph(), args)
 
@@ -184,7 +189,7 @@ class GraphProgram(NativeProgram):
         if checks_bounds():
             o.verify(program.values)
         program.has_effects = bool(self.subgraph.generators)
-        program.calls_foreign_code = bool(self._callees)
+        program.calls_foreign_code = self.calls_foreign_code
         return program
 
     def _callee(self, call: Value) -> int:

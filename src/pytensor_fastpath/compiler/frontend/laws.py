@@ -5,21 +5,22 @@ parameter where the backend that it stands in for does.
 """
 
 from collections.abc import Callable
-from functools import partial
 from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from pytensor_fastpath.compiler.frontend import array_laws
-from pytensor_fastpath.compiler.frontend.sampler import (
-    Sampler,
+from pytensor_fastpath.compiler.frontend.sampler import Sampler, probability
+from pytensor_fastpath.compiler.frontend.vector_laws import (
     add,
     all_of,
     div,
+    log,
     mul,
-    probability,
+    neg,
     select,
+    square_root,
     sub,
 )
 from pytensor_fastpath.compiler.ir import tensors as v
@@ -30,8 +31,6 @@ _LARGEST_URN = 10**9 - 1  # NumPy's limit for each colour of a hypergeometric dr
 _FARTHEST_TAIL = 1e150  # in standard deviations. Its square does not overflow.
 # Where a log-density changes by less than this, it is flat to within the rounding of its inverse.
 _FLAT = 1e-8
-
-neg, log, square_root = (partial(elementwise, name) for name in ("neg", "log", "sqrt"))
 
 
 def _beta(draw: Sampler, a: Value, b: Value) -> Value:

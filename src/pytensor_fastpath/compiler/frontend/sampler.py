@@ -1,10 +1,11 @@
 """Calls the kernels that draw. A generator is the address of its state."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import nan, prod
 from typing import Any
 
+from pytensor_fastpath.compiler.frontend import vector_laws
+from pytensor_fastpath.compiler.frontend.vector_laws import Uniforms, as_vectors, select
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
 from pytensor_fastpath.compiler.ir.lengths import Shape
@@ -12,10 +13,8 @@ from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 
-add, sub, mul, div, select = (
-    partial(elementwise, name) for name in ("add", "sub", "mul", "div", "select")
-)
-
+# For shorter arrays, a formula takes longer to compile than it saves in some thousand draws.
+_LEAST_IN_LANES = 2**11
 _COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "hypergeometric")
 # These routines draw a gamma variate, whose loop may never end for a negative first parameter.
 _NEED_A_SHAPE = ("gamma", "standard_gamma", "standard_t", "negative_binomial")
@@ -32,22 +31,31 @@ class Sampler:
         self.generator, self.batch = generator, batch
 
     def __call__(self, routine: str, *parameters: Any, core: Shape = ()) -> Value:
-        """Calls NumPy's routine for each entry of an array. Its axes are the batch and `core`."""
-        count = prod(shape := (*self.batch, *core))
-        padded = [
-            x if isinstance(x, Value) else v.constant(float(x)) for x in (*parameters, 0, 0, 0)
-        ]
+        """Draws an array by the law of NumPy's routine. Its axes are the batch and `core`."""
+        shape = (*self.batch, *core)
+        values = [x if isinstance(x, Value) else v.constant(float(x)) for x in parameters]
         if routine in _NEED_A_SHAPE:
-            padded[0] = select(compare("lt", padded[0], 0), nan, padded[0])
-        vectors = [
-            v.broadcast(v.reshape(x, ()), [count])
-            if x.size == 1
-            else v.reshape(v.broadcast(x, shape), [count])
-            for x in padded[:3]
-        ]
-        source = specialise(draws.draw, is_binomial=routine == "binomial")
+            values[0] = select(compare("lt", values[0], 0), nan, values[0])
+        formula = vector_laws.EXACT.get(routine) or vector_laws.PARTIAL.get(routine)
+        if formula is None or prod(shape) < _LEAST_IN_LANES:
+            return self._one_by_one(routine, values, shape)
+        seeds = self._one_by_one("standard_uniform", [], (vector_laws.MOST_SEEDS,))
+        drawn = formula(Uniforms(seeds, shape), *values)
+        if routine in vector_laws.EXACT:
+            return drawn
+        return self._one_by_one(routine, values, shape, marked=drawn)
+
+    def _one_by_one(
+        self, routine: str, parameters: Sequence[Value], shape: Shape, marked: Value | None = None
+    ) -> Value:
+        """Calls NumPy's routine for each entry, or for those that are negative in `marked`."""
+        a, b, c, *_ = *parameters, *[v.constant(0.0)] * 3
+        vectors = as_vectors(shape, a, b, c if marked is None else marked)
+        source = specialise(
+            draws.draw, is_binomial=routine == "binomial", is_redraw=marked is not None
+        )
         dtype = "int64" if routine in _COUNTS else "float64"
-        return v.reshape(self.call(source, routine, vectors, (count,), dtype), shape)
+        return v.reshape(self.call(source, routine, vectors, (prod(shape),), dtype), shape)
 
     def integers(self, least: Value, span: Value) -> Value:
         """Whole numbers from `least` to `least + span`. Shared bounds take one call of NumPy."""
@@ -78,10 +86,6 @@ def address_of(routine: str) -> Value:
     address = draws.routine_address(routine)
     require_supported(address, "NumPy does not export its distributions")
     return v.constant(address, "int64")
-
-
-def all_of(*conditions: Value) -> Value:
-    return elementwise("and", *conditions)
 
 
 def probability(p: Value) -> Value:

@@ -7,7 +7,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.extra_ops import SearchsortedOp
 
 from pytensor_fastpath.compiler.frontend.dispatch import translates, translation_of
-from pytensor_fastpath.compiler.frontend.sampler import add, div, mul, select, sub
+from pytensor_fastpath.compiler.frontend.vector_laws import add, div, mul, select, sub
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise

@@ -11,6 +11,7 @@ from pytensor_fastpath.compiler.ir.expressions import (
     Expr,
     Op,
     apply,
+    bitcast,
     cast,
     combined,
     differs,
@@ -56,6 +57,19 @@ def _compared(name: str, a: Expr, b: Expr) -> Expr:
     return apply(Op(f"l{name[1]}"), b, a) if name[0] == "g" else apply(Op(name), a, b)
 
 
+def _random_uniform(index: Expr, offset: Expr, mask: Expr) -> Expr:
+    """The number at an index of a SplitMix64 stream, as a float between 0 and 1.
+
+    The `mask` scrambles the stream, so that two whose offsets happen to be close do not overlap.
+    """
+    index, offset, mask = (cast(x, "uint64") for x in (index, offset, mask))
+    bits = index * 0x9E3779B97F4A7C15 + offset
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) ^ mask
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    from_one_to_two = bitcast(((bits ^ (bits >> 31)) >> 12) | (0x3FF << 52), "float64")
+    return from_one_to_two - (1 - 2.0**-53)
+
+
 def applied(name: str | Final, operands: Sequence[Expr], dtype: str) -> Expr:
     """Raises `Unsupported` if there is no such operation for these dtypes."""
     if isinstance(name, Final):
@@ -66,6 +80,8 @@ def applied(name: str | Final, operands: Sequence[Expr], dtype: str) -> Expr:
     if name in ("isnan", "isinf"):
         test = differs(last, last) if name == "isnan" else equal(abs(last), inf)
         return test if last.is_float else FALSE
+    if name == "random_uniform":
+        return _random_uniform(*operands)
     if name == "select":
         return select(cast(operands[0], "bool"), cast(operands[1], dtype), cast(last, dtype))
     if name == "pow" and not last.is_float and last.value is None:

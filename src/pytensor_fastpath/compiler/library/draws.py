@@ -23,10 +23,13 @@ _BINOMIAL_WORDS = 32
 _TRIALS_PER_BINOMIAL, _MOST_TRIALS = 24, 256
 # A hash table takes up to this many words for each item that is picked, so a list is no larger.
 _MOST_ITEMS_PER_PICK = 8
+# This many counts are found side by side. No law that is inverted has 1e-25 beyond the second.
+_BLOCK, _MOST_COUNTED = 32, 2048
 
 
 class DrawParams(KernelParams):
     is_binomial: bool
+    is_redraw: bool
 
 
 @cache
@@ -48,15 +51,55 @@ def _handed_on(generator: Array) -> Any:
 
 
 def draw(generator: Array, routine: Array, a: Array, b: Array, c: Array) -> None:
-    """Draws once for each entry of `a`, `b` and `c`. A C routine ignores surplus parameters."""
+    """Draws once for each entry of `a`, `b` and `c`. A C routine ignores surplus parameters.
+
+    In a redraw, `c` holds earlier draws, of which only the negative ones are replaced.
+    """
     state = _handed_on(generator)
     out = result(1, a.size)
     setup = clear(np.empty(_BINOMIAL_WORDS, np.int64))
     for n in range(a.size):
-        if DrawParams.is_binomial:
+        if DrawParams.is_redraw and c[n] >= 0:
+            out[n] = c[n]
+        elif DrawParams.is_binomial:
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], setup.address)
         else:
             out[n] = _drawn(routine.item(), out.dtype, state, a[n], b[n], c[n])
+
+
+def _invert_block(rests: Array, chances: Array, ratios: Array, rises: Array, counts: Array) -> None:
+    """Takes the chance of each count in turn from the uniforms, until all are used up."""
+    for k in range(1, _MOST_COUNTED + 2):
+        share, unfinished = 1.0 / np.float64(k), 0.0
+        for n in simd_range(_BLOCK):
+            rest = rests[n] - chances[n]
+            step = 1.0 if rest > 0 else 0.0
+            rests[n], chances[n] = rest, chances[n] * (ratios[n] * share) if rest > 0 else 0.0
+            ratios[n] += rises[n]
+            counts[n] += step
+            unfinished += step
+        if unfinished == 0:
+            break
+
+
+def inverted(uniforms: Array, of_zero: Array, first: Array, rise: Array) -> None:
+    """The counts that `vector_laws._count` describes, or -1 where the chance of zero is infinite.
+
+    The result is -1 too for a uniform that is above all the chances, which only rounding allows.
+    """
+    out = result(0, uniforms.size)
+    rests, chances = np.empty(_BLOCK, np.float64), np.empty(_BLOCK, np.float64)
+    ratios, rises = np.empty(_BLOCK, np.float64), np.empty(_BLOCK, np.float64)
+    counts = np.empty(_BLOCK, np.float64)
+    for start in range(0, uniforms.size, _BLOCK):
+        for n in range(_BLOCK):
+            entry = min(start + n, uniforms.size - 1)
+            rests[n], chances[n] = uniforms[entry], of_zero[entry]
+            ratios[n], rises[n] = first[entry], rise[entry]
+            counts[n] = 0.0 if of_zero[entry] < np.inf else -1.0
+        _invert_block(rests, chances, ratios, rises, counts)
+        for n in range(min(_BLOCK, uniforms.size - start)):
+            out[start + n] = counts[n] if counts[n] <= _MOST_COUNTED else -1.0
 
 
 def integers(generator: Array, routine: Array, least: Array, spans: Array, count: Array) -> None:
