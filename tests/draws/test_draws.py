@@ -155,6 +155,7 @@ def test_a_truncated_normal_is_right_in_tails_and_in_narrow_intervals():
     [R.TriangularRV, R.HyperGeometricRV, R.BetaBinomialRV, C.TruncatedNormalRV, DiscreteUniformRV],
     ids=lambda kind: kind.__name__,
 )
+@pytest.mark.usefixtures("one_by_one")
 def test_a_law_keeps_stocks_numbers_for_a_seed(kind):
     values = list(map(np.asarray, CASES[kind][0]))
     expected = kind().rng_fn(np.random.default_rng(0), *values, (N,))
@@ -296,34 +297,6 @@ def test_the_last_category_takes_what_the_weights_leave(backend):
     weights = pt.dvector()
     fn = sampler(R.CategoricalRV(), weights, size=[N], inputs=[weights], backend=backend)
     np.testing.assert_allclose(np.bincount(fn([0.2, 0.3, 0.1])) / N, [0.2, 0.3, 0.5], atol=0.03)
-
-
-def growing_draws(steps, backend, inputs=()):
-    def step(length, before, last, generator):
-        following, drawn = R.NormalRV().make_node(generator, [length], 0.0, 1.0).outputs
-        return before - last + drawn.sum(), drawn[-1], following
-
-    generator = pytensor.shared(np.random.default_rng(0))
-    states = [{"initial": pt.constant(np.array([1.0, 2])), "taps": [-2, -1]}, None, generator]
-    *drawn, following = pytensor.scan(step, [pt.arange(1, steps + 1)], states, return_updates=False)
-    return pytensor.function(inputs, drawn, updates={generator: following}, mode=MODES[backend])
-
-
-@pytest.mark.parametrize("backend", ["cvm", "numba"])
-def test_a_short_scan_of_growing_draws_is_one_kernel(backend):
-    fn, numpy = growing_draws(4, backend), np.random.default_rng(0)
-    assert not left_to_stock(fn)
-    for _ in range(2):
-        states, drawn = [1.0, 2], [numpy.normal(size=n) for n in range(1, 5)]
-        for x in drawn:
-            states.append(states[-2] - states[-1] + x.sum())
-        np.testing.assert_allclose(fn(), [states[2:], [x[-1] for x in drawn]])
-
-
-@pytest.mark.parametrize("steps", [49, pt.lscalar()], ids=["long", "unknown"])
-def test_other_scans_of_growing_draws_stay_loops(steps):
-    fn = growing_draws(steps, "python", [] if isinstance(steps, int) else [steps])
-    assert "unroll_draws" not in {remark.rule for remark in fastpath.explain(fn).fired}
 
 
 @pytest.mark.compiles

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from math import nan, prod
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend import vector_laws
-from pytensor_fastpath.compiler.frontend.vector_laws import Uniforms, as_vectors, select
+from pytensor_fastpath.compiler.frontend.vector_laws import (
+    EXACT,
+    PARTIAL,
+    Uniforms,
+    as_vectors,
+    select,
+)
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
 from pytensor_fastpath.compiler.ir.lengths import Shape
@@ -13,8 +18,8 @@ from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 
-# For shorter arrays, a formula takes longer to compile than it saves in some thousand draws.
-_LEAST_IN_LANES = 2**11
+# From these lengths, an exact and a partial formula repay their compile in a few thousand calls.
+_LEAST_FOR_EXACT, _LEAST_FOR_PARTIAL = 2**9, 2**11
 _COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "hypergeometric")
 # These routines draw a gamma variate, whose loop may never end for a negative first parameter.
 _NEED_A_SHAPE = ("gamma", "standard_gamma", "standard_t", "negative_binomial")
@@ -36,14 +41,15 @@ class Sampler:
         values = [x if isinstance(x, Value) else v.constant(float(x)) for x in parameters]
         if routine in _NEED_A_SHAPE:
             values[0] = select(compare("lt", values[0], 0), nan, values[0])
-        formula = vector_laws.EXACT.get(routine) or vector_laws.PARTIAL.get(routine)
-        if formula is None or prod(shape) < _LEAST_IN_LANES:
-            return self._one_by_one(routine, values, shape)
-        seeds = self._one_by_one("standard_uniform", [], (vector_laws.MOST_SEEDS,))
-        drawn = formula(Uniforms(seeds, shape), *values)
-        if routine in vector_laws.EXACT:
-            return drawn
-        return self._one_by_one(routine, values, shape, marked=drawn)
+        if routine in EXACT and prod(shape) >= _LEAST_FOR_EXACT:
+            return EXACT[routine](self._uniforms(shape), *values)
+        if routine in PARTIAL and prod(shape) >= _LEAST_FOR_PARTIAL:
+            marked = PARTIAL[routine](self._uniforms(shape), *values)
+            return self._one_by_one(routine, values, shape, marked)
+        return self._one_by_one(routine, values, shape)
+
+    def _uniforms(self, shape: Shape) -> Uniforms:
+        return Uniforms(self._one_by_one("standard_uniform", [], (Uniforms.SEEDS,)), shape)
 
     def _one_by_one(
         self, routine: str, parameters: Sequence[Value], shape: Shape, marked: Value | None = None

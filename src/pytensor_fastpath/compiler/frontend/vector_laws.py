@@ -41,6 +41,8 @@ def as_vectors(shape: Shape, *arrays: Value) -> list[Value]:
 class Uniforms:
     """Independent arrays of one shape. `seeds` has two uniform numbers for each."""
 
+    SEEDS = 8  # enough for the four arrays of a gamma variate
+
     def __init__(self, seeds: Value, shape: Shape) -> None:
         self._keys, self.shape, self._used = v.cast(mul(seeds, 2.0**63), "int64"), shape, 0
 
@@ -124,4 +126,3 @@ PARTIAL: dict[str, Callable[..., Value]] = {
     "negative_binomial": _negative_binomial,
     "binomial": _binomial,
 }
-MOST_SEEDS = 8

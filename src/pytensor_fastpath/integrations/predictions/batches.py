@@ -17,7 +17,6 @@ import numpy as np
 from pytensor_fastpath import switch
 from pytensor_fastpath.integrations.predictions.plans import Plan, Point, has_plan
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
-from pytensor_fastpath.link.linker import is_linked_natively
 
 # The loop repays its own compile from this many calls. A result of `_ENTRIES_PER_CALL` entries
 # takes as long to copy as one more call.
@@ -53,8 +52,7 @@ class Batch:
         if count < _FEWEST_DRAWS or count * (1 + entries / _ENTRIES_PER_CALL) < _LEAST_CALLS:
             return None
         with suppress(Exception):  # the function's own calls then raise, if anything is wrong
-            if has_plan(self._function):
-                return Plan(self._function, self._points[0], results)
+            return Plan(self._function, self._points[0], results)
         return None
 
     def insert(self, trace: Any, name: str, number: int, row: int) -> None:
@@ -73,10 +71,13 @@ class Batch:
                 self._is_plain = True
                 for key, value in zip(self._names, self._call(points[n]), strict=True):
                     trace.insert(key, value, first + n)
+        if self._is_plain or row + 1 == trace._len:
+            self._plan = None  # it holds the results, and only a full collection frees this batch
 
     def stacked(self, number: int) -> Any:
         """A result's rows for all the calls so far, of a function that takes no arguments."""
-        self._stacks = self._stacks or self._all_stacked()
+        if not self._stacks:  # Without that cycle, the rows are freed when PyMC drops them.
+            self._stacks, self._pending = self._all_stacked(), []
         return self._stacks[number]
 
     def _all_stacked(self) -> list[Any]:
@@ -109,7 +110,7 @@ class Pending:
 
 
 def _over_dataset(original: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(fn) is sys.modules["pymc.pytensorf"].PointFunc and is_linked_natively(fn.f):
+    if type(fn) is sys.modules["pymc.pytensorf"].PointFunc and has_plan(fn.f):
         batch: Any = Batch(fn.f, fn)
         batch.f, fn = fn.f, batch
     return original(fn, *args, **kwargs)
@@ -119,10 +120,8 @@ def _for_prior(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Other callers than `sample_prior_predictive` get the function itself."""
     function, *others = compiled = original(*args, **kwargs)
     caller = sys._getframe(2)  # past the wrapper
-    is_prior = caller.f_code.co_name == "sample_prior_predictive"
-    if not (is_prior and caller.f_globals["__name__"] == "pymc.sampling.forward"):
-        return compiled
-    if not is_linked_natively(function):
+    place = caller.f_globals.get("__name__"), caller.f_code.co_name
+    if place != ("pymc.sampling.forward", "sample_prior_predictive") or not has_plan(function):
         return compiled
     return partial(Batch(function, lambda point: function()), {}), *others
 
@@ -155,7 +154,7 @@ def register_predictives(module: ModuleType) -> None:
     def for_posterior(function: Any) -> Callable[..., Any]:
         wrapped = point_wrapper(function)
         is_hooked = switch.is_enabled() and hasattr(module._DefaultTrace, "takes_pending")
-        if not (is_hooked and is_linked_natively(function)):
+        if not (is_hooked and has_plan(function)):
             return wrapped
         batch = Batch(function, lambda point: wrapped(**point))
         return lambda **point: batch(point)

@@ -10,12 +10,14 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.compiler.codegen.symbols import capsule_address
 from pytensor_fastpath.compiler.ir.kernels import FIRST_RESULT
 from pytensor_fastpath.integrations.nutpie_plans import kernel_call
 from pytensor_fastpath.integrations.predictions import loop
 from pytensor_fastpath.link import launching
+from pytensor_fastpath.link.linker import is_linked_natively
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.fusion.regions import is_translated
 
@@ -42,6 +44,8 @@ def _is_kernel(node: Apply) -> bool:
 
 def has_plan(function: Any) -> bool:
     """Whether kernels compute all of a function, which keeps no state but its generators."""
+    if not (isinstance(function, compat.Function) and is_linked_natively(function)):
+        return False
     fgraph, updates = function.maker.fgraph, function.maker.fgraph.update_mapping or {}
     results = [x for n, x in enumerate(fgraph.outputs) if n not in updates]
     return (
@@ -159,7 +163,7 @@ class Plan:
             for point in points:
                 value = point[name]
                 is_plain = (
-                    type(value) is np.ndarray and value.dtype is dtype and value.flags.aligned
+                    type(value) is np.ndarray and value.dtype == dtype and value.flags.aligned
                 )
                 is_like = is_plain and value.shape == first.shape
                 column.append(value if is_like else _as_array(value, cell))
@@ -179,7 +183,9 @@ class Plan:
                 seed = np.random.SeedSequence(self._entropy, spawn_key=(first + start,))
                 kept += [generator := np.random.default_rng(seed), state := _state_of(generator)]
                 chunk[loop.TABLE] = state.ctypes.data
-        inputs = [(self._places[x], x.ndim, id(column)) for x, column in columns.items()]
+        inputs = [
+            (self._places[x], self._arrays[x].ndim, id(column)) for x, column in columns.items()
+        ]
         outputs = [
             (self._places[x], rows.ctypes.data + first * rows[0].nbytes, rows[0].nbytes)
             for x, rows in self._outputs.items()

@@ -20,7 +20,6 @@ from pytensor_fastpath.rewrites.draws.kronecker import as_noisy_kronecker, corre
 from pytensor_fastpath.rewrites.draws.merging import merge_draws
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.draws.rejection import redraw_rejected
-from pytensor_fastpath.rewrites.draws.unrolling import unroll_draws
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
 
@@ -86,4 +85,4 @@ def factor_covariance(node: Apply, context: Context) -> Outcome:
     return Fired([next_generator, drawn], message, [cov])
 
 
-RULES = [factor_covariance, redraw_rejected, unroll_draws, merge_draws]
+RULES = [factor_covariance, redraw_rejected, merge_draws]
