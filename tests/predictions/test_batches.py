@@ -27,9 +27,9 @@ X, DRAWS = np.linspace(-1, 1, 7), 150
 @pytest.fixture(autouse=True)
 def rows(monkeypatch):
     """How many rows each round has filled. Even these small jobs take the loop."""
-    filled, run = [], plans.Plan.run
+    filled, run = [], plans.LoopPlan.run
     monkeypatch.setattr(batches, "_LEAST_CALLS", 0)
-    monkeypatch.setattr(plans.Plan, "run", lambda *x: filled.append(run(*x)) or filled[-1])
+    monkeypatch.setattr(plans.LoopPlan, "run", lambda *x: filled.append(run(*x)) or filled[-1])
     return filled
 
 

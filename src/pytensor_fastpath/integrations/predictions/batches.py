@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pytensor_fastpath import switch
-from pytensor_fastpath.integrations.predictions.plans import Plan, Point, has_plan
+from pytensor_fastpath.integrations.predictions.plans import LoopPlan, Point, has_plan
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
 # The loop repays its own compile from this many calls. A result of `_ENTRIES_PER_CALL` entries
@@ -25,7 +25,7 @@ _LEAST_CALLS, _ENTRIES_PER_CALL = 2000, 10_000
 _FEWEST_DRAWS = 32
 
 
-class Batch:
+class DrawBatch:
     """Stands in for `call`, which runs the compiled `function` on a point."""
 
     def __init__(self, function: Any, call: Callable[[Point], Sequence[Any]]) -> None:
@@ -33,7 +33,7 @@ class Batch:
         self._points: list[Point] = []  # whose rows are not yet filled
         self._first: Sequence[Any] = ()  # the first call is made at once, and checks its point
         self._pending: list[Pending] = []
-        self._plan: Plan | None = None
+        self._plan: LoopPlan | None = None
         self._is_plain = False  # true once the remaining calls are made one by one
         self._names: list[str] = []
         self._stacks: list[Any] = []
@@ -47,12 +47,12 @@ class Batch:
         self._points.append(point)
         return self._pending
 
-    def _planned(self, results: Sequence[Any]) -> Plan | None:
+    def _planned(self, results: Sequence[Any]) -> LoopPlan | None:
         count, entries = len(results[0]), sum(x[0].size for x in results)
         if count < _FEWEST_DRAWS or count * (1 + entries / _ENTRIES_PER_CALL) < _LEAST_CALLS:
             return None
         with suppress(Exception):  # the function's own calls then raise, if anything is wrong
-            return Plan(self._function, self._points[0], results)
+            return LoopPlan(self._function, self._points[0], results)
         return None
 
     def insert(self, trace: Any, name: str, number: int, row: int) -> None:
@@ -101,7 +101,7 @@ class Batch:
 class Pending:
     """Stands for the result with this number, of any call that a batch has put off."""
 
-    def __init__(self, batch: Batch, number: int) -> None:
+    def __init__(self, batch: DrawBatch, number: int) -> None:
         self.batch, self.number = batch, number
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -111,7 +111,7 @@ class Pending:
 
 def _over_dataset(original: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any) -> Any:
     if type(fn) is sys.modules["pymc.pytensorf"].PointFunc and has_plan(fn.f):
-        batch: Any = Batch(fn.f, fn)
+        batch: Any = DrawBatch(fn.f, fn)
         batch.f, fn = fn.f, batch
     return original(fn, *args, **kwargs)
 
@@ -123,7 +123,7 @@ def _for_prior(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     place = caller.f_globals.get("__name__"), caller.f_code.co_name
     if place != ("pymc.sampling.forward", "sample_prior_predictive") or not has_plan(function):
         return compiled
-    return partial(Batch(function, lambda point: function()), {}), *others
+    return partial(DrawBatch(function, lambda point: function()), {}), *others
 
 
 def register_trace(module: ModuleType) -> None:
@@ -156,7 +156,7 @@ def register_predictives(module: ModuleType) -> None:
         is_hooked = switch.is_enabled() and hasattr(module._DefaultTrace, "takes_pending")
         if not (is_hooked and has_plan(function)):
             return wrapped
-        batch = Batch(function, lambda point: wrapped(**point))
+        batch = DrawBatch(function, lambda point: wrapped(**point))
         return lambda **point: batch(point)
 
     module.point_wrapper = for_posterior  # type: ignore[attr-defined]

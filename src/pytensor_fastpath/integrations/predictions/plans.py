@@ -66,7 +66,7 @@ def _as_array(value: Any, cell: Any) -> Any:
     return np.require(value, cell.type.dtype, ["A", "E"])
 
 
-class Plan:
+class LoopPlan:
     """Computes rows of a function's results, which have a row for each draw.
 
     It learns all shapes from one point, and raises if that fails. A chunk draws from a generator
