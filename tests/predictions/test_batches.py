@@ -41,8 +41,8 @@ def thread_count(request):
 
 
 def regression():
-    with pm.Model(coords={"row": list("abcdefg"), "term": ["level", "slope"]}) as model:
-        b, noise = pm.Normal("b", dims="term"), pm.HalfNormal("noise")
+    with pm.Model(coords={"row": list("abcdefg")}) as model:
+        b, noise = pm.Normal("b", shape=2), pm.HalfNormal("noise")
         mean = pm.Deterministic("mean", b[0] + b[1] * pm.Data("x", X, dims="row"), dims="row")
         y = pm.Normal("y", mean, noise, observed=X**2, dims="row")
         pm.Deterministic("is_high", y.sum() > 0)

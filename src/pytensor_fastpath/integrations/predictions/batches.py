@@ -136,11 +136,10 @@ def register_trace(module: ModuleType) -> None:
 
     @wraps(insert)
     def insert_or_put_off(self: Any, k: str, v: Any, idx: int) -> None:
-        return (
+        if type(v) is Pending:
             v.batch.insert(self, k, v.number, idx)
-            if type(v) is Pending
-            else insert(self, k, v, idx)
-        )
+        else:
+            insert(self, k, v, idx)
 
     module._DefaultTrace.insert, module._DefaultTrace.takes_pending = insert_or_put_off, True
     wrap(module, "apply_function_over_dataset", _over_dataset)

@@ -190,6 +190,10 @@ class LoopPlan:
             (self._places[x], rows.ctypes.data + first * rows[0].nbytes, rows[0].nbytes)
             for x, rows in self._outputs.items()
         ]
-        tables = ([word for record in side for word in record] for side in (inputs, outputs))
-        loop.run_round(*tables, self._steps, [chunk.ctypes.data for chunk in chunks])
+        input_words, output_words = (
+            [word for record in side for word in record] for side in (inputs, outputs)
+        )
+        loop.run_round(
+            input_words, output_words, self._steps, [chunk.ctypes.data for chunk in chunks]
+        )
         return next((int(chunk[loop.FIRST]) for chunk in chunks if chunk[loop.HAS_FAILED]), count)
