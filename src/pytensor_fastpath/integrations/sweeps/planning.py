@@ -66,7 +66,8 @@ def plan(density: Density, point: Mapping[str, Array]) -> SweepPlan:
         function = sys.modules["pymc.pytensorf"].compile(
             [q, *inputs, *others],
             checks_resolved(outputs, True),
-            mode=density.mode,
+            # Stock would compute each turn's mask ahead, which takes memory for all pairs of entries.
+            mode=density.mode.excluding("scan_push_out_seq"),
             on_unused_input="ignore",
         )
         function.trust_input = True
