@@ -119,6 +119,26 @@ def spike_and_slab():
 
 
 @case(BINARY, "turns")
+def indicators_of_unequal_groups():
+    observe(np.tile(X, 2) @ (bits()[np.arange(2 * N) % 17] * np.resize(Y, 2 * N)), 9)
+
+
+@case(CATEGORICAL, "turns")
+def blocks_of_a_network():
+    z, (i, j) = pm.Categorical("z", [0.2, 0.3, 0.5], shape=N), np.triu_indices(N, 1)
+    affinity = pm.Normal("affinity", X[:3, :3] / 3)
+    pm.Bernoulli("links", pt.sigmoid(affinity[z[:, None], z] + Y), observed=X.T @ X > 0)
+    observe(affinity[z[i[5:]], z[j[5:]]], len(i) - 5)
+
+
+@case(pm.Metropolis, "turns", scaling=2)
+def pairs_and_a_total():
+    z = pm.DiscreteUniform("z", 0, 2, shape=N)
+    observe(pt.constant(X[:3, :3])[z[1:], z[:-1]], N - 1)
+    pm.Poisson("total", z.sum(), observed=20)
+
+
+@case(BINARY, "turns")
 def latent_features():
     observe(bits((12, 2)).T @ X[:5, :12].T, (2, 5))
 

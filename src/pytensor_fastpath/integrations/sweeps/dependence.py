@@ -40,7 +40,7 @@ GATHERS = (Subtensor, *compat.INDEX_READS)
 # The first input's elements come out in the same order.
 SAME_ELEMENTS = (Reshape, SpecifyShape, ViewOp, ScalarFromTensor, TensorFromScalar)
 # This bounds the memory of one answer, at five bytes for each pair of an element and an entry.
-_MOST_PAIRS = 2**24
+MOST_PAIRS = 2**24
 
 
 def is_product(node: Apply) -> bool:
@@ -59,7 +59,7 @@ def _places(shape: Sequence[int]) -> Array:
 
 
 def _taken(matrix: Matrix, places: Array) -> Matrix:
-    if widths(matrix)[places].sum() > _MOST_PAIRS:
+    if widths(matrix)[places].sum() > MOST_PAIRS:
         raise Unknown
     return matrix[places.ravel()]
 
@@ -67,7 +67,7 @@ def _taken(matrix: Matrix, places: Array) -> Matrix:
 def _merged(matrix: Matrix, sources: Array, targets: Array, size: int) -> Matrix:
     """Each of `size` elements depends on all that its sources do."""
     sources, targets = (x.ravel() for x in np.broadcast_arrays(sources, targets))
-    if widths(matrix)[sources].sum() > _MOST_PAIRS:
+    if widths(matrix)[sources].sum() > MOST_PAIRS:
         raise Unknown
     links = np.ones(len(sources), bool), (targets, sources)
     return sparse.csr_array(links, (size, matrix.shape[0])) @ matrix

@@ -66,7 +66,7 @@ def plan(density: Density, point: Mapping[str, Array]) -> SweepPlan:
         function = sys.modules["pymc.pytensorf"].compile(
             [q, *inputs, *others],
             checks_resolved(outputs, True),
-            # Stock would compute each turn's mask ahead, which takes memory for all pairs of entries.
+            # Stock would compute every turn's mask ahead, in memory for all pairs of entries.
             mode=density.mode.excluding("scan_push_out_seq"),
             on_unused_input="ignore",
         )

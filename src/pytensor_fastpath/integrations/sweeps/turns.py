@@ -1,11 +1,12 @@
-"""Updates the entries in turn, in one native loop, where many of them meet in a term.
+"""Updates the entries in turn, in one native loop, where many of them meet in the same terms.
 
-An entry is visited once, so its proposal and the change in its own terms are known beforehand. The
-loop evaluates only the shared terms. It carries what they read: the result of a matrix product or
-a sum, which an entry changes by one column, and else the entries themselves.
+An entry is visited once, so its proposal and the change in its own terms are known beforehand. A
+turn evaluates only shared terms. The loop carries what they read: the result of a matrix product
+or a sum, which an entry changes by a few columns, and else the entries themselves.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,28 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import walk
 from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
+from scipy import sparse
 
-from pytensor_fastpath.graphs.patterns import op_of, substitute
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import along, op_of, substitute
 from pytensor_fastpath.integrations.sweeps.colours import Coloured, Compile, is_accepted
-from pytensor_fastpath.integrations.sweeps.dependence import Array, Dependence, is_product, widths
+from pytensor_fastpath.integrations.sweeps.dependence import (
+    MOST_PAIRS,
+    Array,
+    Dependence,
+    Matrix,
+    is_product,
+    widths,
+)
 from pytensor_fastpath.integrations.sweeps.known import Unknown
 from pytensor_fastpath.link.linker import is_linked_natively
 
 # A carried sum within this many roundings of zero is zero, as it would be if it were summed afresh.
 _ROUNDINGS = 256
+# An element that is read through a table costs about as much as this many in a row.
+_GATHER_COST = 8
 
 
 class _Carried(NamedTuple):
@@ -31,10 +44,25 @@ class _Carried(NamedTuple):
     is_valid: Variable  # whether that holds for these proposals
 
 
+def _is_sparse(by_entry: Matrix) -> bool:
+    """Whether to read just each entry's own columns, for which a table is padded to the most."""
+    most = widths(by_entry).max()
+    return bool(most * _GATHER_COST <= by_entry.shape[1] and most * by_entry.shape[0] <= MOST_PAIRS)
+
+
+def _listed(by_entry: Matrix, entry: Variable) -> tuple[Array, Variable]:
+    """Each row's columns, padded with zeros, and which of them are real in this entry's row."""
+    counts = widths(by_entry)
+    is_real = np.arange(max(counts.max(), 1)) < counts[:, None]
+    columns = np.zeros(is_real.shape, int)
+    columns[is_real] = by_entry.indices
+    return columns, pt.arange(is_real.shape[1]) < pt.constant(counts)[entry]
+
+
 def _linear(
     x: Variable, q: Variable, proposal: Variable, dependence: Dependence
 ) -> _Carried | None:
-    """How to update `x`, if it is a sum over an axis in which each entry has one place."""
+    """How to update `x`, if it is a sum over an axis in which each entry has few places."""
     node = x.owner
     if not (node and (isinstance(node.op, Sum) or is_product(node))):
         return None
@@ -50,24 +78,25 @@ def _linear(
     owners = np.full(matrix.shape[0], -1)
     owners[widths(matrix) > 0] = matrix.indices
     owners = np.moveaxis(owners.reshape(dependence.known.shape(operand)), axes[0], 0)
-    places, owned = np.zeros(dependence.count, int), np.nonzero(owners >= 0)
-    places[owners[owned]] = owned[0]
-    if (places[owners[owned]] != owned[0]).any():
+    owned = np.nonzero(owners >= 0)
+    links = np.ones(len(owned[0]), bool), (owners[owned], owned[0])
+    if not _is_sparse(by_entry := sparse.csr_array(links, (dependence.count, len(owners)))):
         return None
     before, after = (y.astype(x.dtype) for y in (operand, *substitute([operand], {q: proposal})))
     changes = pt.moveaxis(after - before, axes[0], 0)
     magnitude = node.op(*(abs(y.astype(x.dtype)) for y in node.inputs))
 
     def moved(value: Variable, entry: Variable) -> Variable:
-        place = pt.constant(places)[entry]
-        change = pt.where(pt.eq(pt.constant(owners)[place], entry), changes[place], 0)
-        change = pt.expand_dims(change, axes[0])
+        table, is_real = _listed(by_entry, entry)
+        places = pt.constant(table)[entry]
+        is_own = pt.eq(pt.constant(owners)[places], entry) & along(is_real, 0, operand.ndim)
+        change = pt.moveaxis(pt.where(is_own, changes[places], 0), 0, axes[0])
         if not is_product(node):
             value = value + change.sum(axes)
         elif side:
-            value = value + node.inputs[0][:, place, None] * change
+            value = value + (node.inputs[0][:, places, None] * change).sum(1)
         else:
-            value = value + change * node.inputs[1][place]
+            value = value + (change[..., None] * node.inputs[1][places]).sum(1)
         if x.dtype != "int64":
             is_noise = abs(value) < magnitude * (_ROUNDINGS * np.finfo(x.dtype).eps)
             value = pt.where(is_noise, 0, value)
@@ -76,8 +105,36 @@ def _linear(
     return _Carried(moved, pt.all(abs(changes) < np.inf) & pt.all(magnitude < np.inf))
 
 
+def _touched(term: Variable, entry: Variable, dependence: Dependence) -> Variable:
+    """Those elements of a term that the entry touches, computed without the others."""
+    matrix: Any = dependence.of(term)
+    table, is_real = _listed(matrix.T.tocsr(), entry)
+    places = [pt.constant(x)[entry] for x in np.unravel_index(table, dependence.known.shape(term))]
+
+    @cache
+    def taken(x: Variable, axes: tuple[int | None, ...]) -> Variable:
+        """`axes` says which of the term's axes each of its own runs along."""
+        op, shape = op_of(x), dependence.known.shape(x)
+        if dependence.reaches(x) and x.owner and len(x.owner.outputs) == 1:
+            first = x.owner.inputs[0]
+            if isinstance(op, Elemwise):
+                return op(*(taken(y, axes) for y in x.owner.inputs))
+            if isinstance(op, DimShuffle):
+                sources = dict(zip(op.new_order, axes, strict=True))
+                return taken(first, tuple(map(sources.get, range(first.ndim))))
+            if isinstance(op, compat.INDEX_READS):
+                indices = compat.indices_of(x.owner)
+                are_labels = all(getattr(y, "dtype", "bool") != "bool" for y in indices)
+                if are_labels and len(indices) == first.ndim:
+                    return first[tuple(taken(y, axes[x.ndim - y.ndim :]) for y in indices)]
+        pairs = zip(axes, shape, strict=True)
+        return x[tuple(0 if axis is None or n == 1 else places[axis] for axis, n in pairs)]
+
+    return pt.where(is_real, taken(term, tuple(range(term.ndim))), 0)
+
+
 def _carried(
-    total: Variable, q: Variable, proposal: Variable, dependence: Dependence
+    terms: Sequence[Variable], q: Variable, proposal: Variable, dependence: Dependence
 ) -> dict[Variable, _Carried]:
     carried = {}
 
@@ -91,7 +148,7 @@ def _carried(
             carried[x] = linear
         return [] if x in carried else list(filter(dependence.reaches, x.owner.inputs))
 
-    list(walk([total], sources))
+    list(walk(terms, sources))
     return carried
 
 
@@ -108,16 +165,20 @@ class InTurn:
         own_ratios, log_uniforms = (
             pt.tensor(dtype="float64", shape=order.type.shape) for _ in "ab"
         )
-        total = pt.add(0.0, *(x.sum() for x in shared))
-        carried = _carried(total, q, proposal, dependence)
+        matrices: dict[Variable, Any] = {x: dependence.of(x) for x in shared}
+        local = [x for x in shared if matrices[x] is not None and _is_sparse(matrices[x].T.tocsr())]
+        total = sum((x.sum() for x in shared if x not in local), pt.zeros((), "float64"))
+        carried = _carried(shared, q, proposal, dependence)
 
         def turn(entry: Any, own_ratio: Any, log_uniform: Any, current: Any, *values: Any) -> Any:
             old = dict(zip(carried, values, strict=True))
             # The first turn moves nothing, and finds the total at the start.
             is_first, entry = entry < 0, pt.maximum(entry, 0)
             new = {x: pt.where(is_first, old[x], carried[x].moved(old[x], entry)) for x in old}
-            [proposed] = substitute([total], new)
-            ratio = (proposed - current) + own_ratio
+            touched = [_touched(x, entry, dependence) for x in local]
+            proposed, *after = substitute([total, *touched], new)
+            changes = (x - y for x, y in zip(after, substitute(touched, old), strict=True))
+            ratio = sum((x.sum() for x in changes), (proposed - current) + own_ratio)
             accepts = is_first | is_accepted(ratio, log_uniform)
             pairs = [(proposed, current), *((new[x], old[x]) for x in old)]
             return [ratio, *(y.type.filter_variable(pt.where(accepts, x, y)) for x, y in pairs)]
