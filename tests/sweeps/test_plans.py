@@ -143,7 +143,7 @@ def latent_features():
     observe(bits((12, 2)).T @ X[:5, :12].T, (2, 5))
 
 
-@case(BINARY, "turns")
+@case(BINARY, "turns", transit_p=1.0)
 def rates_that_return_to_zero():
     z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
     pm.Poisson("y", abs(X) @ z, observed=np.zeros(9, int))

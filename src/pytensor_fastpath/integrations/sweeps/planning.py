@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, explicit_graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 from pytensor_fastpath.graphs.patterns import substitute
@@ -57,7 +58,9 @@ def plan(density: Density, point: Mapping[str, Array]) -> SweepPlan:
     replacements = zip([*density.swept, *density.others], [*parts, *others], strict=True)
     [logp] = substitute([density.logp], {x: x.type.filter_variable(y) for x, y in replacements})
     if any(hasattr(x.type, "dims") for x in ancestors([logp])):
-        logp = rewrite_graph(logp, include=["lower_xtensor"], clone=True)
+        logp = rewrite_graph(clone_replace(logp), include=["lower_xtensor"], clone=False)
+    if not {q, *others}.issuperset(explicit_graph_inputs([logp])):
+        raise Unknown  # the terms of a stray input would pass for constants
     if not density.check_bounds:
         [logp] = checks_resolved([logp], False)
     dependence = Dependence(q, known := Known({}))

@@ -94,7 +94,7 @@ def _linear(
         if not is_product(node):
             value = value + change.sum(axes)
         elif side:
-            value = value + (node.inputs[0][:, places, None] * change).sum(1)
+            value = value + (node.inputs[0][:, places][..., None] * change).sum(1)
         else:
             value = value + (change[..., None] * node.inputs[1][places]).sum(1)
         if x.dtype != "int64":
