@@ -93,7 +93,8 @@ def test_discrete_variables_and_no_gradient():
     with pm.Model() as model:
         mean = DUMMIES @ pm.Normal("a", shape=100) + pm.Poisson("k", 3)
         pm.Potential("black box", wrap_py([pt.dvector], [pt.dscalar])(np.sum)(mean))
-    assert len(fastpath.explain(model).fired) == 1
+    assert len((report := fastpath.explain(model)).fired) == 1
+    assert "Gibbs" in str(report)
 
 
 def test_a_change_that_is_folded_or_pruned_did_not_fire():

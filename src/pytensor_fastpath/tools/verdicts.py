@@ -67,6 +67,10 @@ def scope(model: Any, has_gradient: bool) -> Iterator[str]:
         yield "The model has no gradient, so NUTS cannot sample it. This report covers its value."
     if discrete := [model.values_to_rvs[x].name for x in model.discrete_value_vars]:
         yield f"The report leaves out the step method that samples {_listed(discrete)}."
+        yield (
+            "If that is PyMC's own Gibbs or Metropolis step and has more than a few entries, "
+            "the plugin judges each entry by its own terms where it can."
+        )
     data = ancestors([model.rvs_to_values[x] for x in model.observed_RVs])
     if any(x.owner and "Minibatch" in type(x.owner.op).__name__ for x in data):
         yield "The report leaves out the function that pm.fit compiles for the minibatch."
