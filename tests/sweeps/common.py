@@ -46,7 +46,7 @@ def check_ratios(model, step, point, sweeps=4):
             (moved := q.copy())[entry] = proposal[entry]
             after, before = (logp(steps._with_entries(step, point, x)) for x in (moved, q))
             if np.isfinite(after - before):
-                np.testing.assert_allclose(ratios[entry], after - before, rtol=1e-6, atol=1e-6)
+                np.testing.assert_allclose(ratios[entry], after - before, rtol=1e-5, atol=1e-5)
             else:
                 assert not accepted[entry]
             q = moved if accepted[entry] else q

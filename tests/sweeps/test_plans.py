@@ -199,6 +199,17 @@ def a_length_that_the_entries_decide():
     pm.Potential("chosen", pt.constant(Y)[bits() > 0].sum())
 
 
+@case(BINARY, "turns", transit_p=1.0)
+def a_sum_that_one_term_dominates():
+    z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
+    observe(pt.log(pt.exp(50 * z).sum()) / 50, 1)
+
+
+@case(BINARY, "turns")
+def single_precision():
+    observe(X.astype("float32") @ bits().astype("float32"), 9)
+
+
 class Doubled(Op):
     itypes = otypes = (pt.dvector,)
 

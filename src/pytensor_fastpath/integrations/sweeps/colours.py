@@ -74,7 +74,7 @@ class Coloured:
         moved[members] = proposal[members]
         before, held, *were_finite = self._evaluate(q, *others)
         after, holds, *are_finite = self._evaluate(moved, *others)
-        if not (held.all() and all(were_finite) and all(are_finite)):
+        if not all([np.isfinite(before).all(), held.all(), *were_finite, *are_finite]):
             raise Unknown
         if not holds.all():
             is_impossible = self._terms[colour] @ (self._is_sure & ~np.isfinite(after)) > 0

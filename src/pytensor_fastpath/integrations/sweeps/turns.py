@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import walk
+from pytensor.graph.traversal import ancestors, walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 from scipy import sparse
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import along, op_of, substitute
+from pytensor_fastpath.graphs.patterns import along, op_of, scalar_op_of, substitute
 from pytensor_fastpath.integrations.sweeps.colours import Coloured, Compile, is_accepted
 from pytensor_fastpath.integrations.sweeps.dependence import (
     MOST_PAIRS,
@@ -59,6 +60,11 @@ def _listed(by_entry: Matrix, entry: Variable) -> tuple[Array, Variable]:
     return columns, pt.arange(is_real.shape[1]) < pt.constant(counts)[entry]
 
 
+def _is_exponential(x: Variable, dependence: Dependence) -> bool:
+    is_power = isinstance(scalar_op_of(x), ps.Exp | ps.Exp2 | ps.Pow)
+    return is_power and dependence.reaches(x.owner.inputs[-1])
+
+
 def _linear(
     x: Variable, q: Variable, proposal: Variable, dependence: Dependence
 ) -> _Carried | None:
@@ -69,6 +75,9 @@ def _linear(
     operand, *more = filter(dependence.reaches, node.inputs)
     is_wide = x.dtype in ("float64", "float32", "int64") and np.can_cast(operand.dtype, x.dtype)
     if more or not (is_wide and operand.ndim and dependence.is_entrywise(operand)):
+        return None
+    # A sum of exponentials may lose all its digits with one term, and stock stabilises its log.
+    if any(_is_exponential(y, dependence) for y in ancestors([operand])):
         return None
     side = node.inputs.index(operand)
     axes = [1 - side] if is_product(node) else getattr(node.op, "axis", None)
@@ -153,6 +162,8 @@ def _carried(
 
 
 class InTurn:
+    """`own` judges the terms that read one entry each, and the loop adds the `shared` ones."""
+
     def __init__(
         self,
         q: Variable,
@@ -162,9 +173,8 @@ class InTurn:
         compile: Compile,
     ) -> None:
         proposal, order = q.type(), pt.tensor(dtype="int64", shape=(dependence.count + 1,))
-        own_ratios, log_uniforms = (
-            pt.tensor(dtype="float64", shape=order.type.shape) for _ in "ab"
-        )
+        reals = order.type.clone(dtype="float64")
+        own_ratios, log_uniforms = reals(), reals()
         matrices: dict[Variable, Any] = {x: dependence.of(x) for x in shared}
         local = [x for x in shared if matrices[x] is not None and _is_sparse(matrices[x].T.tocsr())]
         total = sum((x.sum() for x in shared if x not in local), pt.zeros((), "float64"))
@@ -207,9 +217,9 @@ class InTurn:
         possible = np.where(np.isfinite(ratios), proposal, q)
         turns = np.append(-1, order)
         in_order, is_valid = self._loop(
-            q, possible, turns, ratios[turns], log_uniforms[turns], *others
+            q, possible, turns, np.append(0, ratios[order]), log_uniforms[turns], *others
         )
-        if not is_valid:
+        if not (is_valid and np.isfinite(in_order[0])):
             raise Unknown
         ratios[order] = in_order[1:]
         return ratios
