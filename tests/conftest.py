@@ -17,6 +17,7 @@ import pytensor  # noqa: E402
 import pytest  # noqa: E402
 
 import pytensor_fastpath as fastpath  # noqa: E402
+from pytensor_fastpath.integrations import reuse  # noqa: E402
 from tests.helpers import MODES  # noqa: E402
 
 gc.set_threshold(100_000)  # rewriting and Numba make many small objects
@@ -99,3 +100,9 @@ def rng():
 @pytest.fixture(autouse=True)
 def switched_on():
     fastpath.enable()
+
+
+@pytest.fixture(autouse=True)
+def no_kept_graphs():
+    """Tests patch rules and thresholds, which the cache's key does not hold."""
+    reuse.clear()

@@ -10,6 +10,7 @@ from pytensor_fastpath.integrations import hooks
 from pytensor_fastpath.integrations.jax_data import FixConstants
 from pytensor_fastpath.ops.labels import translation  # noqa: F401 (importing it registers the translations
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
+from pytensor_fastpath.rewrites.data.open_rows import SetAside
 from pytensor_fastpath.rewrites.families import RULES
 from pytensor_fastpath.rewrites.framework.decomposition import Decompose
 from pytensor_fastpath.rewrites.framework.passes import (
@@ -37,6 +38,7 @@ PASSES = {
     "fix_constants": (FixConstants, -0.5),
     "hoist_data": (Hoist, 1.63),
     "release_data": (Release, 9.55),
+    "set_data_aside": (SetAside, 9.56),
     "survey": (Survey, 9.7),
     "linker": (ClaimDatabase, 200),
 }

@@ -24,12 +24,13 @@ VERSION = release(pytensor.__version__)
 _OLD = VERSION < (3,)
 
 if _OLD:
-    from pytensor.compile.function.types import Function
+    from pytensor.compile.function.types import Function, FunctionMaker
     from pytensor.tensor.rewriting.ofg import inline_ofg_node
 
     INDEX_READS: tuple[type, ...] = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
 else:
     from pytensor.compile.executor import Function
+    from pytensor.compile.maker import FunctionMaker
     from pytensor.compile.rewriting import inline_ofg_node
 
     INDEX_READS = (subtensor.AdvancedSubtensor,)
@@ -80,7 +81,7 @@ FUSIBLE_GRAPHS: tuple[type, ...] = tuple(
     if hasattr(_symbolic, name)
 )
 
-__all__ = ["Function", "inline_ofg_node"]
+__all__ = ["Function", "FunctionMaker", "inline_ofg_node"]
 
 
 class CompatibleOp(Op):

@@ -11,13 +11,19 @@ from pytensor.graph.rewriting.basic import OpToRewriterTracker
 # Finding the rewriters takes some milliseconds, so wait until this much can be freed.
 _LEAST_BYTES = 2**20
 
-_held_bytes = 0
+_held_bytes = _total_bytes = 0
 
 
 def note_held(size: int) -> None:
     """Records that a new Op holds `size` bytes of data."""
-    global _held_bytes
+    global _held_bytes, _total_bytes
     _held_bytes += size
+    _total_bytes += size
+
+
+def total_held() -> int:
+    """The bytes that all Ops so far were made with."""
+    return _total_bytes
 
 
 def release_held() -> None:

@@ -14,9 +14,11 @@ from pytensor.graph.basic import Variable
 from pytensor_fastpath import compat
 from pytensor_fastpath.integrations.expiring import expire
 from pytensor_fastpath.integrations.garbage import rare_full_collections
+from pytensor_fastpath.integrations.reuse import reusing
 from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
 from pytensor_fastpath.integrations.shapes import with_shapes
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
+from pytensor_fastpath.rewrites.data.open_rows import with_open_rows
 from pytensor_fastpath.rewrites.framework.passes import rewrites_data
 
 # These rules sort or factorise all the data, which takes as long as hundreds of evaluations.
@@ -37,7 +39,8 @@ def _fixed_graph(
     data = {x: fixed for x, fixed in run.data.items() if x not in updates}
     parameters = [] if run.model is None else run.model.value_vars
     shaped = with_shapes(graph, inputs, parameters, lambda: run.shapes)
-    if (new := with_fixed_data(graph, data, shaped)) is None:
+    new = with_open_rows(graph, data) if run.opens_rows and not shaped else None
+    if (new := new or with_fixed_data(graph, data, shaped)) is None:
         return None
     count = len(graph) - len(updates)
     return (
@@ -55,6 +58,7 @@ def _seed_as_written(outputs: Any, random_seed: Any) -> None:
 
 
 @rare_full_collections()
+@reusing()
 def compile_in_run(
     original: Callable[..., Any],
     inputs: Any,

@@ -14,14 +14,18 @@ from weakref import WeakKeyDictionary
 from pytensor import gradient
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.null_type import NullType
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath import switch
+from pytensor_fastpath.graphs.fingerprints import Fingerprints, UndescribableError
 from pytensor_fastpath.integrations import log_densities
 
 # For each log-density, the kinds of node that are known to have gradients.
 _checked: WeakKeyDictionary[Variable, set[Any]] = WeakKeyDictionary()
+_stock_kinds: set[Any] = set()
+_MOST_KINDS = 2**12
 
 
 def _nodes_between(cost: Variable, wrt: Sequence[Variable]) -> Iterator[tuple[Apply, list[bool]]]:
@@ -49,13 +53,28 @@ def _has_gradient(node: Apply, varies: Sequence[bool]) -> bool:
     return not any(isinstance(x.type, NullType) for x in results)
 
 
+def _is_known_to_have_gradient(node: Apply, varies: Sequence[bool], operands: Any) -> bool:
+    """Remembers the answer for later models, if the Op's description decides it."""
+    try:
+        kind = (
+            None if isinstance(node.op, HasInnerGraph) else (Fingerprints().of(node.op), operands)
+        )
+    except UndescribableError:
+        kind = None
+    if kind in _stock_kinds:
+        return True
+    if (has_one := _has_gradient(node, varies)) and kind and len(_stock_kinds) < _MOST_KINDS:
+        _stock_kinds.add(kind)
+    return has_one
+
+
 def is_differentiable(cost: Variable, wrt: Sequence[Variable]) -> bool:
     """True if the gradient surely exists. If false, only building it can tell."""
     checked = _checked.setdefault(cost, set())
     try:
         for node, varies in _nodes_between(cost, wrt):
             kind = node.op, *varies, *((x.type.dtype, x.type.ndim) for x in node.inputs)
-            if kind not in checked and not _has_gradient(node, varies):
+            if kind not in checked and not _is_known_to_have_gradient(node, varies, kind[1:]):
                 return False
             checked.add(kind)
     except Exception:

@@ -23,6 +23,7 @@ from pytensor_fastpath.integrations import (
     nutpie_imports,
     nutpie_models,
     python_mode,
+    reuse,
 )
 from pytensor_fastpath.integrations.compiling import compile_in_run
 from pytensor_fastpath.integrations.predictions import batches
@@ -109,6 +110,7 @@ HOOKS = (
         "pymc.sampling.mcmc", _wrapping("sample", as_one_run, "*, model step"), _REREADS("sample")
     ),
     Hook("pymc.sampling.mcmc", gradient_check.register, "sample builds each gradient twice"),
+    Hook("pymc.pytensorf", reuse.register, "each fit rewrites its graphs again"),
     Hook("pymc.model.core", log_densities.register, "sample builds each log-density twice"),
     Hook("pymc.sampling.mcmc", nutpie_imports.register, "nutpie imports ArviZ's plots and Numba"),
     Hook(

@@ -12,6 +12,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 
+from pytensor_fastpath.integrations.reuse import reused
+
 
 class Functions(NamedTuple):
     log_density: Any
@@ -56,8 +58,14 @@ def functions_of(host: Any, log_density: Variable, options: Mapping[str, Any]) -
     }
     unchecked = () if model.check_bounds else ("local_remove_check_parameter",)
     tags = "canonicalize", "stabilize", *unchecked
-    value = rewrite_graph(log_density, include=tags)
-    outputs = clone_replace([value, _flat(pt.grad(value, values))], unpacked)
+
+    def differentiated(graph: list[Variable]) -> tuple[list[Variable], None]:
+        value = rewrite_graph(graph[0], include=tags)
+        pieces = dict(zip(values, graph[1:], strict=True))
+        return clone_replace([value, _flat(pt.grad(value, values))], pieces), None
+
+    graph = [log_density, *unpacked.values()]
+    outputs, _ = reused(differentiated, [point, *values], graph, "gradient", tags)
     compile_ = sys.modules["pymc.pytensorf"].compile
     with model:
         functions = (

@@ -22,6 +22,7 @@ from pytensor_fastpath.integrations.nutpie_plans import NutpiePlan
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link.linker import is_linked_natively
+from pytensor_fastpath.rewrites.data.open_rows import is_stand_in
 
 # The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
 _NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
@@ -35,6 +36,10 @@ _FIELDS = _NEWER_FIELDS | {
 def _snapshot(value: Any, dtype: Any = None) -> Any:
     (copy := np.array(value, dtype, order="C")).flags.writeable = False
     return copy
+
+
+def _live_data(plans: Sequence[NutpiePlan]) -> dict[Variable, Any]:
+    return {x: value for plan in plans for x, value in plan.data.items() if not is_stand_in(x)}
 
 
 def _native_fields(
@@ -54,7 +59,7 @@ def _native_fields(
     return {
         "user_data": user_data,
         "plans": plans,
-        "shared_data": {x.name: value for plan in plans for x, value in plan.data.items()},
+        "shared_data": {x.name: value for x, value in _live_data(plans).items()},
     }
 
 
@@ -87,7 +92,7 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
     log_density = model.logp()
-    with running(data):
+    with running(data, opens_rows=True):
         *functions, initial_point, shape_info, sizes = functions_of(host, log_density, options)
         if is_native := all(map(_can_run_natively, functions)):
             native = _native_fields(functions, {}, sizes, initial_point(0))
@@ -141,7 +146,7 @@ def raising_own_errors(original: Callable[..., Any], *args: Any, **options: Any)
 
 def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
     """Rewrites the graphs for the new data. Their machine code is usually in the cache."""
-    live = {x: value for plan in compiled.plans for x, value in plan.data.items()}
+    live = _live_data(compiled.plans)
     data: Data = dict(compiled.data)
     for name, value in updates.items():
         if not (named := [x for x in {**data, **live} if x.name == name]):
@@ -154,7 +159,7 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
         live[x] = array
         if x in data:
             data[x] = data[x]._replace(value=array)
-    with switch.set_to(True), running(data):  # on, as it was for the first compile
+    with switch.set_to(True), running(data, opens_rows=True):  # on, as it was for the first compile
         values = {x: fixed.value for x, fixed in data.items()} | live
         functions = [recipe() for recipe in compiled.recipes]
         sizes = compiled.n_dim, compiled.n_expanded

@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.integrations.garbage import rare_full_collections
+from pytensor_fastpath.integrations.reuse import reusing
 from pytensor_fastpath.integrations.shapes import Shapes, open_shapes
 from pytensor_fastpath.rewrites.data.fixing import Fixed
 
@@ -25,6 +26,7 @@ class Run:
     data: Data
     model: Any = None
     is_short: bool = False  # it evaluates the model some tens or hundreds of times
+    opens_rows: bool = False  # small data may stay out of the graphs, so that refits share them
     endings: list[Callable[[], None]] = field(default_factory=list)
     latest_density: Variable | None = None  # what `model.logp()` has built last
     spare_density: Variable | None = None  # such a graph that nothing uses any more
@@ -47,10 +49,12 @@ def current() -> Run | None:
 
 
 @contextmanager
-def running(data: Data, model: Any = None, is_short: bool = False) -> Iterator[Run]:
-    token = _run.set(run := Run(data, model, is_short))
+def running(
+    data: Data, model: Any = None, is_short: bool = False, opens_rows: bool = False
+) -> Iterator[Run]:
+    token = _run.set(run := Run(data, model, is_short, opens_rows))
     try:
-        with rare_full_collections():
+        with rare_full_collections(), reusing():
             yield run
     finally:
         _run.reset(token)

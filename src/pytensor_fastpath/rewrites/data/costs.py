@@ -4,3 +4,8 @@
 ALWAYS_KEPT = 2**13
 # An array that is much larger than its data is never kept from this size: 64 MB of float64.
 NEVER_KEPT = 2**23
+# Up to these sizes, nutpie's log-density is rewritten without the data, and so once for all fits.
+MOST_OPEN_ROWS = 2**10
+MOST_OPEN_ENTRIES = 2**13
+# Fewer rows than this take no longer than the call around them, even if most of them repeat.
+FEW_ROWS = 256

@@ -1,6 +1,7 @@
 """Rebuilds a graph on the present values of its data, so that its types hold their shapes."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pytensor_fastpath.graphs.patterns import scalar_value
+from pytensor_fastpath.graphs.patterns import op_of, scalar_value
 from pytensor_fastpath.rewrites.data.ops import FixedData
 
 
@@ -32,11 +33,17 @@ def with_fixed_data(
 
     `shaped` replaces inputs by ones whose types hold their shapes.
     """
-    nodes = list(toposort(outputs))
-    replacements = {x: _stand_in(x, data[x]) for node in nodes for x in node.inputs if x in data}
-    if not (replacements := {**replacements, **(shaped or {})}):
+    used = (x for node in toposort(outputs) for x in node.inputs if x in data)
+    return rebuilt_on(outputs, {x: _stand_in(x, data[x]) for x in used} | dict(shaped or {}))
+
+
+def rebuilt_on(
+    outputs: Sequence[Variable], replacements: dict[Variable, Variable]
+) -> list[Variable] | None:
+    """The outputs, with their shapes inferred anew from the replacements."""
+    if not replacements:
         return None
-    for node in nodes:
+    for node in toposort(outputs):
         inputs = [replacements.get(x, x) for x in node.inputs]
         try:
             results = _rebuilt(node, inputs)
@@ -49,6 +56,18 @@ def with_fixed_data(
                 result.name, result.tag.trace = old.name, getattr(old.tag, "trace", [])
             replacements[old] = result
     return [replacements.get(x, x) for x in outputs]
+
+
+def own_data(x: Variable) -> Variable | None:
+    """A twin of a constant or of fixed data, on a copy of its array."""
+    if isinstance(op := op_of(x), FixedData):
+        twin = FixedData(op.value.copy("K"), op.data_name)()
+    elif isinstance(x, pt.TensorConstant):
+        twin = type(x)(x.type, x.data.copy("K"))
+    else:
+        return None
+    twin.name, twin.tag = x.name, copy(x.tag)
+    return twin
 
 
 def _stand_in(x: Variable, fixed: Fixed) -> Variable:

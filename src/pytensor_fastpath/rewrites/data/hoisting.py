@@ -54,7 +54,7 @@ def _expands(x: Variable, derived: _Derived) -> bool:
     return _size(x) >= costs.ALWAYS_KEPT and _size(x) > 2 * derived.source_size
 
 
-def _is_cheap(node: Apply) -> bool:
+def is_cheap(node: Apply) -> bool:
     scalar_op = getattr(node.op, "scalar_op", None) if isinstance(node.op, Elemwise) else None
     is_square = isinstance(scalar_op, ps.Pow) and scalar_value(node.inputs[1]) == 2
     return is_square or isinstance(scalar_op, _CHEAP) or isinstance(node.op, DimShuffle | Alloc)
@@ -79,10 +79,10 @@ def _derived_from_data(fgraph: FunctionGraph) -> dict[Variable, _Derived]:
         derived_inputs = {x: derived[x] for x in node.inputs if x in derived}
         sizes = [facts.source_size for facts in derived_inputs.values()]
         sizes += [x.data.size for x in other_inputs if isinstance(x, pt.TensorConstant)]
-        is_cheap = _is_cheap(node) and all(
+        stays_cheap = is_cheap(node) and all(
             facts.is_cheap or not _expands(x, facts) for x, facts in derived_inputs.items()
         )
-        derived.update(dict.fromkeys(node.outputs, _Derived(max(sizes), is_cheap)))
+        derived.update(dict.fromkeys(node.outputs, _Derived(max(sizes), stays_cheap)))
     return derived
 
 

@@ -116,6 +116,10 @@ def suppress_remarks() -> Iterator[None]:
         _listeners.reset(token)
 
 
+def is_collecting() -> bool:
+    return bool(_listeners.get())
+
+
 def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variable) -> Remark:
     if isinstance(outcome, Fired):
         message, remedy = outcome.message or "", None

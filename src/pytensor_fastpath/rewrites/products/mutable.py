@@ -62,14 +62,13 @@ def _missed_structure(matrix: Variable, use: Use) -> Declined | None:
         [matrix] = matrix.owner.inputs
     if not isinstance(matrix, SharedVariable):
         return None
-    values = np.squeeze(matrix.get_value(borrow=True))
+    present = matrix.container.value  # `get_value` would keep the graph from being reused
+    values = np.squeeze(present)
     if values.ndim != 2 or values.size < linear_costs.TINY_MATRIX:
         return None
     if background_share(values, zero=False) < _MIN_SPARSITY_TO_REPORT:
         return None
-    if not isinstance(
-        as_sparse_constant(TensorConstant(matrix.type, matrix.get_value(borrow=True)), use), Operand
-    ):
+    if not isinstance(as_sparse_constant(TensorConstant(matrix.type, present), use), Operand):
         return None
     name = f"matrix {matrix.name!r}" if matrix.name else "matrix"
     return Declined(

@@ -1,0 +1,252 @@
+"""A second fit of the same structure rewrites nothing, and a model that only looks alike does."""
+
+import gc
+import weakref
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import nutpie
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.compile.mode import optdb
+from pytensor.compile.ops import FromFunctionOp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.rewriting.basic import GraphRewriter
+
+import pytensor_fastpath as fastpath
+from pytensor_fastpath.integrations import reuse
+from pytensor_fastpath.rewrites.data.hoisting import Hoist
+from tests.data.test_nutpie import log_density
+
+pytestmark = pytest.mark.compiles
+QUIET = {"progressbar": False, "random_seed": 1}
+SHORT = QUIET | {"tune": 20, "chains": 1, "compute_convergence_checks": False}
+
+
+@contextmanager
+def rewritten():
+    """One call for each function that is rewritten in full."""
+    with patch.object(Hoist, "apply", autospec=True, side_effect=Hoist.apply) as calls:
+        yield calls
+
+
+def counts(rows, prior=pm.HalfNormal, scale=1.0, transform="default", seed=0, **options):
+    rng = np.random.default_rng([rows, seed])
+    transforms = {} if transform == "default" else {"default_transform": transform}
+    with pm.Model(coords={"row": range(rows)}, **options) as model:
+        group = pm.Data("group", rng.integers(5, size=rows), dims="row")
+        x = pm.Data("x", rng.normal(size=rows), dims="row")
+        seen = pm.Data("seen", rng.poisson(3, rows), dims="row")
+        level = pm.Normal("level", 0, prior("spread", 1.0, **transforms), shape=5)
+        rate = pm.Deterministic("rate", pt.exp(level[group] + pm.Normal("b", 0, scale) * x))
+        pm.Poisson("y", rate, observed=seen, dims="row")
+    return model
+
+
+def check(model, compiled=None):
+    """Compares nutpie's log-density and gradient with stock's, interpreted."""
+    compiled = compiled or nutpie.compile_pymc_model(model)
+    flat = np.linspace(0.3, 0.7, compiled.n_dim)
+    names, places, shapes = compiled.shape_info
+    parts = list(zip(names, places, shapes, strict=True))[: len(model.free_RVs)]
+    point = {name: flat[place].reshape(shape) for name, place, shape in parts}
+    with fastpath.disabled(), pytensor.config.change_flags(cxx=""):
+        expected = [
+            compile_(mode="FAST_COMPILE")(point)
+            for compile_ in (model.compile_logp, model.compile_dlogp)
+        ]
+    _, value, gradient = log_density(compiled, flat)
+    np.testing.assert_allclose(value, expected[0], rtol=1e-10)
+    np.testing.assert_allclose(gradient, expected[1], rtol=1e-8, atol=1e-10)
+
+
+def analysed(model):
+    with model:
+        trace = pm.sample(10, nuts_sampler="nutpie", **SHORT)
+        predicted = pm.sample_posterior_predictive(trace, **QUIET).posterior_predictive
+        likelihood = pm.compute_log_likelihood(trace, progressbar=False).log_likelihood
+    return [x.values for x in (trace.posterior["rate"], predicted["y"], likelihood["y"])]
+
+
+def test_a_refit_on_other_rows_rewrites_nothing_and_draws_as_a_first_fit_does():
+    analysed(counts(70))
+    with rewritten() as calls:
+        hit = analysed(counts(90))
+    assert calls.call_count == 0
+    reuse.clear()
+    with rewritten() as calls:
+        miss = analysed(counts(90))
+    assert calls.call_count >= 4
+    for again, first in zip(hit, miss, strict=True):
+        np.testing.assert_array_equal(again, first)
+
+
+def test_new_data_gets_its_own_derived_values():
+    first = nutpie.compile_pymc_model(model := counts(70))
+    with rewritten() as calls:
+        again = nutpie.compile_pymc_model(other := counts(600))
+        replaced = first.with_data(seen=np.arange(70))
+    assert calls.call_count == 0
+    assert set(first.shared_data) == {"x", "group"}  # which the deterministic reads
+    check(other, again)
+    check(model, first)
+    model.set_data("seen", np.arange(70))
+    check(model, replaced)
+
+
+def test_models_that_only_look_alike():
+    changes = {"prior": pm.Exponential}, {"scale": 2.5}, {"transform": None}, {"seed": 1}
+    for change in ({}, *changes):
+        check(counts(70, **change))
+
+
+def test_check_bounds_is_in_the_key():
+    for checks in (True, False, True):
+        with pm.Model(check_bounds=checks) as model:
+            pm.Beta("p", pm.Flat("a"), 1.0, observed=0.5)
+        assert np.isneginf(model.compile_logp()({"a": -0.5})) == checks
+        assert np.isneginf(log_density(nutpie.compile_pymc_model(model), [-0.5])[1]) == checks
+
+
+def test_a_global_that_a_custom_density_or_an_op_reads():
+    shift = {}
+
+    shifted = FromFunctionOp(
+        lambda x: np.asarray(x + shift["op"]), [pt.dscalar], [pt.dscalar], None
+    )
+
+    for shift["density"], shift["op"] in ((1.0, 1.0), (2.0, 1.0), (2.0, 3.0)):
+        with pm.Model() as model:
+            pm.CustomDist("x", logp=lambda x: -((x - shift["density"]) ** 2))
+        check(model)
+        x = pt.dscalar()
+        assert (
+            pm.pytensorf.compile([x], x + shifted(pt.constant(0.0, dtype="float64")))(0)
+            == shift["op"]
+        )
+
+
+def test_initial_values_and_coordinates():
+    for start, labels in ((1.0, "ab"), (50.0, "cd"), (50.0, "efg")):
+        with pm.Model(coords={"kind": list(labels)}) as model:
+            pm.Normal("x", dims="kind", initval=np.full(len(labels), start))
+        compiled = nutpie.compile_pymc_model(model)
+        assert list(compiled.coords["kind"]) == list(labels)
+        np.testing.assert_allclose(compiled.initial_point_func(0), start, atol=1)
+
+
+def regression(matrix, wrap=pm.Data):
+    with pm.Model() as model:
+        mean = wrap("X", matrix) @ pm.Normal("b", shape=matrix.shape[1])
+        pm.Normal("y", mean, observed=wrap("seen", np.sin(np.arange(len(matrix)))))
+    return model
+
+
+@pytest.mark.parametrize("wrap", [pm.Data, lambda name, x: pt.as_tensor(x)], ids=["data", "array"])
+def test_an_array_that_changes_in_place_and_is_no_longer_one_hot(wrap):
+    matrix = np.eye(40)[np.arange(400) % 40]
+    twin = regression(matrix.copy(), wrap)
+    check(regression(matrix, wrap))
+    with rewritten() as calls:
+        compiled = nutpie.compile_pymc_model(twin)
+    assert calls.call_count == 0
+    matrix[7, 3] = 2.0
+    check(regression(matrix, wrap))
+    check(twin, compiled)
+    check(twin)
+
+
+def test_a_kept_function_does_not_follow_another_models_array():
+    x, first = pt.dvector(), np.arange(3.0)
+    pm.pytensorf.compile([x], x * first)
+    second = pm.pytensorf.compile([x], x * first.copy())
+    first += 1
+    np.testing.assert_array_equal(second(np.ones(3)), [0, 1, 2])
+    np.testing.assert_array_equal(pm.pytensorf.compile([x], x * first)(np.ones(3)), [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.get_value(), lambda x: (x + 0).eval(mode="FAST_COMPILE")]
+)
+def test_a_rule_that_reads_a_shared_variable_is_run_each_time(read):
+    class Freeze(GraphRewriter):
+        def apply(self, fgraph):
+            for x in (x for x in fgraph.inputs if isinstance(x, SharedVariable)):
+                fgraph.replace(x, pt.constant(read(x), dtype=x.dtype))
+
+    x, data = pt.dscalar(), pytensor.shared(np.array(1.0))
+    pm.pytensorf.compile([x], x + data)
+    optdb.register("freeze_for_a_test", Freeze(), "fast_run", position=0.5)
+    try:
+        for value in (2.0, 3.0):
+            data.set_value(value)
+            function = pm.pytensorf.compile([x], x + data)
+            data.set_value(0.0)
+            assert function(1) == 1 + value
+    finally:
+        [rewriter] = optdb.__db__.pop("freeze_for_a_test")
+        optdb._names.remove("freeze_for_a_test")
+        for members in optdb.__db__.values():
+            members.discard(rewriter) if hasattr(members, "discard") else members.pop(rewriter, 0)
+
+
+def test_the_mode_and_the_flags_are_in_the_key():
+    x = pt.dscalar()
+
+    def value(**options):
+        return pm.pytensorf.compile([x], pt.log(1 + x), **options)(1e-20)
+
+    assert value() == 1e-20
+    assert value(mode=pytensor.compile.get_default_mode().excluding("local_log1p")) == 0
+    with rewritten() as calls:
+        value()
+        assert calls.call_count == 0
+        with pytensor.config.change_flags(floatX="float32"):
+            value()
+    assert calls.call_count == 1
+
+
+def test_the_cache_is_bounded_and_keeps_no_model_or_data():
+    analysed(model := counts(70))
+    references = [weakref.ref(x) for x in (model, model["seen"], model["x"], model["y"])]
+    del model
+    for _ in range(3):  # a weak dictionary lets go of its values only after a collection
+        gc.collect()
+    assert reuse._kept
+    assert [x() for x in references] == [None] * 4
+    x = pt.dvector()
+    with patch.object(reuse, "_MOST_BYTES", 2**20):
+        for n in range(8):
+            pm.pytensorf.compile([x], x + np.arange(10_000.0) + n, mode="FAST_COMPILE")
+    assert 1 <= len(reuse._kept) < 8
+    assert sum(entry.bytes for entry in reuse._kept.values()) <= 2**20
+
+
+@pytest.mark.parametrize(
+    "matrix, is_open",
+    [
+        (np.cos(np.arange(900.0)).reshape(300, 3), True),
+        (np.cos(np.arange(6000.0)).reshape(2000, 3), False),
+        (np.cos(np.arange(9000.0)).reshape(300, 30), False),
+        (np.eye(5)[np.arange(300) % 5], False),
+    ],
+    ids=["small", "long", "wide", "sparse"],
+)
+def test_only_small_dense_data_stays_out_of_the_graph(matrix, is_open):
+    check(regression(matrix))
+    with rewritten() as calls:
+        check(regression(2 * matrix))
+    assert (calls.call_count == 0) == is_open
+
+
+def test_lengths_that_disagree_still_raise():
+    with pm.Model() as model:
+        trials, seen = pm.Data("trials", np.arange(60) + 9), pm.Data("seen", np.arange(60) % 9)
+        pm.Binomial("y", trials, pm.Beta("p", 1, 1), observed=seen)
+        check(model)
+        pm.set_data({"trials": np.arange(70) + 9})
+        with pytest.raises((ValueError, AssertionError)):
+            pm.sample(5, nuts_sampler="nutpie", **SHORT)
