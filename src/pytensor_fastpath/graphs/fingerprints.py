@@ -95,7 +95,7 @@ class Fingerprints:
 
     def of_graph(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable]
-    ) -> tuple[Hashable, list[Variable]]:
+    ) -> tuple[tuple[Hashable, ...], list[Variable]]:
         """The description, and the roots that are no constants: `inputs`, and then any others."""
         numbers: dict[Variable, int] = {}
         entries: list[Hashable] = []
@@ -120,7 +120,7 @@ class Fingerprints:
             entries.append((self.of(node.op), numbered(node.inputs)))
             enter(node.outputs)
         results = numbered(outputs)
-        return (tuple(entries), results), roots
+        return (*entries, results), roots
 
 
 def are_unchanged(arrays: Iterable[tuple[Any, Hashable]]) -> bool:

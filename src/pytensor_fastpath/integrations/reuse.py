@@ -80,8 +80,8 @@ def _described_mode(mode: Any) -> Hashable:
     is_plain = type(mode) is Mode and mode.optdb is optdb and type(query) is RewriteDatabaseQuery
     if not (is_native and is_plain) or query.subquery or query.extra_rewrites:
         raise UndescribableError(mode)
-    tags = map(frozenset, (query.include, query.exclude, query.require))
-    return *tags, query.position_cutoff, type(linker), plain_entries(vars(linker))
+    tags = tuple(map(frozenset, (query.include, query.exclude, query.require)))
+    return tags, query.position_cutoff, type(linker), plain_entries(vars(linker))
 
 
 def _settings() -> Hashable:
@@ -168,9 +168,7 @@ def reused(
     variables, known = list(ancestors(results, roots)), set(roots)
     others = [x for x in variables if x.owner is None and x not in known]
     if not reads and all(isinstance(x, Constant) for x in others):
-        size = (
-            2 * prints.bytes + total_held() - held + _NODE_BYTES * (len(variables) + len(graph[0]))
-        )
+        size = 2 * prints.bytes + total_held() - held + _NODE_BYTES * (len(variables) + len(graph))
         size += sum(x.data.nbytes for x in others if isinstance(x.data, np.ndarray))
         stand_ins = [x.type() for x in roots]
         entry = _Kept(stand_ins, _copied(results, roots, stand_ins), notes, prints.arrays, size)

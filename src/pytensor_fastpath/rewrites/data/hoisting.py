@@ -165,7 +165,9 @@ class Hoist(GraphRewriter):
                 del kept[x], values[x]
         computed = [x for x in kept if not op_of(x).view_map]
         if computed and fgraph in remarks.BY_GRAPH:
-            remarks.BY_GRAPH[fgraph].remarks.append(_remark(computed, values))
+            computed.sort(key=lambda x: -values[x].nbytes)
+            stored = sum(values[x].nbytes for x in computed)
+            remarks.BY_GRAPH[fgraph].remarks.append(hoisting_remark(computed, stored))
         names = [next(iter(nearest_names([x])), None) for x in kept]
         for (x, readers), value, name in zip(kept.items(), values.values(), names, strict=True):
             hidden = x if isinstance(op_of(x), FixedData) else FixedData(value, name)()
@@ -191,10 +193,8 @@ def _may_read_as_constant(reader: Apply, value: Any, derived: dict[Variable, _De
     return value.size > 1 and not folds and not isinstance(reader.op, HasInnerGraph)
 
 
-def _remark(computed: list[Variable], values: dict[Variable, Any]) -> remarks.Remark:
-    largest = sorted(computed, key=lambda x: -values[x].nbytes)
+def hoisting_remark(computed: list[Variable], stored: int | None) -> remarks.Remark:
     what = f"{len(computed)} results depend" if len(computed) > 1 else "a result depends"
     message = f"{what} on the data alone, and will be computed once for the run"
-    stored = sum(values[x].nbytes for x in computed)
-    outcome = Fired([], message, largest[:2], stored, stored)
-    return remarks.make_remark("data", "hoist_data", outcome, largest[0])
+    outcome = Fired([], message, computed[:2], stored, stored)
+    return remarks.make_remark("data", "hoist_data", outcome, computed[0])

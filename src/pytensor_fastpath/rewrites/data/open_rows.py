@@ -25,7 +25,8 @@ from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.graphs.patterns import core_op_of
 from pytensor_fastpath.rewrites.data import costs
 from pytensor_fastpath.rewrites.data.fixing import Fixed, rebuilt_on
-from pytensor_fastpath.rewrites.data.hoisting import is_cheap
+from pytensor_fastpath.rewrites.data.hoisting import hoisting_remark, is_cheap
+from pytensor_fastpath.rewrites.framework import remarks
 
 # The compiler gives each shorter length its own code in any case.
 _LEAST_OPEN_LENGTH = 48
@@ -95,7 +96,7 @@ def with_open_rows(
     return new if new is not None and _is_plain(new, most_rows) else None
 
 
-class Derived(CompatibleOp):
+class DataFormula(CompatibleOp):
     """A formula of fixed data, until `compute_derived` puts its value in its place."""
 
     view_map = {0: [0]}  # noqa: RUF012 (so that nothing overwrites the result)
@@ -135,12 +136,15 @@ class SetAside(GraphRewriter):
         for x in (x for x, state in is_dear.items() if state and x.dtype.startswith("float")):
             if any(not c.outputs or c.outputs[0] not in is_dear for c, _ in fgraph.clients[x]):
                 inputs = list(filter(is_stand_in, ancestors([x])))
-                replacements.append((x, Derived(Subgraph.between(inputs, [x]))(*inputs)))
+                replacements.append((x, DataFormula(Subgraph.between(inputs, [x]))(*inputs)))
+        if replacements and fgraph in remarks.BY_GRAPH:
+            results = [x for x, _ in replacements]
+            remarks.BY_GRAPH[fgraph].remarks.append(hoisting_remark(results, None))
         fgraph.replace_all(replacements[::-1], reason="fastpath_hoist_data")
 
 
 def compute_derived(fgraph: FunctionGraph) -> None:
-    for node in [node for node in fgraph.apply_nodes if isinstance(node.op, Derived)]:
+    for node in [node for node in fgraph.apply_nodes if isinstance(node.op, DataFormula)]:
         if all(isinstance(x, SharedVariable) for x in node.inputs):
             values, [x] = [x.get_value(borrow=True) for x in node.inputs], node.outputs
             # After an error the node stays, and so the function raises that when it is called.
