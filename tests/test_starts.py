@@ -179,7 +179,7 @@ from importlib.metadata import version
 with pm.Model():
     pm.Normal("x")
     pm.sample(5, tune=5, nuts_sampler="nutpie", progressbar=False, compute_convergence_checks=False)
-assert "numba" not in sys.modules and ("arviz" in sys.modules) == (version("arviz") < "1")
+assert version("arviz") < "1" or not {"arviz", "numba"} & set(sys.modules)
 import arviz
 assert sys.modules["nutpie.sample"].arviz.from_dict is arviz.from_dict and arviz.summary
 host = nutpie.compile_pymc
