@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 from pymc.sampling.forward import compile_forward_sampling_function
 from scipy import stats
+from threadpoolctl import ThreadpoolController
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
@@ -223,6 +224,20 @@ def test_a_function_that_keeps_state_has_no_plan():
     total = pytensor.shared(0.0)
     assert plans.has_plan(pytensor.function([], [pt.exp(total) + 1]))
     assert not plans.has_plan(pytensor.function([], [pt.exp(total)], updates={total: total + 1}))
+
+
+def test_threads_share_those_of_blas(monkeypatch):
+    blas, seen, run_round = ThreadpoolController().select(user_api="blas"), set(), loop.run_round
+
+    def limits():
+        return {x.num_threads for x in blas.lib_controllers}
+
+    monkeypatch.setattr(loop, "run_round", lambda *x: seen.update(limits()) or run_round(*x))
+    monkeypatch.setattr(threads._limit, "value", 2)
+    with blas.limit(limits=2):
+        before = limits()
+        predicted(posterior(), model=regression())
+        assert seen == {1} and limits() == before
 
 
 def test_small_jobs_do_not_wait_for_the_loop(rows, monkeypatch):

@@ -19,8 +19,8 @@ from pytensor_fastpath.integrations.predictions.plans import LoopPlan, Point, ha
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
 # The loop repays its own compile from this many calls. A result of `_ENTRIES_PER_CALL` entries
-# takes as long to copy as one more call.
-_LEAST_CALLS, _ENTRIES_PER_CALL = 2000, 10_000
+# counts as one more call, for the copy that is saved and the threads.
+_LEAST_CALLS, _ENTRIES_PER_CALL = 4000, 5000
 # A plan computes one draw twice, which would show among fewer.
 _FEWEST_DRAWS = 32
 

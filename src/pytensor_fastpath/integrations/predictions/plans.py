@@ -1,6 +1,8 @@
 """Lays a compiled function out for the native loop, and runs rounds of draws through that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,6 +11,7 @@ from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.type import DenseTensorType
+from threadpoolctl import ThreadpoolController
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import threads
@@ -66,6 +69,15 @@ def _as_array(value: Any, cell: Any) -> Any:
     return np.require(value, cell.type.dtype, ["A", "E"])
 
 
+def _sharing_blas(callers: int) -> Callable[[], AbstractContextManager[Any]]:
+    """Gives each caller a share of BLAS's threads, which would else fight for the cores."""
+    if callers == 1:
+        return nullcontext
+    blas = ThreadpoolController().select(user_api="blas")
+    limits = [threads.limit() // callers, *(x.num_threads for x in blas.lib_controllers)]
+    return partial(blas.limit, limits=max(min(limits), 1))
+
+
 class LoopPlan:
     """Computes rows of a function's results, which have a row for each draw.
 
@@ -88,30 +100,29 @@ class LoopPlan:
         self._arrays |= {
             x: np.require(x.data, x.dtype, "A") for x in read if isinstance(x, Constant)
         }
-        self._generators = [x for x in read if _is_generator(x)]
         self._shapes = self._probed()
         if any(getattr(program, "calls_foreign_code", False) for program, *_ in self._calls):
             raise NotImplementedError("a foreign node may depend on the order of the draws")
         for x, rows in self._outputs.items():
             if (rows.shape[1:], rows.dtype) != (self._shapes[x], x.dtype):
                 raise ValueError("the shapes differ from draw to draw")
-        sources = (cells[x].value.bit_generator for x in self._generators if x in cells)
-        self._entropy = [int(word) for source in sources for word in source.random_raw(2)]
+        generators = [cells[x].value for x in read if x in cells and _is_generator(x)]
+        self._entropy = generators[0].bit_generator.random_raw(4).tolist() if generators else None
         self._chunk = min(-(-count // _CHUNKS), _LONGEST_CHUNK)
         self._lay_out(max(min(threads.limit(), count // _LEAST_DRAWS_PER_THREAD), 1))
         self.round_length = self._chunk * len(self._chunks)
+        self._sharing_blas = _sharing_blas(len(self._chunks))
 
     def _probed(self) -> dict[Variable, tuple[int, ...]]:
         """The shape of each result of a step. The function's own generators are left alone."""
-        state, values = _state_of(generator := np.random.default_rng(0)), dict(self._arrays)
+        generator, values = np.random.default_rng(0), dict(self._arrays)
         for program, arguments, results in self._calls:
-            operands = (state if _is_generator(x) else values[x] for x in arguments)
+            operands = (_state_of(generator) if _is_generator(x) else values[x] for x in arguments)
             values.update(zip(results, launching.run(program, *operands), strict=True))
-        del generator
         return {x: values[x].shape for *_, results in self._calls for x in results}
 
     def _lay_out(self, chunks: int) -> None:
-        """All generators share the table's first word, and so are read from the chunk's own."""
+        """A table's first word stands for every generator, and points to the chunk's own."""
         self._kept: list[Any] = []
         self._places: dict[Variable, int] = {}
         table = [0]
@@ -193,7 +204,6 @@ class LoopPlan:
         input_words, output_words = (
             [word for record in side for word in record] for side in (inputs, outputs)
         )
-        loop.run_round(
-            input_words, output_words, self._steps, [chunk.ctypes.data for chunk in chunks]
-        )
+        with self._sharing_blas():
+            loop.run_round(input_words, output_words, self._steps, [x.ctypes.data for x in chunks])
         return next((int(chunk[loop.FIRST]) for chunk in chunks if chunk[loop.HAS_FAILED]), count)
