@@ -5,8 +5,10 @@ import time
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
@@ -39,6 +41,19 @@ def model_with(op):
     with pm.Model() as model:
         pm.Normal("y", op(pm.Normal("x")), observed=[0.5, 1.0])
     return model
+
+
+def halved(x):
+    return x / 2
+
+
+def test_a_function_within_a_scan_is_named_by_its_definition():
+    op, start = wrap_py([pt.dvector], [pt.dvector])(halved), pt.dvector()
+    fn = pytensor.function([start], pytensor.scan(op, None, start, n_steps=9, return_updates=False))
+    with fastpath.profile() as report:
+        fn([1.0])
+    line = f"{__file__}:{halved.__code__.co_firstlineno}"
+    assert [node[:3] for node in report.foreign] == [("halved", line, None)]
 
 
 def test_a_slow_op_is_found_under_its_call_and_no_draw_changes(capsys):

@@ -31,9 +31,15 @@ def core_op_of(x: Variable) -> Any:
     return getattr(op := op_of(x), "core_op", op)
 
 
+def wrapped_function(op: Any) -> Any:
+    """The user's function, if `wrap_py` has made the Op of one."""
+    return getattr(op, "_FromFunctionOp__fn", None)
+
+
 def op_name(op: Any) -> str:
     """The name by which a message to the user calls the Op."""
-    op = getattr(op, "core_op", op)
+    if function := wrapped_function(op := getattr(op, "core_op", op)):
+        return getattr(function, "__name__", type(function).__name__)
     return "the output" if isinstance(op, Output) else type(getattr(op, "scalar_op", op)).__name__
 
 

@@ -15,7 +15,7 @@ from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.foreign import clocks
 from pytensor_fastpath.compiler.foreign.nodes import core_op, is_stock
 from pytensor_fastpath.graphs.patterns import op_name
-from pytensor_fastpath.rewrites.framework.origins import library_of, user_line
+from pytensor_fastpath.rewrites.framework.origins import defining_line, library_of, user_line
 from pytensor_fastpath.tools import verdicts
 from pytensor_fastpath.tools.stacks import ACTIVITIES, COMPILING, DRAWING, GRAPHS, OTHER, Tally
 
@@ -128,7 +128,8 @@ def _grouped(seconds: Mapping[Apply, float]) -> tuple[ForeignNode, ...]:
     """Those that were not timed come last."""
     sums = defaultdict[tuple[str, str | None, str | None], float](float)
     for node, elapsed in seconds.items():
-        op, line = core_op(node), user_line(node.outputs)
+        op = core_op(node)
+        line = user_line(node.outputs) or defining_line(op)  # a kernel's nodes have no trace
         if not (is_stock(op) and op.view_map and not isinstance(op, HasInnerGraph)):  # it is free
             sums[op_name(op), line, None if line else library_of(op, node.outputs)] += elapsed
     ordered = sorted(sums, key=sums.__getitem__, reverse=True)

@@ -16,7 +16,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import op_of, scalar_value
+from pytensor_fastpath.graphs.patterns import op_of, scalar_value, wrapped_function
 
 _PACKAGES = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _LIBRARIES = str(Path(__file__).parents[2]), *_PACKAGES, sysconfig.get_path("stdlib")
@@ -67,7 +67,7 @@ def library_of(op: Op, outputs: Iterable[Variable]) -> str | None:
         for folder in _PACKAGES:
             if (path := Path(trace[-1][0])).is_relative_to(folder):
                 return path.relative_to(folder).parts[0].removesuffix(".py")
-    package = type(op).__module__.partition(".")[0]
+    package = (getattr(wrapped_function(op), "__module__", "") or op.__module__).partition(".")[0]
     return None if package == "__main__" else package
 
 
@@ -79,3 +79,11 @@ def user_line(variables: Iterable[Variable]) -> str | None:
             if trace and not trace[-1][0].startswith(_LIBRARIES):
                 return f"{trace[-1][0]}:{trace[-1][1]}"
     return None
+
+
+def defining_line(op: Op) -> str | None:
+    """The `file:line` of the function that the Op runs, if that is in the user's code."""
+    code = getattr(wrapped_function(op) or op.perform, "__code__", None)
+    if code is None or code.co_filename.startswith(_LIBRARIES):
+        return None
+    return f"{code.co_filename}:{code.co_firstlineno}"
