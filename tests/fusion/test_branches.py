@@ -81,9 +81,9 @@ def test_the_other_side_does_not_run(name, is_in_scan, mode):
         fn(1, 7, np.ones(3))
 
 
-def test_a_foreign_node_is_not_probed_in_a_branch():
+def test_a_foreign_node_is_not_probed_in_a_lazy_branch():
     output = summed(lambda t, s: ifelse(t > 0, Numpy(np.sort)(x * s).sum(), s))
-    assert "it holds Numpy" in Partition(FunctionGraph([x, c], [output])).refusals.values()
+    assert "it holds Numpy" in Partition(FunctionGraph([x, c], [output]), True).refusals.values()
 
 
 def test_on_c_two_branches_share_only_what_cannot_fail():

@@ -11,6 +11,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch import numba_funcify
@@ -94,10 +95,17 @@ def test_in_a_scan_with_its_gradient(op):
 
 
 def test_a_wrapped_function_in_a_scan():
-    wrap = getattr(pytensor.compile.ops, "wrap_py", None) or pytensor.compile.ops.as_op
-    op = wrap([pt.dvector], [pt.dvector])(lambda x: np.cumsum(x) / 4)
+    op = wrap_py([pt.dvector], [pt.dvector])(lambda x: np.cumsum(x) / 4)
     with without_interpreting():
         check_fused({rows: ROWS, start: ROWS[0]}, [scanned(lambda row, state: op(state + row))])
+
+
+def test_on_numba_an_op_without_shapes_may_stand_in_a_branch():
+    def step(row, state):
+        return pytensor.ifelse(row[0] > 0, Numpy(np.cumsum)(state) / 4, state + row)
+
+    with without_interpreting():
+        check_fused({rows: ROWS, start: ROWS[0]}, [scanned(step)])
 
 
 def test_only_an_op_without_shapes_is_run_once_more():
@@ -149,6 +157,20 @@ def test_the_op_may_keep_and_change_its_inputs():
     fn(given := ROWS.copy(), ROWS[0])
     np.testing.assert_array_equal(given, ROWS)
     np.testing.assert_array_equal(np.array(seen)[:, 1:], ROWS[:, 1:])
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_operand_is_copied_once_for_all_steps(order, rng):
+    seen, table = [], pt.dmatrix()
+    op = Numpy(lambda table, x: seen.append(table) or table[:3, :3] @ x)
+    states = scanned(lambda row, state: pt.tanh(op(table, op(table * row[0], state))))
+    fn = fused([table, rows, start], [states])
+    for _ in range(2):
+        values = np.asarray(rng.normal(size=(50, 50)), order=order), ROWS, ROWS[0]
+        expected = literal([table, rows, start], [states])(*values)
+        with without_interpreting():
+            np.testing.assert_allclose(fn(*values), expected)
+        assert len(set(map(id, seen[-2 * len(ROWS) :]))) == 1 + len(ROWS)
 
 
 @pytest.mark.parametrize("ndim", [1, 2])

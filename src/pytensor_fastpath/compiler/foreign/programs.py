@@ -1,7 +1,7 @@
 """Foreign nodes as a program, which native code can call from any thread."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -16,9 +16,23 @@ from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.runtime.programs import Arrays, Version
 from pytensor_fastpath.compiler.runtime.python_calls import PythonProgram
 
+_KEY = "uint64", 0
+
+
+class KeptOperand(PythonProgram):
+    """Copies an array to Python once for all the steps of a loop, and gives the copy's key."""
+
+    def __init__(self, dtype: str, ndim: int) -> None:
+        super().__init__(self._keep, Signature(((dtype, ndim),), (_KEY,)))
+        self.copies: dict[int, Any] = {}  # the latest of each thread
+
+    def _keep(self, array: Any) -> Arrays:
+        self.copies[key := threading.get_ident()] = array
+        return [np.array(key, "uint64")]
+
 
 class ForeignProgram(PythonProgram):
-    """Takes the arrays that are the nodes' `inputs_of`.
+    """Takes the arrays that are the nodes' `inputs_of`, but only a key for each `kept` one.
 
     Native code calls a node many times, and may not hold the GIL. So on Numba, nodes that have a
     form for it are compiled at once. If that code raises, Python repeats the call for the error.
@@ -30,15 +44,21 @@ class ForeignProgram(PythonProgram):
         outputs: Sequence[Variable],
         is_numba: bool,
         shapes: Sequence[Sequence[int]] | None = None,
+        kept: Mapping[int, KeptOperand] | None = None,
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs_of(nodes), outputs
-        sides = (((x.type.dtype, x.type.ndim) for x in side) for side in (self.inputs, outputs))
-        super().__init__(self.perform, Signature(*map(tuple, sides)), shapes)
+        self._kept = kept or {}
+        arguments, results = (
+            [(x.type.dtype, x.type.ndim) for x in side] for side in (self.inputs, outputs)
+        )
+        arguments = [_KEY if n in self._kept else x for n, x in enumerate(arguments)]
+        super().__init__(self.perform, Signature(tuple(arguments), tuple(results)), shapes)
         self._is_numba, self._per_thread = is_numba, threading.local()
         self._scalars = [n for n, x in enumerate(self.inputs) if isinstance(x.type, ScalarType)]
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version:
-        if self._is_numba and not self.versions and all(map(has_numba_form, self.nodes)):
+        may_compile = self._is_numba and not self.versions and not self._kept
+        if may_compile and all(map(has_numba_form, self.nodes)):
             numba_calls = import_module("pytensor_fastpath.compiler.foreign.numba_calls")
             with suppress(numba_calls.NumbaError):  # Python may yet run them
                 self._numba_code = numba_calls.c_function(self.nodes, self.outputs)
@@ -60,6 +80,8 @@ class ForeignProgram(PythonProgram):
             cell[0] = array
         for n in self._scalars:
             cells[n][0] = arrays[n][()]
+        for n in self._kept:
+            cells[n][0] = self._kept[n].copies[arrays[n].item()]
         for node, thunk in thunks:
             clocks.timed(node, thunk) if clocks.running else thunk()
         results = []

@@ -4,7 +4,7 @@ The kernel needs the shapes of the node's results beforehand. They come from the
 from the Op's `infer_shape`, or else from a probe, which runs the node once on this call's values.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,10 +17,11 @@ from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.random.type import RandomGeneratorType
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.foreign.nodes import inputs_of, is_stock
+from pytensor_fastpath.compiler.foreign.nodes import has_numba_form, inputs_of, is_stock
+from pytensor_fastpath.compiler.foreign.programs import KeptOperand
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, fixed, require_at_most
+from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, fixed, hint, require_at_most
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.tensors import Span, Value
@@ -28,6 +29,8 @@ from pytensor_fastpath.graphs.patterns import is_ours
 
 # Takes a node and the values of its `inputs_of`, and gives the shapes of its results.
 Probe = Callable[[Apply, Sequence[Value]], Sequence[Shape]]
+# From this many entries, the copy of an operand costs as much as the rest of a call of Python.
+_LEAST_KEPT = 2**11
 
 
 class ForeignCall(NamedTuple):
@@ -35,6 +38,7 @@ class ForeignCall(NamedTuple):
 
     node: Apply
     shapes: Sequence[Shape]
+    kept: Mapping[int, KeptOperand]  # by the operand's number
 
 
 def calls_in(values: Sequence[Value]) -> list[ForeignCall]:
@@ -88,7 +92,22 @@ def called(
         shapes = probe(node, args)
     shapes = [tuple(map(fixed, shape)) for shape in shapes]
     dtypes = (x.type.dtype for x in node.outputs)
-    return v.call(ForeignCall(node, shapes), args, list(zip(shapes, dtypes, strict=True)))
+    kept = _kept_operands(node, args)
+    args = [
+        v.call(kept[n], [x], [((), "uint64")])[0] if n in kept else x for n, x in enumerate(args)
+    ]
+    return v.call(ForeignCall(node, shapes, kept), args, list(zip(shapes, dtypes, strict=True)))
+
+
+def _kept_operands(node: Apply, args: Sequence[Value]) -> dict[int, KeptOperand]:
+    """The large operands that no step changes. A Numba form needs no copies."""
+    if is_stock(node.op) or has_numba_form(node) or not _varying_by_step(args):
+        return {}
+    return {
+        n: KeptOperand(x.dtype, x.ndim)
+        for n, x in enumerate(args)
+        if hint(x.size) >= _LEAST_KEPT and not _varying_by_step([x])
+    }
 
 
 def _inferred_shapes(
@@ -106,17 +125,23 @@ def _inferred_shapes(
     return None
 
 
-def in_first_step(values: Sequence[Value]) -> list[Value]:
-    """The values in the first step of each loop that they stand in."""
+def _varying_by_step(values: Sequence[Value]) -> set[Value]:
+    """The rows and states that the values read, of the loops that they stand in."""
     order = v.postorder(values)
     closed = {x.args[0] for x in order if isinstance(x.op, o.LoopEnd)}
-    new: dict[Value, Value] = {}
-    for x in order:
+    in_loops = (x for x in order if isinstance(x.op, o.LoopRow | o.LoopState))
+    return {x for x in in_loops if x.args[0] not in closed}
+
+
+def in_first_step(values: Sequence[Value]) -> list[Value]:
+    """The values in the first step of each loop that they stand in."""
+    varying, new = _varying_by_step(values), dict[Value, Value]()
+    for x in v.postorder(values):
         args = [new[arg] for arg in x.args]
-        if isinstance(x.op, o.LoopRow) and x.args[0] not in closed:
-            new[x] = v.reshape(v.take(args[1], Span(0, 1, 1)), x.shape)
-        elif isinstance(x.op, o.LoopState) and x.args[0] not in closed:
-            new[x] = args[1]
-        else:
+        if x not in varying:
             new[x] = Value(x.op, args, x.shape, x.dtype)
+        elif isinstance(x.op, o.LoopRow):
+            new[x] = v.reshape(v.take(args[1], Span(0, 1, 1)), x.shape)
+        else:
+            new[x] = args[1]
     return [new[x] for x in values]

@@ -177,12 +177,14 @@ class GraphProgram(NativeProgram):
         for n, (formal, type_) in enumerate(zip(self._formals, self.subgraph.inputs, strict=False)):
             shape = _traced_shape(formal, arguments[n], getattr(type_, "shape", ()), guards)
             args.append(_argument(n, formal, arguments[n], shape, guards))
+        with foreign_calls.probing(partial(self._probed, arguments, guards)):
+            results = self.results(args)
+        # This guard comes after the probes, whose own calls would fail it.
         orders = [x.op.order for x in args if isinstance(x.op, o.Input) and x.op.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
             differs(load(RESULTS, TAKES_FORTRAN_ORDER), 0), takes_fortran_order
         )
-        with foreign_calls.probing(partial(self._probed, arguments, guards)):
-            return self._program(self.results(args), guards), reorders
+        return self._program(results, guards), reorders
 
     def _program(self, results: Sequence[Value], guards: Guards) -> Program:
         program = Program(with_free_signs(results), guards, self._held, self._callee)
@@ -203,8 +205,8 @@ class GraphProgram(NativeProgram):
         signature = Signature(*(tuple((x.dtype, x.ndim) for x in side) for side in sides))
         return program_of(callee, signature).address
 
-    def _foreign(self, node: Apply, shapes: Any = None) -> ForeignProgram:
-        return ForeignProgram([node], node.outputs, self.leniency is not None, shapes)
+    def _foreign(self, node: Apply, shapes: Any = None, kept: Any = None) -> ForeignProgram:
+        return ForeignProgram([node], node.outputs, self.leniency is not None, shapes, kept)
 
     def _probed(
         self, arguments: Arrays, guards: Guards, node: Apply, args: Sequence[Value]

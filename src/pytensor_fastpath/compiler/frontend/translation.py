@@ -105,7 +105,7 @@ class Translator:
         for x in filter(_is_generator, node.inputs):  # a draw changes its generator in place
             require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
         path = self.lazy_nodes.get(node)
-        with foreign_calls.probing(None) if path else nullcontext():
+        with foreign_calls.probing(None) if path and dispatch.must_be_lazy() else nullcontext():
             results = self._results_or_call(node)
         if path and path[-1] == branches.SHARED and dispatch.must_be_lazy():
             operands = [self.values[x] for x in inputs_of([node]) if x in self.values]
