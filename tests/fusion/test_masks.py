@@ -1,5 +1,7 @@
 """Lengths that values decide."""
 
+import itertools
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -76,6 +78,15 @@ def test_a_mask_of_the_wrong_length_raises_on_c():
         for n in (2, 4):
             with pytest.raises(IndexError, match="did not match"):
                 fn(np.ones(3), np.zeros(n, bool))
+
+
+def test_a_lone_mask_packs_the_entries_at_once(rng):
+    vector, mask = pt.fvector(), pt.vector(dtype="bool")
+    fn = compiled([vector, mask], [vector[mask]], "cvm")
+    assert left_to_stock(fn) == PLACES and not kernels(fn)
+    for length, share in itertools.product([0, 7, 8, 203], [0, 0.5, 0.95, 1]):
+        entries, flags = rng.random(2 * length, "float32")[::-2], rng.random(length) < share
+        np.testing.assert_array_equal(fn(entries, flags)[0], entries[flags], strict=True)
 
 
 def test_nonzero(rng):

@@ -45,8 +45,14 @@ def _running_counts(word: Any) -> Any:
     return (((((word & _LOW_BITS) + _LOW_BITS) | word) >> 7) & _ONES) * _ONES
 
 
-def true_places(mask: Array) -> None:
-    """Reads eight flags at a time, as one word."""
+def _entry(x: Any, place: Any) -> Any:
+    return place if x is None else x[place]
+
+
+def true_places(mask: Array, x: Any = None) -> None:
+    """The places, or the entries of `x` there. It reads eight flags at a time, as one word."""
+    if x is not None and x.size != mask.size:
+        raise IndexError("boolean index did not match indexed array")
     flags = flat(mask)
     words, whole = memory_at(flags.address, np.uint64), flags.size // 8
     total = np.int64(0)
@@ -56,19 +62,24 @@ def true_places(mask: Array) -> None:
         total += flags[i]
     out = result(0, total)
     done = np.int64(0)
-    for n in range(whole + 1):
+    for n in range(whole + 1 if total else 0):
         if n < whole and words[n] == 0:
+            continue
+        if n < whole and done + 8 <= total and words[n] == _ONES:
+            for k in range(8):
+                out[done + k] = _entry(x, 8 * n + k)
+            done += 8
             continue
         if n < whole and done + 8 <= total:
             # No branch depends on a single flag: the next true one overwrites a false one's place.
             counts = _running_counts(words[n])
             for k in range(8):
-                out[done + np.int64((counts << 8 >> 8 * k) & 255)] = 8 * n + k
+                out[done + np.int64((counts << 8 >> 8 * k) & 255)] = _entry(x, 8 * n + k)
             done += np.int64(counts >> 56)
             continue
         for i in range(8 * n, min(8 * n + 8, flags.size)):
             if flags[i] and done < total:
-                out[done] = i
+                out[done] = _entry(x, i)
                 done += 1
 
 

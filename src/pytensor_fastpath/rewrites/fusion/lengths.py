@@ -83,6 +83,13 @@ def _by_places(node: Apply) -> list[Variable] | None:
     return [new.reshape(shape_of(node.inputs[0]))]
 
 
+def _at_once(node: Apply, context: Context) -> list[Variable] | None:
+    """Where nothing else needs a mask's places, one pass packs the entries of a given vector."""
+    x, [mask, *others] = node.inputs[0], compat.indices_of(node)
+    is_lone = not others and _is_open_mask(mask) and len(context.fgraph.clients[mask]) == 1
+    return [TruePlaces()(mask, x)] if is_lone and x.ndim == 1 and x.owner is None else None
+
+
 def _unique(op: Unique, x: Variable) -> list[Variable]:
     """As in NumPy, all NaN count as one value."""
     order = pt.argsort(x, kind="stable" if op.return_index else None)
@@ -140,6 +147,7 @@ def lengths_from_values(context: Context) -> Iterator[tuple[Variable, Fired | De
         return
     steps = (
         ((CAReduce, *WRITES), partial(_choice, context=context)),
+        (READS, partial(_at_once, context=context)),
         ((ARange, Nonzero, Unique, Repeat, *READS, *WRITES), _translatable),
     )
     for op_types, rewritten in steps:

@@ -23,15 +23,18 @@ class _OfOpenLength(NativeOp):
 
 
 class TruePlaces(_OfOpenLength):
-    """`flatnonzero` of booleans."""
+    """`flatnonzero` of booleans, or the entries of a vector `x` at those places."""
 
-    def make_node(self, mask: Variable) -> Apply:
+    def make_node(self, mask: Variable, x: Variable | None = None) -> Apply:
         if mask.dtype != "bool":
             raise TypeError(f"a mask must hold booleans, not {mask.dtype}")
-        return Apply(self, [mask], [pt.lvector()])
+        if x is None:
+            return Apply(self, [mask], [pt.lvector()])
+        return Apply(self, [mask, x], [pt.vector(dtype=x.dtype)])
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = np.flatnonzero(inputs[0]).astype("int64")
+        mask, *x = inputs
+        outputs[0][0] = x[0][mask] if x else np.flatnonzero(mask).astype("int64")
 
     def source(self, node: Apply) -> KernelSource:
         return specialise(true_places)
