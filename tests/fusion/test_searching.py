@@ -41,8 +41,9 @@ def test_repeats_by_one_count_or_by_constant_counts(rng):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bool"])
-def test_a_long_argmax(dtype, rng):
-    value = rng.integers(-2, 3, size=(2, 1100, 3)).astype(dtype)
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_argmax(dtype, order, rng):
+    value = rng.integers(-2, 3, size=(2, 1100, 3)).astype(dtype, order)
     value[1, [70, 300], 2] = np.nan
     x = like(value, static=False)
     check_fused({x: value}, [pt.argmax(x, axis) for axis in (None, 1, (0, 1), 2)])

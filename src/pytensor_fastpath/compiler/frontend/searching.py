@@ -12,12 +12,21 @@ from pytensor_fastpath.compiler.frontend import costs
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.frontend.indices import index_within
 from pytensor_fastpath.compiler.frontend.stacks import call_on_stacks, numpy_routine
+from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.elementwise import associative
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
 from pytensor_fastpath.compiler.library.searching import argmax_rows, search_sorted
 from pytensor_fastpath.compiler.runtime.programs import specialise
+
+
+def _is_all_in_c_order(x: Value) -> bool:
+    """Whether no array that `x` is computed from is transposed, or lies so in memory."""
+    values = v.postorder([x])
+    orders = [y.op.order or () for y in values if isinstance(y.op, o.Input | o.Transpose)]
+    are_sorted = all(list(order) == sorted(order) for order in orders)
+    return are_sorted and all(y.data is None or y.data.flags.c_contiguous for y in values)
 
 
 @translates(Argmax)
@@ -27,7 +36,9 @@ def _argmax(node: Apply, op: Any, x: Value) -> Value:
     require_at_most(1, count := prod(x.shape[n] for n in axes))
     kept = [n for n in range(x.ndim) if n not in axes]
     shape = [x.shape[n] for n in kept]
-    if count > costs.LONGEST_ARGMAX:
+    # Down the columns, NumPy's routine would first need a transposed copy.
+    is_by_columns = x.ndim - 1 in kept and x.shape[-1] > 1 and _is_all_in_c_order(x)
+    if count > costs.LONGEST_ARGMAX and not is_by_columns:
         source = specialise(argmax_rows, routine=numpy_routine("argmax", x.dtype))
         rows = v.reshape(v.transpose(x, kept + axes), (*shape, count))
         return call_on_stacks(source, 1, [rows], ((), "int64"))[0]
