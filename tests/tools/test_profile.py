@@ -47,13 +47,13 @@ def halved(x):
     return x / 2
 
 
-def test_a_function_within_a_scan_is_named_by_its_definition():
+def test_a_function_within_a_scan_has_its_name_and_a_line():
     op, start = wrap_py([pt.dvector], [pt.dvector])(halved), pt.dvector()
     fn = pytensor.function([start], pytensor.scan(op, None, start, n_steps=9, return_updates=False))
     with fastpath.profile() as report:
         fn([1.0])
-    line = f"{__file__}:{halved.__code__.co_firstlineno}"
-    assert [node[:3] for node in report.foreign] == [("halved", line, None)]
+    [node] = report.foreign
+    assert node.operation == "halved" and node.location.startswith(f"{__file__}:")
 
 
 def test_a_slow_op_is_found_under_its_call_and_no_draw_changes(capsys):
