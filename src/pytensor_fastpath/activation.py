@@ -12,7 +12,7 @@ from pytensor_fastpath.ops.labels import translation  # noqa: F401 (importing it
 from pytensor_fastpath.rewrites.data.hoisting import Hoist, Release
 from pytensor_fastpath.rewrites.data.open_rows import SetAside
 from pytensor_fastpath.rewrites.families import RULES
-from pytensor_fastpath.rewrites.framework.decomposition import Decompose
+from pytensor_fastpath.rewrites.framework.decomposition import Decompose, DecomposePlaceholders
 from pytensor_fastpath.rewrites.framework.passes import (
     FORCED,
     ClaimDatabase,
@@ -67,6 +67,7 @@ def support_our_ops() -> None:
     """Registers what our Ops need. A graph may hold them whatever the switch, tags and versions."""
     always = ("fast_run", "fast_compile", "minimum_compile")
     optdb.register("fastpath_decompose", Decompose(), *always, position=0.01)
+    optdb.register("fastpath_placeholders", DecomposePlaceholders(), *always, position=0.03)
     hooks.install(is_for_our_ops=True)
 
 

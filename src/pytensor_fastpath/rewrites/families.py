@@ -9,6 +9,7 @@ FAMILIES = (
     "joins",
     "products",
     "pairwise",
+    "series",
     "gaussian",
     "strides",
     "likelihoods",

@@ -1,0 +1,1 @@
+"""Gaussian processes on one input, in linear time."""

@@ -1,0 +1,138 @@
+"""Finds a covariance that is diagonal noise plus polynomials of the lag times its exponentials."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath.graphs.patterns import op_of, scalar_value, shape_of, unshuffled
+from pytensor_fastpath.rewrites.framework.rule import Context
+from pytensor_fastpath.rewrites.framework.values import is_data
+from pytensor_fastpath.rewrites.series.filters import Term
+from pytensor_fastpath.rewrites.series.formulas import (
+    Decay,
+    Diagonal,
+    Floored,
+    Formulas,
+    Lag,
+    NotASeries,
+    Value,
+)
+from pytensor_fastpath.rewrites.series.ops import Layout, SeriesCovariance, flattened
+from pytensor_fastpath.rewrites.series.polynomials import (
+    ONE,
+    Polynomial,
+    Product,
+    added,
+    multiplied,
+    split,
+)
+
+# A floor is expanded to first order. The next order is under rounding if rate**2 * floor is under this.
+_LARGEST_FLOOR = 1e-11
+_OTHER_FORM = "its kernel is not a sum of polynomials of the distance times its exponentials"
+
+
+class Series(NamedTuple):
+    times: Variable
+    noise: Variable
+    layout: Layout
+    numbers: list[Variable]
+
+
+def as_series(matrix: Variable, context: Context) -> Series:
+    """Raises `NotASeries` if the matrix is of another kind."""
+    if isinstance(op := op_of(source := unshuffled(matrix)[0]), SeriesCovariance):
+        times, noise, *numbers = source.owner.inputs
+        return Series(times, noise, op.layout, numbers)
+    formulas = Formulas(context)
+    variances: Polynomial = {}
+    by_decay: dict[Product, Polynomial] = defaultdict(dict)
+    for product, weight in formulas.of(matrix).items():
+        diagonal, rest = split(product, Diagonal)
+        if diagonal and not split(rest, Value)[1]:
+            variances = added(variances, {rest: weight})
+        else:
+            decays, rest = split(product, Decay)
+            by_decay[decays][rest] = weight
+    if (times := formulas.times) is None:
+        raise NotASeries
+    if not context.walked(is_data, times):
+        raise NotASeries("its times are not data")
+    terms = [term for group in by_decay.items() for term in _terms(formulas, *group)]
+    noise = formulas.built(variances)
+    noise = pt.full(shape_of(times), noise) if noise.ndim == 0 else noise
+    read = {x for x, _ in formulas.known}
+    for length in (*shape_of(times), *(n for n in formulas.lengths if _measured(n) not in read)):
+        noise = pt.specify_shape(noise, [scalar_value(length) or length])
+    return Series(times, noise, *flattened(terms))
+
+
+def _measured(length: Variable) -> Variable | None:
+    """The matrix, if this is the length of one of its sides."""
+    shape = length.owner.inputs[0] if isinstance(op_of(length), Subtensor) else length
+    if isinstance(op_of(shape), Shape | Shape_i) and (x := shape.owner.inputs[0]).ndim == 2:
+        return x if 1 not in x.type.shape else None
+    return None
+
+
+def _terms(formulas: Formulas, decays: Any, polynomial: Polynomial) -> list[Term]:
+    distances = {decay.distance for decay, _ in decays}
+    if len(distances) > 1:
+        raise NotASeries("its kernel is a product of kernels")
+    distance = next(iter(distances), None)
+    rate = added(*({decay.rate[0]: n * decay.rate[1]} for decay, n in _in_order(decays)))
+    # The coefficients by their powers of the lag and of the floored distance.
+    entries: dict[tuple[int, int], Polynomial] = defaultdict(dict)
+    for product, weight in polynomial.items():
+        factors, rest = split(product, Value)
+        powers: dict[Any, int] = dict(rest)
+        key = powers.pop(Lag(), 0), powers.pop(distance, 0)
+        is_scaled = any(getattr(name, "role", None) is not None for name, _ in factors)
+        if powers or is_scaled or (distance is None and key != (0, 0)):
+            raise NotASeries(_OTHER_FORM)
+        entries[key][factors] = weight
+    if isinstance(distance, Floored):
+        return _floored_terms(formulas, distance, rate, entries)
+    return [_term(formulas, {power: x for (power, _), x in entries.items()}, rate)]
+
+
+def _in_order(decays: Any) -> list[Any]:
+    """The order of a set changes from run to run, and with it the graph and its cached code."""
+    return sorted(decays, key=lambda pair: sorted((x.number, n) for x, n in pair[0].rate[0]))
+
+
+def _term(formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynomial) -> Term:
+    powers = range(max(coefficients) + 1)
+    return Term([formulas.built(coefficients.get(k, {})) for k in powers], formulas.built(rate))
+
+
+def _floored_terms(
+    formulas: Formulas, distance: Floored, rate: Polynomial, entries: dict[Any, Polynomial]
+) -> list[Term]:
+    """With r the scaled lag, f(sqrt(r**2 + floor)) is f(r) + floor * f'(r) / 2r where f is smooth."""
+    floor, scale = distance.floor, dict([distance.scale])
+    if set(rate) != {ONE} or not (0 < (speed := rate[ONE]) <= math.sqrt(_LARGEST_FLOOR / floor)):
+        raise NotASeries("its distance has a floor that is not negligible")
+    coefficients: dict[int, Polynomial] = defaultdict(dict)
+    for (lags, n), x in entries.items():
+        for power, weight in ((n, 1), (n - 1, -speed * floor / 2), (n - 2, n * floor / 2)):
+            if weight and power >= 0:
+                change = multiplied(x, {ONE: weight}, *[scale] * power)
+                coefficients[lags + power] = added(coefficients[lags + power], change)
+    term = _term(formulas, coefficients, multiplied(rate, scale))
+    if set(entries) == {(0, 0)}:
+        depth = multiplied(entries[0, 0], {ONE: math.expm1(-speed * math.sqrt(floor))})
+        sharpness = formulas.built(scale) / math.sqrt(floor)
+        return [term, Term([formulas.built(depth)], term.rate, sharpness)]
+    # What was left out above, in 1 / r, cancels if the kernel has no slope at its peak.
+    height = entries.get((0, 0), {})
+    slope = added(entries.get((0, 1), {}), multiplied(height, {ONE: -speed}))
+    largest = max(map(abs, height.values()), default=0)
+    if (1, 0) in entries or any(abs(weight) > 1e-10 * largest for weight in slope.values()):
+        raise NotASeries(_OTHER_FORM)
+    return [term]

@@ -1,0 +1,49 @@
+"""Sums of products of symbols, in which equal products have been collected."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from functools import reduce
+
+Product = frozenset[tuple[Hashable, int]]  # symbols and their exponents
+Polynomial = dict[Product, float]
+
+ONE: Product = frozenset()
+
+
+def symbol(name: Hashable, exponent: int = 1) -> Product:
+    return frozenset({(name, exponent)})
+
+
+def times(*products: Product) -> Product:
+    exponents: Counter[Hashable] = Counter()
+    for product in products:
+        exponents.update(dict(product))
+    return frozenset(pair for pair in exponents.items() if pair[1])
+
+
+def collected(terms: Iterable[tuple[Product, float]]) -> Polynomial:
+    total: Polynomial = {}
+    for product, weight in terms:
+        total[product] = total.get(product, 0.0) + weight
+    return total
+
+
+def added(*operands: Polynomial) -> Polynomial:
+    return collected(term for operand in operands for term in operand.items())
+
+
+def multiplied(*operands: Polynomial) -> Polynomial:
+    def pairwise(a: Polynomial, b: Polynomial) -> Polynomial:
+        return collected((times(p, q), v * w) for p, v in a.items() for q, w in b.items())
+
+    return reduce(pairwise, operands, {ONE: 1.0})
+
+
+def negated(operand: Polynomial) -> Polynomial:
+    return {product: -weight for product, weight in operand.items()}
+
+
+def split(product: Product, kinds: type | tuple[type, ...]) -> tuple[Product, Product]:
+    """The factors whose symbols are of these types, and the others."""
+    chosen = frozenset(pair for pair in product if isinstance(pair[0], kinds))
+    return chosen, product - chosen

@@ -1,0 +1,204 @@
+"""The Cholesky factor of a Matérn covariance on one input becomes a Kalman filter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.basic import MvNormalRV
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import (
+    core_op_of,
+    is_whole,
+    op_of,
+    scalar_value,
+    shape_of,
+    squeezed,
+    static_bytes,
+    unshuffled,
+    varying_axes,
+)
+from pytensor_fastpath.rewrites.framework import gpu
+from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
+from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewrites.framework.values import is_known, value_of
+from pytensor_fastpath.rewrites.series import costs
+from pytensor_fastpath.rewrites.series.formulas import NotASeries
+from pytensor_fastpath.rewrites.series.covariances import Series, as_series
+from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor, SeriesPullback
+from pytensor_fastpath.rewrites.series.uses import Use, suits_any_order, uses_of, views
+
+_DENSE = "a covariance on one input is factorised in cubic time, as {}".format
+_KERNELS = "Matern52, Matern32, Matern12, Exponential and their sums take linear time"
+_UNSORTED = "its factor is that of the times in the order given, and they are not sorted"
+
+
+def _series(matrix: Variable, context: Context) -> Series | Declined | None:
+    shape = matrix.type.shape
+    if varying_axes(matrix) != (matrix.ndim - 2, matrix.ndim - 1) or matrix.dtype != "float64":
+        return None
+    if shape[-1] is not None and shape[-1] < costs.MIN_POINTS:
+        return None
+    try:
+        series = as_series(matrix, context)
+    except NotASeries as miss:
+        return Declined(_DENSE(miss), _KERNELS, [matrix]) if miss.args else None
+    if sum(size for size, _ in series.layout) > costs.MAX_STATES:
+        reason = _DENSE(f"its filter would have more than {costs.MAX_STATES} states")
+        return Declined(reason, "add up fewer kernels", [matrix])
+    # Both forms are right at any length, so data that may change is judged by its present one.
+    data = [x for x in ancestors([series.times]) if isinstance(x, SharedVariable)]
+    sizes = [np.size(x.get_value(borrow=True)) for x in data]
+    is_short = shape[-1] is None and sizes and max(sizes) < costs.MIN_POINTS
+    return None if is_short else series
+
+
+def _is_sorted(times: Variable, context: Context) -> bool | None:
+    """None if the times may change."""
+    if not context.walked(is_known, times):
+        return None
+    gaps = np.diff(value_of(times))
+    return bool((gaps >= 0).all() or (gaps <= 0).all())
+
+
+def _typed(new: Variable, old: Variable) -> Variable:
+    return pt.specify_shape(new, old.type.shape)
+
+
+def _shape_reads(matrix: Variable, times: Variable, context: Context) -> dict[Variable, Variable]:
+    """Replaces what reads a matrix for its shape alone, as PyMC does to broadcast a mean."""
+    [n], found = shape_of(times), {}
+    for view in views(unshuffled(matrix)[0], -1, context):
+        lengths = [pt.as_tensor(1 if size == 1 else n, dtype="int64") for size in view.type.shape]
+        for node in context.clients(view):
+            if isinstance(node.op, Shape):
+                found[node.outputs[0]] = pt.stack(lengths)
+            elif isinstance(node.op, Shape_i):
+                found[node.outputs[0]] = lengths[node.op.i]
+            elif isinstance(node.op, Subtensor) and view.ndim == 2:
+                rows, *column = compat.indices_of(node)
+                is_column = is_whole(rows) and node.outputs[0].ndim == 1
+                if is_column and scalar_value(column[0]) in (0, -1):
+                    for reader, position in context.fgraph.clients[node.outputs[0]]:
+                        if isinstance(getattr(reader.op, "scalar_op", None), ps.Second):
+                            if position == 0:
+                                mean, [out] = reader.inputs[1], reader.outputs
+                                found[out] = _typed(pt.second(times, mean), out)
+    return found
+
+
+def _fired(new: dict[Variable, Variable], context: Context) -> Fired:
+    # Later variables go first, so that replacing an earlier one also updates their new graphs.
+    nodes = context.fgraph.toposort()[::-1]
+    old = [x for node in nodes for x in node.outputs if x in new]
+    return Fired([new[x] for x in old], replaces=old)
+
+
+@rule("series", tracks=[MvNormalRV, OpFromGraph], stages=[Stage.MODEL])
+def hold_covariance(node: Apply, context: Context) -> Outcome:
+    """MvNormal(mean, K) -> the same with K as one node, of which PyMC can fold no part"""
+    if getattr(node.op, "name", None) not in ("multivariate_normal", "multivariate_studentt"):
+        return None
+    matrix = unshuffled(node.inputs[-1])[0]
+    if matrix.ndim != 2 or isinstance(op_of(matrix), SeriesCovariance):
+        return None
+    if not isinstance(series := _series(matrix, context), Series):
+        return None
+    held = SeriesCovariance(series.layout)(series.times, series.noise, *series.numbers)
+    return _fired({matrix: _typed(held, matrix)}, context)
+
+
+@rule(
+    "series",
+    tracks=[Blockwise, compat.Cholesky],
+    stages=[Stage.MODEL, Stage.BEFORE_SCANS],
+    suits_gpu=True,
+)
+def series_factor(node: Apply, context: Context) -> Outcome:
+    """L = cholesky(K): its diagonal, L @ x and solve(L, x) -> placeholders that need no L"""
+    [factor, *_], matrix = node.outputs, node.inputs[0]
+    if not isinstance(core_op_of(factor), compat.Cholesky):
+        return None
+    if not isinstance(series := _series(matrix, context), Series):
+        return series
+    try:
+        uses = uses_of(factor, context)
+    except NotASeries as miss:
+        remedy = "if that is its gradient, differentiate with `model.dlogp`"
+        return Declined(_DENSE(miss), remedy, [matrix])
+    is_sorted = _is_sorted(series.times, context)
+    sorts = not is_sorted and suits_any_order(uses, context)
+    if is_sorted is False and not sorts:
+        return Declined(_DENSE(_UNSORTED), "sort the times", [matrix])
+    order = pt.argsort(series.times, stable=True) if sorts else slice(None)
+    inputs = [series.times[order], series.noise[order], *series.numbers]
+
+    def applied(x: Variable, solves: bool) -> list[Variable]:
+        op = SeriesFactor(series.layout, solves, is_sorted=bool(is_sorted or sorts))
+        x = pt.specify_shape(x.astype("float64"), [*shape_of(series.times), *[None] * (x.ndim - 1)])
+        diagonal, result = op(*inputs, x[order])
+        return [diagonal, result[pt.argsort(order)] if sorts and not solves else result]
+
+    new, diagonal = {}, None
+    for use in uses:
+        if use.operand is not None:
+            found, new[use.result] = _along_columns(applied, use)
+            if diagonal is None and found.owner.inputs[-1].ndim == 1:
+                diagonal = None if factor in ancestors([use.operand]) else found
+    if diagonal is None:
+        diagonal = applied(pt.zeros_like(series.times), solves=True)[0]
+    for use in uses:
+        if use.operand is None:
+            new[use.result] = _typed(pt.atleast_Nd(diagonal, n=use.result.ndim), use.result)
+    for x in (factor, matrix):
+        new |= _shape_reads(x, series.times, context)
+    return _fired(new, context) if new else None
+
+
+def _along_columns(applied: Callable[..., Any], use: Use) -> tuple[Variable, Variable]:
+    """Applies the factor to an operand of any shape, as a vector or as the columns of a matrix."""
+    operand = pt.moveaxis(use.operand, use.axis, 0)
+    batch = [axis for axis in varying_axes(operand) if axis]
+    columns = operand.dimshuffle([0, *batch])
+    diagonal, result = applied(columns.flatten(2) if len(batch) > 1 else columns, use.solves)
+    result = result.reshape(shape_of(columns)) if len(batch) > 1 else result
+    places = {axis: k for k, axis in enumerate([0, *batch])}
+    result = result.dimshuffle([places.get(axis, "x") for axis in range(operand.ndim)])
+    return diagonal, _typed(pt.moveaxis(result, 0, use.axis), use.result)
+
+
+@rule("series", tracks=[SeriesFactor, SeriesPullback], stages=[Stage.BEFORE_SCANS], suits_gpu=True)
+def kalman_filter(node: Apply, context: Context) -> Outcome:
+    """A placeholder for the factor -> the filter, or the dense factor where that will not do"""
+    op, times = node.op, node.inputs[0]
+    while isinstance(op, SeriesPullback):
+        op = op.op
+    if not isinstance(op, SeriesFactor):
+        return None
+    is_sorted = op.is_sorted or _is_sorted(times, context)
+    # At equal times, the filter has only a one-sided derivative by the times.
+    moves_times = op is not node.op and context.clients(node.outputs[0])
+    is_dense = not is_sorted or moves_times or context.backend is Backend.PYTHON
+    if context.is_on_gpu:  # where each step is a launch
+        dense = node.op.decompose(*(x.type() for x in node.inputs))
+        is_dense = is_dense or gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
+    outputs = node.op.expand(node.inputs, bool(is_dense))
+    outputs = [_typed(new, old) for new, old in zip(outputs, node.outputs, strict=True)]
+    if is_dense or op is not node.op:
+        return Fired(outputs)
+    states, size = sum(n for n, _ in op.layout), static_bytes(times)
+    message = f"a covariance on one input is factorised in linear time, by a filter of {states} states"
+    return Fired(outputs, message, [times], size and size * size // 8, size and size * states)
+
+
+RULES = [hold_covariance, series_factor, kalman_filter]

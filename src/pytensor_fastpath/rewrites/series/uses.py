@@ -1,0 +1,139 @@
+"""What a graph does with a Cholesky factor, and whether another order of its rows would do."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pytensor.scalar as ps
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.basic import ExtractDiag
+from pytensor.tensor.elemwise import CAReduce, DimShuffle
+from pytensor.tensor.math import Dot
+from pytensor.tensor.random.basic import NormalRV
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import (
+    core_op_of,
+    is_zeros,
+    op_name,
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    varying_axes,
+)
+from pytensor_fastpath.rewrites.framework.rule import Context
+from pytensor_fastpath.rewrites.series.formulas import NotASeries
+
+
+class Use(NamedTuple):
+    """The factor's diagonal if there is no operand, and else its product or solve with that."""
+
+    result: Variable
+    operand: Variable | None = None
+    axis: int = -1  # of the result and the operand, along the times, and counted from the end
+    solves: bool = False
+
+
+def views(x: Variable, axis: int, context: Context) -> dict[Variable, int]:
+    """`x` and its transposes, each with where that axis went. Axes are counted from the end."""
+    found = {x: axis}
+    for client in context.clients(x):
+        if isinstance(client.op, DimShuffle) and x.ndim + axis in client.op.new_order:
+            [view] = client.outputs
+            found |= views(view, client.op.new_order.index(x.ndim + axis) - view.ndim, context)
+    return found
+
+
+def _readers(found: dict[Variable, int], context: Context) -> Iterator[tuple[Apply, int, int]]:
+    """The nodes that read the values of these views, with the input's position and its axis."""
+    for view, axis in found.items():
+        for client, position in context.fgraph.clients[view]:
+            is_view = isinstance(client.op, DimShuffle) and client.outputs[0] in found
+            if not is_view and not isinstance(client.op, Shape | Shape_i):
+                yield client, position, axis
+
+
+def uses_of(factor: Variable, context: Context) -> list[Use]:
+    found = views(factor, -2 if core_op_of(factor).lower else -1, context)
+    return [_use(found, *reader) for reader in _readers(found, context)]
+
+
+def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> Use:
+    op, view = getattr(node.op, "core_op", node.op), node.inputs[position]
+    others = [x for x in node.inputs if x not in found]
+    if varying_axes(view) == (view.ndim - 2, view.ndim - 1):
+        if isinstance(op, ExtractDiag) and op.offset == 0:
+            if {op.axis1, op.axis2} == {view.ndim - 2, view.ndim - 1}:
+                return Use(node.outputs[0])
+        elif len(others) == 1 and node.outputs[0].type.dtype == "float64" if node.outputs else False:
+            if isinstance(op, Dot) and rows == position - 2 and others[0].ndim == view.ndim:
+                return Use(node.outputs[0], others[0], rows)
+            if isinstance(op, compat.SolveTriangular) and (position, rows) == (0, -2):
+                if op.lower and not op.unit_diagonal:
+                    return Use(node.outputs[0], others[0], -op.b_ndim, solves=True)
+    raise NotASeries(f"its whole factor is read by {op_name(op)}")
+
+
+class _Kind(enum.Enum):
+    """Results that depend on the order of the rows, while a reduction of them does not."""
+
+    WHITENED = enum.auto()  # its products with others of its kind have the same sum
+    DIAGONAL = ps.Mul
+    TERMS = ps.Add
+    SIGNS = ps.AND
+
+
+def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
+    """Whether the graph's law would be the same with the factor of the sorted times."""
+    if products := [use for use in uses if use.operand is not None and not use.solves]:
+        return len(uses) == 1 and _is_white_noise(products[0].operand, context)
+    whitened: dict[Variable, int] = {}
+    for use in uses:
+        whitened |= views(use.result, use.axis, context) if use.solves else {}
+
+    def is_reduced(x: Variable, axis: int, kind: _Kind) -> bool:
+        readers = _readers(views(x, axis, context), context)
+        return all(reduces(node, position, axis, kind) for node, position, axis in readers)
+
+    def reduces(node: Apply, position: int, axis: int, kind: _Kind) -> bool:
+        op, x = getattr(node.op, "core_op", node.op), node.inputs[position]
+        axes = [whitened.get(operand) for operand in node.inputs]
+        if isinstance(op, CAReduce):
+            is_across = op.axis is None or x.ndim + axis in op.axis
+            return is_across and type(op.scalar_op) is kind.value
+        if isinstance(op, Dot):
+            return kind is _Kind.WHITENED and axes == [-1, -2]
+        if len(node.outputs) != 1:
+            return False
+        scalar_op, second = scalar_op_of(node.outputs[0]), scalar_value(node.inputs[-1])
+        is_square = isinstance(scalar_op, ps.Sqr) or (isinstance(scalar_op, ps.Pow) and second == 2)
+        varying = [y for y in node.inputs if getattr(y, "ndim", 0) >= -axis and y.type.shape[axis] != 1]
+        is_product = isinstance(scalar_op, ps.Mul) and [whitened.get(y) for y in varying] == [axis] * 2
+        after = None
+        if kind is _Kind.WHITENED and (is_square or is_product):
+            after = _Kind.TERMS
+        elif kind is _Kind.DIAGONAL and is_square:
+            after = kind
+        elif kind is _Kind.DIAGONAL and isinstance(scalar_op, ps.Log):
+            after = _Kind.TERMS
+        elif kind is _Kind.DIAGONAL and isinstance(scalar_op, ps.GT) and second == 0:
+            after = _Kind.SIGNS
+        elif kind is _Kind.TERMS and isinstance(scalar_op, ps.Mul | ps.Neg) and varying == [x]:
+            after = kind
+        return after is not None and is_reduced(node.outputs[0], axis, after)
+
+    return all(
+        is_reduced(use.result, use.axis, _Kind.WHITENED if use.solves else _Kind.DIAGONAL)
+        for use in uses
+    )
+
+
+def _is_white_noise(x: Variable, context: Context) -> bool:
+    """Whether it is a fresh draw of centred normals of one variance, which nothing else reads."""
+    while len(context.clients(x)) == 1 and isinstance(op_of(x), DimShuffle):
+        x = x.owner.inputs[0]
+    if len(context.clients(x)) != 1 or type(op_of(x)) is not NormalRV:
+        return False
+    *_, mean, sigma = x.owner.inputs
+    return (is_zeros(mean) or scalar_value(mean) == 0) and not varying_axes(sigma)
