@@ -178,6 +178,11 @@ class Formulas:
                 return multiplied(*(yield from each(inputs, roles)))
         if scalar_op_of(x) is None or len(x.owner.outputs) > 1:
             raise NotASeries
+        if isinstance(scalar_op_of(x), ps.Switch) and isinstance(scalar_op_of(inputs[0]), ps.GE):
+            # Stock writes sqrt(x)**2 as x where x >= 0.
+            tested, bound = yield from each(inputs[0].owner.inputs, roles)
+            if bound == {ONE: 0} and self._is_square(tested):
+                return (yield inputs[1], roles)
         operands = yield from each(inputs, roles)
         if math.prod(map(len, operands)) > _MOST_TERMS:
             raise NotASeries

@@ -10,7 +10,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, applys_between
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.shape import Shape, Shape_i
@@ -40,7 +40,11 @@ from pytensor_fastpath.rewrites.series.uses import Use, suits_any_order, uses_of
 
 _DENSE = "a covariance on one input is factorised in cubic time, as {}".format
 _KERNELS = "Matern52, Matern32, Matern12, Exponential and their sums take linear time"
-_UNSORTED = "its factor is that of the times in the order given, and they are not sorted"
+_UNSORTED = "its factor is that of the times in the order given, and they are not known to be sorted"
+
+
+class _KeptDense(dict[Apply, Declined | None]):
+    """The nodes that stand in for a placeholder, which must not be matched again, and why."""
 
 
 def _series(matrix: Variable, context: Context) -> Series | Declined | None:
@@ -129,6 +133,8 @@ def series_factor(node: Apply, context: Context) -> Outcome:
     [factor, *_], matrix = node.outputs, node.inputs[0]
     if not isinstance(core_op_of(factor), compat.Cholesky):
         return None
+    if node in (kept := context.state(_KeptDense)):
+        return kept[node]
     if not isinstance(series := _series(matrix, context), Series):
         return series
     try:
@@ -194,6 +200,11 @@ def kalman_filter(node: Apply, context: Context) -> Outcome:
         is_dense = is_dense or gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
     outputs = node.op.expand(node.inputs, bool(is_dense))
     outputs = [_typed(new, old) for new, old in zip(outputs, node.outputs, strict=True)]
+    if is_dense:
+        remedy = "sort the times, and sample the model or `freeze` it"
+        reason = None if is_sorted else Declined(_DENSE(_UNSORTED), remedy, [times])
+        added = applys_between(node.inputs, outputs)
+        context.state(_KeptDense).update(dict.fromkeys(added, reason if op is node.op else None))
     if is_dense or op is not node.op:
         return Fired(outputs)
     states, size = sum(n for n, _ in op.layout), static_bytes(times)

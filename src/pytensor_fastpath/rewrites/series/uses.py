@@ -26,6 +26,9 @@ from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.series.formulas import NotASeries
 
 
+_REAL = ("float", "int", "uint", "bool")
+
+
 class Use(NamedTuple):
     """The factor's diagonal if there is no operand, and else its product or solve with that."""
 
@@ -66,7 +69,7 @@ def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> U
         if isinstance(op, ExtractDiag) and op.offset == 0:
             if {op.axis1, op.axis2} == {view.ndim - 2, view.ndim - 1}:
                 return Use(node.outputs[0])
-        elif len(others) == 1 and node.outputs[0].type.dtype == "float64" if node.outputs else False:
+        elif len(others) == 1 and getattr(others[0], "dtype", "complex").startswith(_REAL):
             if isinstance(op, Dot) and rows == position - 2 and others[0].ndim == view.ndim:
                 return Use(node.outputs[0], others[0], rows)
             if isinstance(op, compat.SolveTriangular) and (position, rows) == (0, -2):
@@ -84,44 +87,62 @@ class _Kind(enum.Enum):
     SIGNS = ps.AND
 
 
+def _varying(node: Apply, axis: int) -> list[Variable]:
+    return [x for x in node.inputs if x.type.shape[axis] != 1]
+
+
+def _scales(node: Apply, x: Variable, axis: int) -> bool:
+    """Whether the node multiplies all entries of `x` along the axis by the same number."""
+    scalar_op = scalar_op_of(node.outputs[0]) if node.outputs else None
+    is_quotient = isinstance(scalar_op, ps.TrueDiv) and node.inputs[0] is x
+    return (is_quotient or isinstance(scalar_op, ps.Mul | ps.Neg)) and _varying(node, axis) == [x]
+
+
+def _multiples(x: Variable, axis: int, context: Context) -> dict[Variable, int]:
+    found = views(x, axis, context)
+    for node, position, place in list(_readers(found, context)):
+        if _scales(node, node.inputs[position], place):
+            found |= _multiples(node.outputs[0], place, context)
+    return found
+
+
 def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
     """Whether the graph's law would be the same with the factor of the sorted times."""
-    if products := [use for use in uses if use.operand is not None and not use.solves]:
-        return len(uses) == 1 and _is_white_noise(products[0].operand, context)
+    if products := [use.operand for use in uses if use.operand is not None and not use.solves]:
+        return len(uses) == 1 and _is_white_noise(products[0], context)
     whitened: dict[Variable, int] = {}
     for use in uses:
-        whitened |= views(use.result, use.axis, context) if use.solves else {}
+        whitened |= _multiples(use.result, use.axis, context) if use.solves else {}
 
     def is_reduced(x: Variable, axis: int, kind: _Kind) -> bool:
         readers = _readers(views(x, axis, context), context)
-        return all(reduces(node, position, axis, kind) for node, position, axis in readers)
+        return all(reduces(node, node.inputs[k], axis, kind) for node, k, axis in readers)
 
-    def reduces(node: Apply, position: int, axis: int, kind: _Kind) -> bool:
-        op, x = getattr(node.op, "core_op", node.op), node.inputs[position]
-        axes = [whitened.get(operand) for operand in node.inputs]
-        if isinstance(op, CAReduce):
-            is_across = op.axis is None or x.ndim + axis in op.axis
+    def reduces(node: Apply, x: Variable, axis: int, kind: _Kind) -> bool:
+        if isinstance(op := getattr(node.op, "core_op", node.op), CAReduce):
+            is_across = op is node.op and (op.axis is None or x.ndim + axis in op.axis)
             return is_across and type(op.scalar_op) is kind.value
         if isinstance(op, Dot):
-            return kind is _Kind.WHITENED and axes == [-1, -2]
-        if len(node.outputs) != 1:
+            return list(map(whitened.get, node.inputs)) == [-1, -2]
+        if len(node.outputs) != 1 or (scalar_op := scalar_op_of(node.outputs[0])) is None:
             return False
-        scalar_op, second = scalar_op_of(node.outputs[0]), scalar_value(node.inputs[-1])
-        is_square = isinstance(scalar_op, ps.Sqr) or (isinstance(scalar_op, ps.Pow) and second == 2)
-        varying = [y for y in node.inputs if getattr(y, "ndim", 0) >= -axis and y.type.shape[axis] != 1]
-        is_product = isinstance(scalar_op, ps.Mul) and [whitened.get(y) for y in varying] == [axis] * 2
-        after = None
-        if kind is _Kind.WHITENED and (is_square or is_product):
-            after = _Kind.TERMS
-        elif kind is _Kind.DIAGONAL and is_square:
-            after = kind
-        elif kind is _Kind.DIAGONAL and isinstance(scalar_op, ps.Log):
-            after = _Kind.TERMS
-        elif kind is _Kind.DIAGONAL and isinstance(scalar_op, ps.GT) and second == 0:
-            after = _Kind.SIGNS
-        elif kind is _Kind.TERMS and isinstance(scalar_op, ps.Mul | ps.Neg) and varying == [x]:
-            after = kind
-        return after is not None and is_reduced(node.outputs[0], axis, after)
+        last = scalar_value(node.inputs[-1])
+        is_square = isinstance(scalar_op, ps.Sqr) or (isinstance(scalar_op, ps.Pow) and last == 2)
+        are_whitened = list(map(whitened.get, _varying(node, axis))) == [axis, axis]
+        match kind, scalar_op:
+            case _Kind.WHITENED | _Kind.TERMS, _ if _scales(node, x, axis):
+                after = kind
+            case _Kind.WHITENED, _ if is_square or (are_whitened and isinstance(scalar_op, ps.Mul)):
+                after = _Kind.TERMS
+            case _Kind.DIAGONAL, _ if is_square:
+                after = kind
+            case (_Kind.DIAGONAL, ps.Log()) | (_Kind.TERMS, ps.Add() | ps.Sub()):
+                after = _Kind.TERMS
+            case _Kind.DIAGONAL, ps.GT() if last == 0:
+                after = _Kind.SIGNS
+            case _:
+                return False
+        return is_reduced(node.outputs[0], axis, after)
 
     return all(
         is_reduced(use.result, use.axis, _Kind.WHITENED if use.solves else _Kind.DIAGONAL)
