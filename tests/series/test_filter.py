@@ -13,9 +13,17 @@ from pytensor.scan.op import Scan
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.series import costs
-from tests.fusion.common import check_native
 from tests.gaussian.models import as_sampled, check_model, latent, marginal, positive
-from tests.helpers import MODES, assert_same, compiled, largest_array, literal, ops_in, reasons
+from tests.helpers import (
+    MODES,
+    assert_same,
+    check,
+    compiled,
+    largest_array,
+    literal,
+    ops_in,
+    reasons,
+)
 
 N = 40
 rng = np.random.default_rng(0)
@@ -141,7 +149,8 @@ def test_kernels_written_by_hand(spelling):
 
 def test_a_plain_graph_is_one_kernel():
     ls = pt.dscalar()
-    assert filters(check_native({ls: 0.7}, [log_density(BY_HAND["symbolic"](ls) + np.eye(N))]))
+    fn = check({ls: 0.7}, [log_density(BY_HAND["symbolic"](ls) + np.eye(N))], "numba")
+    assert filters(fn) and len(fn.maker.fgraph.apply_nodes) == 1
 
 
 def test_data_may_change_its_values_and_length():
@@ -161,14 +170,16 @@ def test_data_may_change_its_values_and_length():
         fn(value)
 
 
-@pytest.mark.parametrize("times", [SORTED, SHUFFLED], ids=["sorted", "shuffled"])
-def test_latent_of_data_is_filtered_only_while_it_is_fixed_and_sorted(times):
+def test_latent_of_data_follows_its_order():
     with pm.Model() as model:
-        f = pm.gp.Latent(cov_func=matern()).prior("f", pm.Data("X", times[:, None]), jitter=0.01)
+        f = pm.gp.Latent(cov_func=matern()).prior("f", pm.Data("X", SORTED[:, None]), jitter=0.01)
         pm.Normal("y", f, observed=SEEN)
-    assert not filters(check_model(model, "numba", 1e-9))
-    report = str(fastpath.explain(model, "NUMBA"))
-    assert ("series.kalman_filter" in report) == (times is SORTED) != ("sort the" in report)
+    fn = check_filtered(model)
+    assert "series.kalman_filter" in str(fastpath.explain(model, "NUMBA"))
+    pm.set_data({"X": SHUFFLED[:, None]}, model)
+    assert not filters(dense := check_model(model, "numba", 1e-9))
+    assert_same(fn(value := as_sampled(model)[1]), dense(value), 1e-9)
+    assert "sort the times" in str(fastpath.explain(model, "NUMBA"))
 
 
 def test_second_derivatives():
@@ -247,7 +258,6 @@ def test_extreme_times_and_lengths_keep_the_digits_of_the_dense_factor():
         (lambda: cov.ExpQuad(1, positive("ls")), "exponential of a power"),
         (lambda: cov.Cosine(1, positive("l")) * matern(), "applies Cos"),
         (lambda: cov.Matern12(1, positive("l")) * matern(), "product of kernels"),
-        (lambda: cov.Linear(1, 0.0) + matern(), "not a sum of polynomials"),
         (lambda: sum(cov.Matern52(1, positive(x)) for x in "abcd"), "more than 9 states"),
     ],
 )

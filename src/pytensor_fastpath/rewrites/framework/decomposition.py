@@ -30,7 +30,9 @@ class Decompose(GraphRewriter):
 class DecomposePlaceholders(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if any(_is_placeholder(node.op) for node in fgraph.apply_nodes):
-            MergeOptimizer().rewrite(fgraph)  # equal scans would not stay equal long enough to merge
+            MergeOptimizer().rewrite(
+                fgraph
+            )  # equal scans would not stay equal long enough to merge
         _decompose_all(_is_placeholder, fgraph)
 
 

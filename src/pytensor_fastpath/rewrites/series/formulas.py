@@ -149,7 +149,9 @@ class Formulas:
         if used and x.dtype == "float64" and (is_reshaped or isinstance(op, Sum)):
             source, places = x.owner.inputs[0], iter(used)
             if len(varying_axes(source)) == len(used) and (len(used) == 1 or not is_reshaped):
-                return (yield source, tuple(None if n == 1 else next(places) for n in source.type.shape))
+                return (
+                    yield source, tuple(None if n == 1 else next(places) for n in source.type.shape)
+                )
         if len(used) == 2:
             return (yield from self._matrix_entry(x, roles))
         if x.dtype == "float64" and isinstance(scalar_op, _PRODUCTS):
@@ -237,9 +239,14 @@ class Formulas:
         for product, weight in polynomial.items():
             for left in (x for x, n in product if n == 2 and isinstance(x, Value) and x.role == 0):
                 rest, right = times(product, symbol(left, -2)), Value(left.number, 1)
-                cross, square = times(rest, symbol(left), symbol(right)), times(rest, symbol(right, 2))
+                cross, square = (
+                    times(rest, symbol(left), symbol(right)),
+                    times(rest, symbol(right, 2)),
+                )
                 if polynomial.get(square) == weight and polynomial.get(cross) == -2 * weight:
-                    others = {p: w for p, w in polynomial.items() if p not in (product, cross, square)}
+                    others = {
+                        p: w for p, w in polynomial.items() if p not in (product, cross, square)
+                    }
                     lags = {times(rest, self._lag(self.values[left.number], 2)): weight}
                     return self._with_squared_lags(added(others, lags))
         return polynomial
@@ -302,13 +309,13 @@ class Formulas:
         if _has_rows(matrix, points := matrix[:, 0].astype("float64"), lambda d: d):
             column = pt.constant(points)
             return added(self._value(column, 0), negated(self._value(column, 1)))
-        end = np.argmax(matrix[0])  # the times are measured from the first or the last
+        end = np.argmax(abs(matrix[0]))  # the times are measured from the first or the last
         for power in (1, 2):
             points = abs(matrix[:, end].astype("float64")) ** (1 / power)
             if isinstance(self.times, Constant) and len(self.times.data) == len(matrix):
                 points = self.times.data
             if span := np.ptp(points):
-                weight = float(matrix[:, end].max() / span**power)
+                weight = float(matrix[points.argmin(), points.argmax()] / span**power)
                 if _has_rows(matrix, points, lambda d, w=weight, n=power: w * abs(d) ** n):
                     return {self._lag(pt.constant(points), power): weight}
         raise NotASeries

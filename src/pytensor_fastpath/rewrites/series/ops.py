@@ -111,6 +111,34 @@ class SeriesFactor(SeriesOp):
         return [factor.diagonal(), pt.dot(factor, operand)]
 
 
+class UnlessUnsorted(CompatibleOp):
+    """(is_sorted, *an Op's inputs, *the filter's values of the outputs that are `read`) -> those
+
+    If the times are no longer sorted, it runs the dense form in Python. Until then that form costs
+    no compile and no memory.
+    """
+
+    __props__ = ("op", "read")
+
+    def __init__(self, op: SeriesOp, read: tuple[int, ...]) -> None:
+        self.op, self.read = op, read
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [x.type() for x in inputs[-len(self.read) :]])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return list(shapes[-len(self.read) :])
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        count = len(self.read)
+        results = inputs[-count:]
+        if not inputs[0]:
+            dense = _interpreted(self.op, *(x.type for x in node.inputs[1:-count]))
+            results = map(dense(*inputs[1:-count]).__getitem__, self.read)
+        for cell, value in zip(outputs, results, strict=True):
+            cell[0] = value.copy()
+
+
 class SeriesPullback(SeriesOp):
     """(*an Op's inputs, *the cotangents of the outputs that are `read`) -> the inputs' gradients"""
 

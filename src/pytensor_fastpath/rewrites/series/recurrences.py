@@ -116,7 +116,9 @@ class _Recurrence(CompatibleOp):
             state, *others = (pt.stack([next(results) for _ in g]) for g in self.step.outputs)
             return [state, rows[-1], *others]
 
-        batch = pt.broadcast_shape(*(x[:0, :0] for x in arguments))[2:] if arguments[0].ndim > 2 else ()
+        batch = (
+            pt.broadcast_shape(*(x[:0, :0] for x in arguments))[2:] if arguments[0].ndim > 2 else ()
+        )
         starts = [pt.zeros((widths[0], *batch), "float64"), *[None] * len(self.step.outputs)]
         return pytensor.scan(advance, sequences, starts, return_updates=False)[1:]
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
@@ -23,8 +22,8 @@ from pytensor_fastpath.graphs.patterns import (
     op_of,
     scalar_value,
     shape_of,
-    squeezed,
     static_bytes,
+    substitute,
     unshuffled,
     varying_axes,
 )
@@ -33,14 +32,21 @@ from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcom
 from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.series import costs
-from pytensor_fastpath.rewrites.series.formulas import NotASeries
 from pytensor_fastpath.rewrites.series.covariances import Series, as_series
-from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor, SeriesPullback
+from pytensor_fastpath.rewrites.series.formulas import NotASeries
+from pytensor_fastpath.rewrites.series.ops import (
+    SeriesCovariance,
+    SeriesFactor,
+    SeriesPullback,
+    UnlessUnsorted,
+)
 from pytensor_fastpath.rewrites.series.uses import Use, suits_any_order, uses_of, views
 
 _DENSE = "a covariance on one input is factorised in cubic time, as {}".format
 _KERNELS = "Matern52, Matern32, Matern12, Exponential and their sums take linear time"
-_UNSORTED = "its factor is that of the times in the order given, and they are not known to be sorted"
+_UNSORTED = (
+    "its factor is that of the times in the order given, and they are not known to be sorted"
+)
 
 
 class _KeptDense(dict[Apply, Declined | None]):
@@ -60,19 +66,25 @@ def _series(matrix: Variable, context: Context) -> Series | Declined | None:
     if sum(size for size, _ in series.layout) > costs.MAX_STATES:
         reason = _DENSE(f"its filter would have more than {costs.MAX_STATES} states")
         return Declined(reason, "add up fewer kernels", [matrix])
-    # Both forms are right at any length, so data that may change is judged by its present one.
-    data = [x for x in ancestors([series.times]) if isinstance(x, SharedVariable)]
-    sizes = [np.size(x.get_value(borrow=True)) for x in data]
-    is_short = shape[-1] is None and sizes and max(sizes) < costs.MIN_POINTS
-    return None if is_short else series
+    if shape[-1] is None and context.walked(is_known, times := _at_present(series.times)):
+        return series if len(value_of(times)) >= costs.MIN_POINTS else None
+    return series
+
+
+def _is_monotone(times: Variable) -> Variable:
+    gaps = times[1:] - times[:-1]
+    return (gaps >= 0).all() | (gaps <= 0).all()
 
 
 def _is_sorted(times: Variable, context: Context) -> bool | None:
     """None if the times may change."""
-    if not context.walked(is_known, times):
-        return None
-    gaps = np.diff(value_of(times))
-    return bool((gaps >= 0).all() or (gaps <= 0).all())
+    return bool(value_of(_is_monotone(times))) if context.walked(is_known, times) else None
+
+
+def _at_present(times: Variable) -> Variable:
+    """The times with the present values of their data, which may guide a choice of cost alone."""
+    data = (x for x in ancestors([times]) if isinstance(x, SharedVariable))
+    return substitute([times], {x: x.type.make_constant(x.get_value()) for x in data})[0]
 
 
 def _typed(new: Variable, old: Variable) -> Variable:
@@ -192,23 +204,35 @@ def kalman_filter(node: Apply, context: Context) -> Outcome:
     if not isinstance(op, SeriesFactor):
         return None
     is_sorted = op.is_sorted or _is_sorted(times, context)
+    is_guessed = (
+        is_sorted is None and context.backend is not Backend.JAX and context.runs("fuse_loops")
+    )
+    if is_guessed:
+        is_sorted = _is_sorted(_at_present(times), context)
     # At equal times, the filter has only a one-sided derivative by the times.
     moves_times = op is not node.op and context.clients(node.outputs[0])
-    is_dense = not is_sorted or moves_times or context.backend is Backend.PYTHON
+    is_dense = not is_sorted or bool(moves_times) or context.backend is Backend.PYTHON
     if context.is_on_gpu:  # where each step is a launch
         dense = node.op.decompose(*(x.type() for x in node.inputs))
         is_dense = is_dense or gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
-    outputs = node.op.expand(node.inputs, bool(is_dense))
-    outputs = [_typed(new, old) for new, old in zip(outputs, node.outputs, strict=True)]
+    outputs = list(map(_typed, node.op.expand(node.inputs, is_dense), node.outputs))
     if is_dense:
-        remedy = "sort the times, and sample the model or `freeze` it"
-        reason = None if is_sorted else Declined(_DENSE(_UNSORTED), remedy, [times])
+        reason = None if is_sorted else Declined(_DENSE(_UNSORTED), "sort the times", [times])
         added = applys_between(node.inputs, outputs)
         context.state(_KeptDense).update(dict.fromkeys(added, reason if op is node.op else None))
+    elif is_guessed:
+        read = tuple(k for k, x in enumerate(node.outputs) if context.clients(x))
+        operands = _is_monotone(times), *node.inputs, *(outputs[k] for k in read)
+        for k, x in zip(
+            read, UnlessUnsorted(node.op, read).make_node(*operands).outputs, strict=True
+        ):
+            outputs[k] = x
     if is_dense or op is not node.op:
         return Fired(outputs)
     states, size = sum(n for n, _ in op.layout), static_bytes(times)
-    message = f"a covariance on one input is factorised in linear time, by a filter of {states} states"
+    message = (
+        f"a covariance on one input is factorised in linear time, by a filter of {states} states"
+    )
     return Fired(outputs, message, [times], size and size * size // 8, size and size * states)
 
 

@@ -25,7 +25,6 @@ from pytensor_fastpath.graphs.patterns import (
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.series.formulas import NotASeries
 
-
 _REAL = ("float", "int", "uint", "bool")
 
 
