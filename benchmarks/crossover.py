@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.graph import rewrite_graph
 from pytensor.scan.utils import until
 from pytensor.tensor.sort import SortOp
 from scipy.linalg import block_diag
@@ -204,9 +205,24 @@ def process(times, draws=1):
     lags = abs(times[:, None] - times)
 
     def draw(noise, scale):
-        return pt.linalg.cholesky(pt.exp(-lags / scale**2) + np.eye(len(lags))) @ noise
+        return pt.linalg.cholesky(1 / (1 + lags / scale**2) + np.eye(len(lags))) @ noise
 
     return graph(draw, normal(len(times), draws), np.array(3.0), gradient=True)
+
+
+def series(n, terms, is_fixed=False):
+    """A sum of exponential kernels on an even grid, where the dense factor is at its fastest."""
+    lags = abs(np.arange(n)[:, None] - np.arange(n)) / 5
+
+    def density(seen, scales):
+        kernel = sum(pt.exp(-lags / scales[k] ** 2) for k in range(terms))
+        factor = pt.linalg.cholesky(kernel + np.eye(n))
+        whitened = pt.linalg.solve_triangular(factor, seen, lower=True)
+        return rewrite_graph(whitened @ whitened / 2 + pt.log(factor.diagonal()).sum())
+
+    if is_fixed:
+        return graph(lambda x: x * density(normal(n), pt.ones(terms)), normal(1))
+    return graph(density, normal(n), 1.0 + np.arange(terms), gradient=True)
 
 
 def scattered_process(n, draws=1):
@@ -413,6 +429,9 @@ CROSSOVERS = {
         partial(clouds, lambda x, y: squared(x, y).argmin(1)),
         [(100, 100, 3), (300, 300, 3), (20_000, 4, 3), (1000, 300, 50)],
     ),
+    "series.POINTS_PER_STATE": (ALL, series, [(32, 2), (128, 2), (128, 8), (512, 8)]),
+    "series.MAX_FOLDED": (NUMBA, partial(series, is_fixed=True), [(100, 1), (6000, 1)]),
+    "series.MAX_STATES": (NATIVE, series, [(400, 2), (400, 6), (400, 12)]),
     "gaussian.MIN_ROWS": (ALL, scattered_process, [(3,), (6,), (24,)]),
     "gaussian.WIDE_BLOCKS": (NATIVE, scattered_process, [(100,), (400,), (1500,)]),
     "gaussian.MAX_RANK": (NATIVE, scattered_process, [(200, 2), (200, 8)]),

@@ -1,5 +1,7 @@
 """The filter gives what the dense factor gives, and is used wherever it applies."""
 
+import tracemalloc
+
 import mpmath
 import numpy as np
 import pymc as pm
@@ -9,13 +11,14 @@ import pytest
 from pymc.gp import cov
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.series import costs
+from pytensor_fastpath.rewrites.series.ops import SeriesOp
 from tests.gaussian.models import as_sampled, check_model, latent, marginal, positive
 from tests.helpers import (
-    MODES,
     assert_same,
     check,
     compiled,
@@ -34,7 +37,7 @@ SEEN = np.sin(np.arange(N))
 
 @pytest.fixture(autouse=True)
 def few_points_suffice(monkeypatch):
-    monkeypatch.setattr(costs, "MIN_POINTS", 20)
+    monkeypatch.setattr(costs, "POINTS_PER_STATE", 4)
 
 
 def filters(fn):
@@ -47,7 +50,8 @@ def matern(ls=None):
 
 
 def check_filtered(model, backend="numba", rtol=1e-9):
-    assert filters(fn := check_model(model, backend, rtol))
+    fn = check_model(model, backend, rtol)
+    assert filters(fn)
     return fn
 
 
@@ -74,7 +78,8 @@ def test_other_backends(backend):
 
 def test_python_keeps_the_dense_factor():
     x, value, outputs = as_sampled(marginal(SHUFFLED[:, None], KERNELS["1/2"]))
-    assert not filters(dense := compiled([x], outputs))
+    dense = compiled([x], outputs)
+    assert not filters(dense)
     assert_same(compiled([x], outputs, "numba")(value), dense(value), 1e-10)
 
 
@@ -161,7 +166,8 @@ def test_data_may_change_its_values_and_length():
         x, value, outputs = as_sampled(model)
         expected = literal([x], outputs)
     x, value, outputs = as_sampled(model)
-    assert filters(fn := compiled([x], outputs, "numba"))
+    fn = compiled([x], outputs, "numba")
+    assert filters(fn)
     for n in (N, 7, 1):
         pm.set_data({"X": SHUFFLED[:n, None], "seen": SEEN[:n]}, model)
         assert_same(fn(value), expected(value), 1e-9)
@@ -175,11 +181,42 @@ def test_latent_of_data_follows_its_order():
         f = pm.gp.Latent(cov_func=matern()).prior("f", pm.Data("X", SORTED[:, None]), jitter=0.01)
         pm.Normal("y", f, observed=SEEN)
     fn = check_filtered(model)
-    assert "series.kalman_filter" in str(fastpath.explain(model, "NUMBA"))
     pm.set_data({"X": SHUFFLED[:, None]}, model)
-    assert not filters(dense := check_model(model, "numba", 1e-9))
+    dense = check_model(model, "numba", 1e-9)
+    assert not filters(dense)
     assert_same(fn(value := as_sampled(model)[1]), dense(value), 1e-9)
-    assert "sort the times" in str(fastpath.explain(model, "NUMBA"))
+    assert "sort the times" in reasons(as_sampled(model)[2][:1])
+
+
+def test_a_density_that_is_differentiated_as_it_stands():
+    model = marginal(SHUFFLED[:, None], matern)
+    assert filters(compiled(model.value_vars, pt.grad(model.logp(), model.value_vars), "numba"))
+
+
+@pytest.mark.parametrize("most", [0, N])
+def test_a_density_without_parameters_is_folded(most, monkeypatch):
+    monkeypatch.setattr(costs, "MAX_FOLDED", most)
+    logp = marginal(SHUFFLED[:, None], lambda: cov.Matern32(1, 3.0), lambda: 0.3).logp()
+    assert_same(compiled([], [logp], "numba")(), literal([], [logp])(), 1e-9)
+
+
+def test_whole_nanoseconds_keep_their_digits():
+    times, ls = pt.constant(1_700_000_000 * 10**9 + 7 * np.arange(N)), pt.dscalar()
+    density = log_density(pt.exp(-abs(times[:, None] - times) / ls) + np.eye(N))
+    assert filters(check({ls: 20.0}, [density], "numba"))
+
+
+def test_no_square_array_is_made_on_the_way_to_a_sample():
+    times = np.arange(n := 20_000)[:, None] / 3
+    tracemalloc.start()
+    try:
+        with pm.Model() as model:
+            pm.gp.Latent(cov_func=matern()).prior("f", times, reparameterize=False)
+        x, value, outputs = as_sampled(model)
+        assert np.isfinite(compiled([x], outputs, "numba")(value)[1]).all()
+        assert tracemalloc.get_traced_memory()[1] < n * n
+    finally:
+        tracemalloc.stop()
 
 
 def test_second_derivatives():
@@ -190,7 +227,8 @@ def test_second_derivatives():
     with fastpath.disabled():
         *graph, value = hessian()
         expected = literal(*graph)(value)
-    assert filters(fn := compiled(*hessian()[:2], "numba"))
+    fn = compiled(*hessian()[:2], "numba")
+    assert filters(fn)
     assert_same(fn(value), expected, 1e-9)
 
 
@@ -262,8 +300,7 @@ def test_extreme_times_and_lengths_keep_the_digits_of_the_dense_factor():
     ],
 )
 def test_other_kernels_are_explained(kernel, reason):
-    report = fastpath.explain(marginal(SORTED[:, None], kernel), MODES["python"])
-    assert reason in " ".join(remark.message for remark in report.declined)
+    assert reason in reasons([rewrite_pregrad(marginal(SORTED[:, None], kernel).logp())])
 
 
 def test_what_declines():
@@ -288,6 +325,7 @@ def test_what_declines():
 
 
 def test_few_points_keep_the_dense_factor(monkeypatch):
-    monkeypatch.setattr(costs, "MIN_POINTS", N + 1)
+    monkeypatch.setattr(costs, "POINTS_PER_STATE", N // 2 + 1)
     for points in (SORTED[:, None], lambda: pm.Data("X", SORTED[:, None])):
-        assert "series." not in str(fastpath.explain(marginal(points, matern), "NUMBA"))
+        nodes = toposort([marginal(points, matern).logp()])
+        assert not any(isinstance(node.op, SeriesOp) for node in nodes)

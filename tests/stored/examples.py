@@ -21,6 +21,7 @@ from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
 from pytensor_fastpath.rewrites.products.ops import SparseDot, VariableSparseDot
+from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor, UnlessUnsorted
 from tests.helpers import MODES, compiled
 
 FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)
@@ -30,6 +31,14 @@ def gaussian_gradients(scale):
     for times in (np.arange(16.0), np.delete(np.arange(17.0), 5)):
         factor = pt.linalg.cholesky(pt.exp(-abs(times[:, None] - times) / scale))
         yield pt.grad(pt.linalg.solve_triangular(factor, times, lower=True).sum(), scale)
+
+
+def series_placeholders(w):
+    times, noise, layout = pt.as_tensor(np.arange(3.0)), pt.specify_shape(w, 3), ((1, False),)
+    inputs = [times, noise, w[0], w[1]]
+    _, solved = (factor := SeriesFactor(layout, solves=True, is_sorted=True))(*inputs, noise)
+    guarded = UnlessUnsorted(factor, (1,))(w[0] < 0, *solved.owner.inputs, solved)
+    return [SeriesCovariance(layout)(*inputs), pt.grad(solved.sum(), w), guarded]
 
 
 def sparse_gradient(scale):
@@ -94,6 +103,7 @@ def stored():
     unrewritten.append(VariableSparseDot(0, True)(w, pt.arange(4), i, pt.constant(3), w))
     unrewritten.append(FixedData(values[2], "X")())
     unrewritten.append(FullPrecision([X], [X @ X.T])(X))
+    unrewritten += series_placeholders(w)
     return {
         "function": fn,
         "graph": (inputs, outputs + unrewritten),

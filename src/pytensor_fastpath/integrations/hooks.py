@@ -33,6 +33,7 @@ from pytensor_fastpath.link import choosing
 from pytensor_fastpath.rewrites.families import FAMILIES, RULES
 from pytensor_fastpath.rewrites.framework.passes import RulePass
 from pytensor_fastpath.rewrites.framework.rule import Stage
+from pytensor_fastpath.rewrites.series.rules import series_factor
 
 
 class Hook(NamedTuple):
@@ -63,6 +64,9 @@ def _add_model_rules(module: ModuleType) -> None:
     # PyMC's canonicalize is a snapshot, which lacks our pass if PyMC was imported first.
     rewrites = RulePass(Stage.MODEL, RULES)
     module.logprob_rewrites_db.register("fastpath_model", rewrites, "basic", position=-1)
+    # Only now does a density hold its Cholesky factor, and ADVI differentiates it as it stands.
+    factors = RulePass(Stage.MODEL, [series_factor])
+    module.logprob_rewrites_db.register("fastpath_series", factors, "cleanup", position=100)
 
 
 def _add_sweeps(module: ModuleType) -> None:

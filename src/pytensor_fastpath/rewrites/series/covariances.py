@@ -4,12 +4,19 @@ import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
 
-from pytensor_fastpath.graphs.patterns import op_of, scalar_value, shape_of, unshuffled
+from pytensor_fastpath.graphs.patterns import (
+    op_of,
+    scalar_op_of,
+    scalar_value,
+    shape_of,
+    unshuffled,
+)
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.framework.values import is_data
 from pytensor_fastpath.rewrites.series.filters import Term
@@ -32,7 +39,7 @@ from pytensor_fastpath.rewrites.series.polynomials import (
     split,
 )
 
-# A floor is expanded to first order. The next order is under rounding if rate**2 * floor is under this.
+# A floor is expanded to first order, which is exact to rounding up to this rate**2 * floor.
 _LARGEST_FLOOR = 1e-11
 _OTHER_FORM = "its kernel is not a sum of polynomials of the distance times its exponentials"
 
@@ -63,6 +70,10 @@ def as_series(matrix: Variable, context: Context) -> Series:
         raise NotASeries
     if not context.walked(is_data, times):
         raise NotASeries("its times are not data")
+    whole = times.owner.inputs[0] if isinstance(scalar_op_of(times), ps.Cast) else times
+    if whole.dtype == "int64":
+        times = (whole - whole[:1].sum()).astype("float64")  # nanoseconds do not fit in a float
+    times = pt.specify_shape(times, matrix.type.shape[-1:])
     terms = [term for group in by_decay.items() for term in _terms(formulas, *group)]
     noise = formulas.built(variances)
     noise = pt.full(shape_of(times), noise) if noise.ndim == 0 else noise
@@ -114,7 +125,7 @@ def _term(formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynom
 def _floored_terms(
     formulas: Formulas, distance: Floored, rate: Polynomial, entries: dict[Any, Polynomial]
 ) -> list[Term]:
-    """With r the scaled lag, f(sqrt(r**2 + floor)) is f(r) + floor * f'(r) / 2r where f is smooth."""
+    """For a smooth f and the scaled lag r, f(sqrt(r**2 + floor)) is f(r) + floor * f'(r) / 2r."""
     floor, scale = distance.floor, dict([distance.scale])
     if set(rate) != {ONE} or not (0 < (speed := rate[ONE]) <= math.sqrt(_LARGEST_FLOOR / floor)):
         raise NotASeries("its distance has a floor that is not negligible")

@@ -1,8 +1,8 @@
 """The Cholesky factor of a sum of polynomials times exponentials, applied in linear time.
 
-Given the points so far, a term's expected value after a lag d is (f[0] + f[1] d + ...) exp(-rate d).
-Those coefficients are the filter's state. Beside them it carries their covariance, which is the part
-of the prior's that the points explain. So a step subtracts just what a dense factorisation does.
+Given the points so far, a term's mean after a lag d is (f[0] + f[1] d + ...) exp(-rate d). Those
+coefficients are the filter's state. Beside them it carries their covariance, which is the part of
+the prior's that the points explain. So a step subtracts just what a dense factorisation does.
 """
 
 from collections.abc import Sequence

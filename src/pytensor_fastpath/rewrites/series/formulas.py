@@ -92,9 +92,12 @@ def _is_scalar(product: Product) -> bool:
 
 def _has_rows(matrix: Any, points: Any, formula: Callable[..., Any]) -> bool:
     """Whether the matrix is this function of the points' differences, but for their rounding."""
-    tolerance = 8 * np.finfo(np.float64).eps * abs(formula(np.ptp(points)))
-    pairs = zip(matrix, points, strict=True)
-    return all(abs(row - formula(point - points)).max() <= tolerance for row, point in pairs)
+    rounding = 8 * np.finfo(np.float64).eps * abs(formula(np.ptp(points)))
+    return all(
+        # The second bound keeps lags that are tiny beside the span from being rounded away.
+        (abs(row - formula(point - points)) <= np.minimum(rounding, 1e-7 * abs(row))).all()
+        for row, point in zip(matrix, points, strict=True)
+    )
 
 
 class Formulas:
@@ -175,9 +178,9 @@ class Formulas:
             lengths = (n for n, role in zip(inputs[1:], roles, strict=True) if role is not None)
             self.lengths += [n for n in lengths if hasattr(n.type, "dtype")]
             return (yield inputs[0], roles[x.ndim - inputs[0].ndim :])
-        if isinstance(core_op_of(x), Dot) and all(y.ndim == x.ndim for y in inputs):
-            if inputs[0].type.shape[-1] == inputs[1].type.shape[-2] == 1:
-                return multiplied(*(yield from each(inputs, roles)))
+        is_product = isinstance(core_op_of(x), Dot) and all(y.ndim == x.ndim for y in inputs)
+        if is_product and inputs[0].type.shape[-1] == inputs[1].type.shape[-2] == 1:
+            return multiplied(*(yield from each(inputs, roles)))
         if scalar_op_of(x) is None or len(x.owner.outputs) > 1:
             raise NotASeries
         if isinstance(scalar_op_of(x), ps.Switch) and isinstance(scalar_op_of(inputs[0]), ps.GE):

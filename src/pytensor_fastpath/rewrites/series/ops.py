@@ -22,6 +22,10 @@ from pytensor_fastpath.rewrites.series.filters import Term, dense_covariance, fi
 Layout = tuple[tuple[int, bool], ...]
 
 
+def count_states(layout: Layout) -> int:
+    return sum(size for size, _ in layout)
+
+
 def flattened(terms: Sequence[Term]) -> tuple[Layout, list[Variable]]:
     layout = tuple((len(term.coefficients), term.sharpness is not None) for term in terms)
     numbers = (x for term in terms for x in (*term.coefficients, term.rate, term.sharpness))
@@ -87,7 +91,7 @@ class SeriesCovariance(SeriesOp):
 
 
 class SeriesFactor(SeriesOp):
-    """(times, noise, *the terms' numbers, x) -> the diagonal of the factor L, and L @ x or its solve"""
+    """(times, noise, *the terms' numbers, x) -> the factor's diagonal, and its product or solve"""
 
     __props__ = ("layout", "solves", "is_sorted")
 

@@ -39,14 +39,14 @@ from pytensor_fastpath.rewrites.series.ops import (
     SeriesFactor,
     SeriesPullback,
     UnlessUnsorted,
+    count_states,
 )
-from pytensor_fastpath.rewrites.series.uses import Use, suits_any_order, uses_of, views
+from pytensor_fastpath.rewrites.series.uses import Use, readers, suits_any_order, uses_of, views
 
 _DENSE = "a covariance on one input is factorised in cubic time, as {}".format
 _KERNELS = "Matern52, Matern32, Matern12, Exponential and their sums take linear time"
-_UNSORTED = (
-    "its factor is that of the times in the order given, and they are not known to be sorted"
-)
+_UNSORTED = "its factor depends on the order of the times, which are not known to be sorted"
+_SORT = "sort the times"
 
 
 class _KeptDense(dict[Apply, Declined | None]):
@@ -57,18 +57,18 @@ def _series(matrix: Variable, context: Context) -> Series | Declined | None:
     shape = matrix.type.shape
     if varying_axes(matrix) != (matrix.ndim - 2, matrix.ndim - 1) or matrix.dtype != "float64":
         return None
-    if shape[-1] is not None and shape[-1] < costs.MIN_POINTS:
+    if (n := shape[-1]) is not None and n < 2 * costs.POINTS_PER_STATE:
         return None
     try:
         series = as_series(matrix, context)
     except NotASeries as miss:
         return Declined(_DENSE(miss), _KERNELS, [matrix]) if miss.args else None
-    if sum(size for size, _ in series.layout) > costs.MAX_STATES:
+    if (states := count_states(series.layout)) > costs.MAX_STATES:
         reason = _DENSE(f"its filter would have more than {costs.MAX_STATES} states")
         return Declined(reason, "add up fewer kernels", [matrix])
-    if shape[-1] is None and context.walked(is_known, times := _at_present(series.times)):
-        return series if len(value_of(times)) >= costs.MIN_POINTS else None
-    return series
+    if n is None and context.walked(is_known, times := _at_present(series.times)):
+        n = len(value_of(times))
+    return series if n is None or n >= max(states, 2) * costs.POINTS_PER_STATE else None
 
 
 def _is_monotone(times: Variable) -> Variable:
@@ -101,16 +101,19 @@ def _shape_reads(matrix: Variable, times: Variable, context: Context) -> dict[Va
                 found[node.outputs[0]] = pt.stack(lengths)
             elif isinstance(node.op, Shape_i):
                 found[node.outputs[0]] = lengths[node.op.i]
-            elif isinstance(node.op, Subtensor) and view.ndim == 2:
-                rows, *column = compat.indices_of(node)
-                is_column = is_whole(rows) and node.outputs[0].ndim == 1
-                if is_column and scalar_value(column[0]) in (0, -1):
-                    for reader, position in context.fgraph.clients[node.outputs[0]]:
-                        if isinstance(getattr(reader.op, "scalar_op", None), ps.Second):
-                            if position == 0:
-                                mean, [out] = reader.inputs[1], reader.outputs
-                                found[out] = _typed(pt.second(times, mean), out)
+            elif isinstance(node.op, Subtensor) and _only_broadcasts(node, context):
+                found[node.outputs[0]] = pt.zeros([n], "float64")
     return found
+
+
+def _only_broadcasts(node: Apply, context: Context) -> bool:
+    """Whether the node takes the last column of a matrix, and nothing reads its values."""
+    [column], (rows, *rest) = node.outputs, compat.indices_of(node)
+    is_column = column.ndim == 1 and is_whole(rows) and list(map(scalar_value, rest)) == [-1]
+    return is_column and all(
+        isinstance(getattr(reader.op, "scalar_op", None), ps.Second) and position == 0
+        for reader, position, _ in readers(views(column, -1, context), context)
+    )
 
 
 def _fired(new: dict[Variable, Variable], context: Context) -> Fired:
@@ -152,12 +155,12 @@ def series_factor(node: Apply, context: Context) -> Outcome:
     try:
         uses = uses_of(factor, context)
     except NotASeries as miss:
-        remedy = "if that is its gradient, differentiate with `model.dlogp`"
+        remedy = "read only its diagonal, its products and its lower solves"
         return Declined(_DENSE(miss), remedy, [matrix])
     is_sorted = _is_sorted(series.times, context)
     sorts = not is_sorted and suits_any_order(uses, context)
     if is_sorted is False and not sorts:
-        return Declined(_DENSE(_UNSORTED), "sort the times", [matrix])
+        return Declined(_DENSE(_UNSORTED), _SORT, [matrix])
     order = pt.argsort(series.times, stable=True) if sorts else slice(None)
     inputs = [series.times[order], series.noise[order], *series.numbers]
 
@@ -204,36 +207,39 @@ def kalman_filter(node: Apply, context: Context) -> Outcome:
     if not isinstance(op, SeriesFactor):
         return None
     is_sorted = op.is_sorted or _is_sorted(times, context)
-    is_guessed = (
-        is_sorted is None and context.backend is not Backend.JAX and context.runs("fuse_loops")
-    )
-    if is_guessed:
+    can_check = context.backend is not Backend.JAX and context.runs("fuse_loops")
+    if is_guessed := is_sorted is None and can_check:
         is_sorted = _is_sorted(_at_present(times), context)
-    # At equal times, the filter has only a one-sided derivative by the times.
-    moves_times = op is not node.op and context.clients(node.outputs[0])
-    is_dense = not is_sorted or bool(moves_times) or context.backend is Backend.PYTHON
+    if not is_sorted or not _suits_filter(node, context):
+        outputs = list(map(_typed, node.op.decompose(*node.inputs), node.outputs))
+        miss = Declined(_DENSE(_UNSORTED), _SORT, [times])
+        added = applys_between(node.inputs, outputs)
+        reason = None if is_sorted or op is not node.op else miss
+        context.state(_KeptDense).update(dict.fromkeys(added, reason))
+        return Fired(outputs)
+    read = tuple(k for k, x in enumerate(node.outputs) if context.clients(x))
+    outputs, old = node.op.expand(node.inputs, is_dense=False), [node.outputs[k] for k in read]
+    outputs = [_typed(outputs[k], node.outputs[k]) for k in read]
+    if is_guessed:
+        guard = UnlessUnsorted(node.op, read)
+        outputs = guard.make_node(_is_monotone(times), *node.inputs, *outputs).outputs
+    if op is not node.op:
+        return Fired(outputs, replaces=old)
+    states, size = count_states(op.layout), static_bytes(times)
+    message = f"a covariance on one input is factorised by a Kalman filter of {states} states"
+    return Fired(outputs, message, [times], size and size * size // 8, size and size * states, old)
+
+
+def _suits_filter(node: Apply, context: Context) -> bool:
+    if isinstance(node.op, SeriesPullback) and context.clients(node.outputs[0]):
+        return False  # at equal times, the filter has only a one-sided derivative by the times
+    is_short = (n := node.inputs[0].type.shape[0]) is not None and n <= costs.MAX_FOLDED
+    if is_short and all(context.walked(is_known, x) for x in node.inputs):
+        return False
     if context.is_on_gpu:  # where each step is a launch
         dense = node.op.decompose(*(x.type() for x in node.inputs))
-        is_dense = is_dense or gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
-    outputs = list(map(_typed, node.op.expand(node.inputs, is_dense), node.outputs))
-    if is_dense:
-        reason = None if is_sorted else Declined(_DENSE(_UNSORTED), "sort the times", [times])
-        added = applys_between(node.inputs, outputs)
-        context.state(_KeptDense).update(dict.fromkeys(added, reason if op is node.op else None))
-    elif is_guessed:
-        read = tuple(k for k, x in enumerate(node.outputs) if context.clients(x))
-        operands = _is_monotone(times), *node.inputs, *(outputs[k] for k in read)
-        for k, x in zip(
-            read, UnlessUnsorted(node.op, read).make_node(*operands).outputs, strict=True
-        ):
-            outputs[k] = x
-    if is_dense or op is not node.op:
-        return Fired(outputs)
-    states, size = sum(n for n, _ in op.layout), static_bytes(times)
-    message = (
-        f"a covariance on one input is factorised in linear time, by a filter of {states} states"
-    )
-    return Fired(outputs, message, [times], size and size * size // 8, size and size * states)
+        return not gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
+    return context.backend is not Backend.PYTHON
 
 
 RULES = [hold_covariance, series_factor, kalman_filter]

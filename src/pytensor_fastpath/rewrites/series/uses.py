@@ -47,7 +47,7 @@ def views(x: Variable, axis: int, context: Context) -> dict[Variable, int]:
     return found
 
 
-def _readers(found: dict[Variable, int], context: Context) -> Iterator[tuple[Apply, int, int]]:
+def readers(found: dict[Variable, int], context: Context) -> Iterator[tuple[Apply, int, int]]:
     """The nodes that read the values of these views, with the input's position and its axis."""
     for view, axis in found.items():
         for client, position in context.fgraph.clients[view]:
@@ -58,7 +58,7 @@ def _readers(found: dict[Variable, int], context: Context) -> Iterator[tuple[App
 
 def uses_of(factor: Variable, context: Context) -> list[Use]:
     found = views(factor, -2 if core_op_of(factor).lower else -1, context)
-    return [_use(found, *reader) for reader in _readers(found, context)]
+    return [_use(found, *reader) for reader in readers(found, context)]
 
 
 def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> Use:
@@ -71,9 +71,9 @@ def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> U
         elif len(others) == 1 and getattr(others[0], "dtype", "complex").startswith(_REAL):
             if isinstance(op, Dot) and rows == position - 2 and others[0].ndim == view.ndim:
                 return Use(node.outputs[0], others[0], rows)
-            if isinstance(op, compat.SolveTriangular) and (position, rows) == (0, -2):
-                if op.lower and not op.unit_diagonal:
-                    return Use(node.outputs[0], others[0], -op.b_ndim, solves=True)
+            is_solve = isinstance(op, compat.SolveTriangular) and (position, rows) == (0, -2)
+            if is_solve and op.lower and not op.unit_diagonal:
+                return Use(node.outputs[0], others[0], -op.b_ndim, solves=True)
     raise NotASeries(f"its whole factor is read by {op_name(op)}")
 
 
@@ -99,7 +99,7 @@ def _scales(node: Apply, x: Variable, axis: int) -> bool:
 
 def _multiples(x: Variable, axis: int, context: Context) -> dict[Variable, int]:
     found = views(x, axis, context)
-    for node, position, place in list(_readers(found, context)):
+    for node, position, place in list(readers(found, context)):
         if _scales(node, node.inputs[position], place):
             found |= _multiples(node.outputs[0], place, context)
     return found
@@ -114,8 +114,8 @@ def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
         whitened |= _multiples(use.result, use.axis, context) if use.solves else {}
 
     def is_reduced(x: Variable, axis: int, kind: _Kind) -> bool:
-        readers = _readers(views(x, axis, context), context)
-        return all(reduces(node, node.inputs[k], axis, kind) for node, k, axis in readers)
+        found = readers(views(x, axis, context), context)
+        return all(reduces(node, node.inputs[k], axis, kind) for node, k, axis in found)
 
     def reduces(node: Apply, x: Variable, axis: int, kind: _Kind) -> bool:
         if isinstance(op := getattr(node.op, "core_op", node.op), CAReduce):
