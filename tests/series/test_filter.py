@@ -308,7 +308,7 @@ def test_what_declines():
     lags, moved = abs(TIMES[:, None] - TIMES), TIMES + pt.exp(ls * TIMES)
     factor = pt.linalg.cholesky(pt.exp(-lags / ls) + noise)
     whitened = pt.linalg.solve_triangular(factor, drawn, lower=True)
-    for outputs in (factor @ drawn, whitened, whitened.sum(), whitened @ SEEN, factor.trace()):
+    for outputs in (factor @ drawn, whitened, whitened.sum(), whitened @ SEEN, pt.trace(factor)):
         assert "not known to be sorted" in reasons([outputs])
     assert "whole factor is read" in reasons([factor @ factor])
     others = pt.exp(-abs(SORTED[:, None] - SORTED) / ls)

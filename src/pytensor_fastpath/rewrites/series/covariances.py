@@ -19,15 +19,15 @@ from pytensor_fastpath.graphs.patterns import (
 )
 from pytensor_fastpath.rewrites.framework.rule import Context
 from pytensor_fastpath.rewrites.framework.values import is_data
-from pytensor_fastpath.rewrites.series.filters import Term
+from pytensor_fastpath.rewrites.series.filters import KernelTerm
 from pytensor_fastpath.rewrites.series.formulas import (
-    Decay,
-    Diagonal,
     Floored,
     Formulas,
     Lag,
+    LagDecay,
     NotASeries,
-    Value,
+    OnDiagonal,
+    Quantity,
 )
 from pytensor_fastpath.rewrites.series.ops import Layout, SeriesCovariance, flattened
 from pytensor_fastpath.rewrites.series.polynomials import (
@@ -60,11 +60,11 @@ def as_series(matrix: Variable, context: Context) -> Series:
     variances: Polynomial = {}
     by_decay: dict[Product, Polynomial] = defaultdict(dict)
     for product, weight in formulas.of(matrix).items():
-        diagonal, rest = split(product, Diagonal)
-        if diagonal and not split(rest, Value)[1]:
+        diagonal, rest = split(product, OnDiagonal)
+        if diagonal and not split(rest, Quantity)[1]:
             variances = added(variances, {rest: weight})
         else:
-            decays, rest = split(product, Decay)
+            decays, rest = split(product, LagDecay)
             by_decay[decays][rest] = weight
     if (times := formulas.times) is None:
         raise NotASeries
@@ -91,7 +91,7 @@ def _measured(length: Variable) -> Variable | None:
     return None
 
 
-def _terms(formulas: Formulas, decays: Any, polynomial: Polynomial) -> list[Term]:
+def _terms(formulas: Formulas, decays: Any, polynomial: Polynomial) -> list[KernelTerm]:
     distances = {decay.distance for decay, _ in decays}
     if len(distances) > 1:
         raise NotASeries("its kernel is a product of kernels")
@@ -100,7 +100,7 @@ def _terms(formulas: Formulas, decays: Any, polynomial: Polynomial) -> list[Term
     # The coefficients by their powers of the lag and of the floored distance.
     entries: dict[tuple[int, int], Polynomial] = defaultdict(dict)
     for product, weight in polynomial.items():
-        factors, rest = split(product, Value)
+        factors, rest = split(product, Quantity)
         powers: dict[Any, int] = dict(rest)
         key = powers.pop(Lag(), 0), powers.pop(distance, 0)
         is_scaled = any(getattr(name, "role", None) is not None for name, _ in factors)
@@ -117,14 +117,16 @@ def _in_order(decays: Any) -> list[Any]:
     return sorted(decays, key=lambda pair: sorted((x.number, n) for x, n in pair[0].rate[0]))
 
 
-def _term(formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynomial) -> Term:
+def _term(formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynomial) -> KernelTerm:
     powers = range(max(coefficients) + 1)
-    return Term([formulas.built(coefficients.get(k, {})) for k in powers], formulas.built(rate))
+    return KernelTerm(
+        [formulas.built(coefficients.get(k, {})) for k in powers], formulas.built(rate)
+    )
 
 
 def _floored_terms(
     formulas: Formulas, distance: Floored, rate: Polynomial, entries: dict[Any, Polynomial]
-) -> list[Term]:
+) -> list[KernelTerm]:
     """For a smooth f and the scaled lag r, f(sqrt(r**2 + floor)) is f(r) + floor * f'(r) / 2r."""
     floor, scale = distance.floor, dict([distance.scale])
     if set(rate) != {ONE} or not (0 < (speed := rate[ONE]) <= math.sqrt(_LARGEST_FLOOR / floor)):
@@ -139,7 +141,7 @@ def _floored_terms(
     if set(entries) == {(0, 0)}:
         depth = multiplied(entries[0, 0], {ONE: math.expm1(-speed * math.sqrt(floor))})
         sharpness = formulas.built(scale) / math.sqrt(floor)
-        return [term, Term([formulas.built(depth)], term.rate, sharpness)]
+        return [term, KernelTerm([formulas.built(depth)], term.rate, sharpness)]
     # What was left out above, in 1 / r, cancels if the kernel has no slope at its peak.
     height = entries.get((0, 0), {})
     slope = added(entries.get((0, 1), {}), multiplied(height, {ONE: -speed}))

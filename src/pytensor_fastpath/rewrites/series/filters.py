@@ -14,10 +14,10 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pytensor_fastpath.rewrites.series.recurrences import Step, recurrence, scalars
+from pytensor_fastpath.rewrites.series.recurrences import ScalarStep, recurrence, scalars
 
 
-class Term(NamedTuple):
+class KernelTerm(NamedTuple):
     """polynomial(lag) * exp(-rate * lag), with the constant coefficient first."""
 
     coefficients: Sequence[Variable]
@@ -33,7 +33,7 @@ class Term(NamedTuple):
         return decay / (pt.sqrt(1 + (x := self.sharpness * lags) ** 2) + x)
 
 
-def dense_covariance(times: Variable, noise: Variable, terms: Sequence[Term]) -> Variable:
+def dense_covariance(times: Variable, noise: Variable, terms: Sequence[KernelTerm]) -> Variable:
     lags, total = abs(times[:, None] - times), pt.eye(times.shape[0], dtype="float64") * noise
     for term in terms:
         *lower, polynomial = term.coefficients
@@ -44,7 +44,7 @@ def dense_covariance(times: Variable, noise: Variable, terms: Sequence[Term]) ->
 
 
 @cache
-def _step(sizes: tuple[int, ...], solves: bool) -> Step:
+def _step(sizes: tuple[int, ...], solves: bool) -> ScalarStep:
     count, starts = sum(sizes), [0, *accumulate(sizes)][:-1]
     pairs = [(i, j) for i in range(count) for j in range(i + 1)]
     means, triangle = scalars(count), scalars(len(pairs))
@@ -79,14 +79,14 @@ def _step(sizes: tuple[int, ...], solves: bool) -> Step:
         *(x + gain * surprise for x, gain in zip(expected, gains, strict=True)),
         *(x + unexplained[i] * gains[j] for x, (i, j) in zip(explained, pairs, strict=True)),
     ]
-    return Step(
+    return ScalarStep(
         [means + triangle, [gap], [noise], [operand], *([x] for x in (*decays, *prior))],
         [state, [variance], [surprise if solves else observed(expected) + surprise]],
     )
 
 
 def filtered(
-    times: Variable, noise: Variable, terms: Sequence[Term], operand: Variable, solves: bool
+    times: Variable, noise: Variable, terms: Sequence[KernelTerm], operand: Variable, solves: bool
 ) -> list[Variable]:
     """The factor's diagonal, and its solve or product with a vector or matrix.
 

@@ -53,7 +53,7 @@ class NotASeries(Exception):
 
 
 @dataclass(frozen=True)
-class Value:
+class Quantity:
     """A scalar, or the entry of a vector at i or at j. Its number fixes the order of factors."""
 
     number: int
@@ -61,7 +61,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Diagonal:
+class OnDiagonal:
     """1 where i == j, and 0 elsewhere."""
 
 
@@ -79,7 +79,7 @@ class Floored:
 
 
 @dataclass(frozen=True)
-class Decay:
+class LagDecay:
     """exp(-rate * distance)"""
 
     distance: Lag | Floored
@@ -87,7 +87,11 @@ class Decay:
 
 
 def _is_scalar(product: Product) -> bool:
-    return all(isinstance(name, Value) and name.role is None for name, _ in product)
+    return all(isinstance(name, Quantity) and name.role is None for name, _ in product)
+
+
+def _at_row(product: Product, exponent: int) -> list[Quantity]:
+    return [x for x, n in product if n == exponent and isinstance(x, Quantity) and x.role == 0]
 
 
 def _has_rows(matrix: Any, points: Any, formula: Callable[..., Any]) -> bool:
@@ -112,7 +116,7 @@ class Formulas:
         return walked(self._entry, matrix, (*[None] * (matrix.ndim - 2), 0, 1), known=self.known)
 
     def built(self, polynomial: Polynomial) -> Variable:
-        """The graph of a polynomial in `Value`s, with i equal to j."""
+        """The graph of a polynomial in `Quantity`s, with i equal to j."""
         terms = []
         for product, weight in polynomial.items():
             term = pt.constant(np.float64(weight))
@@ -131,7 +135,7 @@ class Formulas:
         same = (k for k, other in enumerate(self.values) if compat.is_same_graph(x, other))
         if (number := next(same, len(self.values))) == len(self.values):
             self.values.append(x)
-        return {symbol(Value(number, role)): 1.0}
+        return {symbol(Quantity(number, role)): 1.0}
 
     def _entry(self, x: Variable, roles: Roles) -> Walk[Polynomial]:
         roles = tuple(None if n == 1 else r for n, r in zip(x.type.shape, roles, strict=True))
@@ -150,10 +154,10 @@ class Formulas:
             return (yield op.decompose(*x.owner.inputs)[x.index], roles)
         is_reshaped = isinstance(op, Reshape) and self.context.will_fold(x.owner.inputs[1])
         if used and x.dtype == "float64" and (is_reshaped or isinstance(op, Sum)):
-            source, places = x.owner.inputs[0], iter(used)
+            source, rest = x.owner.inputs[0], iter(used)
             if len(varying_axes(source)) == len(used) and (len(used) == 1 or not is_reshaped):
                 return (
-                    yield source, tuple(None if n == 1 else next(places) for n in source.type.shape)
+                    yield source, tuple(None if n == 1 else next(rest) for n in source.type.shape)
                 )
         if len(used) == 2:
             return (yield from self._matrix_entry(x, roles))
@@ -169,11 +173,11 @@ class Formulas:
         op, inputs = op_of(x), x.owner.inputs if x.owner else []
         if isinstance(op, Eye) and scalar_value(inputs[2]) == 0:
             self.lengths += inputs[:2]
-            return {symbol(Diagonal()): 1.0}
+            return {symbol(OnDiagonal()): 1.0}
         if x.dtype not in ("float64", "int64", "int32"):
             raise NotASeries
         if isinstance(op, AllocDiag) and op.offset == 0 and x.ndim == 2:
-            return multiplied({symbol(Diagonal()): 1.0}, self._value(inputs[0], 0))
+            return multiplied({symbol(OnDiagonal()): 1.0}, self._value(inputs[0], 0))
         if isinstance(op, Alloc | SpecifyShape):
             lengths = (n for n, role in zip(inputs[1:], roles, strict=True) if role is not None)
             self.lengths += [n for n in lengths if hasattr(n.type, "dtype")]
@@ -212,10 +216,12 @@ class Formulas:
                 return multiplied(*[first] * int(last[ONE]))
             case ps.TrueDiv() | ps.Reciprocal() if len(last) == 1:
                 [(product, weight)] = last.items()
-                if weight and not split(product, Value)[1]:
+                if weight and not split(product, Quantity)[1]:
                     inverse = frozenset((name, -n) for name, n in product)
                     return multiplied(*operands[:-1], {inverse: 1 / weight})
             case ps.Clip() if operands[1:] == [{ONE: 0}, {ONE: np.inf}] and self._is_square(first):
+                return first
+            case ps.Abs() if self._is_square(first):
                 return first
             case ps.Abs() if found := self._absolute(first):
                 return found
@@ -240,8 +246,8 @@ class Formulas:
     def _with_squared_lags(self, polynomial: Polynomial) -> Polynomial:
         """t[i]**2 - 2 t[i] t[j] + t[j]**2 -> lag**2"""
         for product, weight in polynomial.items():
-            for left in (x for x, n in product if n == 2 and isinstance(x, Value) and x.role == 0):
-                rest, right = times(product, symbol(left, -2)), Value(left.number, 1)
+            for left in _at_row(product, 2):
+                rest, right = times(product, symbol(left, -2)), Quantity(left.number, 1)
                 cross, square = (
                     times(rest, symbol(left), symbol(right)),
                     times(rest, symbol(right, 2)),
@@ -263,9 +269,9 @@ class Formulas:
 
     def _absolute(self, polynomial: Polynomial) -> Polynomial | None:
         for product, weight in polynomial.items():
-            for name in (x for x, n in product if n == 1 and isinstance(x, Value) and x.role == 0):
+            for name in _at_row(product, 1):
                 scale = product - symbol(name)
-                other = times(scale, symbol(Value(name.number, 1)))
+                other = times(scale, symbol(Quantity(name.number, 1)))
                 if _is_scalar(scale) and polynomial == {product: weight, other: -weight}:
                     lag = {self._lag(self.values[name.number]): 1.0}
                     return multiplied(self._magnitude(scale, weight), lag)
@@ -284,7 +290,7 @@ class Formulas:
         else:
             scale = self._value(pt.sqrt(self.built({factors: weight})))
         if floor:
-            return {symbol(Floored(*scale.items(), floor)): 1.0}  # type: ignore[call-arg]
+            return {symbol(Floored(next(iter(scale.items())), floor)): 1.0}
         return multiplied(scale, {symbol(Lag()): 1.0})
 
     def _exponential(self, product: Product, weight: float) -> Polynomial:
@@ -297,7 +303,7 @@ class Formulas:
         if power != 1 or others:
             raise NotASeries("its kernel is the exponential of a power of the distance")
         assert isinstance(distance, Lag | Floored)
-        return {symbol(Decay(distance, (rate, -weight))): 1.0}
+        return {symbol(LagDecay(distance, (rate, -weight))): 1.0}
 
     def _constant(self, matrix: np.ndarray[Any, Any], is_transposed: bool) -> Polynomial:
         """A diagonal matrix, or the differences or lags that NumPy has made of some times."""
@@ -306,7 +312,7 @@ class Formulas:
             raise NotASeries
         self.lengths.append(pt.constant(np.int64(len(matrix))))
         if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
-            return multiplied({symbol(Diagonal()): 1.0}, self._value(pt.constant(diagonal), 0))
+            return multiplied({symbol(OnDiagonal()): 1.0}, self._value(pt.constant(diagonal), 0))
         if diagonal.any() or not np.isfinite(matrix[0]).all():
             raise NotASeries
         if _has_rows(matrix, points := matrix[:, 0].astype("float64"), lambda d: d):

@@ -16,7 +16,7 @@ from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.graphs.patterns import substitute
-from pytensor_fastpath.rewrites.series.filters import Term, dense_covariance, filtered
+from pytensor_fastpath.rewrites.series.filters import KernelTerm, dense_covariance, filtered
 
 # For each term, the number of its coefficients, and whether it has a sharpness.
 Layout = tuple[tuple[int, bool], ...]
@@ -26,16 +26,16 @@ def count_states(layout: Layout) -> int:
     return sum(size for size, _ in layout)
 
 
-def flattened(terms: Sequence[Term]) -> tuple[Layout, list[Variable]]:
+def flattened(terms: Sequence[KernelTerm]) -> tuple[Layout, list[Variable]]:
     layout = tuple((len(term.coefficients), term.sharpness is not None) for term in terms)
     numbers = (x for term in terms for x in (*term.coefficients, term.rate, term.sharpness))
     return layout, [x for x in numbers if x is not None]
 
 
-def terms_of(layout: Layout, numbers: Sequence[Variable]) -> list[Term]:
+def terms_of(layout: Layout, numbers: Sequence[Variable]) -> list[KernelTerm]:
     rest = iter(numbers)
     return [
-        Term([next(rest) for _ in range(size)], next(rest), next(rest) if is_sharp else None)
+        KernelTerm([next(rest) for _ in range(size)], next(rest), next(rest) if is_sharp else None)
         for size, is_sharp in layout
     ]
 

@@ -28,7 +28,7 @@ def scalars(count: int) -> list[Variable]:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ScalarStep:
     """A graph of scalars. The first group of its inputs and of its outputs is the state."""
 
     inputs: Sequence[Group]
@@ -52,7 +52,7 @@ def _with_distinct_operands(outputs: list[Variable]) -> list[Variable]:
 
 
 @cache
-def _backwards(step: Step, is_read: tuple[bool, ...]) -> Step:
+def _backwards(step: ScalarStep, is_read: tuple[bool, ...]) -> ScalarStep:
     """Carries the state's cotangent. It takes the step's inputs, then the results' cotangents."""
     carried = scalars(len(step.inputs[0]))
     results = [group for group, read in zip(step.outputs, is_read, strict=True) if read]
@@ -67,7 +67,7 @@ def _backwards(step: Step, is_read: tuple[bool, ...]) -> Step:
     )
     gradients = iter(ps.constant(0, dtype="float64") if g is None else g for g in found)
     groups = [[next(gradients) for _ in group] for group in step.inputs]
-    return Step([carried, *step.inputs, *cotangents], groups)
+    return ScalarStep([carried, *step.inputs, *cotangents], groups)
 
 
 class _Recurrence(CompatibleOp):
@@ -80,7 +80,7 @@ class _Recurrence(CompatibleOp):
     __props__ = ("step",)
     is_placeholder = True
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ScalarStep) -> None:
         self.step = step
 
     def make_node(self, *arguments: Variable) -> Apply:
@@ -123,6 +123,6 @@ class _Recurrence(CompatibleOp):
         return pytensor.scan(advance, sequences, starts, return_updates=False)[1:]
 
 
-def recurrence(step: Step, *arguments: Variable) -> list[Variable]:
+def recurrence(step: ScalarStep, *arguments: Variable) -> list[Variable]:
     """The step's outputs beside its state, for each row of the arguments."""
     return _Recurrence(step)(*arguments)[1:]

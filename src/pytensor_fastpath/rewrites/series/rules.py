@@ -41,7 +41,13 @@ from pytensor_fastpath.rewrites.series.ops import (
     UnlessUnsorted,
     count_states,
 )
-from pytensor_fastpath.rewrites.series.uses import Use, readers, suits_any_order, uses_of, views
+from pytensor_fastpath.rewrites.series.uses import (
+    FactorUse,
+    readers,
+    suits_any_order,
+    uses_of,
+    views,
+)
 
 _DENSE = "a covariance on one input is factorised in cubic time, as {}".format
 _KERNELS = "Matern52, Matern32, Matern12, Exponential and their sums take linear time"
@@ -186,7 +192,7 @@ def series_factor(node: Apply, context: Context) -> Outcome:
     return _fired(new, context) if new else None
 
 
-def _along_columns(applied: Callable[..., Any], use: Use) -> tuple[Variable, Variable]:
+def _along_columns(applied: Callable[..., Any], use: FactorUse) -> tuple[Variable, Variable]:
     """Applies the factor to an operand of any shape, as a vector or as the columns of a matrix."""
     operand = pt.moveaxis(use.operand, use.axis, 0)
     batch = [axis for axis in varying_axes(operand) if axis]

@@ -28,7 +28,7 @@ from pytensor_fastpath.rewrites.series.formulas import NotASeries
 _REAL = ("float", "int", "uint", "bool")
 
 
-class Use(NamedTuple):
+class FactorUse(NamedTuple):
     """The factor's diagonal if there is no operand, and else its product or solve with that."""
 
     result: Variable
@@ -56,28 +56,28 @@ def readers(found: dict[Variable, int], context: Context) -> Iterator[tuple[Appl
                 yield client, position, axis
 
 
-def uses_of(factor: Variable, context: Context) -> list[Use]:
+def uses_of(factor: Variable, context: Context) -> list[FactorUse]:
     found = views(factor, -2 if core_op_of(factor).lower else -1, context)
     return [_use(found, *reader) for reader in readers(found, context)]
 
 
-def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> Use:
+def _use(found: dict[Variable, int], node: Apply, position: int, rows: int) -> FactorUse:
     op, view = getattr(node.op, "core_op", node.op), node.inputs[position]
     others = [x for x in node.inputs if x not in found]
     if varying_axes(view) == (view.ndim - 2, view.ndim - 1):
         if isinstance(op, ExtractDiag) and op.offset == 0:
             if {op.axis1, op.axis2} == {view.ndim - 2, view.ndim - 1}:
-                return Use(node.outputs[0])
+                return FactorUse(node.outputs[0])
         elif len(others) == 1 and getattr(others[0], "dtype", "complex").startswith(_REAL):
             if isinstance(op, Dot) and rows == position - 2 and others[0].ndim == view.ndim:
-                return Use(node.outputs[0], others[0], rows)
+                return FactorUse(node.outputs[0], others[0], rows)
             is_solve = isinstance(op, compat.SolveTriangular) and (position, rows) == (0, -2)
             if is_solve and op.lower and not op.unit_diagonal:
-                return Use(node.outputs[0], others[0], -op.b_ndim, solves=True)
+                return FactorUse(node.outputs[0], others[0], -op.b_ndim, solves=True)
     raise NotASeries(f"its whole factor is read by {op_name(op)}")
 
 
-class _Kind(enum.Enum):
+class _Permuted(enum.Enum):
     """Results that depend on the order of the rows, while a reduction of them does not."""
 
     WHITENED = enum.auto()  # its products with others of its kind have the same sum
@@ -105,7 +105,7 @@ def _multiples(x: Variable, axis: int, context: Context) -> dict[Variable, int]:
     return found
 
 
-def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
+def suits_any_order(uses: Sequence[FactorUse], context: Context) -> bool:
     """Whether the graph's law would be the same with the factor of the sorted times."""
     if products := [use.operand for use in uses if use.operand is not None and not use.solves]:
         return len(uses) == 1 and _is_white_noise(products[0], context)
@@ -113,11 +113,11 @@ def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
     for use in uses:
         whitened |= _multiples(use.result, use.axis, context) if use.solves else {}
 
-    def is_reduced(x: Variable, axis: int, kind: _Kind) -> bool:
+    def is_reduced(x: Variable, axis: int, kind: _Permuted) -> bool:
         found = readers(views(x, axis, context), context)
         return all(reduces(node, node.inputs[k], axis, kind) for node, k, axis in found)
 
-    def reduces(node: Apply, x: Variable, axis: int, kind: _Kind) -> bool:
+    def reduces(node: Apply, x: Variable, axis: int, kind: _Permuted) -> bool:
         if isinstance(op := getattr(node.op, "core_op", node.op), CAReduce):
             is_across = op is node.op and (op.axis is None or x.ndim + axis in op.axis)
             return is_across and type(op.scalar_op) is kind.value
@@ -128,23 +128,25 @@ def suits_any_order(uses: Sequence[Use], context: Context) -> bool:
         last = scalar_value(node.inputs[-1])
         is_square = isinstance(scalar_op, ps.Sqr) or (isinstance(scalar_op, ps.Pow) and last == 2)
         are_whitened = list(map(whitened.get, _varying(node, axis))) == [axis, axis]
+        is_product = are_whitened and isinstance(scalar_op, ps.Mul)
+        after = kind
         match kind, scalar_op:
-            case _Kind.WHITENED | _Kind.TERMS, _ if _scales(node, x, axis):
-                after = kind
-            case _Kind.WHITENED, _ if is_square or (are_whitened and isinstance(scalar_op, ps.Mul)):
-                after = _Kind.TERMS
-            case _Kind.DIAGONAL, _ if is_square:
-                after = kind
-            case (_Kind.DIAGONAL, ps.Log()) | (_Kind.TERMS, ps.Add() | ps.Sub()):
-                after = _Kind.TERMS
-            case _Kind.DIAGONAL, ps.GT() if last == 0:
-                after = _Kind.SIGNS
+            case _Permuted.WHITENED | _Permuted.TERMS, _ if _scales(node, x, axis):
+                pass
+            case _Permuted.WHITENED, _ if is_square or is_product:
+                after = _Permuted.TERMS
+            case _Permuted.DIAGONAL, _ if is_square:
+                pass
+            case (_Permuted.DIAGONAL, ps.Log()) | (_Permuted.TERMS, ps.Add() | ps.Sub()):
+                after = _Permuted.TERMS
+            case _Permuted.DIAGONAL, ps.GT() if last == 0:
+                after = _Permuted.SIGNS
             case _:
                 return False
         return is_reduced(node.outputs[0], axis, after)
 
     return all(
-        is_reduced(use.result, use.axis, _Kind.WHITENED if use.solves else _Kind.DIAGONAL)
+        is_reduced(use.result, use.axis, _Permuted.WHITENED if use.solves else _Permuted.DIAGONAL)
         for use in uses
     )
 
