@@ -31,9 +31,12 @@ def find_factors(matrix: Array) -> tuple[Array, Array] | None:
     """Matrices with matrix[i] == kron(left[i], right[i]). Each width is tried on 3 rows first."""
     n, k = matrix.shape
     widths = [w for w in range(2, k) if k % w == 0 and costs.KRONECKER_SAVING * (w + k // w) <= k]
+    tried = matrix[[n // 5, n // 2, n - 1]] if widths else matrix
     with np.errstate(all="ignore"):
         for width in sorted(widths, key=lambda w: w + k // w):
-            if _factors_of(matrix[[n // 5, n // 2, n - 1]], width) is None:
+            # Two products of four entries rule out most widths, however long the rows are.
+            one, other = tried[:, 0] * tried[:, width + 1], tried[:, 1] * tried[:, width]
+            if (abs(one - other) > 1e-3 * abs(one)).any() or _factors_of(tried, width) is None:
                 continue
             parts = []
             for first in range(0, n, _ROWS_AT_ONCE):
