@@ -249,6 +249,16 @@ def by_group(name, rows):
     return graph(lambda a: (function(a[group]) * x).max(), 1 + normal(20) ** 2)
 
 
+def multilevel(rows, groups, small=20):
+    """A logistic regression with two crossed factors."""
+    x, group, other = normal(rows), labels(rows, groups), np.arange(rows) % small
+
+    def formula(a, b):
+        return pt.softplus(a[group] + b[other] + x).sum()
+
+    return graph(formula, normal(groups), normal(small), gradient=True)
+
+
 def many_counts(rows):
     x, y = normal(rows), labels(rows, rows // 2)
     return graph(lambda a: pt.sin(pt.gammaln(y + a[0]) * x).sum(), np.ones(1), gradient=True)
@@ -468,6 +478,9 @@ CROSSOVERS = {
     "likelihoods.MAX_FACTORISED": (NUMBA, least_squares, [(20_000, 200)]),
     "likelihoods.LOOKUP": (ALL, by_group, [("log", 20_000), ("erfc", 20_000)]),
     "likelihoods.MAX_TABLE_ENTRIES": (ALL, many_counts, [(100_000,), (1_000_000,)]),
+    "likelihoods.MIN_SORTED_LOOKUPS": (NATIVE, multilevel, [(4000, 50), (16_000, 50)]),
+    "likelihoods.MIN_SORTED_SHARE": (NATIVE, multilevel, [(20_000, 3000, 2000), (20_000, 50)]),
+    "likelihoods.CACHED_ENTRIES": (NATIVE, multilevel, [(20_000, 1400, 10_000)]),
     "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
     "compiler.frontend.LARGEST_EXPONENTIAL": (NATIVE, exponentials, [(6,), (64, 18), (64, 30)]),

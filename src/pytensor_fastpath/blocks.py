@@ -20,7 +20,7 @@ def flat_blocks(array: Array, dtype: Any = None) -> Iterator[Array]:
     """The entries in row-major order. A block is valid only until the next is read."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     blocks = np.nditer(
-        array, flags, op_dtypes=dtype, order="C", casting="same_kind", buffersize=ENTRIES
+        array, flags, op_dtypes=dtype, order="C", casting="unsafe", buffersize=ENTRIES
     )
     return map(np.ascontiguousarray, blocks)
 

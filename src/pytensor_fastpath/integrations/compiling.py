@@ -23,7 +23,8 @@ from pytensor_fastpath.rewrites.framework.passes import rewrites_data
 
 # These rules sort or factorise all the data, which takes as long as hundreds of evaluations.
 _SLOW_TO_REPAY = [
-    f"fastpath_{rule}" for rule in ("collapse_rows", "sufficient_statistics", "tabulate_terms")
+    f"fastpath_{rule}"
+    for rule in ("collapse_rows", "sufficient_statistics", "sort_rows", "tabulate_terms")
 ]
 # For each function's graph, a callable that compiles it again, in a run or with other data.
 _recipes: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()

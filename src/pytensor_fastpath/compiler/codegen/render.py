@@ -154,6 +154,10 @@ class _FunctionRenderer(ValueRenderer):
                 self.point(buffer, self._pointer(address), within)
             case st.Call():
                 self._call(statement)
+            case st.Prefetch(address, ahead):
+                place = self.emit(f"getelementptr i8, ptr {self._pointer(address)}, i64 {ahead}")
+                options = ("i32", 0), ("i32", 3), ("i32", 1)  # a read of data, into every cache
+                self.call("llvm.prefetch.p0", "void", ("ptr", place), *options)
             case st.ReleaseGil():
                 saved = self.call("PyEval_SaveThread", "ptr")
                 self.lines.append(f"store ptr {saved}, ptr {self.owner(st.ReleaseGil)}")

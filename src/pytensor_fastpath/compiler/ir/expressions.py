@@ -307,7 +307,7 @@ def cast(x: Expr, dtype: str) -> Expr:
         return constant(x.value, dtype)
     if x.op is Op.CAST and {x.dtype, dtype} == {INDEX, "uint64"} and x.args[0].dtype == dtype:
         return x.args[0]
-    if x.op is Op.CAST and x.dtype == INDEX and x.args[0].dtype == "int32":
+    if x.op is Op.CAST and x.dtype == INDEX and x.args[0].dtype in ("int32", "uint16", "uint8"):
         return cast(x.args[0], dtype)  # AVX2 converts int32 to floats, but not int64
     return Expr(Op.CAST, (x,), dtype, x.lanes, dtype)
 

@@ -26,6 +26,7 @@ class Symbol(NamedTuple):
     least: float = -inf
     most: float = inf
     typical: int = 0  # for comparing the costs of schedules
+    divisor: int = 1  # it is a multiple of this
 
 
 def symbol(described: Symbol) -> Expr:
@@ -62,6 +63,13 @@ def most(n: Length) -> Any:
 
 def typical(n: Length) -> int:
     return _bound(n, "typical")
+
+
+def is_multiple(n: Length, unit: int) -> bool:
+    """Whether the length is known to be a multiple of the unit."""
+    if not isinstance(n, Expr):
+        return n % unit == 0
+    return n.op is Op.VARIABLE and getattr(n.payload, "divisor", 1) % unit == 0
 
 
 def plain(n: Length) -> Length:

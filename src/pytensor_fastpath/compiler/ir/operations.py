@@ -188,10 +188,35 @@ class Map(Operation):
 
 @dataclass(frozen=True)
 class Widen(Operation):
-    """Integers that are stored in 32 bits, as int64. Unlike a cast, it counts as a view."""
+    """Numbers that are stored in fewer bits. Unlike a cast, it counts as a view."""
 
     def fits(self, x: Value, narrow: Value) -> bool:
-        return (x.shape, x.dtype, narrow.dtype) == (narrow.shape, "int64", "int32")
+        return x.shape == narrow.shape and x.dtype != narrow.dtype
+
+
+@dataclass(frozen=True)
+class InRuns(Operation):
+    """Its operand, which consists of runs of `length` equal entries along its one long axis."""
+
+    length: int
+
+    def fits(self, x: Value, source: Value) -> bool:
+        return _is_like(x, source) and sum(n != 1 for n in x.shape) == 1
+
+
+@dataclass(frozen=True)
+class InColumns(Operation):
+    """A thin matrix. The other operands are its columns again, as vectors that are quicker to read.
+
+    `axis` counts the columns, and `along` the rows.
+    """
+
+    axis: int
+    along: int
+
+    def fits(self, x: Value, whole: Value, *columns: Value) -> bool:
+        expected = [((x.shape[self.along],), x.dtype)] * x.shape[self.axis]
+        return _is_like(x, whole) and [(y.shape, y.dtype) for y in columns] == expected
 
 
 @dataclass(frozen=True)
@@ -448,3 +473,10 @@ class StepTotal(Operation):
 
     def fits(self, x: Value, end: Value, *terms: Value) -> bool:
         return isinstance(end.op, LoopEnd) and all(_is_like(x, term) for term in terms)
+
+
+def viewed(x: Value, views: Any = Transpose | Reshape | Broadcast) -> Value:
+    """The array that `x` merely views in another way."""
+    while isinstance(x.op, views):
+        x = x.args[-1]
+    return x

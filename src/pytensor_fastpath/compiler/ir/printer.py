@@ -129,6 +129,8 @@ class _Printer:
                 return f"raise {error.kind.__name__}({error.message!r})"
             case st.Exit(st.Status() as status):
                 return f"return {status.name}"
+            case st.Prefetch(address, ahead):
+                return f"prefetch({self.text(address)} + {ahead})"
             case st.Exit(Expr() as value):
                 return f"return {self.text(value)}"
         return "release_gil()" if isinstance(statement, st.ReleaseGil) else "check_signals()"

@@ -11,6 +11,7 @@ import numpy as np
 
 from pytensor_fastpath import blocks
 from pytensor_fastpath.compiler.ir import operations as o
+from pytensor_fastpath.compiler.ir import storage
 from pytensor_fastpath.compiler.ir.expressions import Expr, Op, load
 from pytensor_fastpath.compiler.ir.guards import Guards, Traced, hint
 from pytensor_fastpath.compiler.ir.kernels import BLOCK
@@ -45,6 +46,9 @@ class Program:
         self._integers: dict[Any, Expr] = {}
         self._values: dict[Any, Value] = {}
         order = postorder(roots)
+        self._columns: dict[Any, Value] = {}
+        self._in_runs = _labels_in_runs(order)
+        self._passed = _passed_to_calls(order)
         self._lengths = self._symbols([n for x in order for n in x.shape], guards)
         new: dict[Value, Value] = {}
         for x in order:
@@ -113,7 +117,12 @@ class Program:
         for n in (n for n in distinct if n not in symbols):
             least, end, typical = guards.range_of(n)
             assert n >= least and (end == inf or n < end)  # these comparisons add the guards
-            symbols[n] = self._bound("length", n, least, end - 1, typical + ranks.index(hint(n)))
+            # The length of a constant is the same in every call that passes the guards.
+            has_runs = isinstance(n, int) and any(n in x.data.shape for x in self._in_runs)
+            typical += ranks.index(hint(n))
+            symbols[n] = self._bound(
+                "length", n, least, end - 1, typical, storage.RUN if has_runs else 1
+            )
         return symbols
 
     def _integer(self, n: Length) -> Length:
@@ -133,23 +142,44 @@ class Program:
     def _general(self, x: Value, args: Sequence[Value]) -> Value:
         match op := x.op:
             case o.ArrayInMemory(data):
-                return self._in_memory(data, x.dtype, [])
+                return self._in_memory(*self._hold(data, x.dtype, []), x.dtype)
             case o.KnownArray(data):
-                return self._constant(data)
+                held = self._constant(data, may_narrow=x not in self._passed)
+                if x in self._in_runs:
+                    return self._add(o.InRuns(storage.RUN), [held], x.shape, x.dtype)
+                return held
             case o.Invoke():
                 op = o.Invoke(self._slot("address", self._address_of(x)))
         return self._add(op, args, x.shape, x.dtype)
 
-    def _constant(self, data: Any) -> Value:
+    def _constant(self, data: Any, may_narrow: bool) -> Value:
         dtype, bits = data.dtype.name, data.view(f"u{data.itemsize}")
         if not data.size or bits.min() == bits.max():
             return self._scalar(data.flat[0] if data.size else data.dtype.type(0), data.shape)
-        if dtype != "int64" or data.min() < -(2**31) or data.max() >= 2**31:
-            return self._in_memory(data, dtype, unrolled_axes(data.shape, COPIES))
-        if steps := _steps(data):
+        fits_int32 = dtype == "int64" and data.min() >= -(2**31) and data.max() < 2**31
+        if fits_int32 and (steps := _steps(data)):
             return self._add(o.Ramp(int(data.flat[0]), steps), (), data.shape, dtype)
-        narrow = self._in_memory(data, "int32", unrolled_axes(data.shape, COPIES))
-        return self._add(o.Widen(), [narrow], data.shape, dtype)
+        rows, thin = max(data.shape), unrolled_axes(data.shape, COPIES)
+        is_long = rows >= storage.LEAST_NARROWED
+        if is_long and may_narrow and rows == data.size:
+            column = self._column(data.reshape(rows), dtype)
+            return column if data.ndim == 1 else self._add(o.Reshape(), [column], data.shape, dtype)
+        held = self._hold(data, "int32" if fits_int32 else dtype, thin)
+        whole = self._in_memory(*held, dtype)
+        if is_long and len(thin) == 1 and rows * data.shape[thin[0]] == data.size:
+            columns = [self._column(x, dtype) for x in held[0].reshape(-1, rows)]
+            op = o.InColumns(thin[0], data.shape.index(rows))
+            return self._add(op, [whole, *columns], data.shape, dtype)
+        return whole
+
+    def _column(self, data: Any, dtype: str) -> Value:
+        """A long vector in its fewest bytes. Equal columns of several matrices are read once."""
+        if (
+            key := (data.ctypes.data, data.shape, data.strides, data.dtype, dtype)
+        ) not in self._columns:
+            held = self._hold(data, storage.narrowest(data), [])
+            self._columns[key] = self._in_memory(*held, dtype)
+        return self._columns[key]
 
     def _scalar(self, scalar: Any, shape: Sequence[int]) -> Value:
         """Only the numbers that simplify a formula go into the code."""
@@ -162,8 +192,11 @@ class Program:
             return self._add(o.Literal(repr(number)), (), shape, dtype)
         return self._add(o.BlockScalar(self._slot("scalar", word)), (), shape, dtype)
 
-    def _in_memory(self, data: Any, dtype: str, outermost: Sequence[int]) -> Value:
-        """Vectors run along the longest axis of a thin matrix, and else along the memory."""
+    def _hold(self, data: Any, dtype: str, outermost: Sequence[int]) -> tuple[Any, list[int]]:
+        """A contiguous copy, and the order of its axes.
+
+        Vectors run along the longest axis of a thin matrix, and else along the memory.
+        """
         order = sorted(range(data.ndim), key=lambda n: (n not in outermost, -abs(data.strides[n])))
         key = blocks.fingerprint(data.transpose(order), dtype)
         flipped = data.transpose(order[::-1])  # a matrix and its transpose are held once
@@ -173,12 +206,31 @@ class Program:
             order, key = (order[::-1], other) if other in self._held else (order, key)
         if key not in self._held:
             self._held[key] = np.ascontiguousarray(data.transpose(order), dtype)
-        array = self._held[key]
+        return self._held[key], order
+
+    def _in_memory(self, array: Any, order: list[int], dtype: str) -> Value:
+        """The constant of this dtype that a held array stands for."""
         slot = self._slot("address", array.ctypes.data)
-        held = self._add(o.BlockArray(slot), (), array.shape, dtype)
-        if order == sorted(order):
-            return held
-        return self._add(o.Transpose(tuple(inverse(order))), [held], data.shape, dtype)
+        x = self._add(o.BlockArray(slot), (), array.shape, array.dtype.name)
+        shape = [array.shape[n] for n in inverse(order)]
+        if order != sorted(order):
+            x = self._add(o.Transpose(tuple(inverse(order))), [x], shape, x.dtype)
+        return x if x.dtype == dtype else self._add(o.Widen(), [x], shape, dtype)
+
+
+def _labels_in_runs(values: Sequence[Value]) -> set[Value]:
+    """The constant indices that consist of runs of equal entries."""
+    indices = [i for x in values if isinstance(x.op, o.Take) for i in x.args[1:]]
+    indices += [i for x in values if isinstance(x.op, o.Scatter) for i in x.args[2:]]
+    sources = dict.fromkeys(map(o.viewed, indices))
+    return {x for x in sources if x.data is not None and storage.is_in_runs(x.data)}
+
+
+def _passed_to_calls(values: Sequence[Value]) -> set[Value]:
+    """The arrays that a call reads where they lie, and so in their own dtype."""
+    views = o.Transpose | o.Reshape | o.Broadcast | o.Slice | o.InLoop | o.LoopRow
+    calls = (x for x in values if isinstance(x.op, o.Invoke))
+    return {o.viewed(x, views) for call in calls for x in call.args}
 
 
 def _steps(data: Any) -> tuple[int, ...] | None:

@@ -148,6 +148,14 @@ class Exit:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Asks the CPU to cache what lies `ahead` bytes after an address, which may be anywhere."""
+
+    address: Expr
+    ahead: int
+
+
+@dataclass(frozen=True)
 class ReleaseGil:
     """Releases the GIL until the kernel ends."""
 
@@ -158,7 +166,7 @@ class CheckSignals:
 
 
 Statement = (Let | Assign | Store | For | Parallel | If | While | Block | Leave | Exit) | (
-    Allocate | Free | Point | Call | ReleaseGil | CheckSignals
+    Allocate | Free | Point | Call | Prefetch | ReleaseGil | CheckSignals
 )
 
 

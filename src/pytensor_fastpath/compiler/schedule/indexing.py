@@ -52,6 +52,22 @@ def transposed(x: Array, order: Sequence[int]) -> Array:
     )
 
 
+def in_runs(x: Array, length: int) -> Array:
+    """Reads the first entry of each run, which `nests.py` then knows to be alike in all lanes."""
+    return derived(
+        [x], x.shape, x.dtype, lambda index: x.at(tuple(i & -length for i in index)), is_view=True
+    )
+
+
+def in_columns(whole: Array, columns: Sequence[Array], across: int, along: int) -> Array:
+    def entry(index: Index) -> Expr:
+        number = index[across].value
+        is_column = number is not None and 0 <= number < len(columns)
+        return columns[number].at((index[along],)) if is_column else whole.at(index)
+
+    return derived([whole, *columns], whole.shape, whole.dtype, entry, is_view=True)
+
+
 def reshaped(x: Array, shape: Shape) -> Array:
     old, new = ([n for n in lengths if n != 1] for lengths in (x.shape, shape))
     merges = old != new and len(old) > 1

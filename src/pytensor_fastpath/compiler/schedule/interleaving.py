@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from pytensor_fastpath.compiler.ir.expressions import Expr, Op
-from pytensor_fastpath.compiler.ir.vectors import shuffle
+from pytensor_fastpath.compiler.ir.expressions import Expr, Op, apply
+from pytensor_fastpath.compiler.ir.vectors import across_lanes, shuffle
 
 T = TypeVar("T")
 
@@ -51,6 +51,20 @@ def rows(columns: Sequence[Expr]) -> list[Expr]:
             shuffle(pair, half) for pair in pairs for half in (zipped[:lanes], zipped[lanes:])
         ]
     return [shuffle([x], range(n, n + width)) for x in vectors for n in range(0, lanes, width)]
+
+
+def across_columns(op: Op, columns: Sequence[Expr]) -> Expr:
+    """Reduces the lanes of each column, to a vector with one entry for each."""
+    vectors, lanes = list(columns), columns[0].lanes
+    halves = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    if len(vectors) == 1:
+        return across_lanes(op, vectors[0])
+    while len(vectors) > 1:
+        vectors = [apply(op, *(shuffle(pair, half) for half in halves)) for pair in _pairs(vectors)]
+    [x] = vectors
+    while x.lanes > len(columns):
+        x = apply(op, *(shuffle([x], range(first, x.lanes, 2)) for first in (0, 1)))
+    return x
 
 
 def _pairs(vectors: Sequence[Expr]) -> Iterator[tuple[Expr, Expr]]:

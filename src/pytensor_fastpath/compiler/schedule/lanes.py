@@ -67,6 +67,9 @@ class Lanes:
         scalars = {scalar: lane(vector, n) for scalar, vector in self.variables.items()}
         return substituted([x], scalars | {self.index: self.steps[n]})[0]
 
+    def _varies(self, x: Expr) -> bool:
+        return any(map(x.varies_with, (self.index, *self.variables)))
+
     def _direction(self, offset: Expr) -> int | None:
         """1 or -1 if the lanes' entries are neighbours."""
         if self.count < self.width or any(map(offset.varies_with, self.variables)):
@@ -127,6 +130,9 @@ class Lanes:
                 scattered.append((group, offset, Write(buffer, offset, vector, op)))
         for run in interleaving.runs(scattered, self.width):
             (buffer, offset, vector, op), columns = run[0], [write.value for write in run]
+            if op and self.count == self.width and not self._varies(offset):
+                code.store(buffer, offset, interleaving.across_columns(op, columns), op)
+                continue
             rows = interleaving.rows(columns) if run[1:] else None
             targets = replicas.get(buffer, [buffer])
             for n in range(self.count):

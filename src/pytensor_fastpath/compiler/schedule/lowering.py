@@ -63,7 +63,7 @@ class Lowering:
 
     def formula_of(self, takes_fortran_order: bool) -> Formula:
         invocations = (x for x in self.program.values if isinstance(x.op, o.Invoke))
-        passed = {_viewed(x) for call in invocations for x in call.args}
+        passed = {o.viewed(x) for call in invocations for x in call.args}
         for x in self.program.values:
             made = self.lower(x, *map(self.made.get, x.args))
             # What a call reads must be in memory, so no other reader should compute it again.
@@ -96,6 +96,10 @@ class Lowering:
                 return arrays.derived(
                     args, shape, dtype, lambda i: cast(args[0].at(i), dtype), is_view=True
                 )
+            case o.InRuns(length):
+                return indexing.in_runs(args[0], length)
+            case o.InColumns(axis, along):
+                return indexing.in_columns(args[0], args[1:], axis, along)
             case o.Map(function):
                 return arrays.elementwise(lambda *xs: applied(function, xs, dtype), dtype, *args)
             case o.Transpose(order):
@@ -200,13 +204,6 @@ class Lowering:
         if x.op == o.Scatter("add") and indexing.is_zeros(args[0]):
             return args[1], indexing.placing(args[2:])
         return self.made[x], lambda index: index
-
-
-def _viewed(x: Value) -> Value:
-    """The array that `x` merely views in another way."""
-    while isinstance(x.op, o.Transpose | o.Reshape | o.Broadcast):
-        x = x.args[0]
-    return x
 
 
 def _ramp_at(op: o.Ramp, index: Index) -> Expr:

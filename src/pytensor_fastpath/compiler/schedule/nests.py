@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from pytensor_fastpath.compiler.ir.expressions import (
     TRUE,
@@ -19,13 +20,15 @@ from pytensor_fastpath.compiler.ir.expressions import (
     maximum,
     minimum,
     select,
+    variable,
 )
-from pytensor_fastpath.compiler.ir.lengths import Length, most, size_of, typical
+from pytensor_fastpath.compiler.ir.lengths import Length, is_multiple, most, size_of, typical
 from pytensor_fastpath.compiler.ir.maths import table
-from pytensor_fastpath.compiler.ir.statements import Builder
-from pytensor_fastpath.compiler.ir.traversal import stride
+from pytensor_fastpath.compiler.ir.statements import Assign, Builder, If
+from pytensor_fastpath.compiler.ir.storage import RUN
+from pytensor_fastpath.compiler.ir.traversal import stride, substituted, walk
 from pytensor_fastpath.compiler.ir.vectors import across_lanes, lane_numbers, pack
-from pytensor_fastpath.compiler.schedule import parallel
+from pytensor_fastpath.compiler.schedule import parallel, pipelining
 from pytensor_fastpath.compiler.schedule.divisions import with_shared_reciprocals
 from pytensor_fastpath.compiler.schedule.formula import Update, length
 from pytensor_fastpath.compiler.schedule.hoisting import hoisting_loop
@@ -48,11 +51,19 @@ _IDEMPOTENT = (Op.AND, Op.OR, Op.MAXIMUM, Op.MINIMUM)
 def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Length = 1) -> None:
     """The nest of updates over the same axes, which a recurrence may run `repeats` times."""
     axes, entries = plan.axes, size_of(map(length, plan.axes))
+    ahead: dict[Expr, Expr] = {}
     if typical(entries) * typical(repeats) >= _HOT_ENTRIES:
-        varying = {index.payload for index in axes}
         terms = iter(with_shared_reciprocals([u.value for u in updates if u.op is Op.ADD]))
         values = [next(terms) if u.op is Op.ADD else u.value for u in updates]
-        values = table.inlined(values, lambda x: bool(axes) and x.sources.isdisjoint(varying))
+        is_long = axes and plan.step_work > _CHEAP_STEP and not _may_stop_early(updates)
+        early = pipelining.computed_ahead(values, axes[-1]) if is_long else []
+        stand_ins = [variable("ahead", x.dtype) for x in early]
+        values = substituted(values, dict(zip(early, stand_ins, strict=True)))
+        varying = {x.payload for x in (*axes, *stand_ins)}
+        values = table.inlined(
+            [*early, *values], lambda x: bool(axes) and x.sources.isdisjoint(varying)
+        )
+        ahead, values = dict(zip(stand_ins, values, strict=False)), values[len(early) :]
         updates = [replace(u, value=value) for u, value in zip(updates, values, strict=True)]
     if not axes:
         for u in updates:
@@ -65,7 +76,7 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
     replicas = dict.fromkeys(shared, constant(1))
     for u in updates:
         cost = u.buffer.size * _REPLICAS * _TERMS_PER_PRIVATE_ENTRY if u.op else 0
-        if u.op and stride(u.offset, axes[-1]) is None and typical(cost) <= typical(entries):
+        if u.op and _is_scattered(u, plan) and typical(cost) <= typical(entries):
             shared[u.buffer] = u.op
             replicas[u.buffer] = select(cost * parts <= entries, _REPLICAS, 1)
     private = {
@@ -85,9 +96,24 @@ def emit(code: Builder, updates: Sequence[Update], plan: NestPlan, repeats: Leng
         ]
         unit = plan.lanes if len(axes) == 1 else 1
         span = parallel.bounds(as_expr(length(axes[0])), unit, part, parts)
-        _NestEmitter(code, redirected, plan, {c[0]: c for c in copies.values()}).emit(0, *span)
+        replicated = {c[0]: c for c in copies.values()}
+        _NestEmitter(code, redirected, plan, replicated, ahead).emit(0, *span)
     for sums in private.values():
         sums.merge()
+
+
+def _run_start(plan: NestPlan) -> Expr | None:
+    """Where the lanes' run of labels starts, if no vector of the nest straddles two runs."""
+    inner = plan.axes[-1]
+    is_aligned = RUN % plan.lanes == 0 and is_multiple(length(inner), RUN)
+    return inner & -RUN if is_aligned else None
+
+
+def _is_scattered(update: Update, plan: NestPlan) -> bool:
+    offset = update.offset
+    if (run := _run_start(plan)) is not None:
+        [offset] = substituted([offset], {run: variable("run")})
+    return stride(offset, plan.axes[-1]) is None
 
 
 def _shared_between_parts(updates: Sequence[Update], outer: Expr) -> dict[Buffer, Op]:
@@ -121,6 +147,10 @@ def _is_check(update: Update) -> bool:
     return update.value.dtype == "bool" and update.op in (Op.AND, Op.OR)
 
 
+def _may_stop_early(updates: Sequence[Update]) -> bool:
+    return len(updates) == 1 and _is_check(updates[0])
+
+
 class _NestEmitter:
     def __init__(
         self,
@@ -128,8 +158,11 @@ class _NestEmitter:
         updates: Sequence[Update],
         plan: NestPlan,
         replicas: dict[Buffer, list[Buffer]],
+        ahead: dict[Expr, Expr],
     ) -> None:
+        """`ahead` has the value of each variable that is computed one step before it is read."""
         self.code, self.updates, self.plan, self.replicas = code, updates, plan, replicas
+        self.ahead = ahead
         self.totals: dict[Update, Expr] = {}
 
     def emit(self, level: int, start: Operand, stop: Operand) -> None:
@@ -160,36 +193,61 @@ class _NestEmitter:
             is_new = pack([constant(n < count, "bool") for n in range(width)])
             return self._step(Lanes(inner, 0, width, count), TRUE if count == width else is_new)
 
-        def last_step(at: Expr, first: Expr) -> None:
-            is_new = lane_numbers(width, "int32") >= cast(at - first, "int32")
-            self._step(Lanes(inner, first, width), is_new)
+        carried = {x: code.variable("ahead", constant(0, x.dtype), width) for x in self.ahead}
 
-        is_whole = isinstance(count, int) and count % width == 0
+        def step(first: Expr, at: Expr | None = None) -> None:
+            """With `at`, the lanes before that entry are repeats."""
+            lanes, is_new = Lanes(inner, first, width), TRUE
+            lanes.variables |= carried
+            if at is not None:
+                is_new = lane_numbers(width, "int32") >= cast(at - first, "int32")
+            self._step(lanes, is_new)
+
+        is_whole = is_multiple(count, width)
         is_peeled = not is_whole and self.plan.step_work <= _CHEAP_STEP
         end = stop - stop % width if is_peeled else stop
-        with hoisting_loop(code, inner, start, end, width):
-            if is_whole or is_peeled:
-                self._step(Lanes(inner, inner, width), TRUE)
-            else:
-                last_step(inner, minimum(inner, count - width))
+        with hoisting_loop(code, inner, start - width if carried else start, end, width):
+            current = inner if is_whole or is_peeled else minimum(inner, count - width)
+            following = minimum(inner + width, count - width)
+            if self.plan.step_work > _CHEAP_STEP:
+                values = [*self.ahead.values(), *(u.value for u in self.updates)]
+                code.add(*pipelining.prefetches(values, inner, following if carried else current))
+            early, _ = self._in_lanes(Lanes(inner, following, width), [*self.ahead.values()])
+            early = [code.variable("next", x, width) for x in early]
+            first = len(code.body)
+            step(current, None if current is inner else inner)
+            rest = slice(first, len(code.body))
+            code.add(*map(Assign, carried.values(), early))
+        if carried:  # the first round only computes ahead. The invariants are hoisted by now.
+            body: Any = code.body[-1].body  # type: ignore[union-attr]
+            body[rest] = [If(inner >= start, body[rest], [])]
         make_interruptible(code, self.plan.step_work, count // width)
         if is_peeled:
             with code.when(end < stop):
-                last_step(end, stop - width)
+                step(stop - width, end)
 
     def _step(self, lanes: Lanes, is_new: Expr) -> None:
         """An `any` or an `all` on its own reads no further once its answer is known."""
-        first, *others = self.updates
-        is_open = TRUE
-        if not others and _is_check(first) and first in self.totals:
+        first, is_open = self.updates[0], TRUE
+        if _may_stop_early(self.updates) and first in self.totals:
             is_open = ~self.totals[first] if first.op is Op.OR else self.totals[first]
         with self.code.when(is_open):
             self._update(lanes, is_new)
 
+    def _in_lanes(
+        self, lanes: Lanes, values: Sequence[Expr], offsets: Sequence[Expr] = ()
+    ) -> tuple[list[Expr], list[Expr]]:
+        """The values as vectors, and the offsets. In both, a run's label is one scalar."""
+        roots = [*values, *offsets]
+        if (run := _run_start(self.plan)) is not None and run in walk(roots):
+            roots = substituted(roots, {run: self.code.variable("run", lanes.in_lane(run, 0))})
+        return lanes.values(roots[: len(values)]), roots[len(values) :]
+
     def _update(self, lanes: Lanes, is_new: Expr) -> None:
         writes = []
-        for u, value in zip(
-            self.updates, lanes.values([u.value for u in self.updates]), strict=True
+        values, offsets = [u.value for u in self.updates], [u.offset for u in self.updates]
+        for u, value, offset in zip(
+            self.updates, *self._in_lanes(lanes, values, offsets), strict=True
         ):
             if u.op and u in self.totals:
                 if _is_check(u):
@@ -199,5 +257,5 @@ class _NestEmitter:
                 continue
             if u.op and lanes.count == lanes.width:
                 value = select(is_new, value, identity(u.op, value.dtype))
-            writes.append(Write(u.buffer, u.offset, value, u.op))
+            writes.append(Write(u.buffer, offset, value, u.op))
         lanes.store(self.code, writes, self.replicas)

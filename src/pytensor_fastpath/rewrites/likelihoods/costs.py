@@ -14,6 +14,12 @@ MAX_FACTORISED = 2**32
 LOOKUP = 1.25
 # Larger tables leave the cache, and then a vector loop computes a term sooner than it reads one.
 MAX_TABLE_ENTRIES = 2**17
+# Sorting the rows repays its share of a compile from this many gathered and scattered entries,
+MIN_SORTED_LOOKUPS = 2**15
+# if it saves this share of the work on a row.
+MIN_SORTED_SHARE = 0.05
+# Beyond this many entries, a factor's parameters and gradient leave the fastest cache.
+CACHED_ENTRIES = 2**12
 
 _CHEAP = (
     *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Sign, ps.Maximum, ps.Minimum, ps.Clip),

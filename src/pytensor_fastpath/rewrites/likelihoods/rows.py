@@ -13,6 +13,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import copy_stack_trace
+from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import DenseTensorType
 
@@ -54,7 +55,8 @@ class Data:
         shape = np.delete(self.constant.data.shape, self.axis)
         values = np.moveaxis(table.reshape(len(table), *shape), 0, self.axis)
         tensor_type = pt.TensorType(values.dtype.name, values.shape)
-        return pt.TensorConstant(tensor_type, np.ascontiguousarray(values), name=self.constant.name)
+        values = values if table.flags.f_contiguous else np.ascontiguousarray(values)
+        return pt.TensorConstant(tensor_type, values, name=self.constant.name)
 
 
 @dataclass(eq=False)
@@ -231,9 +233,15 @@ def _applied(op: Op, inputs: list[Variable]) -> list[Variable]:
 
 
 def rebuilt(
-    steps: Sequence[Step], table_of: Callable[[Data], Array], weights: Array
+    steps: Sequence[Step],
+    table_of: Callable[[Data], Array],
+    weights: Array,
+    keeps_data: bool = False,
 ) -> dict[Step, list[Variable]]:
-    """Rebuilds each step on the rows that `table_of` gives. Sums weight them by `weights`."""
+    """Rebuilds each step on the rows that `table_of` gives. Sums weight them by `weights`.
+
+    A product's weights are folded into a copy of its constant, unless it `keeps_data`.
+    """
     built: dict[Step, list[Variable]] = {}
     constants: dict[Data, Variable] = {}
     counts = {dtype: pt.constant(weights.astype(dtype)) for dtype in ("float32", "float64")}
@@ -256,6 +264,8 @@ def rebuilt(
         inputs = [new_input(step, place) for place in step.roles]
         if step.reduction and step.reduction.summand:
             place, ndim, axis = step.reduction.summand
+            if keeps_data and isinstance(step.node.op, Dot):
+                place, axis = 1 - place, 1 - axis
             key = inputs[place], ndim, axis, step.node.outputs[0].dtype
             if key not in weighted:
                 weighted[key] = inputs[place] * along(counts[key[3]], axis, ndim)
