@@ -51,9 +51,10 @@ def largest_error(kind, step_class, seed):
         return (flags[:, :, None] & flags[:, None]).reshape(len(z), -1)
 
     step.tune = False
-    batches = pairs(chain(step, point, 4100)[100:]).reshape(40, 100, -1).mean(1)
+    count = 16_000 if step_class is pm.Metropolis else 4000  # a random walk mixes more slowly
+    batches = pairs(chain(step, point, count + 100)[100:]).reshape(40, count // 40, -1).mean(1)
     expected = exact @ pairs(states)
-    variance = np.maximum(batches.var(0, ddof=1) / 40, expected * (1 - expected) / 4000)
+    variance = np.maximum(batches.var(0, ddof=1) / 40, expected * (1 - expected) / count)
     return method, (abs(batches.mean(0) - expected) / np.sqrt(variance + 1e-6)).max()
 
 
