@@ -17,8 +17,10 @@ from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
+from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.nutpie_graphs import functions_of
 from pytensor_fastpath.integrations.nutpie_plans import NutpiePlan
+from pytensor_fastpath.integrations.reuse import reusing
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link.linker import is_linked_natively
@@ -85,6 +87,8 @@ def register(host: ModuleType) -> None:
     wrap(host, "_compile_pymc_model_numba", partial(_compile_model, host))
 
 
+@rare_full_collections()
+@reusing()
 def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     options |= zip(("model", "pymc_initial_point_fn", "var_names"), args, strict=False)
     model, outer = options["model"], current()
