@@ -11,6 +11,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import wrap_py
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -120,7 +121,6 @@ SHAPES = {
     "a list": (lambda x: [1, x[0]], 1),
     "a number": (lambda x: float(x[0]), 0),
     "transposed": (lambda x: np.outer(x[:2], x).T, 2),
-    "empty": (lambda x: x[:0], 1),
     "its own input": (lambda x: x, 1),
 }
 
@@ -186,6 +186,33 @@ def test_shapes_that_values_decide(ndim, monkeypatch):
     for values in ((abs(ROWS), abs(ROWS[0])), (ROWS, -abs(ROWS[0])), (ROWS, abs(ROWS[0]))):
         for got, right in zip(fn(*values), literal([rows, start], outputs)(*values), strict=True):
             np.testing.assert_allclose(got, right, strict=True)
+
+
+POSITIVE = Batchable(lambda x: x[x > 0])
+UNREAD = {
+    "summed": lambda: scanned(lambda row, state: state + POSITIVE(row).sum()),
+    "counted": lambda: scanned(lambda row, state: state + POSITIVE(row).size),
+    "as ones": lambda: scanned(lambda row, state: state + pt.ones_like(POSITIVE(row)).sum()),
+    "collected": lambda: scanned(lambda row: POSITIVE(start + 1e-9 * row), None),
+    "in a batch": lambda: pt.blockwise.Blockwise(POSITIVE)(start + 1e-9 * rows).sum(1),
+    "counted in a batch": lambda: pt.blockwise.Blockwise(POSITIVE)(start + 1e-9 * rows).shape,
+    "in an inner graph": lambda: OpFromGraph([start], [POSITIVE(start)])(start),
+}
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("name", UNREAD)
+def test_a_probed_shape_is_confirmed_even_if_no_entry_is_read(name, sign, monkeypatch):
+    monkeypatch.setattr(Subgraph, "function", lambda self, *_: literal(*self.graph()))
+    fn, reference = (make([rows, start], [UNREAD[name]()]) for make in (fused, literal))
+    for values in ((sign * abs(ROWS), sign * abs(ROWS[0])), (ROWS, ROWS[0])):
+        np.testing.assert_allclose(fn(*values)[0], reference(*values)[0], strict=True)
+
+
+def test_a_gradient_that_reads_only_a_probed_shape():
+    states = scanned(lambda row, state: 0.5 * state + Numpy(np.sin, 1, np.cos)(state + row).sum())
+    with without_interpreting():
+        check_fused({rows: ROWS, start: ROWS[0]}, pt.grad(states[-1, 0], [rows, start]))
 
 
 def test_calls_that_no_kernel_serves_come_to_be_compiled(monkeypatch):

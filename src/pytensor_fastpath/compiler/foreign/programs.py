@@ -90,3 +90,13 @@ class ForeignProgram(PythonProgram):
                 raise TypeError(f"{self.nodes[-1].op} must give an array with {ndim} axes")
             results.append(result)
         return results
+
+
+def shape_check(program: ForeignProgram, shapes: Sequence[Sequence[int]]) -> PythonProgram:
+    """Runs the program and gives `[True]`. If a result has another shape, the call is refused."""
+
+    def check(*operands: Any) -> Arrays:
+        fits = [x.shape for x in program.perform(*operands)] == list(shapes)
+        return [np.ones(int(fits), "bool")]
+
+    return PythonProgram(check, program.signature._replace(results=(("bool", 1),)), [(1,)])

@@ -4,7 +4,7 @@ The kernel needs the shapes of the node's results beforehand. They come from the
 from the Op's `infer_shape`, or else from a probe, which runs the node once on this call's values.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -39,6 +39,8 @@ class ForeignCall(NamedTuple):
     node: Apply
     shapes: Sequence[Shape]
     kept: Mapping[int, KeptOperand]  # by the operand's number
+    is_probed: bool
+    only_checks: bool = False  # it gives `[True]` in place of the node's results
 
 
 def calls_in(values: Sequence[Value]) -> list[ForeignCall]:
@@ -82,6 +84,7 @@ def called(
             shapes = _inferred_shapes(node, args, translated)
         except Unsupported:
             return None
+    is_probed = shapes is None
     if shapes is None:
         # A stock Op lacks `infer_shape` only where its operands' shapes do not settle it.
         may_probe = not is_stock(node.op) and type(node.op).perform is not Op.perform
@@ -96,7 +99,24 @@ def called(
     args = [
         v.call(kept[n], [x], [((), "uint64")])[0] if n in kept else x for n, x in enumerate(args)
     ]
-    return v.call(ForeignCall(node, shapes, kept), args, list(zip(shapes, dtypes, strict=True)))
+    callee = ForeignCall(node, shapes, kept, is_probed)
+    return v.call(callee, args, list(zip(shapes, dtypes, strict=True)))
+
+
+def shape_checks(values: Iterable[Value], results: Sequence[Value]) -> list[Value]:
+    """A condition for each probed call among the values of which the results read no entry.
+
+    Such a call would be dropped, though the results may rest on the shapes that its probe found.
+    """
+    calls = dict.fromkeys(x.args[0] for x in values if isinstance(x.op, o.CallResult))
+    probed = [(x, callee) for x in calls for callee in calls_in([x]) if callee.is_probed]
+    read = {callee.node for callee in calls_in(v.postorder(results))} if probed else set()
+    checks = []
+    for call, callee in probed:
+        if callee.node not in read:
+            operands, check = call.args[: -len(callee.shapes)], callee._replace(only_checks=True)
+            checks.append(v.reshape(v.call(check, operands, [((1,), "bool")])[0], ()))
+    return checks
 
 
 def _kept_operands(node: Apply, args: Sequence[Value]) -> dict[int, KeptOperand]:

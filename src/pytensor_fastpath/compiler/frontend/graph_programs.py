@@ -14,7 +14,7 @@ import pytensor
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply
 
-from pytensor_fastpath.compiler.foreign.programs import ForeignProgram
+from pytensor_fastpath.compiler.foreign.programs import ForeignProgram, shape_check
 from pytensor_fastpath.compiler.frontend import costs, foreign_calls
 from pytensor_fastpath.compiler.frontend.signs import with_free_signs
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
@@ -30,6 +30,7 @@ from pytensor_fastpath.compiler.ir.guards import (
     as_length,
     fixed,
     hint,
+    require_supported,
     same,
 )
 from pytensor_fastpath.compiler.ir.kernels import (
@@ -177,8 +178,12 @@ class GraphProgram(NativeProgram):
         for n, (formal, type_) in enumerate(zip(self._formals, self.subgraph.inputs, strict=False)):
             shape = _traced_shape(formal, arguments[n], getattr(type_, "shape", ()), guards)
             args.append(_argument(n, formal, arguments[n], shape, guards))
-        with foreign_calls.probing(partial(self._probed, arguments, guards)):
+        probed: set[Apply] = set()
+        with foreign_calls.probing(partial(self._probed, arguments, guards, probed)):
             results = self.results(args)
+        if probed:
+            called = {call.node for call in foreign_calls.calls_in(v.postorder(results))}
+            require_supported(probed <= called, "no call would confirm the shapes of a probe")
         # This guard comes after the probes, whose own calls would fail it.
         orders = [x.op.order for x in args if isinstance(x.op, o.Input) and x.op.order]
         reorders = any(list(order) != sorted(order) for order in orders) and guards.add(
@@ -197,7 +202,9 @@ class GraphProgram(NativeProgram):
     def _callee(self, call: Value) -> int:
         assert isinstance(call.op, o.Invoke)
         if isinstance(callee := call.op.callee, foreign_calls.ForeignCall):
-            self._callees.append(callee := self._foreign(*callee))
+            foreign = self._foreign(callee.node, callee.shapes, callee.kept)
+            callee = shape_check(foreign, callee.shapes) if callee.only_checks else foreign
+            self._callees.append(callee)
         if isinstance(callee, NativeProgram):
             return callee.address
         results = [x for x in call.args if isinstance(x.op, o.ResultMemory)]
@@ -209,10 +216,16 @@ class GraphProgram(NativeProgram):
         return ForeignProgram([node], node.outputs, self.leniency is not None, shapes, kept)
 
     def _probed(
-        self, arguments: Arrays, guards: Guards, node: Apply, args: Sequence[Value]
+        self,
+        arguments: Arrays,
+        guards: Guards,
+        probed: set[Apply],
+        node: Apply,
+        args: Sequence[Value],
     ) -> list[Any]:
         """The shapes of a foreign node's results, from a kernel that runs just up to that node."""
         foreign, shapes = self._foreign(node), list[Any]()
+        probed.add(node)
 
         def note_shapes(*operands: Any) -> Arrays:
             shapes[:] = [x.shape for x in foreign.perform(*operands)]
@@ -232,6 +245,8 @@ class GraphProgram(NativeProgram):
             prefix.run([states.get(n, x) for n, x in enumerate(arguments)], [np.array(False)])
         except Exception as error:
             raise _ProbeFailed from error
+        # A kernel skips a call with an empty result, and would miss that a later one has entries.
+        require_supported(all(map(prod, shapes)), "a foreign node gives an empty array")
         return shapes
 
     def refused(self, version: Version, arguments: Arrays, results: int) -> int:

@@ -189,6 +189,12 @@ def translated(
     results = [translator.value_of(x) for x in outputs]
     for value in results:
         dispatch.require_computed(value)
+    made = (translator.values[x] for node in order for x in node.outputs if x in translator.values)
+    for fits in foreign_calls.shape_checks(made, results):
+        results = [
+            value if _is_generator(x) else v.require(value, fits, ValueError, "a shape has changed")
+            for x, value in zip(outputs, results, strict=True)
+        ]
     return results
 
 
