@@ -254,6 +254,15 @@ def test_draws_have_the_covariance_in_the_order_given():
     np.testing.assert_allclose(drawn.mean(0), SEEN, atol=0.04)
 
 
+def test_draws_of_an_indefinite_covariance_raise_on_c():
+    matrix = (a := pt.dscalar()) * cov.Matern32(1, 1.0)(SORTED[:, None]) + 0.1 * pt.eye(N)
+    fn = compiled([a], [pm.MvNormal.dist(np.zeros((2, 1, N)), matrix)], "cvm")
+    assert filters(fn) and np.isfinite(fn(1.0)[0]).all() and fn(1.0)[0].shape == (2, 1, N)
+    assert np.isnan(fn(np.nan)[0]).all()
+    with pytest.raises(np.linalg.LinAlgError):
+        fn(-1.0)
+
+
 def test_an_indefinite_covariance_has_no_density():
     with pm.Model() as model:
         matrix = pm.Flat("a") * cov.Matern32(1, 1.0)(SORTED[:, None]) + 0.1 * pt.eye(N)
@@ -296,7 +305,6 @@ def test_extreme_times_and_lengths_keep_the_digits_of_the_dense_factor():
         (lambda: cov.ExpQuad(1, positive("ls")), "exponential of a power"),
         (lambda: cov.Cosine(1, positive("l")) * matern(), "applies Cos"),
         (lambda: cov.Matern12(1, positive("l")) * matern(), "product of kernels"),
-        (lambda: sum(cov.Matern52(1, positive(x)) for x in "abcd"), "more than 9 states"),
     ],
 )
 def test_other_kernels_are_explained(kernel, reason):
@@ -318,6 +326,7 @@ def test_what_declines():
         (pt.exp(-pt.sqrt(lags**2 + 1e-4)) * ls, "floor"),
         ((1 + 2 * (r := pt.sqrt(lags**2 + 1e-12))) * pt.exp(-r) * ls, "not a sum"),
         (lags * ls, "not a sum"),
+        (sum(pt.exp(-k * lags * ls) for k in range(1, 11)), "more than 9 states"),
     ]:
         assert reason in reasons([log_density(matrix + noise)])
     for matrix in (pt.exp(-lags / ls) + others, pt.exp(-lags.astype("float32")) * ls):

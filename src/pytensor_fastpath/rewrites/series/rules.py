@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
@@ -10,10 +11,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.random.basic import MvNormalRV
+from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.type_other import NoneTypeT
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import (
@@ -143,6 +146,28 @@ def hold_covariance(node: Apply, context: Context) -> Outcome:
     return _fired({matrix: _typed(held, matrix)}, context)
 
 
+@rule("series", tracks=[MvNormalRV], stages=[Stage.BEFORE_SCANS])
+def series_draws(node: Apply, context: Context) -> Outcome:
+    """MvNormal(mean, K) -> mean + normal() @ cholesky(K).T, with no check that reads all of K"""
+    generator, size, mean, cov = node.inputs
+    if type(node.op) is not MvNormalRV or node.op.inplace or node.op.method != "cholesky":
+        return None
+    if context.backend is Backend.JAX or not isinstance(series := _series(cov, context), Series):
+        return None
+    inputs = series.times, series.noise, *series.numbers
+    batch = shape_of(mean)[:-1] if isinstance(size.type, NoneTypeT) else list(size)
+    shape = (*batch, *shape_of(series.times))
+    next_generator, noise = NormalRV(dtype="float64").make_node(generator, shape, 0.0, 1.0).outputs
+    deviation = noise @ pt.linalg.cholesky(SeriesCovariance(series.layout)(*inputs)).T
+    if not (context.backend is Backend.NUMBA and compat.NUMBA_DRAWS_NAN):
+        is_factored = pt.isnan(sum(x.sum() for x in inputs)) | ~pt.isnan(deviation).any()
+        check = CheckAndRaise(np.linalg.LinAlgError, "Matrix is not positive definite")
+        deviation = check(deviation, is_factored)
+    drawn = _typed((mean + deviation).astype(node.outputs[1].dtype), node.outputs[1])
+    new = dict(zip(node.outputs, (next_generator, drawn), strict=True))
+    return _fired(new | _shape_reads(cov, series.times, context), context)
+
+
 @rule(
     "series",
     tracks=[Blockwise, compat.Cholesky],
@@ -248,4 +273,4 @@ def _suits_filter(node: Apply, context: Context) -> bool:
     return context.backend is not Backend.PYTHON
 
 
-RULES = [hold_covariance, series_factor, kalman_filter]
+RULES = [hold_covariance, series_draws, series_factor, kalman_filter]
