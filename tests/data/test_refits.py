@@ -250,3 +250,14 @@ def test_lengths_that_disagree_still_raise():
         pm.set_data({"trials": np.arange(70) + 9})
         with pytest.raises((ValueError, AssertionError)):
             pm.sample(5, nuts_sampler="nutpie", **SHORT)
+
+
+def test_two_functions_never_share_a_scan_that_stock_runs():
+    def scans():
+        x = pt.dscalar()
+        steps = pytensor.scan(pt.sin, outputs_info=[x], n_steps=3, return_updates=False)
+        nodes = pm.pytensorf.compile([x], steps, mode="FAST_COMPILE").maker.fgraph.apply_nodes
+        return [node.op for node in nodes if hasattr(node.op, "inner_outputs")]
+
+    [first], [second] = scans(), scans()
+    assert first is not second

@@ -21,6 +21,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.destroyhandler import DestroyHandler
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.db import RewriteDatabase, RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.basic import JITLinker
@@ -32,6 +33,7 @@ from pytensor_fastpath.graphs.fingerprints import (
     are_unchanged,
     plain_entries,
 )
+from pytensor_fastpath.graphs.patterns import core_op_of
 from pytensor_fastpath.graphs.retention import total_held
 from pytensor_fastpath.integrations.wrapping import require_parameters
 from pytensor_fastpath.rewrites.data.fixing import own_data
@@ -72,7 +74,7 @@ def reusing() -> Iterator[None]:
         _is_wanted.reset(token)
 
 
-def _described_mode(mode: Any) -> Hashable:
+def _described_mode(mode: Any) -> Any:
     if isinstance(mode, str):
         return mode
     query, linker = mode.provided_optimizer, mode.linker
@@ -124,6 +126,11 @@ def _drop_variables_from_tags(outputs: Sequence[Variable]) -> None:
             delattr(x.tag, name)
 
 
+def _has_own_function(x: Variable) -> bool:
+    """A scan that no kernel holds keeps a function, whose storage two threads must not share."""
+    return isinstance(core_op_of(x), HasInnerGraph)
+
+
 def _keep(key: Hashable, entry: _Kept) -> None:
     with _lock:
         if entry.bytes <= _MOST_BYTES // 2:
@@ -143,11 +150,15 @@ Rewrite = Callable[[list[Variable]], tuple[Sequence[Variable], Any]]
 
 
 def reused(
-    rewrite: Rewrite, inputs: Sequence[Variable], outputs: Sequence[Variable], *options: Any
+    rewrite: Rewrite,
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    *options: Any,
+    is_final: bool = False,
 ) -> tuple[Sequence[Variable], Any]:
     """`rewrite(outputs)`, which gives new outputs and notes, or what it gave for an equal graph.
 
-    The options must tell this rewrite from any other.
+    The options must tell this rewrite from any other. A final graph is linked as it is.
     """
     if _reads.get() is not None or remarks.is_collecting() or not _watches_reads():
         return rewrite(list(outputs))
@@ -167,7 +178,8 @@ def reused(
         _reads.reset(token)
     variables, known = list(ancestors(results, roots)), set(roots)
     others = [x for x in variables if x.owner is None and x not in known]
-    if not reads and all(isinstance(x, Constant) for x in others):
+    is_shareable = not (is_final and any(map(_has_own_function, variables)))
+    if is_shareable and not reads and all(isinstance(x, Constant) for x in others):
         size = 2 * prints.bytes + total_held() - held + _NODE_BYTES * (len(variables) + len(graph))
         size += sum(x.data.nbytes for x in others if isinstance(x.data, np.ndarray))
         stand_ins = [x.type() for x in roots]
@@ -198,7 +210,9 @@ def _prepare(
 
     specs = [(x.mutable, x.borrow) for x in inputs], [x.borrow for x in (*outputs, *updates)]
     options = mode, specs, fgraph.update_mapping
-    results, (destroys, record) = reused(rewrite, fgraph.inputs, fgraph.outputs, *options)
+    results, (destroys, record) = reused(
+        rewrite, fgraph.inputs, fgraph.outputs, *options, is_final=True
+    )
     if not has_run:
         _set_outputs(fgraph, results)
         if destroys:
