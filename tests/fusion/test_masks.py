@@ -51,6 +51,15 @@ def test_a_dear_formula_skips_the_hidden_entries_of_a_large_array(rng):
         assert left_to_stock(check({x: value}, [out], "numba")) == PLACES
 
 
+def test_a_mean_under_a_mask_in_a_scan(rng):
+    def step(x, state):
+        return state / 2 + pt.exp(x[x > 0]).mean() + x[:, x[0] > -1].mean(1)
+
+    rows = like(value := rng.normal(size=(20, 3, 9)))
+    states = pytensor.scan(step, rows, pt.zeros(3, "float64"), return_updates=False)
+    check_fused({rows: value}, [states])
+
+
 def test_a_choice_in_a_scan(rng):
     x = like(value := rng.normal(size=(9, 6)))
 

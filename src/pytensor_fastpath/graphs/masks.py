@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort, walk
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.shape import Shape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pytensor_fastpath import compat
@@ -107,13 +108,16 @@ def _written(node: Apply, fitted: Fitter) -> Variable | None:
     return _where(mask, values if node.op.set_instead_of_inc else base + values, base)
 
 
+def _mask_in(x: Variable) -> IndexMask | None:
+    return next(filter(None, (mask_of(y.owner, READS) for y in formula_of(x))), None)
+
+
 def _reduced(node: Apply, fitted: Fitter) -> Variable | None:
     [x], combine = node.inputs, type(node.op.scalar_op)
     if combine not in _IDENTITIES or (combine is ps.AND and x.dtype != "bool"):
         return None
     axes = range(x.ndim) if node.op.axis is None else node.op.axis
-    mask = next(filter(None, (mask_of(y.owner, READS) for y in formula_of(x))), None)
-    if mask is None or mask.axis not in axes:
+    if (mask := _mask_in(x)) is None or mask.axis not in axes:
         return None
     if (terms := _unmasked(x, mask, x.ndim, fitted)) is None:
         return None
@@ -139,11 +143,22 @@ def _specified(x: Variable, mask: IndexMask) -> Variable | None:
     return pt.specify_shape(x, [*[None] * mask.axis, *mask.flags.shape, *[None] * later_axes])
 
 
+def _counted(node: Apply, fitted: Fitter) -> Variable | None:
+    """f(y[m]).shape -> [count_nonzero(m)], as a mean needs it"""
+    [x] = node.inputs
+    if (mask := _mask_in(x)) is None or (whole := _unmasked(x, mask, x.ndim, fitted)) is None:
+        return None
+    lengths = list(whole.shape)
+    lengths[mask.axis : mask.axis + mask.flags.ndim] = [pt.neq(mask.flags, 0).sum(dtype="int64")]
+    return pt.stack(lengths)
+
+
 def with_choices(outputs: Sequence[Variable]) -> list[Variable]:
     """The graph with `as_choice` applied. It fails a shape check where a mask does not fit."""
     outputs = list(outputs)
     for node in toposort(outputs):
-        if (new := as_choice(node, _specified)) is not None:
+        rewritten = _counted if isinstance(node.op, Shape) else as_choice
+        if (new := rewritten(node, _specified)) is not None:
             [old] = node.outputs
             return with_choices(substitute(outputs, {old: pt.specify_shape(new, old.type.shape)}))
     return outputs
