@@ -15,6 +15,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from scipy import sparse
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import wrapped_function
 
 
 class Unknown(Exception):
@@ -22,7 +23,8 @@ class Unknown(Exception):
 
 
 def is_stock(op: Any) -> bool:
-    return type(getattr(op, "core_op", op)).__module__.startswith(("pytensor.", "pymc."))
+    op = getattr(op, "core_op", op)
+    return type(op).__module__.startswith(("pytensor.", "pymc.")) and not wrapped_function(op)
 
 
 def _is_equal(a: Any, b: Any) -> bool:
