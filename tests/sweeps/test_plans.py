@@ -202,7 +202,7 @@ def a_length_that_the_entries_decide():
 @case(BINARY, "turns", transit_p=1.0)
 def a_sum_that_one_term_dominates():
     z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
-    observe(pt.log(pt.exp(50 * z).sum()) / 50, 1)
+    observe(pt.exp(50.0 * z).sum() ** 0.02, 1)
 
 
 @case(BINARY, "turns")
