@@ -304,6 +304,10 @@ def best_in_each_row(*shape):
     return graph(lambda x: x.argmax(1), normal(*shape))
 
 
+def square_product(n):
+    return graph(lambda a, b: pt.sin(a @ b), normal(n, n), normal(n, n), gradient=True)
+
+
 def running(*shape):
     return graph(lambda x: x.cumsum(0), normal(*shape), gradient=True)
 
@@ -482,6 +486,7 @@ CROSSOVERS = {
     "likelihoods.MIN_SORTED_SHARE": (NATIVE, multilevel, [(20_000, 3000, 2000), (20_000, 50)]),
     "likelihoods.CACHED_ENTRIES": (NATIVE, multilevel, [(20_000, 1400, 10_000)]),
     "compiler.frontend.LARGEST_FACTOR": (NATIVE, factorised, [(2,), (6,), (10,)]),
+    "compiler.frontend.LARGEST_SQUARE": (NATIVE, square_product, [(53,), (96,)]),
     "compiler.frontend.LARGEST_LU": (NATIVE, solved, [(2,), (4,), (6,)]),
     "compiler.frontend.LARGEST_EXPONENTIAL": (NATIVE, exponentials, [(6,), (64, 18), (64, 30)]),
     "compiler.frontend.FEWEST_ROTATED": (NATIVE, pseudo_inverses, [(2, 3), (8, 3), (64, 3)]),

@@ -12,7 +12,10 @@ from tests.helpers import assert_same, compiled, like, with_gradient
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize(
     "m, k, n",
-    [(6, 6, 6), (13, 13, 13), (47, 17, 2), (2, 19, 47), (17, 23, 3), (29, 2, 17), (9, 48, 9)],
+    [
+        *((6, 6, 6), (13, 13, 13), (53, 53, 53), (47, 17, 2), (2, 19, 47), (17, 23, 3)),
+        *((29, 2, 17), (9, 48, 9)),
+    ],
 )
 def test_any_widths_in_any_layout(m, k, n, dtype, rng):
     a, b = (rng.normal(size=shape).astype(dtype) for shape in ((m, k), (k, n)))

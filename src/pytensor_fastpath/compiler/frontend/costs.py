@@ -1,5 +1,6 @@
 """The sizes at which a translation changes its method, or a node stays stock's."""
 
+from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.guards import hint
 from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
 
@@ -22,6 +23,9 @@ LARGEST_RUNNING_SUM = 2**14
 LONGEST_ARGMAX = 2**10
 # A scan copies its state in each step, where stock may change a few entries in place.
 MOST_COPIED_PER_CHANGE = 2**7
+# Square matrices up to this size are multiplied in registers, if those hold four floats. Their
+# size, unlike another long length, is seldom the data's, so a refit needs no new code.
+LARGEST_SQUARE = 64
 
 
 def is_worth_fusing(rows: Length, inner: Length, columns: Length) -> bool:
@@ -34,7 +38,11 @@ def is_worth_fusing(rows: Length, inner: Length, columns: Length) -> bool:
 
 def fits_registers(lengths: Shape) -> bool:
     """Whether a kernel for just these lengths beats BLAS."""
-    return all(type(n) is int and 1 < n < LONG for n in lengths)
+    if not all(type(n) is int for n in lengths):
+        return False
+    largest = LARGEST_SQUARE // (1 if host().machine.register_bytes >= 32 else 2)
+    is_square = len(set(lengths)) == 1 and lengths[0] <= largest
+    return all(1 < n < LONG or is_square for n in lengths)
 
 
 def is_worth_lanes(rows: Length, count: Length) -> bool:
