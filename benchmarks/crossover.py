@@ -335,7 +335,7 @@ def foreign_sort(x):
 
 def stock_scan(size):
     def step(x, state):
-        return pt.exp(-(foreign_sort(state) ** 2)) / pt.exp(state).sum() + x
+        return pt.exp(-((state - pt.unique(state)[0]) ** 2)) / pt.exp(state).sum() + x
 
     return recurrence(step, size)
 

@@ -174,12 +174,16 @@ def test_the_log_density_that_chose_the_step_is_the_one_that_is_sampled(sampler)
 def test_nutpie_imports_neither_numba_nor_plots_until_they_are_needed():
     printed = run_python(
         """
-import sys, pymc as pm, pytensor_fastpath, nutpie
+import sys, warnings, pymc as pm, pytensor_fastpath, nutpie
 from importlib.metadata import version
 with pm.Model():
     pm.Normal("x")
-    pm.sample(5, tune=5, nuts_sampler="nutpie", progressbar=False, compute_convergence_checks=False)
-assert version("arviz") < "1" or not {"arviz", "numba"} & set(sys.modules)
+    options = {"progressbar": False, "compute_convergence_checks": False}
+    trace = pm.sample(5, tune=5, nuts_sampler="nutpie", **options)
+if version("arviz") >= "1":
+    assert not {"arviz", "numba"} & set(sys.modules)
+    warnings.filterwarnings("error", "registration of accessor")
+    assert trace.azstats.ess and trace.posterior["x"].linalg.det
 import arviz
 assert sys.modules["nutpie.sample"].arviz.from_dict is arviz.from_dict and arviz.summary
 host = nutpie.compile_pymc

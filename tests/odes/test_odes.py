@@ -14,7 +14,7 @@ from scipy.integrate import solve_ivp
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.odes import ops
-from tests.helpers import assert_same, compiled, op_paths, reasons
+from tests.helpers import assert_same, compiled, foreign_sort, op_paths, reasons
 
 pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore::FutureWarning")]
 backends = pytest.mark.parametrize("mode", ["numba", "cvm"])
@@ -94,12 +94,25 @@ def test_the_system_is_the_one_that_pymc_compiled():
     assert_same(compiled([x], [ode([1.0], [x])], "numba")(1.0), [[[np.e]]], 1e-7)
 
 
+def test_a_system_may_hold_a_foreign_node():
+    def system(y, t, p):
+        return p * y * foreign_sort(pt.stack([t, -t]))[1]
+
+    x, ode = pt.dscalar(), pm.ode.DifferentialEquation(system, [1.0], n_states=1, n_theta=1)
+    assert reasons(ode([1.0], [x]), "numba") == ""
+    assert_same(compiled([x], [ode([1.0], [x])], "numba")(2.0), [[[np.e]]], 1e-7)
+
+
 @pytest.mark.parametrize(
     "reason, system, times",
     [
         ("not in order", growth, [2.0, 1.0]),
         ("a shared variable", lambda y, t, p: pytensor.shared(2.0) * p * y, [1.0]),
-        ("complex128", lambda y, t, p: p * y * abs(t + 1j), [1.0]),
+        (
+            "values decide its length",
+            lambda y, t, p: p * y * pt.unique(pt.stack([t, -t]))[0],
+            [1.0],
+        ),
     ],
 )
 def test_what_stays_with_scipy(reason, system, times):

@@ -14,6 +14,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.ops.precision import FullPrecision
 from pytensor_fastpath.rewrites.cumulative.ops import Convolution
+from pytensor_fastpath.rewrites.data.open_rows import DataFormula
 from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.draws.ops import CovarianceRoot
 from pytensor_fastpath.rewrites.fusion.places import RepeatedEntries, TruePlaces
@@ -104,6 +105,7 @@ def stored():
     unrewritten.append(FixedData(values[2], "X")())
     unrewritten.append(FullPrecision([X], [X @ X.T])(X))
     unrewritten += series_placeholders(w)
+    unrewritten.append(DataFormula(Subgraph.between([w], [pt.gammaln(w)]))(w))
     return {
         "function": fn,
         "graph": (inputs, outputs + unrewritten),

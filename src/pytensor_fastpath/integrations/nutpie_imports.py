@@ -18,12 +18,41 @@ from typing import Any, NamedTuple
 from pytensor_fastpath import support, switch
 
 _MODULES = ("nutpie.sample", "nutpie.compile_pymc")
+_ACCESSORS = {
+    "azstats": ("DataTree", "Dataset", "DataArray"),
+    "linalg": ("DataArray",),
+    "einops": ("DataArray",),
+}
 
 
 class _Arviz:
     def __getattr__(self, name: str) -> Any:
         is_basic = name in ("from_dict", "dict_to_dataset") and "arviz" not in sys.modules
         return getattr(import_module("arviz_base" if is_basic else "arviz"), name)
+
+
+class _ArvizAccessor(NamedTuple):
+    """Stands on an xarray class until ArviZ's import puts the accessor of this name there."""
+
+    data_class: type
+    name: str
+
+    def __get__(self, data: Any, owner: type) -> Any:
+        if data is None:  # so xarray does not warn that ArviZ overrides an attribute
+            raise AttributeError(self.name)
+        delattr(self.data_class, self.name)
+        import_module("arviz")
+        return getattr(data, self.name)
+
+
+def _defer_arviz() -> _Arviz:
+    """A program may use ArviZ's accessors without importing it, since nutpie would have."""
+    xarray = import_module("xarray")
+    for name, classes in _ACCESSORS.items():
+        for data_class in (getattr(xarray, x) for x in classes):
+            if name not in vars(data_class):
+                setattr(data_class, name, _ArvizAccessor(data_class, name))
+    return _Arviz()
 
 
 class _Intrinsic(NamedTuple):
@@ -49,7 +78,7 @@ def _import(
 ) -> Any:
     is_avoidable = local is vars(module) and name not in sys.modules
     if is_avoidable and name == "arviz" and not names and _has_arviz_base():
-        return _Arviz()
+        return _defer_arviz()
     if is_avoidable and name == "numba.extending" and names == ("intrinsic",):
         return SimpleNamespace(intrinsic=_Intrinsic)
     if name == "numba":  # each of nutpie's functions that compile starts with this import

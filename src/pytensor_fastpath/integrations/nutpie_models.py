@@ -25,6 +25,7 @@ from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, r
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link.linker import is_linked_natively
 from pytensor_fastpath.rewrites.data.open_rows import is_stand_in
+from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 
 # The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
 _NEWER_FIELDS = {"reparameterized_names", "shared_var_keys"}
@@ -98,7 +99,7 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     log_density = model.logp()
     with running(data, opens_rows=True):
         *functions, initial_point, shape_info, sizes = functions_of(host, log_density, options)
-        if is_native := all(map(_can_run_natively, functions)):
+        if is_native := _is_fused(functions[0]) and all(map(_can_run_natively, functions)):
             native = _native_fields(functions, {}, sizes, initial_point(0))
             recipes = list(map(recipe_of, functions))
     if not is_native:
@@ -126,6 +127,11 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     field_names = {field.name for field in dataclasses.fields(model_class)}
     accepted = {name: value for name, value in fields.items() if name in field_names}
     return model_class(**accepted, **native, data=data, recipes=recipes)
+
+
+def _is_fused(function: Any) -> bool:
+    """False if the user has excluded our kernels. Numba then serves the nodes best together."""
+    return any(isinstance(node.op, FusedLoops) for node in function.maker.fgraph.apply_nodes)
 
 
 def _can_run_natively(function: Any) -> bool:

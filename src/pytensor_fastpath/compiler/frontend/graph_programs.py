@@ -84,6 +84,9 @@ class _ProbeFailed(Exception):
 
 
 class GraphProgram(NativeProgram):
+    # Outside its loops, a fused graph has a foreign node only for rare shapes. Python then runs it.
+    calls_foreign_nodes = False
+
     def __init__(
         self, subgraph: Subgraph, signature: Signature, leniency: Leniency | None = None
     ) -> None:
@@ -103,7 +106,7 @@ class GraphProgram(NativeProgram):
         return bool(self._callees)
 
     def results(self, args: Sequence[Value]) -> list[Value]:
-        return translated(*self.subgraph.graph(), args)
+        return translated(*self.subgraph.graph(), args, self.calls_foreign_nodes)
 
     def version_for(self, arguments: Arrays, takes_fortran_order: bool) -> Version | None:
         for input_type, x in zip(self.subgraph.inputs, arguments, strict=False):

@@ -163,7 +163,9 @@ class Translator:
                 raise Unsupported(f"it holds {op_name(op)}")
             results = translation(node, core_op, *args)
             return results if isinstance(results, list) else [results]
-        return _member_by_member(node, args) if is_batched else calls.called(node, args)
+        if is_batched:
+            return _member_by_member(node, args, self.calls_foreign_nodes)
+        return calls.called(node, args)
 
 
 def translated(
@@ -225,8 +227,8 @@ def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     return results
 
 
-def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
-    """A `Blockwise` as a loop over its batch."""
+def _member_by_member(node: Apply, args: Sequence[Value], calls_foreign_nodes: bool) -> list[Value]:
+    """A `Blockwise` as a loop over its batch. Without one, it is translated as its core Op is."""
     dispatch.batches_as_declared(node, *args)
     rank = node.op.batch_ndim(node)
     batch = v.common_shape(*(x.shape[:rank] for x in args))
@@ -244,7 +246,9 @@ def _member_by_member(node: Apply, args: Sequence[Value]) -> list[Value]:
         return loop.row(v.reshape(v.broadcast(x, batch + core), (count, *core)))
 
     members = list(map(member, args))
-    results = translated(core_node.inputs, core_node.outputs, members)
+    results = translated(
+        core_node.inputs, core_node.outputs, members, calls_foreign_nodes or rank > 0
+    )
     if count != 1:
         end = loop.end({})
         results = [scans.history(end, x, count) for x in results]

@@ -166,23 +166,16 @@ class RulePass(GraphRewriter):
 class Claim(RulePass):
     """The last pass. It marks a function's graph for our own linker."""
 
-    def __init__(self, query: RewriteDatabaseQuery) -> None:
-        super().__init__(Stage.AFTER_INPLACE, (), list(query.include))
-        # Without fusion every node would be foreign, and stock's linker serves those best.
-        self.is_fused = {"fusion", "fastpath_fusion", "fastpath_fuse_loops"}.isdisjoint(
-            query.exclude
-        )
-
     def apply(self, fgraph: FunctionGraph) -> None:
         release_held()
-        is_native = self.is_fused and self._backend(fgraph) in (Backend.C, Backend.NUMBA)
+        is_native = self._backend(fgraph) in (Backend.C, Backend.NUMBA)
         if is_native and not compat.is_inner_graph(fgraph):
             choosing.claim(fgraph)
 
 
 class ClaimDatabase(RewriteDatabase):
     def query(self, query: RewriteDatabaseQuery) -> Claim:
-        return Claim(query)
+        return Claim(Stage.AFTER_INPLACE, (), list(query.include))
 
 
 def _narrow_sums(variables: Sequence[Variable], fgraph: FunctionGraph, reason: str) -> None:

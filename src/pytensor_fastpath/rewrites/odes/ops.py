@@ -45,7 +45,9 @@ class Integrate(CompatibleOp):
 
     @cached_property
     def slope(self) -> GraphProgram:
-        return GraphProgram(self.system, Signature((_VECTOR, _SCALAR, _VECTOR), (_VECTOR,)))
+        program = GraphProgram(self.system, Signature((_VECTOR, _SCALAR, _VECTOR), (_VECTOR,)))
+        program.calls_foreign_nodes = True
+        return program
 
     @cached_property
     def other_solver(self) -> PythonProgram:
