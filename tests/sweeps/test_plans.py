@@ -205,6 +205,19 @@ def a_sum_that_one_term_dominates():
     observe(pt.exp(50.0 * z).sum() ** 0.02, 1)
 
 
+@case(BINARY, "turns", transit_p=1.0)
+def a_sum_that_one_weight_dominates():
+    z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
+    observe(pt.tanh((z * np.r_[1e15, Y[1:]]).sum() / 5), 1)
+
+
+@case(BINARY, "turns", transit_p=1.0)
+def a_product_with_weights_that_decay():
+    z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
+    weights = pm.Data("weights", np.exp(-0.5 * (np.arange(N) - np.arange(9)[:, None]) ** 2))
+    observe(pt.log(weights @ z + 1e-200) / 10, 9)
+
+
 @case(BINARY, "turns")
 def single_precision():
     observe(X.astype("float32") @ bits().astype("float32"), 9)

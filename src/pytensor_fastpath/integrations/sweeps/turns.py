@@ -13,11 +13,13 @@ import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
+from pytensor.tensor.type import DenseTensorType
 from scipy import sparse
 
 from pytensor_fastpath import compat
@@ -65,6 +67,16 @@ def _is_exponential(x: Variable, dependence: Dependence) -> bool:
     return is_power and dependence.reaches(x.owner.inputs[-1])
 
 
+def _spans_many_orders(x: Variable, dependence: Dependence, dtype: str) -> bool:
+    """Whether it is data in which a typical number would lose half its digits to the largest."""
+    is_data = isinstance(x, Constant | SharedVariable) and isinstance(x.type, DenseTensorType)
+    if not (is_data and x.ndim and dtype != "int64"):
+        return False
+    sizes = abs(dependence.known.value(x).astype(float))
+    sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+    return bool(sizes.size and np.median(sizes) < sizes.max() * np.finfo(dtype).eps ** 0.5)
+
+
 def _linear(
     x: Variable, q: Variable, proposal: Variable, dependence: Dependence
 ) -> _Carried | None:
@@ -78,6 +90,8 @@ def _linear(
         return None
     # A sum of exponentials may lose all its digits with one term, and stock stabilises its log.
     if any(_is_exponential(y, dependence) for y in ancestors([operand])):
+        return None
+    if any(_spans_many_orders(y, dependence, x.dtype) for y in ancestors(node.inputs)):
         return None
     side = node.inputs.index(operand)
     axes = [1 - side] if is_product(node) else getattr(node.op, "axis", None)
