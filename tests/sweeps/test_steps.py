@@ -101,6 +101,22 @@ def test_new_data_gets_a_new_plan_unless_it_keeps_changing(model):
     assert method_of(step, point) is None
 
 
+@pytest.mark.parametrize("check_bounds", [True, False])
+@pytest.mark.parametrize("step_class", [BINARY, CATEGORICAL])
+def test_the_whole_model_is_compiled_on_demand_and_as_it_was(step_class, check_bounds):
+    with pm.Model(check_bounds=check_bounds) as model:
+        z = pm.Bernoulli("z", 0.4, shape=N)
+        pm.Poisson("y", z + pm.Flat("a", initval=1.0), observed=np.zeros(N, int))
+    step, point = step_for(model, step_class), model.initial_point()
+    expected = model.compile_logp(**NATIVE)
+    chain(step, point, 3)
+    assert "f" not in vars(step.fs[0])
+    pm.Potential("added_later", z.sum() + 1.0, model=model)
+    with pm.Model(check_bounds=not check_bounds):
+        for x in (point, point | {"a": np.array(-0.5)}):
+            np.testing.assert_allclose(step.fs[0](x), expected(x))
+
+
 def test_a_users_methods_still_run(model):
     calls = []
 

@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 import pytensor
 from pytensor.compile.mode import get_mode
+from pytensor.graph.traversal import toposort
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.sweeps.colours import is_accepted
+from pytensor_fastpath.integrations.sweeps.deferring import DeferredLogp, WithoutCompiling
 from pytensor_fastpath.integrations.sweeps.dependence import Array
-from pytensor_fastpath.integrations.sweeps.known import Unknown
+from pytensor_fastpath.integrations.sweeps.known import Unknown, is_stock
 from pytensor_fastpath.integrations.sweeps.planning import Density, SweepPlan, plan
 from pytensor_fastpath.integrations.wrapping import require_parameters
 from pytensor_fastpath.rewrites.framework.passes import rewrites_data
@@ -146,16 +148,16 @@ def _metropolis(step: Any, q: Array, sweep: Callable[..., Any]) -> tuple[Array, 
     return np.where(accepted, proposal, q), stats
 
 
-def _prepare(step: Any, options: dict[str, Any]) -> None:
+def _prepare(step: Any, model: Any, options: dict[str, Any]) -> Density | None:
+    """Gives the step method a sweeper, and returns its density, unless PyMC's loop is to run."""
     entries = getattr(step, "dimcats", getattr(step, "order", getattr(step, "enum_dims", ())))
     compile_options = dict(options.get("compile_kwargs") or {})
     mode = get_mode(compile_options.pop("mode", None))
     if len(entries) < _FEWEST_ENTRIES or compile_options or not rewrites_data(mode):
-        return
-    model = sys.modules["pymc"].modelcontext(options.get("model"))
+        return None
     if hasattr(step, "dimcats"):
         if options.get("proposal", "uniform") != "uniform":
-            return
+            return None
         order, counts = np.array(step.dimcats).T
         # NumPy draws several times faster under one bound than under an array of them.
         counts = counts[0] if (counts == counts[0]).all() else counts[np.argsort(order)]
@@ -164,23 +166,38 @@ def _prepare(step: Any, options: dict[str, Any]) -> None:
     may_stray = hasattr(step, "enum_dims")
     density = Density(model.logp(), list(step.vars), others, model.check_bounds, may_stray, mode)
     step._fastpath_sweeper = Sweeper(density)
+    return density
+
+
+def _whole_logp(model: Any, density: Density | None, options: dict[str, Any]) -> Any:
+    """A user's Op may compile slowly, so that is done once here, and not in each chain."""
+    if density and all(is_stock(node.op) for node in toposort([density.logp])):
+        return DeferredLogp(density)
+    return model.compile_logp(**options.get("compile_kwargs") or {})
 
 
 def _hook(step_class: Any, update: Callable[..., tuple[Array, dict[str, Any]]]) -> None:
-    stock_init = step_class.__init__
+    stock_init, is_gibbs = step_class.__init__, update is not _metropolis
 
     @wraps(stock_init)
     def __init__(self: Any, *args: Any, **options: Any) -> None:
-        stock_init(self, *args, **options)
-        if switch.is_enabled() and type(self) is step_class:
-            _prepare(self, options)
+        if not (switch.is_enabled() and type(self) is step_class):
+            stock_init(self, *args, **options)
+            return
+        model = sys.modules["pymc"].modelcontext(options.get("model"))
+        stock_init(
+            self, *args, **options | {"model": WithoutCompiling(model) if is_gibbs else model}
+        )
+        density = _prepare(self, model, options)
+        if is_gibbs and self.fs == [None]:
+            self.fs = [_whole_logp(model, density, options)]
 
     @wraps(step_class.step)
     def step(self: Any, point: Point) -> Any:
         sweeper = vars(self).get("_fastpath_sweeper")
         # A user may have put another method on the instance.
-        is_stock = getattr(self.astep, "__module__", None) == step_class.__module__
-        if not (sweeper and is_stock and switch.is_enabled() and sweeper.is_ready(point)):
+        has_own_astep = getattr(self.astep, "__module__", None) != step_class.__module__
+        if has_own_astep or not (sweeper and switch.is_enabled() and sweeper.is_ready(point)):
             return super(step_class, self).step(point)
         q = np.concatenate([point[x.name].ravel() for x in self.vars])
         q, stats = update(self, q, partial(sweeper.sweep, self, point, q))
