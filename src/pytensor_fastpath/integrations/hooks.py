@@ -19,6 +19,7 @@ from pytensor_fastpath.integrations import (
     correlations,
     gradient_check,
     kronecker,
+    leapfrog,
     log_densities,
     nutpie_imports,
     nutpie_models,
@@ -146,6 +147,11 @@ HOOKS = (
         "pymc.step_methods.metropolis",
         _add_sweeps,
         "Gibbs and Metropolis steps evaluate the whole model for each entry",
+    ),
+    Hook(
+        "pymc.step_methods.hmc.base_hmc",
+        leapfrog.register,
+        "PyMC's own NUTS checks its input at every step",
     ),
     Hook("nutpie.compile_pymc", nutpie_models.register, "nutpie waits for Numba's compiler"),
     Hook(
