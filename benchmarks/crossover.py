@@ -225,6 +225,18 @@ def series(n, terms, is_fixed=False):
     return graph(density, normal(n), 1.0 + np.arange(terms), gradient=True)
 
 
+def many_series(n, count, is_fixed=False):
+    """Series that share an exponential kernel, whose length scale may be a constant."""
+    lags = abs(np.arange(n)[:, None] - np.arange(n)) / 5
+
+    def total(noise, scale):
+        kernel = pt.exp(-pt.constant(lags) / (1.0 if is_fixed else scale[0] ** 2))
+        drawn = pt.linalg.cholesky(kernel + np.eye(n)) @ noise
+        return rewrite_graph(scale[0] * (drawn**2).sum())
+
+    return graph(total, normal(n, count), np.ones(1), gradient=True)
+
+
 def scattered_process(n, draws=1):
     return process(normal(n), draws)
 
@@ -444,7 +456,11 @@ CROSSOVERS = {
         [(100, 100, 3), (300, 300, 3), (20_000, 4, 3), (1000, 300, 50)],
     ),
     "series.POINTS_PER_STATE": (ALL, series, [(32, 2), (128, 2), (128, 8), (512, 8)]),
-    "series.MAX_FOLDED": (NUMBA, partial(series, is_fixed=True), [(100, 1), (6000, 1)]),
+    "series.MIN_CONSTANT_POINTS": (ALL, partial(many_series, is_fixed=True), [(100, 1), (1000, 1)]),
+    "series.JAX_MANY_SERIES": (JAX, many_series, [(64, 16), (64, 64)]),
+    "series.JAX_MAX_POINTS": (JAX, many_series, [(100, 300), (2000, 600)]),
+    "series.JAX_POINTS_PER_SERIES": (JAX, many_series, [(100, 300), (600, 30)]),
+    "series.MAX_FOLDED": (NUMBA, partial(series, is_fixed=True), [(500, 1), (6000, 1)]),
     "series.MAX_STATES": (NATIVE, series, [(400, 2), (400, 6), (400, 12)]),
     "gaussian.MIN_ROWS": (ALL, scattered_process, [(3,), (6,), (24,)]),
     "gaussian.WIDE_BLOCKS": (NATIVE, scattered_process, [(100,), (400,), (1500,)]),

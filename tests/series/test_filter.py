@@ -38,6 +38,7 @@ SEEN = np.sin(np.arange(N))
 @pytest.fixture(autouse=True)
 def few_points_suffice(monkeypatch):
     monkeypatch.setattr(costs, "POINTS_PER_STATE", 4)
+    monkeypatch.setattr(costs, "MIN_CONSTANT_POINTS", N)
 
 
 def filters(fn):
@@ -338,3 +339,20 @@ def test_few_points_keep_the_dense_factor(monkeypatch):
     for points in (SORTED[:, None], lambda: pm.Data("X", SORTED[:, None])):
         nodes = toposort([marginal(points, matern).logp()])
         assert not any(isinstance(node.op, SeriesOp) for node in nodes)
+
+
+@pytest.mark.parametrize("least", [N, N + 1])
+def test_a_small_constant_covariance_keeps_its_factor(least, monkeypatch):
+    monkeypatch.setattr(costs, "MIN_CONSTANT_POINTS", least)
+    fn = check_model(latent(SORTED[:, None], lambda: cov.Matern32(1, 2.0)), "numba", 1e-9)
+    assert filters(fn) == (least == N)
+
+
+@pytest.mark.parametrize(("most", "is_constant"), [(N, False), (N - 1, False), (N - 1, True)])
+def test_many_short_series_keep_the_dense_factor_on_jax(most, is_constant, monkeypatch):
+    monkeypatch.setattr(costs, "JAX_MAX_POINTS", most)
+    with pm.Model() as model:
+        kernel = cov.Matern32(1, 2.0) if is_constant else matern()
+        f = pm.gp.Latent(cov_func=kernel).prior("f", SORTED[:, None], n_outputs=30)
+        pm.Normal("y", f, observed=np.tile(SEEN, (30, 1)))
+    assert filters(check_model(model, "jax", 1e-8)) == (most < N and not is_constant)

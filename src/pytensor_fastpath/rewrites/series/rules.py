@@ -10,6 +10,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, applys_between
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
@@ -67,6 +68,8 @@ def _series(matrix: Variable, context: Context) -> Series | Declined | None:
     if varying_axes(matrix) != (matrix.ndim - 2, matrix.ndim - 1) or matrix.dtype != "float64":
         return None
     if (n := shape[-1]) is not None and n < 2 * costs.POINTS_PER_STATE:
+        return None
+    if n is not None and n < costs.MIN_CONSTANT_POINTS and context.will_fold(matrix):
         return None
     try:
         series = as_series(matrix, context)
@@ -232,9 +235,7 @@ def _along_columns(applied: Callable[..., Any], use: FactorUse) -> tuple[Variabl
 @rule("series", tracks=[SeriesFactor, SeriesPullback], stages=[Stage.BEFORE_SCANS], suits_gpu=True)
 def kalman_filter(node: Apply, context: Context) -> Outcome:
     """A placeholder for the factor -> the filter, or the dense factor where that will not do"""
-    op, times = node.op, node.inputs[0]
-    while isinstance(op, SeriesPullback):
-        op = op.op
+    op, (times, *_) = _undifferentiated(node)
     if not isinstance(op, SeriesFactor):
         return None
     is_sorted = op.is_sorted or _is_sorted(times, context)
@@ -261,6 +262,24 @@ def kalman_filter(node: Apply, context: Context) -> Outcome:
     return Fired(outputs, message, [times], size and size * size // 8, size and size * states, old)
 
 
+def _undifferentiated(node: Apply) -> tuple[Op, list[Variable]]:
+    """The Op that the node runs or differentiates, and that Op's inputs."""
+    op, inputs = node.op, node.inputs
+    while isinstance(op, SeriesPullback):
+        op, inputs = op.op, inputs[: -len(op.read)]
+    return op, inputs
+
+
+def _has_too_many_series_for_jax(node: Apply, context: Context) -> bool:
+    *covariance, operand = _undifferentiated(node)[1]
+    points, series = covariance[0].type.shape[0], operand.type.shape[1] if operand.ndim > 1 else 1
+    if points is None or series is None or series < costs.JAX_MANY_SERIES:
+        return False
+    if all(map(context.will_fold, covariance)):
+        return points <= costs.MAX_FOLDED
+    return points <= min(costs.JAX_MAX_POINTS, costs.JAX_POINTS_PER_SERIES * series)
+
+
 def _suits_filter(node: Apply, context: Context) -> bool:
     if isinstance(node.op, SeriesPullback) and context.clients(node.outputs[0]):
         return False  # at equal times, the filter has only a one-sided derivative by the times
@@ -270,6 +289,8 @@ def _suits_filter(node: Apply, context: Context) -> bool:
     if context.is_on_gpu:  # where each step is a launch
         dense = node.op.decompose(*(x.type() for x in node.inputs))
         return not gpu.has_room_for(FunctionGraph(outputs=dense, clone=False))
+    if context.backend is Backend.JAX:
+        return not _has_too_many_series_for_jax(node, context)
     return context.backend is not Backend.PYTHON
 
 
