@@ -26,6 +26,7 @@ NOT_PROMISED = {
     ("test_wishart_no_cholesky_in_model_logp", "assert contains"): "a node is inside a kernel",
     ("test_change_specify_shape_size_multivariate", "raises"): "the error names more lengths",
     ("test_vectorize_over_posterior_matches_sample", ".mean(axis"): "a seed gives other numbers",
+    ("test_elemwise_update_different_scales", ".mean(("): "a seed gives other numbers",
 }
 # Any other must have read a compiled graph, and fail where it counts or picks the nodes.
 READS_A_GRAPH = re.compile(r"toposort\(|apply_nodes|\.fgraph|scan_nodes_from_fct")
