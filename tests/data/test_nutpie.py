@@ -9,6 +9,7 @@ import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import get_mode, predefined_modes
 from pytensor.raise_op import Assert
 from scipy import stats
 
@@ -49,12 +50,14 @@ def test_a_model_samples_without_numba():
 
 
 @pytest.mark.slow
-def test_a_model_with_another_node_takes_nutpies_own_way():
+@pytest.mark.parametrize("excluded", ["", "fastpath_fusion"])
+def test_nutpie_takes_its_own_way_only_without_kernels(excluded):
     with pm.Model() as model:
         x = pm.Normal("x", pm.Data("centre", np.zeros(3)))
         pm.Deterministic("sorted", foreign_sort(x))
-    compiled = nutpie.compile_pymc_model(model)
-    assert type(compiled) is nutpie.compile_pymc.CompiledPyMCModel
+    with patch.dict(predefined_modes, NUMBA=get_mode("NUMBA").excluding(excluded)):
+        compiled = nutpie.compile_pymc_model(model)
+    assert (type(compiled) is nutpie.compile_pymc.CompiledPyMCModel) == bool(excluded)
     posterior = nutpie.sample(compiled.with_data(centre=np.full(3, 9.0)), **SHORT).posterior
     np.testing.assert_array_equal(posterior["sorted"], np.sort(posterior["x"]))
     assert float(posterior["x"].mean()) == pytest.approx(9, abs=0.3)

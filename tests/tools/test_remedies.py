@@ -33,6 +33,12 @@ def factor_gradient(covariance):
     return pt.grad(pt.sin(pt.linalg.cholesky(covariance)).sum(), covariance)
 
 
+def log_determinant(kernels):
+    lags = abs(LAGS[:, None] - LAGS)
+    covariance = sum(pt.exp(-lags * w[k] ** 2) for k in range(kernels)) + np.eye(len(LAGS))
+    return pt.log(pt.linalg.cholesky(covariance).diagonal()).sum()
+
+
 # By the remedy's first words: the backend, the graph that gets it, and those that follow it.
 REMEDIES = {
     "subtract each column's": ("numba", (1e9 + DUMMIES) @ w, [DUMMIES @ w + 1e9 * w.sum()]),
@@ -70,6 +76,7 @@ REMEDIES = {
     "make the times": ("numba", at_risk(t), [at_risk(TIMES)]),
     "declare the operand's": ("numba", DELAY @ X, [DELAY @ pt.specify_shape(X, (None, 2))]),
     "factorise each": ("numba", factor_gradient(COVARIANCES), [factor_gradient(COVARIANCES[0])]),
+    "add up fewer": ("numba", log_determinant(10), [log_determinant(2)]),
 }
 
 
