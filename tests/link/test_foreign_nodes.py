@@ -18,7 +18,7 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch import numba_funcify
 
 from pytensor_fastpath.compiler.foreign import clocks
-from pytensor_fastpath.compiler.frontend import graph_programs
+from pytensor_fastpath.compiler.frontend import fallback
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from tests.data.test_nutpie import SHORT, log_density
 from tests.fusion.common import check_fused, fused, left_to_stock
@@ -216,7 +216,7 @@ def test_a_gradient_that_reads_only_a_probed_shape():
 
 
 def test_calls_that_no_kernel_serves_come_to_be_compiled(monkeypatch):
-    monkeypatch.setattr(graph_programs, "_MOST_INTERPRETED_CALLS", 2)
+    monkeypatch.setattr(fallback, "_MOST_INTERPRETED_CALLS", 2)
     c = pt.dscalar()
     fn = fused([c, start, rows], [pytensor.ifelse(c > 0, start + 1, rows.sum(0))])
     with patch.object(Subgraph, "function", autospec=True, side_effect=Subgraph.function) as made:

@@ -6,6 +6,7 @@ number of calls, never on a clock, so that a seed gives the same draws on every 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from math import inf
 from typing import Any, NamedTuple
@@ -54,12 +55,16 @@ def thunk_of(node: Apply, cells: CellsByVariable) -> Callable[[], Any]:
     inputs, outputs = ([cells[x] for x in side] for side in (node.inputs, node.outputs))
     if isinstance(node.op, NativeOp):
         thunk: Any = node.op.thunk(node, inputs, outputs, [])
-    elif foreign.is_slow_in_python(node):
-        thunk = lambda: None  # noqa: E731 (it only tells error messages the cells)
+    elif foreign.is_slow_in_python(node):  # a step never runs this thunk, which is dear to make
+        thunk = partial(_run_in_python, node, cells)
     else:
         thunk = foreign.stock_thunk(node, cells, may_use_c=False)
-    thunk.inputs, thunk.outputs = inputs, outputs
+    thunk.inputs, thunk.outputs = inputs, outputs  # PyTensor's error messages describe these
     return thunk
+
+
+def _run_in_python(node: Apply, cells: CellsByVariable) -> None:
+    foreign.stock_thunk(node, cells, may_use_c=False)()
 
 
 def steps_of(

@@ -79,7 +79,7 @@ def declared_shape(x: Variable) -> tuple[int | None, ...]:
 class Translator:
     """`values` starts with the inputs' values. `clients` may omit variables read from outside.
 
-    A node without a translation is refused, unless the translator `calls_foreign_nodes`.
+    A node without a translation is refused, unless the translator `allows_foreign_nodes`.
     """
 
     def __init__(
@@ -87,10 +87,10 @@ class Translator:
         values: dict[Variable, Value],
         clients: Clients,
         lazy_nodes: Mapping[Apply, branches.Path],
-        calls_foreign_nodes: bool = False,
+        allows_foreign_nodes: bool = False,
     ) -> None:
         self.values, self.clients, self.lazy_nodes = values, clients, lazy_nodes
-        self.calls_foreign_nodes = calls_foreign_nodes
+        self.allows_foreign_nodes = allows_foreign_nodes
 
     def value_of(self, x: Variable) -> Any:
         if x not in self.values and not isinstance(x.type, NoneTypeT):
@@ -123,10 +123,10 @@ class Translator:
         except (ShapeMismatch, dispatch.BetterInStock):
             raise
         except Unsupported:
-            if not (self.calls_foreign_nodes and foreign_calls.can_call(node)):
+            if not (self.allows_foreign_nodes and foreign_calls.can_call(node)):
                 raise
             args = list(map(self.value_of, inputs_of([node])))
-            natively = partial(translated, calls_foreign_nodes=False)
+            natively = partial(translated, allows_foreign_nodes=False)
             if (results := foreign_calls.called(node, args, natively)) is None:
                 raise
             return results
@@ -164,7 +164,7 @@ class Translator:
             results = translation(node, core_op, *args)
             return results if isinstance(results, list) else [results]
         if is_batched:
-            return _member_by_member(node, args, self.calls_foreign_nodes)
+            return _member_by_member(node, args, self.allows_foreign_nodes)
         return calls.called(node, args)
 
 
@@ -172,7 +172,7 @@ def translated(
     inputs: Sequence[Variable],
     outputs: Sequence[Variable],
     args: Sequence[Value],
-    calls_foreign_nodes: bool = True,
+    allows_foreign_nodes: bool = True,
 ) -> list[Value]:
     for x, value in zip(inputs, args, strict=True):
         require_supported(value is not None and value.dtype == dtype_of(x), "its dtypes do not fit")
@@ -183,7 +183,7 @@ def translated(
             clients[x].append((node, n))
     inside = {x: readers for x, readers in clients.items() if x not in outputs}
     values, lazy_nodes = dict(zip(inputs, args, strict=True)), branches.lazy_nodes(order, outputs)
-    translator = Translator(values, inside, lazy_nodes, calls_foreign_nodes)
+    translator = Translator(values, inside, lazy_nodes, allows_foreign_nodes)
     for node in order:
         if not isinstance(node.op, MakeSlice):
             for x, value in zip(node.outputs, translator.translate(node), strict=True):
@@ -227,7 +227,9 @@ def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
     return results
 
 
-def _member_by_member(node: Apply, args: Sequence[Value], calls_foreign_nodes: bool) -> list[Value]:
+def _member_by_member(
+    node: Apply, args: Sequence[Value], allows_foreign_nodes: bool
+) -> list[Value]:
     """A `Blockwise` as a loop over its batch. Without one, it is translated as its core Op is."""
     dispatch.batches_as_declared(node, *args)
     rank = node.op.batch_ndim(node)
@@ -247,7 +249,7 @@ def _member_by_member(node: Apply, args: Sequence[Value], calls_foreign_nodes: b
 
     members = list(map(member, args))
     results = translated(
-        core_node.inputs, core_node.outputs, members, calls_foreign_nodes or rank > 0
+        core_node.inputs, core_node.outputs, members, allows_foreign_nodes or rank > 0
     )
     if count != 1:
         end = loop.end({})

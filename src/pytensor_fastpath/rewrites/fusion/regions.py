@@ -16,7 +16,7 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.foreign.nodes import inputs_of, is_slow_in_python
 from pytensor_fastpath.compiler.frontend import branches, foreign_calls
 from pytensor_fastpath.compiler.frontend.dispatch import trial
-from pytensor_fastpath.compiler.frontend.graph_programs import report_fault
+from pytensor_fastpath.compiler.frontend.fallback import report_fault
 from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import operations as o

@@ -46,7 +46,7 @@ class Integrate(CompatibleOp):
     @cached_property
     def slope(self) -> GraphProgram:
         program = GraphProgram(self.system, Signature((_VECTOR, _SCALAR, _VECTOR), (_VECTOR,)))
-        program.calls_foreign_nodes = True
+        program.allows_foreign_nodes = True
         return program
 
     @cached_property
