@@ -40,8 +40,9 @@ LABEL_WRITES: tuple[type, ...] = (
     (subtensor.AdvancedIncSubtensor1,) if hasattr(subtensor, "AdvancedIncSubtensor1") else ()
 )
 
-# Whether stock's Numba products copy a reversed operand. Then the rank-one updates of 2.38.
+# Whether stock's Numba products copy a reversed operand.
 NUMBA_COPIES_REVERSED = _OLD
+# The Ops for rank-one updates, which only 2.38 has.
 GER: tuple[type, ...] = (import_module("pytensor.tensor.blas").Ger,) if _OLD else ()
 C_GER: tuple[type, ...] = (import_module("pytensor.tensor.blas_c").CGer,) if _OLD else ()
 # `IfElse` moved within the 3.3 series.

@@ -1,4 +1,4 @@
-"""Writes and sums under a mask as choices between whole arrays, whose lengths no value decides."""
+"""Turns writes and sums under a mask into `where`, so that no length depends on the mask."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +13,12 @@ from pytensor.tensor.shape import Shape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import is_whole, op_of, substitute
+from pytensor_fastpath.graphs.patterns import (
+    is_from_pytensor,
+    is_whole,
+    op_of,
+    substitute,
+)
 
 READS, WRITES = compat.INDEX_READS, (AdvancedIncSubtensor, *compat.LABEL_WRITES)
 _IDENTITIES = {ps.Add: 0, ps.Mul: 1, ps.AND: 1, ps.OR: 0}
@@ -36,6 +41,12 @@ class IndexMask(NamedTuple):
 Fitter = Callable[[Variable, IndexMask], Variable | None]
 
 
+def is_open_mask(index: object) -> bool:
+    """Whether an index is an array of booleans whose values are not known yet."""
+    is_mask = isinstance(index, pt.TensorVariable) and index.dtype == "bool" and index.ndim > 0
+    return is_mask and not isinstance(index, Constant)
+
+
 def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> IndexMask | None:
     """The mask of `x[:, mask]` or `x[:, *mask.nonzero()]`, unless it is a constant."""
     if node is None or type(node.op) not in op_types:
@@ -49,15 +60,14 @@ def mask_of(node: Apply | None, op_types: tuple[type, ...]) -> IndexMask | None:
         return None
     if isinstance(op_of(first), Nonzero) and indices == first.owner.outputs:
         return IndexMask(first.owner.inputs[0], axis)
-    is_mask = first.dtype == "bool" and first.ndim and not isinstance(first, Constant)
-    return IndexMask(first, axis) if is_mask and not others else None
+    return IndexMask(first, axis) if is_open_mask(first) and not others else None
 
 
 def _is_formula(x: Variable) -> bool:
     """Whether it is elementwise, and can neither raise nor loop for entries that a mask hides."""
     if not isinstance(op := op_of(x), Elemwise) or hasattr(op.scalar_op, "fgraph"):
         return False
-    if not type(op.scalar_op).__module__.startswith("pytensor."):
+    if not is_from_pytensor(op.scalar_op):
         return False
     return x.dtype[0] == "f" or not isinstance(op.scalar_op, ps.IntDiv | ps.Mod | ps.Pow)
 

@@ -14,6 +14,7 @@ from pytensor.graph.traversal import toposort, walk
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.exceptions import NotScalarConstantError
+from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath.graphs.walks import Walk, holds_for_all
@@ -47,6 +48,20 @@ def is_ours(op: Any) -> bool:
     return type(getattr(op, "core_op", op)).__module__.startswith("pytensor_fastpath.")
 
 
+def is_from_pytensor(op: Any) -> bool:
+    """Whether PyTensor defines the Op's class. A subclass of it may mean something else."""
+    return type(op).__module__.startswith("pytensor.")
+
+
+def is_generator(x: Variable) -> bool:
+    return isinstance(x.type, RandomGeneratorType)
+
+
+def declared_shape(x: Variable) -> tuple[int | None, ...]:
+    """The shape in the variable's type, or () if it is no array."""
+    return getattr(x.type, "shape", ())
+
+
 def scalar_op_of(x: Variable) -> Any:
     """The scalar Op, if `x` is the result of an elementwise one."""
     op = op_of(x)
@@ -57,7 +72,7 @@ def scalar_value(x: Variable | int | None) -> Any:
     """The number that a constant of one element holds, or None."""
     if not isinstance(x, Variable):
         return x
-    if any(length != 1 for length in getattr(x.type, "shape", ())):
+    if any(length != 1 for length in declared_shape(x)):
         return None
     try:
         return np.asarray(pt.get_underlying_scalar_constant_value(x)).item()

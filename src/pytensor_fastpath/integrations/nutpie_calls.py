@@ -42,7 +42,7 @@ def fastpath_step_result(
         buffer = state[_BUFFERS + 2 * (record[OUTPUT] - 1) :]
         array[0] = buffer[0] if buffer[1] == size else 0
     else:
-        c_call("free", array[0])  # of a kernel that gave up
+        c_call("free", array[0])  # a kernel that gave up may have left one
         array[0] = c_call("malloc", size + 1)
     return array[0]
 
@@ -126,7 +126,6 @@ class CFunction(NamedTuple):
 
 @cache
 def addresses() -> dict[str, int]:
-    running.addresses()
     routines = fastpath_step_result, fastpath_run_plan, fastpath_log_density, fastpath_expand
     return running.load(*routines)
 

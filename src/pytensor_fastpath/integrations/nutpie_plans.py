@@ -13,11 +13,10 @@ from pytensor.graph.traversal import ancestors
 
 from pytensor_fastpath.compiler.foreign.nodes import has_numba_form, inputs_of
 from pytensor_fastpath.compiler.foreign.programs import ForeignProgram
-from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph, boundary
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
-from pytensor_fastpath.compiler.ir.kernels import FIRST_RESULT, Signature
+from pytensor_fastpath.compiler.ir.kernels import FIRST_RESULT
 from pytensor_fastpath.compiler.runtime.programs import NativeProgram
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
 from pytensor_fastpath.integrations import nutpie_calls
@@ -29,9 +28,8 @@ Call = tuple[NativeProgram, Sequence[Variable], Sequence[Variable]]
 
 
 def _translated_call(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call:
-    sides = (tuple(array_type(x.type) for x in side) for side in (inputs, outputs))
-    program = GraphProgram(Subgraph.between(inputs, outputs), Signature(*sides), Leniency())
-    return program, inputs, outputs
+    subgraph = Subgraph.between(inputs, outputs)
+    return GraphProgram(subgraph, subgraph.signature, Leniency()), inputs, outputs
 
 
 def kernel_call(node: Apply) -> Call:

@@ -45,11 +45,7 @@ class GraphOp(NativeOp):
         identity = self.subgraph_of(node), self.leniency, self.destroy_map
         try:
             pickled = pickle.dumps(identity, 5, buffer_callback=lambda x: digest.update(x.raw()))
-        except (
-            pickle.PicklingError,
-            AttributeError,
-            TypeError,
-        ):  # as for an exception of a local class
+        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a local class, say
             return uuid4().hex
         digest.update(pickled)
         return digest.hexdigest()

@@ -56,7 +56,7 @@ def fastpath_new_array(context: int, number: int, lengths: int, size: int, is_fo
     if array == 0:
         c_call("PyErr_Clear")  # the kernel reports the failed allocation
         return 0
-    c_call("Py_DecRef", slots[1 + place])  # of a kernel that gave up
+    c_call("Py_DecRef", slots[1 + place])  # a kernel that gave up may have left one
     slots[1 + place] = array
     return memory_at(array)[DATA]
 
@@ -145,7 +145,6 @@ class _MethodDefinition(ctypes.Structure):
 
 @cache
 def _loaded() -> tuple[_MethodDefinition, int]:
-    running.addresses()
     entries = running.load(fastpath_launch, fastpath_new_array)
     definition = _MethodDefinition(b"launch", entries["fastpath_launch"], _FAST_CALL, None)
     return definition, entries["fastpath_new_array"]

@@ -91,7 +91,7 @@ def _allocator(context: Any, module: Any) -> Any:
         with builder.if_then(cgutils.is_null(builder, owner), likely=False):
             builder.ret(_WORD(0))
         earlier = builder.inttoptr(builder.load(_word(builder, record, _WORD(0))), owner.type)
-        context.nrt.decref(builder, _OWNER, earlier)  # of a kernel that gave up
+        context.nrt.decref(builder, _OWNER, earlier)  # a kernel that gave up may have left one
         builder.store(builder.ptrtoint(owner, _WORD), _word(builder, record, _WORD(0)))
         ndim = builder.load(_word(builder, record, _WORD(1)))
         cgutils.memcpy(

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Apply, Constant, Variable
 
-from pytensor_fastpath.compiler.frontend.calls import array_type
 from pytensor_fastpath.compiler.frontend.dispatch import translates
 from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.runtime.programs import specialise
 from pytensor_fastpath.compiler.subset.language import (
     Array,
@@ -42,8 +40,7 @@ class RerunUnlessFinite(TranslatedOp):
 
     @cached_property
     def safe_program(self) -> GraphProgram:
-        sides = self.safe.inputs, self.safe.output_types
-        return GraphProgram(self.safe, Signature(*(tuple(map(array_type, x)) for x in sides)))
+        return GraphProgram(self.safe, self.safe.signature)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         fast, *operands = inputs
@@ -73,8 +70,7 @@ def _kernel(program: Array, is_finite: Array, fast: Array, *operands: Array) -> 
 def _rerun(node: Apply, op: RerunUnlessFinite, fast: v.Value, *operands: v.Value) -> v.Value:
     address = v.constant(op.safe_program.address, "int64")
     is_finite = v.compare("lt", v.elementwise("abs", fast), np.inf)
-    all_finite = v.reshape(v.reduce("and", is_finite, range(fast.ndim)), ())
-    arguments = address, all_finite, fast, *operands
+    arguments = address, v.all_true(is_finite), fast, *operands
     [safe] = v.call(specialise(_kernel), arguments, [(fast.shape, fast.dtype)])
     keeps_fast = v.elementwise("or", is_finite, v.compare("neq", safe, safe))
-    return v.elementwise("select", keeps_fast, fast, safe)
+    return v.select(keeps_fast, fast, safe)

@@ -61,7 +61,7 @@ class ForeignNode(NamedTuple):
 
 @dataclass
 class Profile:
-    """It is filled in when its block ends."""
+    """The report of `profile`, which is filled in when the block ends."""
 
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by call and activity
     foreign: tuple[ForeignNode, ...] = ()
@@ -125,12 +125,13 @@ def _described(node: ForeignNode) -> str:
 
 
 def _grouped(seconds: Mapping[Apply, float]) -> tuple[ForeignNode, ...]:
-    """Those that were not timed come last."""
+    """The nodes by Op and origin, slowest first. Those that were not timed come last."""
     sums = defaultdict[tuple[str, str | None, str | None], float](float)
     for node, elapsed in seconds.items():
         op = core_op(node)
         line = user_line(node.outputs) or defining_line(op)  # a kernel's nodes have no trace
-        if not (is_stock(op) and op.view_map and not isinstance(op, HasInnerGraph)):  # it is free
+        is_free_view = is_stock(op) and op.view_map and not isinstance(op, HasInnerGraph)
+        if not is_free_view:
             sums[op_name(op), line, None if line else library_of(op, node.outputs)] += elapsed
     ordered = sorted(sums, key=sums.__getitem__, reverse=True)
     return tuple(ForeignNode(*key, sums[key] or None) for key in ordered)

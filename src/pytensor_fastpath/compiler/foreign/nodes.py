@@ -19,6 +19,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.foreign import clocks
+from pytensor_fastpath.graphs.patterns import is_from_pytensor
 
 CellsByVariable = Mapping[Variable, list[Any]]
 
@@ -44,7 +45,7 @@ def core_op(node: Apply) -> Op:
 
 def is_stock(op: Op) -> bool:
     """`wrap_py` makes an Op of PyTensor's class, but it runs a user's function."""
-    return type(op).__module__.startswith("pytensor.") and not isinstance(op, FromFunctionOp)
+    return is_from_pytensor(op) and not isinstance(op, FromFunctionOp)
 
 
 def _is_short(shape: Sequence[int | None]) -> bool:

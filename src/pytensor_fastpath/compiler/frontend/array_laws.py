@@ -6,12 +6,21 @@ from pytensor_fastpath.compiler.frontend.linear_algebra import matrix_product
 from pytensor_fastpath.compiler.frontend.sampler import Sampler, address_of, probability
 from pytensor_fastpath.compiler.frontend.splines import interval_of
 from pytensor_fastpath.compiler.frontend.stacks import swapped
-from pytensor_fastpath.compiler.frontend.vector_laws import add, all_of, div, mul, select, sub
+from pytensor_fastpath.compiler.frontend.vector_laws import all_of
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_at_most, require_supported, same
 from pytensor_fastpath.compiler.ir.integers import static_int, static_ints
 from pytensor_fastpath.compiler.ir.lengths import LONG, Length, Shape
-from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
+from pytensor_fastpath.compiler.ir.tensors import (
+    Value,
+    add,
+    compare,
+    div,
+    elementwise,
+    mul,
+    select,
+    sub,
+)
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import specialise
 
@@ -57,7 +66,7 @@ def dirichlet(draw: Sampler, alpha: Value) -> Value:
         return weights
     underflows = compare("lt", v.reduce("maximum", weights, last), _TINY_WEIGHT)
     exponentials = draw("standard_gamma", v.cast(underflows, "float64"), core=core)
-    logs = div(exponentials, elementwise("neg", alpha))
+    logs = div(exponentials, v.neg(alpha))
     redrawn = elementwise("exp", sub(logs, v.reduce("maximum", logs, last)))
     weights = select(underflows, redrawn, weights)
     return select(compare("eq", alpha, 0), 0, div(weights, _total(weights)))

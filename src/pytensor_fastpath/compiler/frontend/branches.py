@@ -61,7 +61,7 @@ def translate(
         sides.append(_only_if(is_taken, [*map(value_of, results)], [*map(value_of, operands)]))
     for a, b in zip(*sides, strict=True):
         same_shape(a.shape, b.shape)
-    return [v.elementwise("select", condition, a, b) for a, b in zip(*sides, strict=True)]
+    return [v.select(condition, a, b) for a, b in zip(*sides, strict=True)]
 
 
 def _only_if(condition: Value, results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:

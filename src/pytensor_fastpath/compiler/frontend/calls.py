@@ -44,9 +44,8 @@ def called(node: Apply, args: Sequence[Value]) -> list[Value]:
         raise Unsupported(str(error)) from error
 
     def length(n: Length) -> Length:
-        require_at_most(
-            0, n := static_int(args[typed_node.inputs.index(n)]) if isinstance(n, Variable) else n
-        )
+        n = static_int(args[typed_node.inputs.index(n)]) if isinstance(n, Variable) else n
+        require_at_most(0, n)
         return n
 
     results = [(tuple(map(length, s)), x.dtype) for s, x in zip(shapes, node.outputs, strict=True)]

@@ -1,6 +1,6 @@
 """Convolutions: sums of slices where taps or results are few, and else kernels or FFTs."""
 
-from functools import partial, reduce
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -25,7 +25,7 @@ from pytensor_fastpath.compiler.ir.guards import (
 )
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.lengths import Length, Shape
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.library.convolutions import (
     convolve,
     correlate_by_results,
@@ -64,20 +64,20 @@ def _by_tap(series: Value, taps: Value, is_full: bool) -> Value:
 
     def term(lag: int) -> Value:
         window = v.take_along(series, -1, last - lag, series.shape[-1] - lag)
-        product = elementwise("mul", window, v.take_along(taps, -1, lag, lag + 1))
+        product = v.mul(window, v.take_along(taps, -1, lag, lag + 1))
         if not is_full:
             return product
         # An infinite tap times the padding would be NaN. As unsigned, a negative index is large.
         positions = v.cast(v.arange(n + last, -lag), "uint64")
-        return elementwise("select", v.compare("lt", positions, n), product, 0)
+        return v.select(v.compare("lt", positions, n), product, 0)
 
-    return reduce(partial(elementwise, "add"), map(term, range(last + 1)))
+    return reduce(v.add, map(term, range(last + 1)))
 
 
 def _by_result(series: Value, taps: Value, results: int) -> Value:
     flipped = v.take_along(taps, -1, None, None, -1)
     windows = (v.take_along(series, -1, n, n + taps.shape[-1]) for n in range(results))
-    products = (elementwise("mul", window, flipped) for window in windows)
+    products = (v.mul(window, flipped) for window in windows)
     return v.join([v.reduce("add", x, [x.ndim - 1]) for x in products], -1)
 
 
@@ -135,9 +135,9 @@ def _by_fft(image: Value, taps: Value, needed: Shape, shape: Shape) -> Value:
     def spectrum(x: Value) -> Value:
         return real_fft(_padded(x, -1, 0, lengths[-1] - x.shape[-1]), lengths)
 
-    a, b = spectrum(image), spectrum(elementwise("div", taps, prod(lengths)))
+    a, b = spectrum(image), spectrum(v.div(taps, prod(lengths)))
     real, imaginary = (v.take_along(b, -1, n, n + 1) for n in range(2))
-    turned = elementwise("mul", v.take_along(a, -1, None, None, -1), [-1, 1])  # a times i
-    product = elementwise("add", elementwise("mul", a, real), elementwise("mul", turned, imaginary))
+    turned = v.mul(v.take_along(a, -1, None, None, -1), [-1, 1])  # a times i
+    product = v.add(v.mul(a, real), v.mul(turned, imaginary))
     parts = (slice(end - n, end) for end, n in zip(needed, shape, strict=True))
     return v.take(inverse_real_fft(product, lengths), *[_ALL] * (image.ndim - 2), *parts)

@@ -56,12 +56,12 @@ def _eigh(node: Apply, op: Any, *matrices: Value) -> list[Value]:
 def _eigh_gradient(node: Apply, op: Any, *operands: Value) -> Value:
     """PyTensor 3 spells this gradient in plainer Ops."""
     _, values, vectors, d_values, d_vectors = (floats(x, node) for x in operands)
-    gaps = elementwise("sub", _as_row(values), swapped(_as_row(values)))
-    turns = elementwise("div", matrix_product(swapped(vectors), d_vectors), gaps)
-    inner = elementwise("select", row_against_column("eq", values.size), d_values, turns)
+    gaps = v.sub(_as_row(values), swapped(_as_row(values)))
+    turns = v.div(matrix_product(swapped(vectors), d_vectors), gaps)
+    inner = v.select(row_against_column("eq", values.size), d_values, turns)
     whole = matrix_product(matrix_product(vectors, inner), swapped(vectors))
     near, far = ("ge", "gt") if op.UPLO == "L" else ("le", "lt")
-    return elementwise("add", triangle(whole, near), triangle(swapped(whole), far))
+    return v.add(triangle(whole, near), triangle(swapped(whole), far))
 
 
 def _singular(a: Value, is_full: bool, has_vectors: bool = True) -> list[Value]:
@@ -87,11 +87,9 @@ def _pseudo_inverse(node: Apply, op: Any, a: Value) -> Value:
     else:
         left, values, right = _singular(floats(a, node), is_full=False)
     sizes = elementwise("abs", values)
-    cutoff = elementwise("mul", _NEGLIGIBLE, v.reduce("maximum", sizes, [sizes.ndim - 1]))
-    weights = elementwise(
-        "select", v.compare("le", sizes, cutoff), 0, elementwise("div", 1, values)
-    )
-    return matrix_product(elementwise("mul", swapped(right), _as_row(weights)), swapped(left))
+    cutoff = v.mul(_NEGLIGIBLE, v.reduce("maximum", sizes, [sizes.ndim - 1]))
+    weights = v.select(v.compare("le", sizes, cutoff), 0, v.div(1, values))
+    return matrix_product(v.mul(swapped(right), _as_row(weights)), swapped(left))
 
 
 @translates(*compat.linalg_ops("Lstsq"))
@@ -121,7 +119,7 @@ def _qr(node: Apply, op: Any, a: Value) -> list[Value]:
     source = specialise(kernels.qr, has_vectors=has_q, is_full=is_full, has_pivots=op.pivoting)
     factors, *others = call_on_stacks(source, 2, [a], *results)
     r = triangle(v.take_along(swapped(factors), -2, 0, inner), "le")
-    return [*map(swapped, others[:has_q]), r, *(elementwise("sub", x, 1) for x in others[has_q:])]
+    return [*map(swapped, others[:has_q]), r, *(v.sub(x, 1) for x in others[has_q:])]
 
 
 @translates(*compat.linalg_ops("Schur"), is_batched=True)

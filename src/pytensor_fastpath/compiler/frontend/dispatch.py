@@ -13,6 +13,7 @@ from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported,
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.operations import Placeholder
 from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
+from pytensor_fastpath.graphs.patterns import is_from_pytensor
 
 # A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
 Translation = Callable[..., Value | list[Value]]
@@ -39,19 +40,17 @@ def translates(*op_classes: type | str, is_batched: bool = False) -> Callable[[T
 
 def translation_of(op: Any, is_batched: bool = False) -> Translation | None:
     """A subclass of a stock Op may mean something else, so only a few are taken for their base."""
-    is_stock = type(op).__module__.startswith("pytensor.")
+    is_inherited = is_from_pytensor(op) or isinstance(op, CheckAndRaise)
     name = f"{type(op).__module__}.{type(op).__name__}"
-    classes: Any = (
-        type(op).__mro__ if is_stock or isinstance(op, CheckAndRaise) else [type(op), name]
-    )
+    classes: Any = type(op).__mro__ if is_inherited else [type(op), name]
     base = next((base for base in classes if base in _TRANSLATIONS), None)
     return _TRANSLATIONS[base] if base and (base in _BATCHED or not is_batched) else None
 
 
 class Trial(NamedTuple):
-    """Stock's C backend `is_lazy`: it skips the side of an `ifelse` that is not taken."""
+    """A translation that only tests which nodes can fuse."""
 
-    is_lazy: bool
+    is_lazy: bool  # the backend skips the side of an `ifelse` that is not taken, as C does
 
 
 class BetterInStock(Unsupported):

@@ -46,17 +46,17 @@ def _is_small(x: Value, most: int) -> bool:
 
 
 def row_against_column(comparison: str, *shape: Length) -> Value:
-    """For a matrix of this shape. One length stands for a square."""
+    """Compares each entry's row with its column. A single length stands for a square matrix."""
     return v.compare(comparison, v.reshape(v.arange(shape[0]), (shape[0], 1)), v.arange(shape[-1]))
 
 
 def triangle(x: Value, comparison: str) -> Value:
     """The entries whose row compares so with their column, and zeros elsewhere."""
-    return elementwise("select", row_against_column(comparison, *x.shape[-2:]), x, 0)
+    return v.select(row_against_column(comparison, *x.shape[-2:]), x, 0)
 
 
 def _diagonal(a: Value, offset: int = 0) -> Value:
-    """Of each square matrix."""
+    """A diagonal of each square matrix in a stack."""
     n = a.shape[-1]
     rows, columns = (v.arange(n - abs(offset), max(k, 0)) for k in (-offset, offset))
     source = v.transpose(a, [a.ndim - 2, a.ndim - 1, *range(a.ndim - 2)])
@@ -134,7 +134,7 @@ def _by_symmetry(a: Value, b: Value, is_lower: bool) -> Value:
     if not _is_small(a, costs.LARGEST_LU):
         return _called(kernels.solve_symmetric, a, b, is_lower=is_lower, is_by_columns=True)
     in_triangle = row_against_column("ge" if is_lower else "le", a.shape[-1])
-    return _by_lu(elementwise("select", in_triangle, a, swapped(a)), b)
+    return _by_lu(v.select(in_triangle, a, swapped(a)), b)
 
 
 def _as_rows(diagonals: Sequence[Value]) -> Value:
@@ -258,7 +258,7 @@ def _signed_diagonal(a: Value) -> tuple[list[Value], Value]:
         return lu.signed_diagonal(), lu.is_singular
     factors, pivots, is_singular = _lu(a)
     diagonal, is_kept = _diagonal(factors), v.compare("eq", pivots, v.arange(a.shape[-1]))
-    signed = elementwise("select", is_kept, diagonal, elementwise("neg", diagonal))
+    signed = v.select(is_kept, diagonal, v.neg(diagonal))
     return [v.cast(signed, "float64")], is_singular
 
 
@@ -270,16 +270,16 @@ def _determinant(node: Apply, op: Any, a: Value) -> list[Value]:
         total = reduce(partial(elementwise, name), parts)
         total = total if total.shape[-1] == 1 else v.reduce(name, total, [total.ndim - 1])
         flags, total = (v.reshape(x, a.shape[:-2]) for x in (is_singular, total))
-        return elementwise("select", flags, if_singular, total)
+        return v.select(flags, if_singular, total)
 
     if len(node.outputs) == 1 and _is_small(a, costs.LARGEST_LU):
         return [combined("mul", pieces, 0)]
     one = v.constant(1, pieces[0].dtype)
-    signs = [elementwise("select", v.compare("lt", x, 0), -1, one) for x in pieces]
+    signs = [v.select(v.compare("lt", x, 0), -1, one) for x in pieces]
     logs = [elementwise("log", elementwise("abs", x)) for x in pieces]
     sign, log = combined("mul", signs, 0), combined("add", logs, -np.inf)
     # The determinant comes from logs, as a long product could overflow midway.
-    both = [sign, log] if node.outputs[1:] else [elementwise("mul", sign, elementwise("exp", log))]
+    both = [sign, log] if node.outputs[1:] else [v.mul(sign, elementwise("exp", log))]
     return [v.cast(x, a.dtype) for x in both]
 
 
@@ -295,7 +295,7 @@ def _lu_factor(node: Apply, op: Any, a: Value) -> list[Value]:
 def _lu_apart(node: Apply, op: Any, a: Value) -> list[Value]:
     factors, pivots, _ = _lu(a := square_floats(a, node), may_be_singular=True)
     rows, n = _permutation(pivots, is_inverse=False), a.shape[-1]
-    lower = elementwise("select", row_against_column("eq", n), 1, triangle(factors, "gt"))
+    lower = v.select(row_against_column("eq", n), 1, triangle(factors, "gt"))
     upper = triangle(factors, "le")
     if op.permute_l:
         count = prod(a.shape[:-2])

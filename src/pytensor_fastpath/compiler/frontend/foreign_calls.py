@@ -14,7 +14,6 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.exceptions import ShapeError
-from pytensor.tensor.random.type import RandomGeneratorType
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.foreign.nodes import has_numba_form, inputs_of, is_stock
@@ -25,7 +24,11 @@ from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, fixed, hi
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.tensors import Span, Value
-from pytensor_fastpath.graphs.patterns import is_ours
+from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
+    is_generator,
+    is_ours,
+)
 
 # Takes a node and the values of its `inputs_of`, and gives the shapes of its results.
 Probe = Callable[[Apply, Sequence[Value]], Sequence[Shape]]
@@ -51,7 +54,7 @@ def calls_in(values: Sequence[Value]) -> list[ForeignCall]:
 
 def _unknown_shapes(node: Apply, args: Sequence[Value]) -> list[Shape]:
     """Stands in for a probe before there is a call, as in a trial."""
-    return [tuple(n or UNKNOWN for n in getattr(x.type, "shape", ())) for x in node.outputs]
+    return [tuple(n or UNKNOWN for n in declared_shape(x)) for x in node.outputs]
 
 
 _probe: ContextVar[Probe | None] = ContextVar("fastpath_probe", default=_unknown_shapes)
@@ -70,7 +73,7 @@ def probing(probe: Probe | None) -> Iterator[None]:
 def can_call(node: Apply) -> bool:
     """An Op that holds others is not called whole: its own foreign nodes are."""
     holds_others = isinstance(node.op, HasInnerGraph | Blockwise | compat.IfElse)
-    is_random = any(isinstance(x.type, RandomGeneratorType) for x in node.inputs)
+    is_random = any(map(is_generator, node.inputs))
     return not (holds_others or is_random or node.op.destroy_map or is_ours(node.op))
 
 
@@ -78,7 +81,7 @@ def called(
     node: Apply, args: Sequence[Value], translated: Callable[..., list[Value]]
 ) -> list[Value] | None:
     """`args` are the values of the node's `inputs_of`. None if values decide a result's shape."""
-    shapes: Sequence[Shape] | None = [getattr(x.type, "shape", ()) for x in node.outputs]
+    shapes: Sequence[Shape] | None = [declared_shape(x) for x in node.outputs]
     if any(None in shape for shape in shapes or ()):
         try:
             shapes = _inferred_shapes(node, args, translated)

@@ -1,4 +1,4 @@
-"""Real FFTs, by NumPy's routines. As in stock, a last axis of two holds complex numbers."""
+"""Real FFTs, by NumPy's routines. As in stock, a complex number is a last axis of length 2."""
 
 from collections.abc import Sequence
 from math import prod

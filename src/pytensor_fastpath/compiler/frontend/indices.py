@@ -1,6 +1,6 @@
 """Operations that choose by an index, or convert indices."""
 
-from functools import partial, reduce
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -26,8 +26,7 @@ def index_within(index: Value, length: Length, mode: str, message: str) -> Value
     clipped = elementwise("clip", index, 0, length - 1)
     if mode == "clip":
         return clipped
-    holds = v.reduce("and", v.compare("eq", clipped, index), range(index.ndim))
-    return v.require(clipped, v.reshape(holds, ()), ValueError, message)
+    return v.require(clipped, v.all_true(v.compare("eq", clipped, index)), ValueError, message)
 
 
 def grid(shape: Shape) -> list[Value]:
@@ -71,12 +70,10 @@ def _ravel(node: Apply, op: Any, *args: Value) -> Value:
     *indices, shape = args
     axes = _lengths_and_steps(shape, len(indices), op.order)
     terms = (
-        elementwise(
-            "mul", index_within(index, n, op.mode, "invalid entry in coordinates array"), step
-        )
+        v.mul(index_within(index, n, op.mode, "invalid entry in coordinates array"), step)
         for index, (n, step) in zip(indices, axes, strict=True)
     )
-    return reduce(partial(elementwise, "add"), terms)
+    return reduce(v.add, terms)
 
 
 @translates(UnravelIndex)
@@ -90,5 +87,5 @@ def _unravel(node: Apply, op: Any, index: Value, shape: Value) -> list[Value]:
     rest, parts = index_within(index, size, "raise", "an index is out of bounds for this shape"), []
     for _, step in axes if op.order == "C" else axes[::-1]:
         parts.append(elementwise("floor_divide", rest, step))
-        rest = elementwise("sub", rest, elementwise("mul", parts[-1], step))
+        rest = v.sub(rest, v.mul(parts[-1], step))
     return parts if op.order == "C" else parts[::-1]

@@ -12,19 +12,19 @@ import numpy as np
 
 from pytensor_fastpath.compiler.frontend import array_laws
 from pytensor_fastpath.compiler.frontend.sampler import Sampler, probability
-from pytensor_fastpath.compiler.frontend.vector_laws import (
+from pytensor_fastpath.compiler.frontend.vector_laws import all_of, log, square_root
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.tensors import (
+    Value,
     add,
-    all_of,
+    compare,
     div,
-    log,
+    elementwise,
     mul,
     neg,
     select,
-    square_root,
     sub,
 )
-from pytensor_fastpath.compiler.ir import tensors as v
-from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
 
 _LARGEST_RATE = 9.2e18  # of a Poisson count that fits 64 bits
 _LARGEST_URN = 10**9 - 1  # NumPy's limit for each colour of a hypergeometric draw

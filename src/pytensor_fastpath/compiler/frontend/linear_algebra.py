@@ -22,7 +22,7 @@ from pytensor_fastpath.compiler.ir.guards import (
     same,
     same_shape,
 )
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.compiler.library.blocked import blocked_product
 from pytensor_fastpath.compiler.library.products import (
     integer_product,
@@ -88,7 +88,7 @@ def _sparse_product(constant: Any, x: Value) -> Value:
 
 
 def _scaled(x: Value, factor: Value) -> Value:
-    return elementwise("mul", x, v.cast(factor, x.dtype))
+    return v.mul(x, v.cast(factor, x.dtype))
 
 
 @translates(Dot22Scalar)
@@ -110,8 +110,8 @@ def _updated(
         product = v.broadcast(product, v.common_shape(y.shape, product.shape))
     kept = _scaled(v.broadcast(y, product.shape), beta)
     if beta.data is not None:
-        return elementwise("add", kept, product) if beta.data else product
-    return elementwise("add", elementwise("select", v.compare("eq", beta, 0), 0, kept), product)
+        return v.add(kept, product) if beta.data else product
+    return v.add(v.select(v.compare("eq", beta, 0), 0, kept), product)
 
 
 @translates(*compat.linalg_ops("BlockDiagonal"), is_batched=True)
@@ -130,4 +130,4 @@ def _block_diagonal(node: Apply, op: Any, *blocks: Value) -> Value:
 @translates(*compat.GER)
 def _rank_one_update(node: Apply, op: Any, a: Value, alpha: Value, x: Value, y: Value) -> Value:
     same_shape(a.shape, (*x.shape, *y.shape))
-    return elementwise("add", a, elementwise("mul", v.reshape(_scaled(x, alpha), (x.size, 1)), y))
+    return v.add(a, v.mul(v.reshape(_scaled(x, alpha), (x.size, 1)), y))

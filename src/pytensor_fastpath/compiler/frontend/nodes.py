@@ -78,10 +78,10 @@ def _axes(axis: Any, x: Value) -> list[int]:
 def _reduction(node: Apply, op: Any, x: Value) -> Value:
     axes, dtype = _axes(op.axis, x), node.outputs[0].dtype
     wide = getattr(op, "acc_dtype", None) or dtype
-    if isinstance(op, ProdWithoutZeros):  # which is 0 if all are
+    if isinstance(op, ProdWithoutZeros):  # the result is 0 if all entries are
         is_factor, times = v.compare("neq", x, 0), associative("mul", wide).value
-        total = v.reduce(times, elementwise("select", is_factor, v.cast(x, wide), 1), axes)
-        total = elementwise("select", v.reduce("or", is_factor, axes), total, 0)
+        total = v.reduce(times, v.select(is_factor, v.cast(x, wide), 1), axes)
+        total = v.select(v.reduce("or", is_factor, axes), total, 0)
     else:
         require_supported((name := name_of(op.scalar_op)) in ASSOCIATIVE, f"it reduces by {name}")
         total = v.reduce(associative(name, wide).value, v.cast(x, wide), axes)
@@ -95,19 +95,19 @@ def _sum(x: Value, axes: Sequence[int]) -> Value:
 @translates(*compat.PLAIN_SOFTMAXES)
 def _softmax(node: Apply, op: Any, x: Value) -> Value:
     axes = _axes(op.axis, x)
-    shifted = elementwise("sub", x, v.reduce("maximum", x, axes))
+    shifted = v.sub(x, v.reduce("maximum", x, axes))
     total = _sum(exps := elementwise("exp", shifted), axes)
     if isinstance(op, special.Softmax):
-        return elementwise("div", exps, total)
-    return elementwise("sub", shifted, elementwise("log", total))
+        return v.div(exps, total)
+    return v.sub(shifted, elementwise("log", total))
 
 
 @translates(*compat.SOFTMAX_GRADIENT)
 def _softmax_gradient(node: Apply, op: Any, g: Value, p: Value) -> Value:
     require_supported(g.dtype == p.dtype, "its dtypes do not fit")
     same_shape(g.shape, p.shape)
-    weighted = elementwise("mul", g, p)
-    return elementwise("sub", weighted, elementwise("mul", _sum(weighted, _axes(op.axis, p)), p))
+    weighted = v.mul(g, p)
+    return v.sub(weighted, v.mul(_sum(weighted, _axes(op.axis, p)), p))
 
 
 @translates(
@@ -234,7 +234,7 @@ def _diagonal(node: Apply, op: Any, x: Value) -> Value:
 def _diagonal_matrix(node: Apply, op: Any, x: Value) -> Value:
     require_supported(op.offset == 0, "it holds AllocDiag")
     is_diagonal = _is_on_diagonal(x.shape[-1], x.shape[-1])
-    matrices = elementwise("select", is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
+    matrices = v.select(is_diagonal, v.reshape(x, (*x.shape, 1)), 0)
     order, batch_rank = list(range(x.ndim - 1)), x.ndim - op.inner_inputs[0].ndim
     order.insert(batch_rank + op.axis1, x.ndim - 1)
     order.insert(batch_rank + op.axis2, x.ndim)
@@ -252,7 +252,7 @@ def _fill_diagonal(node: Apply, op: Any, x: Value, fill: Value, offset: Value | 
     # Beyond these offsets, the end of stock's flat slice may wrap around and fill other entries.
     is_inside = abs(shift) <= (columns if shift >= 0 else rows)
     require_supported(is_inside, "its diagonal may lie outside the matrix")
-    return elementwise("select", _is_on_diagonal(rows, columns, shift), fill, x)
+    return v.select(_is_on_diagonal(rows, columns, shift), fill, x)
 
 
 @translates(CheckAndRaise)

@@ -4,17 +4,11 @@ from collections.abc import Sequence
 from math import nan, prod
 from typing import Any
 
-from pytensor_fastpath.compiler.frontend.vector_laws import (
-    EXACT,
-    PARTIAL,
-    Uniforms,
-    as_vectors,
-    select,
-)
+from pytensor_fastpath.compiler.frontend.vector_laws import EXACT, PARTIAL, Uniforms, as_vectors
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
 from pytensor_fastpath.compiler.ir.lengths import Shape
-from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
+from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise, select
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
 

@@ -95,13 +95,12 @@ def _divided(name: str, a: Value, b: Value) -> Value:
     is_zero = v.compare("eq", b, 0)
     # The CPU traps on a division by 0, and on that of the least integer by -1.
     traps = is_zero if b.dtype[0] == "u" else v.elementwise("or", is_zero, v.compare("eq", b, -1))
-    result = v.elementwise(name, a, v.elementwise("select", traps, 1, b))
+    result = v.elementwise(name, a, v.select(traps, 1, b))
     if name == "floor_divide":
-        result = v.elementwise("select", traps, v.elementwise("mul", a, b), result)
+        result = v.select(traps, v.mul(a, b), result)
     if v.is_empty(result):
         return result
-    has_no_zero = v.reshape(v.reduce("and", v.compare("neq", b, 0), range(b.ndim)), ())
-    holds = v.by_backend(has_no_zero, True)
+    holds = v.by_backend(v.all_true(v.compare("neq", b, 0)), True)
     return v.require(result, holds, ZeroDivisionError, "integer division or modulo by zero")
 
 
@@ -127,10 +126,10 @@ def apply_scalar(op: Any, args: Sequence[Value], dtypes: Sequence[str]) -> list[
 
 def _polygamma(order: Value, x: Value) -> Value:
     n = v.literal(v.cast(order, "float64"))
-    s = v.elementwise("add", n, v.literal(v.constant(1.0)))
-    factor = v.elementwise("mul", v.elementwise("pow", -1, s), v.elementwise("tgamma", s))
-    derivative = v.elementwise("mul", factor, v.elementwise("zeta", s, x))
-    return v.elementwise("select", v.compare("eq", n, 0), v.elementwise("digamma", x), derivative)
+    s = v.add(n, v.literal(v.constant(1.0)))
+    factor = v.mul(v.elementwise("pow", -1, s), v.elementwise("tgamma", s))
+    derivative = v.mul(factor, v.elementwise("zeta", s, x))
+    return v.select(v.compare("eq", n, 0), v.elementwise("digamma", x), derivative)
 
 
 def _in_step(op: Any, args: Sequence[Expr], dtypes: Sequence[str]) -> list[Expr]:
@@ -205,7 +204,7 @@ def _hyp2f1_derivatives(op: Any, parameters: str, most: Value, *args: Value) -> 
     log_term, term_sign, power_sign, k, a, b, c, log_z, z_sign, limit = numbers[3 * n :]
 
     def signed(logarithm: Value, *factors: Value) -> Value:
-        return v.elementwise("mul", v.elementwise("exp", logarithm), *factors)
+        return v.mul(v.elementwise("exp", logarithm), *factors)
 
     terms = zip([*logs, log_term], [*signs, term_sign], strict=True)
     firsts = [*totals, *(signed(*term, power_sign, z_sign) for term in terms), k]

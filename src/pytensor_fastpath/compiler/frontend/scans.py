@@ -189,7 +189,7 @@ def translate(
     def last(state: Value) -> Value:
         if state not in terms:
             return Value(o.LastState(), (end, state), state.shape, state.dtype)
-        return v.elementwise("add", state.args[1], total(end, terms[state]))
+        return v.add(state.args[1], total(end, terms[state]))
 
     outputs = []
     for n, (buffer, window, after) in enumerate(zip(buffers, windows, afters, strict=True)):

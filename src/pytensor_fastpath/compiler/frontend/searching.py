@@ -45,7 +45,7 @@ def _argmax(node: Apply, op: Any, x: Value) -> Value:
     largest = v.reduce(associative("maximum", x.dtype).value, x, axes)
     is_best = elementwise("or", v.compare("eq", x, largest), v.compare("neq", x, x))
     places = v.reshape(v.arange(count), [n if k in axes else 1 for k, n in enumerate(x.shape)])
-    first = v.reduce("minimum", elementwise("select", is_best, places, v.constant(count)), axes)
+    first = v.reduce("minimum", v.select(is_best, places, v.constant(count)), axes)
     return v.reshape(first, shape)
 
 

@@ -68,7 +68,7 @@ def _moved(parities: Parities, places: dict[int, int]) -> Parities:
 
 
 def _parities(x: Value, operands: Sequence[Parities], core: int) -> Parities:
-    """Those that follow from the operands'. Only their last `core` axes may be mixed or moved."""
+    """The parities of `x`, from its operands'. Only the last `core` axes may be mixed or moved."""
     first = x.args[0]
     terms = [parities for arg, parities in zip(x.args, operands, strict=True) if not is_zero(arg)]
     match x.op:
@@ -128,7 +128,7 @@ def _do_signs_cancel(call: Value, order: Sequence[Value], results: Sequence[Valu
 
 
 def with_free_signs(results: Sequence[Value]) -> Sequence[Value]:
-    """Lets each call on many small matrices use rotations, if its signs cancel. It is in place."""
+    """Changes, in place, each call on many small matrices to rotations if its signs cancel."""
     order = postorder(results)
     for call in order:
         kernel, options = _kernel_of(call)

@@ -26,7 +26,7 @@ def _column(x: Value, n: int) -> Value:
 
 
 def _less_product(x: Value, a: Value, b: Value) -> Value:
-    return elementwise("sub", x, elementwise("mul", a, b))
+    return v.sub(x, v.mul(a, b))
 
 
 def _any(conditions: list[Value]) -> Value:
@@ -34,7 +34,7 @@ def _any(conditions: list[Value]) -> Value:
 
 
 def _unless(failures: list[Value], x: Value) -> Value:
-    return elementwise("select", _any(failures), nan, x)
+    return v.select(_any(failures), nan, x)
 
 
 def cholesky(a: Value, is_lower: bool) -> Value:
@@ -45,8 +45,8 @@ def cholesky(a: Value, is_lower: bool) -> Value:
             column = _less_product(column, earlier, _row(earlier, n))
         failures.append(v.compare("le", pivot := _row(column, n), 0))
         root, rows = elementwise("sqrt", pivot), np.arange(size)[:, None]
-        below = elementwise("select", v.constant(rows > n), elementwise("div", column, root), 0)
-        columns.append(elementwise("select", v.constant(rows == n), root, below))
+        below = v.select(v.constant(rows > n), v.div(column, root), 0)
+        columns.append(v.select(v.constant(rows == n), root, below))
     factor = _unless(failures, v.join(columns, -1))
     return factor if is_lower else swapped(factor)
 
@@ -57,7 +57,7 @@ def _substituted(a: Value, rows: list[Value], is_lower: bool, is_unit: bool) -> 
         coefficients, row = _row(a, n), rows[n]
         for k, earlier in solved.items():
             row = _less_product(row, _column(coefficients, k), earlier)
-        solved[n] = row if is_unit else elementwise("div", row, _column(coefficients, n))
+        solved[n] = row if is_unit else v.div(row, _column(coefficients, n))
     shape = v.common_shape(_column(_row(a, 0), 0).shape, rows[0].shape)
     return [v.broadcast(solved[n], shape) for n in sorted(solved)]
 
@@ -78,8 +78,8 @@ def permutation(pivots: Value, is_inverse: bool) -> Value:
     places = v.constant(np.arange(size := pivots.shape[-1]))
     for k in range(size)[:: -1 if is_inverse else 1]:
         pivot = v.cast(_column(pivots, k), "int64")
-        others = elementwise("select", v.compare("eq", places, pivot), k, places)
-        places = elementwise("select", v.compare("eq", places, k), pivot, others)
+        others = v.select(v.compare("eq", places, pivot), k, places)
+        places = v.select(v.compare("eq", places, k), pivot, others)
     return places
 
 
@@ -87,8 +87,8 @@ def _swap(rows: list[Value], k: int, pivot: Value) -> None:
     first = rows[k]
     for n in range(k + 1, len(rows)):
         is_chosen = v.compare("eq", pivot, n)
-        rows[k] = elementwise("select", is_chosen, rows[n], rows[k])
-        rows[n] = elementwise("select", is_chosen, first, rows[n])
+        rows[k] = v.select(is_chosen, rows[n], rows[k])
+        rows[n] = v.select(is_chosen, first, rows[n])
 
 
 class Elimination:
@@ -104,10 +104,10 @@ class Elimination:
             _swap(self.rows, k, self.pivots[k])
             self.diagonal.append(_column(self.rows[k], k))
             for n, row in list(enumerate(self.rows))[k + 1 :]:
-                ratio = elementwise("div", _column(row, k), self.diagonal[k])
-                kept = elementwise("select", v.constant(columns == k), ratio, row)
+                ratio = v.div(_column(row, k), self.diagonal[k])
+                kept = v.select(v.constant(columns == k), ratio, row)
                 reduced = _less_product(row, ratio, self.rows[k])
-                self.rows[n] = elementwise("select", v.constant(columns > k), reduced, kept)
+                self.rows[n] = v.select(v.constant(columns > k), reduced, kept)
         self.is_singular = _any([v.compare("eq", x, 0) for x in self.diagonal])
 
     def _pivot(self, k: int) -> Value:
@@ -115,8 +115,8 @@ class Elimination:
         pivot = v.constant(k, "int32")
         for n, size in enumerate(others, k + 1):
             is_larger = v.compare("lt", largest, size)
-            pivot = elementwise("select", is_larger, n, pivot)
-            largest = elementwise("select", is_larger, size, largest)
+            pivot = v.select(is_larger, n, pivot)
+            largest = v.select(is_larger, size, largest)
         return v.broadcast(pivot, largest.shape)
 
     def solve(self, b: Value) -> Value:
@@ -132,6 +132,6 @@ class Elimination:
     def signed_diagonal(self) -> list[Value]:
         """U's diagonal, negated at each row swap, so that its product is the determinant."""
         return [
-            elementwise("select", v.compare("eq", pivot, k), x, elementwise("neg", x))
+            v.select(v.compare("eq", pivot, k), x, v.neg(x))
             for k, (pivot, x) in enumerate(zip(self.pivots, self.diagonal, strict=True))
         ]

@@ -7,10 +7,18 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.extra_ops import SearchsortedOp
 
 from pytensor_fastpath.compiler.frontend.dispatch import translates, translation_of
-from pytensor_fastpath.compiler.frontend.vector_laws import add, div, mul, select, sub
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_supported
-from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
+from pytensor_fastpath.compiler.ir.tensors import (
+    Value,
+    add,
+    compare,
+    div,
+    elementwise,
+    mul,
+    select,
+    sub,
+)
 
 # SciPy's codes for what a spline gives beyond its ends. With 0, its outer pieces go on.
 _ZERO, _RAISE, _CONSTANT = 1, 2, 3

@@ -13,6 +13,9 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.vm import VMLinker
 from pytensor.tensor.random.type import RandomGeneratorType
 
+from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.ir.kernels import Signature
+
 
 class Subgraph(NamedTuple):
     """Variables are numbered: the inputs, the constants, and then each step's outputs."""
@@ -57,6 +60,10 @@ class Subgraph(NamedTuple):
         types = [*self.inputs, *(type_ for type_, _ in self.constants)]
         types += [type_ for _, _, made in self.steps for type_ in made]
         return [types[n] for n in self.outputs]
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(*(tuple(map(array_type, x)) for x in (self.inputs, self.output_types)))
 
     @property
     def generators(self) -> list[int]:

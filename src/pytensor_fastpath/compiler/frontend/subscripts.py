@@ -71,7 +71,7 @@ def _moving_window(bounds: Sequence[Any], length: Length) -> Value:
         and max(last) <= length,
         "a slice varies in length",
     )
-    return v.elementwise("add", v.cast(start, "int64"), v.arange(width))
+    return v.add(v.cast(start, "int64"), v.arange(width))
 
 
 def _entries(node: Apply, x: Value, value_of: Lookup) -> list[Any]:

@@ -16,7 +16,6 @@ from pytensor.scalar import ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import MakeSlice, NoneTypeT
@@ -54,7 +53,13 @@ from pytensor_fastpath.compiler.ir.guards import (
 )
 from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.graphs.masks import with_choices
-from pytensor_fastpath.graphs.patterns import has_own_rewrites, is_ours, op_name
+from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
+    has_own_rewrites,
+    is_generator,
+    is_ours,
+    op_name,
+)
 from pytensor_fastpath.graphs.stabilising import specialised
 
 Clients = Mapping[Variable, Sequence[tuple[Apply, int]]]
@@ -62,18 +67,10 @@ Clients = Mapping[Variable, Sequence[tuple[Apply, int]]]
 _bodies: WeakKeyDictionary[Any, tuple[list[Variable], list[Variable]]] = WeakKeyDictionary()
 
 
-def _is_generator(x: Variable) -> bool:
-    return isinstance(x.type, RandomGeneratorType)
-
-
 def dtype_of(x: Variable) -> str | None:
     """The variable's dtype in a kernel, or None if no kernel can hold it."""
     is_array = isinstance(x.type, DenseTensorType | ScalarType) and x.type.dtype in v.DTYPES
-    return calls.array_type(x.type)[0] if is_array or _is_generator(x) else None
-
-
-def declared_shape(x: Variable) -> tuple[int | None, ...]:
-    return getattr(x.type, "shape", ())
+    return calls.array_type(x.type)[0] if is_array or is_generator(x) else None
 
 
 class Translator:
@@ -94,7 +91,7 @@ class Translator:
 
     def value_of(self, x: Variable) -> Any:
         if x not in self.values and not isinstance(x.type, NoneTypeT):
-            is_array = dtype_of(x) and not _is_generator(x)
+            is_array = dtype_of(x) and not is_generator(x)
             require_supported(is_array and isinstance(x, Constant), f"it holds a {x.type}")
             self.values[x] = v.constant(x.data, x.type.dtype)
         return self.values.get(x)
@@ -102,7 +99,7 @@ class Translator:
     def translate(self, node: Apply) -> list[Value]:
         for x in node.outputs:
             require_supported(dtype_of(x), f"it holds a {x.type}")
-        for x in filter(_is_generator, node.inputs):  # a draw changes its generator in place
+        for x in filter(is_generator, node.inputs):  # a draw changes its generator in place
             require_supported(len(self.clients.get(x, ())) == 1, "a generator is used twice")
         path = self.lazy_nodes.get(node)
         with foreign_calls.probing(None) if path and dispatch.must_be_lazy() else nullcontext():
@@ -134,7 +131,7 @@ class Translator:
     def _results(self, node: Apply) -> list[Value]:
         op = node.op
         if isinstance(op, compat.IfElse):
-            require_supported(not any(map(_is_generator, node.outputs)), "it chooses a generator")
+            require_supported(not any(map(is_generator, node.outputs)), "it chooses a generator")
             return branches.translate(node, self.value_of, self.lazy_nodes)
         if type(op) in (Subtensor, *compat.INDEX_READS):
             return subscripts.read(node, self.value_of)
@@ -194,7 +191,7 @@ def translated(
     made = (translator.values[x] for node in order for x in node.outputs if x in translator.values)
     for fits in foreign_calls.shape_checks(made, results):
         results = [
-            value if _is_generator(x) else v.require(value, fits, ValueError, "a shape has changed")
+            value if is_generator(x) else v.require(value, fits, ValueError, "a shape has changed")
             for x, value in zip(outputs, results, strict=True)
         ]
     return results
@@ -219,7 +216,7 @@ def inlined(op: Any, args: Sequence[Value]) -> list[Value]:
         body = _bodies[op] = inputs, outputs if is_final else specialised(outputs, inputs)
     results = translated(*body, args)
     incoming, outgoing = (
-        [value for x, value in zip(side, values, strict=True) if _is_generator(x)]
+        [value for x, value in zip(side, values, strict=True) if is_generator(x)]
         for side, values in zip(body, (args, results), strict=True)
     )
     is_in_order = list(map(draws.origin, incoming)) == list(map(draws.origin, outgoing))

@@ -12,13 +12,20 @@ from typing import Any
 
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.lengths import Shape
-from pytensor_fastpath.compiler.ir.tensors import Value, compare, elementwise
+from pytensor_fastpath.compiler.ir.tensors import (
+    Value,
+    add,
+    compare,
+    div,
+    elementwise,
+    mul,
+    neg,
+    select,
+    sub,
+)
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import specialise
 
-add, sub, mul, div, neg, select = (
-    partial(elementwise, name) for name in ("add", "sub", "mul", "div", "neg", "select")
-)
 exp, log, log1p, square_root, all_of = (
     partial(elementwise, name) for name in ("exp", "log", "log1p", "sqrt", "and")
 )

@@ -135,11 +135,9 @@ class Literal(Operation):
     text: str
 
     def number(self, dtype: str) -> float | int:
-        return (
-            self.text == "True"
-            if dtype == "bool"
-            else (float if dtype[0] == "f" else int)(self.text)
-        )
+        if dtype == "bool":
+            return self.text == "True"
+        return float(self.text) if dtype[0] == "f" else int(self.text)
 
 
 @dataclass(frozen=True)
@@ -478,5 +476,5 @@ class StepTotal(Operation):
 def viewed(x: Value, views: Any = Transpose | Reshape | Broadcast) -> Value:
     """The array that `x` merely views in another way."""
     while isinstance(x.op, views):
-        x = x.args[-1]
+        x = x.args[0 if isinstance(x.op, Broadcast) else -1]
     return x

@@ -39,7 +39,7 @@ class Program:
         """`address_of` gives the program that an `Invoke` runs."""
         self.block: list[int] = []
         self.has_effects = False  # with a side effect, such as a draw, a call must not run twice
-        self.calls_foreign_code = False  # such code must not see values that rest on a guess
+        self.calls_foreign_code = False  # a foreign node must not see speculated values
         self.bindings: dict[Expr, Expr] = {}  # what each symbol stands for
         self._held, self._address_of = held, address_of
         self._slots: dict[Any, int] = {}
@@ -174,9 +174,8 @@ class Program:
 
     def _column(self, data: Any, dtype: str) -> Value:
         """A long vector in its fewest bytes. Equal columns of several matrices are read once."""
-        if (
-            key := (data.ctypes.data, data.shape, data.strides, data.dtype, dtype)
-        ) not in self._columns:
+        key = data.ctypes.data, data.shape, data.strides, data.dtype, dtype
+        if key not in self._columns:
             held = self._hold(data, storage.narrowest(data), [])
             self._columns[key] = self._in_memory(*held, dtype)
         return self._columns[key]

@@ -1,4 +1,4 @@
-"""Finds how a long constant can be stored so that a loop reads less of it. NumPy alone."""
+"""Finds how a long constant can be stored so that a loop reads less of it."""
 
 import numpy as np
 

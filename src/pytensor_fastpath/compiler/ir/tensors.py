@@ -4,6 +4,7 @@ They check shapes, fold constants, and leave out operations that change nothing.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from functools import reduce as fold
 from math import prod
 from typing import Any, NamedTuple
@@ -108,6 +109,11 @@ def elementwise(function: Any, *operands: Any, dtype: str | None = None) -> Valu
     args = align_ranks([x if isinstance(x, Value) else constant(x, last_dtype) for x in operands])
     shape = common_shape(*(x.shape for x in args))
     return _unless_empty(Value(o.Map(function), args, shape, dtype or last_dtype))
+
+
+add, sub, mul, div, neg, select = (
+    partial(elementwise, name) for name in ("add", "sub", "mul", "div", "neg", "select")
+)
 
 
 def compare(function: str, a: Any, b: Any) -> Value:
@@ -278,6 +284,11 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     return _filled(identity(Op(op), x.dtype).value, shape, x.dtype, x)
 
 
+def all_true(x: Value) -> Value:
+    """A boolean without axes."""
+    return reshape(reduce("and", x, range(x.ndim)), ())
+
+
 def product_shape(a: Value, b: Value) -> Shape:
     same(a.shape[-1], b.shape[-2])
     return (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -299,7 +310,7 @@ def running(op: str, x: Value, axis: int, is_reversed: bool = False) -> Value:
 def by_backend(on_c: Any, on_numba: Any) -> Value:
     """The condition for the backend that the kernel stands in for. Either may be a plain bool."""
     sides = (x if isinstance(x, Value) else constant(x) for x in (on_c, on_numba))
-    return elementwise("select", Value(o.IsStrict(), (), (), "bool"), *sides)
+    return select(Value(o.IsStrict(), (), (), "bool"), *sides)
 
 
 def require(x: Value, holds: Value, error: type[Exception], message: str) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.library.vectors import copy_vector
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
@@ -14,7 +15,6 @@ from pytensor_fastpath.compiler.subset.language import (
     flat,
     fold,
     result,
-    simd_range,
     with_length,
 )
 
@@ -43,5 +43,4 @@ def zeros_for(out: Array) -> Array:
 def narrow(totals: Array, out: Array) -> None:
     """Rounds the array from `zeros_for` into `out`, if the two are not the same array."""
     if FoldParams.accumulator != FoldParams.dtype:
-        for i in simd_range(out.size):
-            flat(out)[i] = flat(totals)[i]
+        copy_vector(flat(totals), flat(out))

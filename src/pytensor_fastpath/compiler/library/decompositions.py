@@ -15,14 +15,13 @@ from pytensor_fastpath.compiler.library.factorisations import (
     fill_with_nan,
 )
 from pytensor_fastpath.compiler.library.rotations import by_rotations
+from pytensor_fastpath.compiler.library.vectors import all_finite
 from pytensor_fastpath.compiler.subset import lapack
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
     clear,
-    flat,
     result,
-    simd_range,
     swapped,
 )
 from pytensor_fastpath.compiler.subset.lapack import (
@@ -50,14 +49,6 @@ class DecompositionParams(KernelParams):
     small_shape: tuple[int, int] | None  # of matrices that try rotations first, with any signs
 
 
-def _is_finite(x: Array) -> Any:
-    entries = flat(x)
-    zero = x.dtype(0)
-    for i in simd_range(entries.size):
-        zero += 0 * entries[i]
-    return zero == 0
-
-
 def _eigenproblem(a: Array, b: Any, values: Array, vectors: Array) -> Any:
     """Whether it is solved. LAPACK writes the vectors over its matrix, except in `syevr`."""
     n, is_upper = values.size, not DecompositionParams.is_lower
@@ -65,12 +56,12 @@ def _eigenproblem(a: Array, b: Any, values: Array, vectors: Array) -> Any:
     is_apart = b is None and DecompositionParams.driver == "evr"
     matrix = np.empty((n, n), a.dtype) if is_apart else vectors
     copy_triangle(a.T, is_upper, matrix)
-    if not _is_finite(matrix):
+    if not all_finite(matrix):
         return False
     if b is not None:
         other = np.empty((n, n), a.dtype)
         copy_triangle(b.T, is_upper, other)
-        return _is_finite(other) and lapack.sygvd(1, job, half, n, matrix, n, other, n, values) == 0
+        return all_finite(other) and lapack.sygvd(1, job, half, n, matrix, n, other, n, values) == 0
     if not is_apart:
         return lapack.syevd(job, half, n, matrix, n, values) == 0
     ends = np.empty(2 * n, np.int32)
@@ -118,7 +109,7 @@ def svd(a: Array) -> None:
         if is_done[s]:
             continue
         copy_transposed(a[s], matrix)
-        if not _is_finite(matrix) or lapack.gesdd(
+        if not all_finite(matrix) or lapack.gesdd(
             job, m, n, matrix, m, values[s], left[s], m, right[s], rows, work
         ):
             fill_with_nan(values[s])
@@ -134,7 +125,7 @@ def least_squares(a: Array, b: Array, cutoff: Array) -> None:
     work = np.empty(_LEAST_SQUARES_INTEGERS * values.size, np.int32)
     copy_transposed(a, matrix)
     copy_transposed(b, x[:, :m])
-    if not _is_finite(matrix) or lapack.gelsd(
+    if not all_finite(matrix) or lapack.gelsd(
         m, n, k, matrix, m, x, longer, values, cutoff.item(), rank, work
     ):
         fill_with_nan(x)
@@ -164,7 +155,7 @@ def qr(a: Array) -> None:
 def _schur_form(a: Array, form: Array, vectors: Array) -> None:
     n, values = a.shape[0], np.empty((2, a.shape[0]), a.dtype)
     copy_transposed(a, form)
-    if not _is_finite(form) or lapack.gees(
+    if not all_finite(form) or lapack.gees(
         VECTORS, NONE, 0, n, form, n, 0, values[0], values[1], vectors, n, 0
     ):
         fill_with_nan(form)
@@ -188,7 +179,7 @@ def _as_one_system(a: Array, b: Array, x: Array) -> Any:
                 system[j, k, j, i] += a[i, k]
             for k in range(n):
                 system[k, i, j, i] += b[k, j]
-    return lapack.gesv(x.size, 1, system, x.size, pivots, x, x.size) == 0 and _is_finite(x)
+    return lapack.gesv(x.size, 1, system, x.size, pivots, x, x.size) == 0 and all_finite(x)
 
 
 def _is_transpose(a: Array, b: Array) -> Any:

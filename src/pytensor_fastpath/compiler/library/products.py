@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pytensor_fastpath.compiler.library.vectors import copy_vector
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     check_signals,
@@ -108,21 +109,13 @@ def _largest_magnitude(x: Array) -> Any:
     return largest
 
 
-def _convert(source: Array, target: Array) -> None:
-    for i in simd_range(source.size):
-        target[i] = target.dtype(source[i])
-
-
 def _product_in(dtype: Any, a: Array, b: Array, out: Array) -> None:
-    left, right, product = (
-        np.empty(a.shape, dtype),
-        np.empty(b.shape, dtype),
-        np.empty(out.shape, dtype),
-    )
-    _convert(flat(a), flat(left))
-    _convert(flat(b), flat(right))
+    left, right = np.empty(a.shape, dtype), np.empty(b.shape, dtype)
+    product = np.empty(out.shape, dtype)
+    copy_vector(flat(a), flat(left))
+    copy_vector(flat(b), flat(right))
     matmul_into(left, right, product)
-    _convert(flat(product), flat(out))
+    copy_vector(flat(product), flat(out))
 
 
 def integer_product(a: Array, b: Array) -> None:

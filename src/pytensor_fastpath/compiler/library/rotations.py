@@ -106,11 +106,8 @@ def by_rotations(
     order, and each vector is a row of `left` or `right`, unless that is None.
     """
     (n, m), lanes = shape, vector_lanes(stack.dtype)
-    x, found, ranks = (
-        np.empty((n, m + n, lanes), stack.dtype),
-        np.empty(n, stack.dtype),
-        np.empty(n, np.int64),
-    )
+    x = np.empty((n, m + n, lanes), stack.dtype)
+    unsorted, ranks = np.empty(n, stack.dtype), np.empty(n, np.int64)
     for first in range(0, stack.shape[0], lanes):
         gather(stack, first, clear(x)[:, :m])
         for i in range(rolled(n)):
@@ -125,12 +122,12 @@ def by_rotations(
         for s in range(first, min(first + lanes, stack.shape[0]) if sweeps < _MOST_SWEEPS else 0):
             for k in range(rolled(n)):
                 entry = _gram_entry(x, k, k, s - first, is_symmetric)
-                found[k] = entry if is_symmetric else np.sqrt(entry)
-            is_done[s] = _ranked(found, ranks)
+                unsorted[k] = entry if is_symmetric else np.sqrt(entry)
+            is_done[s] = _ranked(unsorted, ranks)
             for k in range(n if is_done[s] else 0):
                 place = ranks[k] if is_symmetric else n - 1 - ranks[k]
-                values[s, place] = found[k]
+                values[s, place] = unsorted[k]
                 for i in range(0 if left is None else m):
-                    left[s, place, i] = x[k, i, s - first] / found[k]
+                    left[s, place, i] = x[k, i, s - first] / unsorted[k]
                 for i in range(0 if right is None else n):
                     right[s, place, i] = x[k, m + i, s - first]

@@ -93,7 +93,6 @@ def fastpath_call_python(block: int, same_words: int, words: int, results: int) 
 
 @cache
 def addresses() -> dict[str, int]:
-    running.addresses()
     return running.load(fastpath_call_python, fastpath_deliver)
 
 

@@ -92,6 +92,11 @@ def routines(*functions: Any) -> dict[str, Routine]:
 
 def load(*functions: Any) -> dict[str, int]:
     """Compiles functions of words, and makes them known by name to the code that follows."""
+    addresses()  # they may call these routines
+    return _exported(*functions)
+
+
+def _exported(*functions: Any) -> dict[str, int]:
     code = loading.compiled([f.__qualname__ for f in functions], lambda: routines(*functions))
     loading.export(code.addresses)
     return code.addresses
@@ -102,4 +107,4 @@ def addresses() -> dict[str, int]:
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. A kernel's scratch
     # memory would else go back to the system after each call, and cost a page fault on every page.
     np.empty(31 * 2**20, "uint8")
-    return load(fastpath_run, fastpath_run_or_raise, fastpath_result)
+    return _exported(fastpath_run, fastpath_run_or_raise, fastpath_result)

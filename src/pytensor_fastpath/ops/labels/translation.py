@@ -1,7 +1,7 @@
 """The gathers and scatters by label in the tensor IR, alone or in the loops of their neighbours."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import require_at_most, same
 from pytensor_fastpath.compiler.ir.integers import static_int
 from pytensor_fastpath.compiler.ir.lengths import Length
-from pytensor_fastpath.compiler.ir.tensors import Value, elementwise
+from pytensor_fastpath.compiler.ir.tensors import Value
 from pytensor_fastpath.dtypes import wide_dtype
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 
@@ -29,8 +29,8 @@ class _Layer(NamedTuple):
         """Each row of `x` times its weight, in the dtype of sums. An invalid label gives zero."""
         column, x = (*self.indices.shape, *[1] * (x.ndim - 1)), v.cast(x, wide_dtype(x.dtype))
         if self.weights is not None:
-            x = elementwise("mul", x, v.cast(v.reshape(self.weights, column), x.dtype))
-        return elementwise("select", v.reshape(self.is_valid, column), x, 0)
+            x = v.mul(x, v.cast(v.reshape(self.weights, column), x.dtype))
+        return v.select(v.reshape(self.is_valid, column), x, 0)
 
 
 def _layers(labels: Value, size: Length, weights: Sequence[Value]) -> Iterator[_Layer]:
@@ -43,7 +43,7 @@ def _layers(labels: Value, size: Length, weights: Sequence[Value]) -> Iterator[_
             column = v.cast(column, "int64")
             # As an unsigned number a negative label is too large, so one comparison is enough.
             is_valid = v.compare("lt", v.cast(column, "uint64"), size)
-            indices = elementwise("select", is_valid, column, 0)
+            indices = v.select(is_valid, column, 0)
         else:
             is_valid = v.constant((column.data >= 0) & (column.data < size))
             indices = v.constant(np.where(is_valid.data, column.data, 0), "int64")
@@ -68,7 +68,7 @@ def _label_product(
     layers = list(_layers(labels, count, weights)) if count > 0 else []
     if is_gather and layers:
         terms = (layer.terms(v.gather(rows, [layer.indices])) for layer in layers)
-        total = reduce(partial(elementwise, "add"), terms)
+        total = reduce(v.add, terms)
     else:
         for layer in layers:
             total = v.scatter(total, [layer.indices], layer.terms(rows), "add")

@@ -43,7 +43,7 @@ from pytensor_fastpath.rewrites.cumulative.staircases import (
 from pytensor_fastpath.rewrites.framework.factors import Factors, factorise
 from pytensor_fastpath.rewrites.framework.gradients import gradients_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired, Outcome
-from pytensor_fastpath.rewrites.framework.rule import AROUND_FOLDING, Backend, Context, Stage, rule
+from pytensor_fastpath.rewrites.framework.rule import AROUND_FOLDING, Context, Stage, rule
 
 _COMPILE_STAGES = (Stage.BEFORE_FOLDING, Stage.CANONICAL)
 
@@ -221,7 +221,7 @@ def _broadcast(factors: Factors, like: Variable) -> Variable:
 def cumsum_kernel(node: Apply, context: Context) -> Outcome:
     """cumsum(x) -> `RunningSum`, whose loop runs at memory speed on any axis"""
     [x], op = node.inputs, running_sum_of(node)
-    if node.op.mode != "add" or context.backend not in (Backend.C, Backend.NUMBA):
+    if node.op.mode != "add" or not context.is_native:
         return None
     if op is None:
         return Declined(f"there is no kernel for {x.dtype}", "cast to int64 or a float", [x])

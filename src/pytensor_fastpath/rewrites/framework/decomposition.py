@@ -30,9 +30,8 @@ class Decompose(GraphRewriter):
 class DecomposePlaceholders(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if any(_is_placeholder(node.op) for node in fgraph.apply_nodes):
-            MergeOptimizer().rewrite(
-                fgraph
-            )  # equal scans would not stay equal long enough to merge
+            # Once decomposed, equal scans would not stay equal long enough to merge.
+            MergeOptimizer().rewrite(fgraph)
         _decompose_all(_is_placeholder, fgraph)
 
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
+from pytensor_fastpath.graphs.patterns import declared_shape
 from pytensor_fastpath.rewrites.framework.origins import nearest_names, user_line
 
 Shape = tuple[int | None, ...]
@@ -126,7 +127,7 @@ def make_remark(family: str, rule: str, outcome: Fired | Declined, site: Variabl
         sizes = (outcome.bytes_before, outcome.bytes_after)
     else:
         message, remedy, sizes = outcome.reason, outcome.remedy, (None, None)
-    shapes = tuple(getattr(operand.type, "shape", ()) for operand in outcome.operands)
+    shapes = tuple(declared_shape(operand) for operand in outcome.operands)
     origin = user_line([site, *outcome.operands]), nearest_names([*outcome.operands, site])
     remark = Remark(
         family, rule, isinstance(outcome, Fired), message, remedy, shapes, *sizes, *origin

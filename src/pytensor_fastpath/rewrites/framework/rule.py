@@ -53,6 +53,11 @@ class Context:
     _analyses: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict)
 
     @property
+    def is_native(self) -> bool:
+        """Whether the backend runs our kernels."""
+        return self.backend in (Backend.C, Backend.NUMBA)
+
+    @property
     def is_on_gpu(self) -> bool:
         return self.backend is Backend.JAX and devices.is_gpu()
 

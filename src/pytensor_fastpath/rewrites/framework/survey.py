@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import prod
+from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Constant, Variable
@@ -12,7 +13,11 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_fastpath.graphs.patterns import is_ours, scalar_value
+from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
+    is_ours,
+    scalar_value,
+)
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.rewrites.framework.origins import nearest_names, user_line
 from pytensor_fastpath.rewrites.framework.remarks import LargeArray, Shape
@@ -50,7 +55,7 @@ def _has_small_steps(node: Apply) -> bool:
     if not isinstance(node.op, Scan):
         return False
     made = (x for x in ancestors(node.op.inner_outputs) if x.owner)
-    shapes = [getattr(x.type, "shape", ()) for x in made]
+    shapes: list[Any] = list(map(declared_shape, made))
     return all(None not in shape and prod(shape) < _LEAST_GPU_STEP for shape in shapes)
 
 

@@ -18,7 +18,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor_fastpath.compiler.frontend.scalars import is_maths_function
 from pytensor_fastpath.graphs.patterns import op_of, scalar_op_of, substitute
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, rule
+from pytensor_fastpath.rewrites.framework.rule import Context, Stage, rule
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 
 _SENSITIVE = (
@@ -76,7 +76,7 @@ def _is_at(x: Variable, bound: Variable) -> Variable:
 @rule("fusion", tracks=[Elemwise], stages=[Stage.BEFORE_FOLDING])
 def exact_at_bounds(node: Apply, context: Context) -> Outcome:
     """log(f(x) - f(c)) -> where(x == c, log(f(c) - f(c)), log(f(x) - f(c)))"""
-    if context.backend not in (Backend.C, Backend.NUMBA):
+    if not context.is_native:
         return None
     if not isinstance(node.op.scalar_op, _SENSITIVE) or hasattr(node.tag, "fastpath_is_exact"):
         return None

@@ -34,7 +34,7 @@ def fold_in_a_kernel(context: Context) -> Iterator[tuple[Variable, Fired | Decli
     """A result that is a large formula of constants -> its value"""
     outputs = list(dict.fromkeys(context.fgraph.outputs))
     are_arrays = all(isinstance(x.type, pt.TensorType) for x in outputs)
-    if context.backend not in (Backend.C, Backend.NUMBA) or not are_arrays:
+    if not context.is_native or not are_arrays:
         return
     nodes = list(toposort(outputs)) if all(map(context.will_fold, outputs)) else []
     entries = sum(size(n.outputs[0], unknown=1) for n in nodes if isinstance(n.op, Elemwise))

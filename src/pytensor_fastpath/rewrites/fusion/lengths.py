@@ -15,10 +15,17 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.scalars import is_maths_function
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.masks import READS, WRITES, IndexMask, as_choice, formula_of
+from pytensor_fastpath.graphs.masks import (
+    READS,
+    WRITES,
+    IndexMask,
+    as_choice,
+    formula_of,
+    is_open_mask,
+)
 from pytensor_fastpath.graphs.patterns import scalar_op_of, scalar_value, shape_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.places import RepeatedEntries, TruePlaces
 from pytensor_fastpath.rewrites.fusion.regions import size
@@ -51,16 +58,11 @@ def _places(x: Variable) -> list[Variable]:
     return [places] if x.ndim == 1 else list(pt.unravel_index(places, pt.maximum(x.shape, 1)))
 
 
-def _is_open_mask(index: object) -> bool:
-    is_mask = isinstance(index, pt.TensorVariable) and index.dtype == "bool" and index.ndim > 0
-    return is_mask and not isinstance(index, Constant)
-
-
 def _by_places(node: Apply) -> list[Variable] | None:
     """x[mask] -> x.ravel()[flatnonzero(mask)], with NumPy's check of the mask's shape"""
     x, entries = node.inputs[0], compat.indices_of(node)
     is_plain = all(isinstance(entry, slice | pt.TensorVariable) for entry in entries)
-    if not is_plain or not any(map(_is_open_mask, entries)):
+    if not is_plain or not any(map(is_open_mask, entries)):
         return None
     indices: list[Variable | slice] = []
     for axis, entry in enumerate(entries):
@@ -86,7 +88,7 @@ def _by_places(node: Apply) -> list[Variable] | None:
 def _at_once(node: Apply, context: Context) -> list[Variable] | None:
     """Where nothing else needs a mask's places, one pass packs the entries of a given vector."""
     x, [mask, *others] = node.inputs[0], compat.indices_of(node)
-    is_lone = not others and _is_open_mask(mask) and len(context.fgraph.clients[mask]) == 1
+    is_lone = not others and is_open_mask(mask) and len(context.fgraph.clients[mask]) == 1
     return [TruePlaces()(mask, x)] if is_lone and x.ndim == 1 and x.owner is None else None
 
 
@@ -143,7 +145,7 @@ def _translatable(node: Apply) -> list[Variable] | None:
 @graph_rule("fusion", Stage.FUSION)
 def lengths_from_values(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """x[m].set(f(y[m])) -> where(m, f(y), x); other masks, unique and repeat -> a native nonzero"""
-    if context.backend not in (Backend.C, Backend.NUMBA) or not context.runs("fuse_loops"):
+    if not context.is_native or not context.runs("fuse_loops"):
         return
     steps = (
         ((CAReduce, *WRITES), partial(_choice, context=context)),
@@ -160,5 +162,5 @@ def lengths_from_values(context: Context) -> Iterator[tuple[Variable, Fired | De
 
 
 def _has_open_length(node: Apply) -> bool:
-    is_masked = isinstance(node.op, READS + WRITES) and any(map(_is_open_mask, node.inputs[1:]))
+    is_masked = isinstance(node.op, READS + WRITES) and any(map(is_open_mask, node.inputs[1:]))
     return is_masked or isinstance(node.op, ARange | Nonzero | Unique | Repeat)

@@ -14,7 +14,7 @@ from pytensor_fastpath.link.op import NativeOp
 
 
 class _OfOpenLength(NativeOp):
-    """It is made after the last gradient, and has none."""
+    """Such an Op has no gradient, as rules emit it only after all gradients are taken."""
 
     __props__ = ()
 

@@ -17,13 +17,17 @@ from pytensor_fastpath.compiler.foreign.nodes import inputs_of, is_slow_in_pytho
 from pytensor_fastpath.compiler.frontend import branches, foreign_calls
 from pytensor_fastpath.compiler.frontend.dispatch import trial
 from pytensor_fastpath.compiler.frontend.fallback import report_fault
-from pytensor_fastpath.compiler.frontend.translation import Translator, declared_shape, dtype_of
+from pytensor_fastpath.compiler.frontend.translation import Translator, dtype_of
 from pytensor_fastpath.compiler.ir import integers
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir import tensors as v
 from pytensor_fastpath.compiler.ir.guards import UNKNOWN, Unsupported, hint, require_supported
 from pytensor_fastpath.compiler.ir.tensors import Value
-from pytensor_fastpath.graphs.patterns import op_name, op_of
+from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
+    op_name,
+    op_of,
+)
 from pytensor_fastpath.rewrites.fusion import costs
 from pytensor_fastpath.rewrites.fusion.ops import CountSteps
 

@@ -12,12 +12,16 @@ from pytensor.tensor.type_other import MakeSlice
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph, boundary
-from pytensor_fastpath.compiler.frontend.translation import declared_shape
 from pytensor_fastpath.compiler.ir import operations as o
 from pytensor_fastpath.compiler.ir.maths.table import FUNCTIONS
 from pytensor_fastpath.compiler.ir.tensors import postorder
 from pytensor_fastpath.compiler.schedule.lowering import Leniency
-from pytensor_fastpath.graphs.patterns import op_name, op_of, substitute
+from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
+    op_name,
+    op_of,
+    substitute,
+)
 from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.rewrites.framework.origins import nearest_names, user_line
 from pytensor_fastpath.rewrites.framework.remarks import (
@@ -42,7 +46,7 @@ from pytensor_fastpath.rewrites.fusion.stopping import is_worth_counting, with_c
 @graph_rule("fusion", Stage.FUSION)
 def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """Gathers, formulas, sums, scatters, scans and products -> a few loops in one kernel"""
-    if context.backend not in (Backend.C, Backend.NUMBA):
+    if not context.is_native:
         return
     is_lazy = context.backend is Backend.C
     partition = Partition(context.fgraph, is_lazy)

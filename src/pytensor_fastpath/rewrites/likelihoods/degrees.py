@@ -12,7 +12,11 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import scalar_op_of, scalar_value
+from pytensor_fastpath.graphs.patterns import (
+    is_from_pytensor,
+    scalar_op_of,
+    scalar_value,
+)
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd
 from pytensor_fastpath.rewrites.likelihoods.rows import Data, DataSet, Step, union
 
@@ -45,7 +49,7 @@ def _monomials(step: Step) -> list[list[int]]:
         return [[0, 3]]
     if isinstance(op, compat.INDEX_WRITES):
         return [[0], [1]]
-    solves = type(op).__module__.startswith("pytensor.") and hasattr(op, "b_ndim")
+    solves = is_from_pytensor(op) and hasattr(op, "b_ndim")
     return [[1]] if solves and len(places) == 2 else []
 
 

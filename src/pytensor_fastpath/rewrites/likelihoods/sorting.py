@@ -15,7 +15,7 @@ from pytensor_fastpath.compiler.ir.lengths import SHORT
 from pytensor_fastpath.compiler.ir.storage import RUN, is_in_runs
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 from pytensor_fastpath.rewrites.framework.remarks import Fired
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.likelihoods import costs
 from pytensor_fastpath.rewrites.likelihoods.regions import RowRegion, fired_with, regions
 from pytensor_fastpath.rewrites.likelihoods.rows import (
@@ -46,7 +46,7 @@ class _Factor(NamedTuple):
 @graph_rule("likelihoods", Stage.CANONICAL)
 def sort_rows(context: Context) -> Iterator[tuple[Variable, Fired]]:
     """sum(f(a[group], data)) -> the same over rows that are sorted by group, in whole vectors"""
-    if context.backend not in (Backend.C, Backend.NUMBA) or not context.runs("fuse_loops"):
+    if not context.is_native or not context.runs("fuse_loops"):
         return
     for region in regions(context):
         if (factor := _best_factor(region)) is not None:

@@ -13,6 +13,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import (
+    declared_shape,
     has_own_rewrites,
     is_zeros,
     op_of,
@@ -58,7 +59,7 @@ def read_body(node: Apply, counter: Counter) -> ScanBody:
         raise NotVectorisable("the scan has a mode of its own")
     if op.truncate_gradient != -1:
         raise NotVectorisable("the scan's gradient is truncated")
-    if any(0 in getattr(x.type, "shape", ()) for x in op.inner_inputs):
+    if any(0 in declared_shape(x) for x in op.inner_inputs):
         raise NotVectorisable("the steps are empty")  # stock cannot batch their products
     inputs, outputs = compat.fresh_body(op)
     outside = dict(zip(op.inner_non_seqs(inputs), op.outer_non_seqs(node.inputs), strict=True))

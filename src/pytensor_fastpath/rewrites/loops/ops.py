@@ -123,6 +123,6 @@ def _as_loop(node: Apply, op: Chunked, size: Value, *args: Value) -> list[Value]
         return results
     left = body(v.take(x, Span(whole, 1, as_length(count - whole))) for x in sequences)
     return [
-        v.elementwise("add", x, y) if n < op.n_sums else v.join([x, y], 0)
+        v.add(x, y) if n < op.n_sums else v.join([x, y], 0)
         for n, (x, y) in enumerate(zip(results, left, strict=True))
     ]

@@ -16,7 +16,14 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS
-from pytensor_fastpath.graphs.patterns import along, op_name, op_of, scalar_value, substitute
+from pytensor_fastpath.graphs.patterns import (
+    along,
+    is_from_pytensor,
+    op_name,
+    op_of,
+    scalar_value,
+    substitute,
+)
 from pytensor_fastpath.graphs.walks import walked
 from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.loops import costs
@@ -139,7 +146,7 @@ def _masked(
 ) -> tuple[list[Variable], int | None]:
     """The input for a reduction or a softmax, and where its result has the padded axis."""
     op = node.op
-    name = type(op).__name__ if type(op).__module__.startswith("pytensor.") else None
+    name = type(op).__name__ if is_from_pytensor(op) else None
     if name not in _NEUTRAL or x.dtype not in FLOATS:
         raise NotVectorisable(f"{op_name(op)} reads a range whose length differs between steps")
     axes = range(x.ndim) if op.axis is None else [n % x.ndim for n in np.atleast_1d(op.axis)]

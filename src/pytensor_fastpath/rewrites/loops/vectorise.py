@@ -25,7 +25,13 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import compat
-from pytensor_fastpath.graphs.patterns import along, op_name, op_of, shape_of
+from pytensor_fastpath.graphs.patterns import (
+    along,
+    declared_shape,
+    op_name,
+    op_of,
+    shape_of,
+)
 from pytensor_fastpath.rewrites.analysis.spellings import is_dot
 from pytensor_fastpath.rewrites.loops.body import NotVectorisable
 from pytensor_fastpath.rewrites.loops.indexing import Selection, has_only_labels
@@ -84,7 +90,7 @@ class StepBatch:
         if not (isinstance(op, _TRACEABLE) or is_dot(node) or outputs is inputs):
             self.needs_lengths = op_name(op)
         for old, new in zip(node.outputs, outputs, strict=False):
-            static = (None, *getattr(old.type, "shape", ()))
+            static = (None, *declared_shape(old))
             lost = any(
                 n is not None and m is None for n, m in zip(static, new.type.shape, strict=True)
             )

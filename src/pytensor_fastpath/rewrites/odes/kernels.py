@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.integrate import DOP853
 
+from pytensor_fastpath.compiler.library.vectors import all_finite, copy_vector
 from pytensor_fastpath.compiler.subset.language import (
     Array,
     KernelParams,
@@ -116,18 +117,6 @@ def _growth(error: Any) -> Any:
     return min(6.0, 0.8 / np.sqrt(np.sqrt(np.sqrt(error)))) if error < 1e5 else 0.2
 
 
-def _copy(source: Array, target: Array) -> None:
-    for i in simd_range(target.size):
-        target[i] = source[i]
-
-
-def _is_finite(x: Array) -> Any:
-    largest = 0.0
-    for i in simd_range(x.size):
-        largest = max(largest, abs(x[i]))
-    return largest < np.inf
-
-
 def _interpolate(t: Any, step: Any, times: Array, points: Array, slopes: Array, out: Array) -> None:
     """Writes the states at times within a step."""
     terms = np.empty((7, points.shape[1]), np.float64)
@@ -155,14 +144,14 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
     shape = _STAGES, start.size if OdeParams.states is None else OdeParams.states
     points, slopes = np.empty(shape, np.float64), np.empty(shape, np.float64)
     state, time = points[0], np.empty((), np.float64)
-    _copy(start, state)
+    copy_vector(start, state)
     peaks = np.empty(state.size, np.float64)
     for i in simd_range(state.size):
         peaks[i] = min(abs(state[i]), _LARGEST_PEAK) if abs(state[i]) > _TINY else _PEAK_OF_ZERO
     t = times[0]
     time[()] = t
     has_slope = run_program(system, (state, time, parameters), (slopes[0],))
-    if not (has_slope and _is_finite(slopes[0])):
+    if not (has_slope and all_finite(slopes[0])):
         return False
     span = abs(times[times.size - 1] - t)
     finest = span * _SHORTEST_OF_SPAN * (1.0 if state.size <= _FEW_ENTRIES else 4.0)
@@ -173,7 +162,7 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
     stiff_steps = 0
     while n < times.size:
         if t == times[n]:
-            _copy(state, out[n - 1])
+            copy_vector(state, out[n - 1])
             n += 1
             steps_at_output = steps
             continue
@@ -207,14 +196,14 @@ def _solved(system: Any, times: Array, start: Array, parameters: Array, out: Arr
         if last > n:
             _fill_stages(_END + 1, _STAGES, system, t, step, parameters, points, slopes)
             _interpolate(t, step, times[n:last], points, slopes, out[n - 1 :])
-            if not _is_finite(out[n - 1]):
+            if not all_finite(out[n - 1]):
                 return False
         t = end
         n = last
         for i in simd_range(state.size):
             state[i] = points[_END, i]
             peaks[i] = min(max(peaks[i], abs(state[i])), _LARGEST_PEAK)
-        _copy(slopes[_END], slopes[0])
+        copy_vector(slopes[_END], slopes[0])
     return True
 
 

@@ -13,7 +13,7 @@ from pytensor_fastpath.compiler.frontend.translation import translated
 from pytensor_fastpath.compiler.ir.guards import Unsupported, require_supported, same_shape
 from pytensor_fastpath.compiler.ir.tensors import placeholder
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 
 
@@ -21,7 +21,7 @@ from pytensor_fastpath.rewrites.odes.ops import Integrate
 def integrate_natively(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """odeint(a function in Python) -> a Runge-Kutta kernel that calls the compiled system"""
     ode_class = getattr(sys.modules.get("pymc.ode.ode"), "DifferentialEquation", None)
-    if context.backend not in (Backend.C, Backend.NUMBA) or not context.runs("fuse_loops"):
+    if not context.is_native or not context.runs("fuse_loops"):
         return
     systems: dict[Any, Integrate] = {}
     for node in [node for node in context.fgraph.toposort() if type(node.op) is ode_class]:

@@ -232,8 +232,7 @@ def _gains(region: PairRegion, context: Context) -> bool | Declined:
             "there are too few pairs for a fused loop to be faster"
         )
     backend, stores_nothing = context.backend, not region.touches_matrices
-    is_native = backend in (Backend.C, Backend.NUMBA)
-    if is_native and context.runs("fuse_loops") and _suits_flat_loops(region):
+    if context.is_native and context.runs("fuse_loops") and _suits_flat_loops(region):
         return False
     if backend is Backend.JAX:
         return stores_nothing and pairs >= costs.MIN_JAX_PAIRS

@@ -4,32 +4,30 @@ from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
-from pytensor_fastpath.graphs.patterns import shape_of
+from pytensor_fastpath.graphs.masks import READS, WRITES
+from pytensor_fastpath.graphs.patterns import is_whole, shape_of
 from pytensor_fastpath.ops.labels.collisions import copies_on_gpu
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, WrapLabels
 from pytensor_fastpath.rewrites.framework.remarks import Fired, Outcome
 from pytensor_fastpath.rewrites.framework.rule import Context, Stage, rule
 
-_WRITES = (AdvancedIncSubtensor, *compat.LABEL_WRITES)
-
 
 def _labels_of(node: Apply) -> tuple[int, Variable] | None:
     """The axis and the labels, if one vector of integers is the whole index."""
     indices: list[Any] = compat.indices_of(node)
-    axes = [n for n, x in enumerate(indices) if not (isinstance(x, slice) and x == slice(None))]
+    axes = [n for n, x in enumerate(indices) if not is_whole(x)]
     labels = indices[axes[0]] if len(axes) == 1 else None
     is_vector = isinstance(labels, pt.TensorVariable) and labels.ndim == 1
     return (axes[0], labels) if is_vector and labels.dtype in INTEGERS else None  # type: ignore[union-attr]
 
 
-@rule("products", [*compat.INDEX_READS, *_WRITES], [Stage.BEFORE_BLAS], suits_gpu=True)
+@rule("products", [*READS, *WRITES], [Stage.BEFORE_BLAS], suits_gpu=True)
 def spread_collisions(node: Apply, context: Context) -> Outcome:
     """x[labels], with many rows to a label -> a gather whose transpose adds into copies of x"""
-    x, is_write = node.inputs[0], isinstance(node.op, _WRITES)
+    x, is_write = node.inputs[0], isinstance(node.op, WRITES)
     if not context.is_on_gpu or x.dtype not in FLOATS or not (index := _labels_of(node)):
         return None
     axis, labels = index

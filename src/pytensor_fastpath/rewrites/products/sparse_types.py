@@ -9,7 +9,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor_fastpath.dtypes import FLOATS
 from pytensor_fastpath.graphs.patterns import op_of
 from pytensor_fastpath.rewrites.framework.remarks import Declined, Fired
-from pytensor_fastpath.rewrites.framework.rule import Backend, Context, Stage, graph_rule
+from pytensor_fastpath.rewrites.framework.rule import Context, Stage, graph_rule
 from pytensor_fastpath.rewrites.products.ops import SparseDot, VariableSparseDot
 
 
@@ -47,7 +47,7 @@ def _product(node: Apply) -> Variable | None:
 def sparse_matrix_product(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     """sparse.dot(A, x) -> a sparse loop within the kernel"""
     sparse = sys.modules.get("pytensor.sparse.math")  # no graph holds its Ops before its import
-    if sparse is None or context.backend not in (Backend.C, Backend.NUMBA):
+    if sparse is None or not context.is_native:
         return
     for node in context.fgraph.toposort():
         is_product = type(node.op) in (sparse.Dot, sparse.StructuredDot)

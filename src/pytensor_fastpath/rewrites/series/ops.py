@@ -10,11 +10,11 @@ from typing import Any
 
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile.mode import Mode
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
 from pytensor_fastpath.compat import CompatibleOp
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.graphs.patterns import substitute
 from pytensor_fastpath.rewrites.series.filters import KernelTerm, dense_covariance, filtered
 
@@ -67,8 +67,7 @@ class SeriesOp(CompatibleOp):
 @cache
 def _interpreted(op: SeriesOp, *types: Any) -> Any:
     inputs = [kind() for kind in types]
-    outputs = op.decompose(*inputs)
-    return pytensor.function(inputs, outputs, Mode("py", None), on_unused_input="ignore")
+    return Subgraph.between(inputs, op.decompose(*inputs)).interpreter()
 
 
 class SeriesCovariance(SeriesOp):
