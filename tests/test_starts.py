@@ -1,6 +1,12 @@
 """What PyMC does before its first draw waits for no C++ compiler, and builds nothing in vain."""
 
 import gc
+import inspect
+import os
+import sys
+import threading
+import time
+import warnings
 from unittest.mock import patch
 
 import numpy as np
@@ -10,14 +16,17 @@ import pytensor.tensor as pt
 import pytest
 from pymc.sampling.mcmc import assign_step_methods
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode
 from pytensor.link.c.basic import CLinker
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.integrations import log_densities, python_mode
+from pytensor_fastpath.compiler.codegen import background
+from pytensor_fastpath.integrations import gradient_check, log_densities, python_mode
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.gradient_check import is_differentiable
 from pytensor_fastpath.rewrites.framework import remarks
+from pytensor_fastpath.rewrites.framework.origins import user_line
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.compiles
@@ -192,3 +201,72 @@ print(type(host.address_as_void_pointer).__module__)
 """
     )
     assert "numba.core.extending" in printed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "bool"])
+def test_the_ops_that_are_taken_to_have_gradients_have_them(dtype):
+    x, flags = pt.vector(dtype=dtype), pt.vector(dtype="bool")
+    results = [x[None], x.sum(), x.all(), flags & flags, flags | flags, pt.switch(x, x, x)]
+    y = x.astype("int8") if dtype == "bool" else x
+    binary = (pt.add, pt.sub, pt.mul, pt.true_div, pt.pow, pt.lt, pt.le, pt.gt, pt.ge, pt.eq)
+    unary = (pt.neg, pt.sqr, pt.sqrt, pt.exp, pt.log, pt.log1p, pt.sigmoid, pt.softplus, pt.gammaln)
+    nodes = [z.owner for z in (*results, *(f(x, y) for f in binary), *(f(y) for f in unary))]
+    assert set(map(gradient_check._class_of, nodes)) == gradient_check._DIFFERENTIABLE
+    for node in nodes:
+        assert gradient_check._has_gradient(node, [True] * len(node.inputs)), node
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_virtual_subclasses_of_ops_are_still_recognised_and_rewritten(is_early):
+    printed = run_python(f"""
+        import pytensor.tensor as pt
+        from pytensor.graph.rewriting.basic import OpToRewriterTracker, node_rewriter
+        {"" if is_early else "import pytensor_fastpath"}
+        class Family(pt.Op): pass
+        class Member(pt.Op): perform = None
+        print(isinstance(Member(), Family))
+        Family.register(Member)
+        import pytensor_fastpath
+        tracker = OpToRewriterTracker()
+        tracker.add_tracker(node_rewriter([Family])(lambda fgraph, node: None))
+        counts = [len(tracker.get_trackers(x)) for x in (Member(), pt.exp)]
+        print(isinstance(Member(), Family), counts)
+    """)
+    assert printed.split("\n") == ["False", "True [1, 0]"]
+
+
+def test_instance_checks_are_plain_until_a_class_has_a_hook():
+    printed = run_python("""
+        import pytensor_fastpath, pymc, pytensor.tensor as pt
+        print(type(pt.Op).__instancecheck__ is type.__instancecheck__)
+        class Anything(pt.Op):
+            __subclasshook__ = classmethod(lambda cls, other: cls is Anything or NotImplemented)
+        print(isinstance(pt.exp, Anything))
+    """)
+    assert printed.split() == ["True", "True"]
+
+
+def test_a_rewritten_graph_still_names_the_users_line():
+    x = pt.dvector()
+    line, y = inspect.currentframe().f_lineno, pt.log(1 + x)
+    [result] = pm.compile([x], y, mode=Mode("py", "fast_run")).maker.fgraph.outputs
+    assert user_line([result]) == f"{__file__}:{line}"
+
+
+def test_a_compile_in_the_background_ends_before_a_fork_and_reports_its_error():
+    interval, calls = sys.getswitchinterval(), []
+
+    def fails():
+        calls.append(threading.current_thread())
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        background.started(fails)()
+    assert calls[0] is not calls[1] is threading.current_thread()
+    result = background.started(lambda: time.sleep(0.05) or calls.clear() or b"code")
+    if hasattr(os, "fork"):
+        with warnings.catch_warnings(action="ignore"):
+            if not (child := os.fork()):
+                os._exit(len(calls))
+        assert os.waitpid(child, 0)[1] == 0
+    assert result() == b"code" and sys.getswitchinterval() == interval

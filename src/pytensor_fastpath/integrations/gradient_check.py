@@ -11,11 +11,14 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import pytensor.scalar as ps
 from pytensor import gradient
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.null_type import NullType
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pytensor_fastpath import switch
@@ -26,6 +29,12 @@ from pytensor_fastpath.integrations import log_densities
 _checked: WeakKeyDictionary[Variable, set[Any]] = WeakKeyDictionary()
 _stock_kinds: set[Any] = set()
 _MOST_KINDS = 2**12
+# Most nodes are of these Ops and scalar Ops, which have gradients for all real operands.
+_DIFFERENTIABLE = {
+    *(ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Neg, ps.Pow, ps.Sqr, ps.Sqrt, ps.Exp, ps.Log),
+    *(ps.Log1p, ps.Sigmoid, ps.Softplus, ps.GammaLn, ps.Switch, ps.LT, ps.LE, ps.GT, ps.GE, ps.EQ),
+    *(ps.AND, ps.OR, DimShuffle, Sum, All),
+}
 
 
 def _nodes_between(cost: Variable, wrt: Sequence[Variable]) -> Iterator[tuple[Apply, list[bool]]]:
@@ -53,8 +62,14 @@ def _has_gradient(node: Apply, varies: Sequence[bool]) -> bool:
     return not any(isinstance(x.type, NullType) for x in results)
 
 
+def _class_of(node: Apply) -> type:
+    return type(node.op.scalar_op if type(node.op) is Elemwise else node.op)
+
+
 def _is_known_to_have_gradient(node: Apply, varies: Sequence[bool], operands: Any) -> bool:
     """Remembers the answer for later models, if the Op's description decides it."""
+    if _class_of(node) in _DIFFERENTIABLE and not any("complex" in x.dtype for x in node.inputs):
+        return True
     try:
         kind = (
             None if isinstance(node.op, HasInnerGraph) else (Fingerprints().of(node.op), operands)

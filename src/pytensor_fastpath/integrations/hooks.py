@@ -23,6 +23,7 @@ from pytensor_fastpath.integrations import (
     log_densities,
     nutpie_imports,
     nutpie_models,
+    overheads,
     python_mode,
     reuse,
 )
@@ -95,6 +96,7 @@ HOOKS = (
         "functions wait for Numba's compiler",
     ),
     Hook("pytensor.link.vm", partial(_hand_over, "VMLinker"), "functions wait for the C compiler"),
+    Hook("pytensor.graph.rewriting.basic", overheads.register, "rewriting takes a fifth longer"),
     Hook("pytensor.scan.op", python_mode.register, "initial points wait for the C compiler"),
     Hook(
         "pytensor.link.numba.dispatch",

@@ -117,6 +117,9 @@ def fastpath_expand(length: int, expanded: int, point: int, draw: int, plans: in
     return NOT_EXPANDED if c_call("fastpath_run_plan", plan, point, draw, 8 * expanded, 0, 0) else 0
 
 
+ROUTINES = fastpath_step_result, fastpath_run_plan, fastpath_log_density, fastpath_expand
+
+
 class CFunction(NamedTuple):
     """The attributes of a Numba `cfunc` that samplers read."""
 
@@ -126,8 +129,7 @@ class CFunction(NamedTuple):
 
 @cache
 def addresses() -> dict[str, int]:
-    routines = fastpath_step_result, fastpath_run_plan, fastpath_log_density, fastpath_expand
-    return running.load(*routines)
+    return running.load(*ROUTINES)
 
 
 @cache

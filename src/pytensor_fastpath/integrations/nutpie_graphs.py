@@ -12,6 +12,7 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 
+from pytensor_fastpath.integrations.overheads import without_tracebacks
 from pytensor_fastpath.integrations.reuse import reused
 
 
@@ -59,6 +60,7 @@ def functions_of(host: Any, log_density: Variable, options: Mapping[str, Any]) -
     unchecked = () if model.check_bounds else ("local_remove_check_parameter",)
     tags = "canonicalize", "stabilize", *unchecked
 
+    @without_tracebacks()
     def differentiated(graph: list[Variable]) -> tuple[list[Variable], None]:
         value = rewrite_graph(graph[0], include=tags)
         pieces = dict(zip(values, graph[1:], strict=True))

@@ -15,6 +15,7 @@ from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
+from pytensor_fastpath.compiler.runtime.running import compile_ahead
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
 from pytensor_fastpath.integrations.garbage import rare_full_collections
@@ -96,6 +97,7 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     data = data_for_a_run(model) if outer is None else outer.data
     if outer is None:  # the result outlives this call, and a borrowed array may be overwritten
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
+    compile_ahead(*nutpie_calls.ROUTINES)
     log_density = model.logp()
     with running(data, opens_rows=True):
         *functions, initial_point, shape_info, sizes = functions_of(host, log_density, options)

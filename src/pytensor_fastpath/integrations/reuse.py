@@ -35,6 +35,7 @@ from pytensor_fastpath.graphs.fingerprints import (
 )
 from pytensor_fastpath.graphs.patterns import core_op_of
 from pytensor_fastpath.graphs.retention import total_held
+from pytensor_fastpath.integrations.overheads import without_tracebacks
 from pytensor_fastpath.integrations.wrapping import require_parameters
 from pytensor_fastpath.rewrites.data.fixing import own_data
 from pytensor_fastpath.rewrites.data.open_rows import compute_derived
@@ -241,7 +242,8 @@ def register(_: ModuleType) -> None:
             profile or hasattr(fgraph, "destroy_handler") or compat.is_inner_graph(fgraph)
         )
         if _is_wanted.get() and switch.is_enabled() and is_plain and isinstance(mode, Mode):
-            _prepare(prepare, *arguments)
+            with without_tracebacks():
+                _prepare(prepare, *arguments)
         else:
             prepare(*arguments)
         compute_derived(fgraph)

@@ -14,6 +14,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.compiler.runtime.running import compile_ahead
 from pytensor_fastpath.integrations.compiling import recompiled
 from pytensor_fastpath.integrations.runs import (
     current,
@@ -22,6 +23,7 @@ from pytensor_fastpath.integrations.runs import (
     step_methods,
     takes_user_callbacks,
 )
+from pytensor_fastpath.link import launching
 
 # Unless it is told otherwise, PyMC runs no more chains than this at once.
 _MOST_DEFAULT_CORES = 4
@@ -37,6 +39,7 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     has_data = not all(fixed.is_length for fixed in data.values())
     steps = step_methods(arguments.get("step")) if has_data else []
     is_short = original.__name__ in ("find_MAP", "sample_prior_predictive")
+    compile_ahead(*launching.ROUTINES)
     with (
         running(data, model, is_short),
         recompiled(steps),

@@ -143,9 +143,12 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
+ROUTINES = fastpath_launch, fastpath_new_array
+
+
 @cache
 def _loaded() -> tuple[_MethodDefinition, int]:
-    entries = running.load(fastpath_launch, fastpath_new_array)
+    entries = running.load(*ROUTINES)
     definition = _MethodDefinition(b"launch", entries["fastpath_launch"], _FAST_CALL, None)
     return definition, entries["fastpath_new_array"]
 

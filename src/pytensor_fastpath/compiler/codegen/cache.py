@@ -22,6 +22,10 @@ def folder() -> Path:
     return Path(pytensor.config.base_compiledir, "numba", "fastpath")
 
 
+def holds(name: str) -> bool:
+    return os.path.exists(folder() / name)
+
+
 def cached(name: str, make: Callable[[], Any]) -> Any:
     path = folder() / name
     with suppress(OSError):

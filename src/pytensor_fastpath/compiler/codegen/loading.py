@@ -2,10 +2,11 @@
 
 import builtins
 import ctypes
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from string import Template
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from pytensor_fastpath.compiler.codegen import abi, threads
-from pytensor_fastpath.compiler.codegen.cache import cached
+from pytensor_fastpath.compiler.codegen import abi, background, threads
+from pytensor_fastpath.compiler.codegen.cache import cached, holds
 from pytensor_fastpath.compiler.codegen.numpy_routines import numpy_address
 from pytensor_fastpath.compiler.codegen.render import render
 from pytensor_fastpath.compiler.codegen.symbols import scipy_address
@@ -34,10 +35,13 @@ class LoadedCode(NamedTuple):
 @cache
 def environment() -> str:
     """The part of a cache key that all kernels share: our source, the CPU, llvmlite and the ABI."""
-    package = Path(__file__).parents[2]
-    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
-    code = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-    return repr((code, host(), llvmlite.__version__, abi.NAME))
+    code = sha256()
+    for folder, subfolders, names in os.walk(Path(__file__).parents[2]):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".ll"))):
+            with open(os.path.join(folder, name), "rb", buffering=0) as source:
+                code.update(source.read())
+    return repr((code.hexdigest(), host(), llvmlite.__version__, abi.NAME))
 
 
 def _file_name(key: object) -> str:
@@ -68,15 +72,64 @@ def assembly_runtime(long_bytes: int) -> str:
     return Template(text).substitute(ulong=f"i{8 * long_bytes}")
 
 
-@cache
-def _load_assembly_runtime() -> None:
+class _Module(NamedTuple):
+    text: str
+    names: list[str]
+    errors: list[tuple[int | str, str]]
+    foreign: Mapping[str, Any]
+
+
+def _assembly_module() -> _Module:
     text = assembly_runtime(ctypes.sizeof(ctypes.c_ulong))
-    code = cached(_file_name(text), lambda: host().object_code(text))
-    export(addresses := _load(code, set(re.findall(r"@(fastpath_\w+)", text))))
-    threads.attach(addresses)
+    return _Module(text, sorted(set(re.findall(r"@(fastpath_\w+)", text))), [], {})
+
+
+def _rendered(
+    build: Callable[[], Mapping[str, Routine]],
+    raised: Sequence[type[Exception]] = (),
+    checks_bounds: bool = False,
+) -> _Module:
+    text, errors, foreign = render(routines := build(), checks_bounds)
+    named = [(raised.index(k) if k in raised else k.__name__, message) for k, message in errors]
+    return _Module(text, list(routines), named, foreign)
 
 
 _loaded: dict[str, tuple[dict[str, int], Any]] = {}
+# The modules that a thread is compiling, each with the function that waits for its machine code.
+_ahead: dict[str, tuple[_Module, Callable[[], bytes]]] = {}
+
+
+def _start(name: str, make: Callable[[], _Module]) -> None:
+    if not (name in _loaded or name in _ahead or holds(name)):
+        module = make()
+        _ahead[name] = module, background.started(partial(host().object_code, module.text))
+
+
+def compile_ahead(key: object, build: Callable[[], Mapping[str, Routine]]) -> None:
+    """Has a thread make the machine code for a later `compiled(key, build)`."""
+    with lock:
+        _start(_file_name("runtime"), _assembly_module)
+        _start(_file_name((key, [], False)), partial(_rendered, build))
+
+
+def _loaded_module(name: str, make: Callable[[], _Module], is_optimised: bool = False) -> Any:
+    def stored() -> Any:
+        module, wait = _ahead.pop(name, None) or (make(), None)
+        return wait() if wait else host().object_code(module.text, is_optimised), *module[1:]
+
+    if name not in _loaded:
+        code, names, errors, foreign = cached(name, stored)
+        export({k: scipy_address(k, n) for k, n in foreign.items() if k.startswith("scipy.")})
+        export({k: numpy_address(k) for k in foreign if k.startswith("numpy.")})
+        _loaded[name] = _load(code, names), errors
+    return _loaded[name]
+
+
+@cache
+def _load_assembly_runtime() -> None:
+    addresses, _ = _loaded_module(_file_name("runtime"), _assembly_module)
+    export(addresses)
+    threads.attach(addresses)
 
 
 def compiled(
@@ -92,19 +145,9 @@ def compiled(
     """
     # A class may be local, and two may share a name, so the cache stores their indices.
     name = _file_name((key, [raised.index(error) for error in raised], checks_bounds))
-
-    def make() -> Any:
-        text, errors, foreign = render(routines := build(), checks_bounds)
-        named = [(raised.index(k) if k in raised else k.__name__, message) for k, message in errors]
-        return host().object_code(text, is_optimised), list(routines), named, foreign
-
     with lock:
-        if name not in _loaded:
-            _load_assembly_runtime()
-            code, names, errors, foreign = cached(name, make)
-            export({k: scipy_address(k, n) for k, n in foreign.items() if k.startswith("scipy.")})
-            export({k: numpy_address(k) for k in foreign if k.startswith("numpy.")})
-            _loaded[name] = _load(code, names), errors
-        addresses, errors = _loaded[name]
+        _load_assembly_runtime()
+        make = partial(_rendered, build, raised, checks_bounds)
+        addresses, errors = _loaded_module(name, make, is_optimised)
     classes = (raised[k] if isinstance(k, int) else getattr(builtins, k) for k, _ in errors)
     return LoadedCode(addresses, tuple(map(Error, classes, (message for _, message in errors))))

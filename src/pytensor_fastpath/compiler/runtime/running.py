@@ -1,5 +1,6 @@
 """What runs between a caller and a kernel. It is written in the kernel language."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -90,6 +91,10 @@ def routines(*functions: Any) -> dict[str, Routine]:
     return {function.__name__: traced_routine(function, host().machine) for function in functions}
 
 
+def _source(functions: Sequence[Any]) -> tuple[list[str], Callable[[], dict[str, Routine]]]:
+    return [f.__qualname__ for f in functions], lambda: routines(*functions)
+
+
 def load(*functions: Any) -> dict[str, int]:
     """Compiles functions of words, and makes them known by name to the code that follows."""
     addresses()  # they may call these routines
@@ -97,9 +102,19 @@ def load(*functions: Any) -> dict[str, int]:
 
 
 def _exported(*functions: Any) -> dict[str, int]:
-    code = loading.compiled([f.__qualname__ for f in functions], lambda: routines(*functions))
+    code = loading.compiled(*_source(functions))
     loading.export(code.addresses)
     return code.addresses
+
+
+_ROUTINES = fastpath_run, fastpath_run_or_raise, fastpath_result
+
+
+@cache
+def compile_ahead(*functions: Any) -> None:
+    """Starts to compile what `load(*functions)` will need."""
+    for group in (_ROUTINES, functions):
+        loading.compile_ahead(*_source(group))
 
 
 @cache
@@ -107,4 +122,4 @@ def addresses() -> dict[str, int]:
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. A kernel's scratch
     # memory would else go back to the system after each call, and cost a page fault on every page.
     np.empty(31 * 2**20, "uint8")
-    return _exported(fastpath_run, fastpath_run_or_raise, fastpath_result)
+    return _exported(*_ROUTINES)

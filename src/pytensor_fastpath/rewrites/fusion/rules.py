@@ -68,6 +68,10 @@ def fuse_loops(context: Context) -> Iterator[tuple[Variable, Fired | Declined]]:
     if leniency:
         for new in made_lenient(context.fgraph):
             yield next(iter(new)), Fired(list(new.values()), None, replaces=list(new))
+    # PyTensor keeps an entry for each variable that is gone, and its own fusion would examine all.
+    for x in context.fgraph.clients.keys() - context.fgraph.variables:
+        if not context.fgraph.clients[x]:
+            del context.fgraph.clients[x]
 
 
 def _repays_a_call(partition: Partition, nodes: Sequence[Apply]) -> bool:

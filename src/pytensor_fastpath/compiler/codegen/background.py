@@ -1,0 +1,50 @@
+"""Runs LLVM in a thread. It releases the GIL, so Python can meanwhile rewrite graphs."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Thread
+
+# LLVM is called some thirty times for a module, and each return waits this long for the GIL.
+# With Python's default of 5 ms, the waits would take longer than the work.
+_SWITCH_SECONDS = 2e-4
+
+_latest: list[Thread] = []
+
+
+def _run(work: Callable[[], bytes], earlier: list[Thread], results: list[bytes]) -> None:
+    for thread in earlier:
+        thread.join()
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    with suppress(Exception):
+        results.append(work())
+    sys.setswitchinterval(usual)
+
+
+def started(work: Callable[[], bytes]) -> Callable[[], bytes]:
+    """A function that waits for the result. If the thread has failed, it does the work itself."""
+    results: list[bytes] = []
+    thread = Thread(target=_run, args=(work, list(_latest), results), name="fastpath compiler")
+    try:
+        thread.start()
+    except RuntimeError:  # the process may have no more threads
+        return work
+    _latest[:] = [thread]
+
+    def result() -> bytes:
+        thread.join()
+        return results[0] if results else work()
+
+    return result
+
+
+def _finish() -> None:
+    """A process that is forked during a compile would find llvmlite's lock taken for good."""
+    for thread in _latest:
+        thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish)
