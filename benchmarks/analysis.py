@@ -13,7 +13,6 @@ import numpy as np
 import pymc as pm
 from timing import heading, off_and_on, row
 
-import pytensor_fastpath as fastpath
 
 STAGES = ("prior predictive", "start", "draws", "log-likelihood", "posterior predictive")
 # One of each kind that stock samples within minutes, and the smallest.
@@ -32,8 +31,7 @@ def timed(function, *arguments, **options):
 
 def measure(path, sampler):
     """The seconds of each stage. The start is what `pm.sample` takes beyond its draws."""
-    with fastpath.disabled():
-        model, _ = runpy.run_path(path)["build_model"]()
+    model, _ = runpy.run_path(path)["build_model"]()
     quiet = {"progressbar": False, "random_seed": 0}
     chains = {"chains": 2, "cores": 2, "nuts_sampler": sampler, "compute_convergence_checks": False}
     with model:

@@ -51,7 +51,6 @@ def choice_op(items, size, p=None):
         (R.PermutationRV(signature="(x)->(x)", dtype="float64"), [np.tri(3, 7)[None]], (2, 3)),
     ],
 )
-@pytest.mark.usefixtures("one_by_one")
 def test_an_array_keeps_stocks_numbers_for_a_seed(op, values, size):
     drawn = native(op, *map(np.asarray, values), size=size)()
     expected = in_python(op, *values, size=size)
@@ -89,7 +88,6 @@ def test_impossible_sticks_raise():
             fn(*bad)
 
 
-@pytest.mark.usefixtures("one_by_one")
 def test_many_draws_from_many_categories():
     law = stats.binom(199, 0.3)
     drawn = native(R.CategoricalRV(), law.pmf(range(200)), size=[N])()

@@ -155,7 +155,6 @@ def test_a_truncated_normal_is_right_in_tails_and_in_narrow_intervals():
     [R.TriangularRV, R.HyperGeometricRV, R.BetaBinomialRV, C.TruncatedNormalRV, DiscreteUniformRV],
     ids=lambda kind: kind.__name__,
 )
-@pytest.mark.usefixtures("one_by_one")
 def test_a_law_keeps_stocks_numbers_for_a_seed(kind):
     values = list(map(np.asarray, CASES[kind][0]))
     expected = kind().rng_fn(np.random.default_rng(0), *values, (N,))

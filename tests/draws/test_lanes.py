@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
-from pytensor_fastpath.compiler.frontend.sampler import Sampler
+from pytensor_fastpath.compiler.frontend.sampler import Sampler, in_lanes
 from pytensor_fastpath.compiler.ir.kernels import Signature
 from pytensor_fastpath.compiler.library import draws
 from pytensor_fastpath.compiler.runtime.programs import program_of, specialise
@@ -36,6 +36,12 @@ CASES = {
         [(1, 0.5), (20, 0.3), (150, 0.5), (40, 0.99), (10**9, 1e-8), (900, 0.6)],
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def lanes():
+    with in_lanes():
+        yield
 
 
 def drawing(op, count):

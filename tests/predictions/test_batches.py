@@ -16,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.compiler.frontend.sampler import Sampler
 from pytensor_fastpath.integrations.predictions import batches, loop, plans
 from tests.helpers import MODES
 
@@ -283,3 +284,17 @@ def test_a_prior_takes_little_more_memory_than_its_result(monkeypatch):
         finally:
             tracemalloc.stop()
     assert peak < 1.1 * result.nbytes
+
+
+def test_only_predictives_of_many_draws_leave_numpys_numbers(monkeypatch):
+    shapes, uniforms = [], Sampler._uniforms
+    monkeypatch.setattr(Sampler, "_uniforms", lambda *x: shapes.append(x[1]) or uniforms(*x))
+    with pm.Model():
+        y = pm.Normal("y", pm.Normal("level"), observed=np.zeros(3000))
+        simulated = pm.draw(y, random_seed=1)
+        np.testing.assert_allclose(simulated, pm.draw(y, random_seed=1, mode=MODES["python"]))
+        pm.sample_prior_predictive(1)
+        assert not shapes
+        prior = pm.sample_prior_predictive(32)
+        pm.sample_posterior_predictive(prior.prior, **QUIET)
+        assert len(shapes) == 2

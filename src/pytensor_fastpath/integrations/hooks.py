@@ -26,8 +26,10 @@ from pytensor_fastpath.integrations import (
     overheads,
     python_mode,
     reuse,
+    trajectories,
 )
 from pytensor_fastpath.integrations.compiling import compile_in_run
+from pytensor_fastpath.integrations.garbage import collecting_rarely
 from pytensor_fastpath.integrations.predictions import batches
 from pytensor_fastpath.integrations.sampling import as_one_run, within_support
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
@@ -135,6 +137,13 @@ HOOKS = (
     ),
     Hook("pymc.backends.arviz", batches.register_trace, "log-likelihoods loop in Python"),
     Hook("pymc.sampling.forward", batches.register_predictives, "predictives loop in Python"),
+    *(
+        Hook(module, _wrapping(name, collecting_rarely, "*, model"), f"{name} collects more often")
+        for module, name in (
+            ("pymc.stats.log_density", "compute_log_density"),
+            ("pymc.sampling.forward", "sample_posterior_predictive"),
+        )
+    ),
     Hook(
         "pymc.variational.inference",
         _wrapping("fit", as_one_run, "*, model method"),
@@ -155,6 +164,7 @@ HOOKS = (
         leapfrog.register,
         "PyMC's own NUTS checks its input at every step",
     ),
+    Hook("pymc.step_methods.hmc.nuts", trajectories.register, "PyMC's own NUTS steps in NumPy"),
     Hook("nutpie.compile_pymc", nutpie_models.register, "nutpie waits for Numba's compiler"),
     Hook(
         "nutpie.sample",

@@ -1,6 +1,8 @@
 """Calls the kernels that draw. A generator is the address of its state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import nan, prod
 from typing import Any
 
@@ -17,6 +19,21 @@ _LEAST_FOR_EXACT, _LEAST_FOR_PARTIAL = 2**9, 2**11
 _COUNTS = ("poisson", "geometric", "negative_binomial", "binomial", "hypergeometric")
 # These routines draw a gamma variate, whose loop may never end for a negative first parameter.
 _NEED_A_SHAPE = ("gamma", "standard_gamma", "standard_t", "negative_binomial")
+
+_uses_lanes: ContextVar[bool] = ContextVar("fastpath_draws_in_lanes", default=False)
+
+
+@contextmanager
+def in_lanes() -> Iterator[None]:
+    """Kernels that are compiled in this block draw long arrays by formulas, in vector lanes.
+
+    Others keep NumPy's numbers, since people simulate their data from a seed.
+    """
+    token = _uses_lanes.set(True)
+    try:
+        yield
+    finally:
+        _uses_lanes.reset(token)
 
 
 class Sampler:
@@ -35,9 +52,9 @@ class Sampler:
         values = [x if isinstance(x, Value) else v.constant(float(x)) for x in parameters]
         if routine in _NEED_A_SHAPE:
             values[0] = select(compare("lt", values[0], 0), nan, values[0])
-        if routine in EXACT and prod(shape) >= _LEAST_FOR_EXACT:
+        if _uses_lanes.get() and routine in EXACT and prod(shape) >= _LEAST_FOR_EXACT:
             return EXACT[routine](self._uniforms(shape), *values)
-        if routine in PARTIAL and prod(shape) >= _LEAST_FOR_PARTIAL:
+        if _uses_lanes.get() and routine in PARTIAL and prod(shape) >= _LEAST_FOR_PARTIAL:
             marked = PARTIAL[routine](self._uniforms(shape), *values)
             return self._one_by_one(routine, values, shape, marked)
         return self._one_by_one(routine, values, shape)

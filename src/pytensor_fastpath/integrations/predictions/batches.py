@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pytensor_fastpath import switch
+from pytensor_fastpath.compiler.frontend.sampler import in_lanes
 from pytensor_fastpath.integrations.predictions.plans import LoopPlan, Point, has_plan
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
@@ -42,7 +43,8 @@ class DrawBatch:
         if self._is_plain:
             return self._call(point)
         if not self._pending:
-            self._first = self._call(point)
+            with in_lanes():  # this call compiles the kernels
+                self._first = self._call(point)
             self._pending = [Pending(self, n) for n in range(len(self._first))]
         self._points.append(point)
         return self._pending
@@ -117,11 +119,12 @@ def _over_dataset(original: Callable[..., Any], fn: Any, *args: Any, **kwargs: A
 
 
 def _for_prior(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Other callers than `sample_prior_predictive` get the function itself."""
+    """Only `sample_prior_predictive` gets a batch, and not for the few draws that simulate data."""
     function, *others = compiled = original(*args, **kwargs)
     caller = sys._getframe(2)  # past the wrapper
     place = caller.f_globals.get("__name__"), caller.f_code.co_name
-    if place != ("pymc.sampling.forward", "sample_prior_predictive") or not has_plan(function):
+    is_prior = place == ("pymc.sampling.forward", "sample_prior_predictive")
+    if not (is_prior and caller.f_locals["draws"] >= _FEWEST_DRAWS and has_plan(function)):
         return compiled
     return partial(DrawBatch(function, lambda point: function()), {}), *others
 
@@ -148,6 +151,7 @@ def register_trace(module: ModuleType) -> None:
 def register_predictives(module: ModuleType) -> None:
     """Hooks `pymc.sampling.forward`. Other modules keep their `point_wrapper`."""
     require_parameters(point_wrapper := module.point_wrapper, "core_function")
+    require_parameters(module.sample_prior_predictive, "draws")
     require_parameters(module.compile_forward_sampling_function, "outputs vars_in_trace")
 
     def for_posterior(function: Any) -> Callable[..., Any]:

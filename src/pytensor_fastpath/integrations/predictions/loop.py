@@ -105,7 +105,6 @@ def fastpath_run_round(address: int) -> Any:
 
 @cache
 def _loaded() -> tuple[Callable[[int], int], int, int]:
-    running.addresses()
     run, *others = running.load(
         fastpath_run_round, fastpath_run_chunk, fastpath_find_result
     ).values()

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.tensor.type import DenseTensorType
 from threadpoolctl import ThreadpoolController
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.compiler.codegen.symbols import capsule_address
+from pytensor_fastpath.compiler.frontend.graph_programs import GraphProgram
 from pytensor_fastpath.compiler.ir.kernels import FIRST_RESULT
+from pytensor_fastpath.graphs.patterns import is_generator
 from pytensor_fastpath.integrations.nutpie_plans import kernel_call
 from pytensor_fastpath.integrations.predictions import loop
 from pytensor_fastpath.link import launching
@@ -32,17 +33,13 @@ _CHUNKS, _LONGEST_CHUNK = 128, 32
 _LEAST_DRAWS_PER_THREAD = 32
 
 
-def _is_generator(x: Variable) -> bool:
-    return isinstance(x.type, RandomGeneratorType)
-
-
 def _is_kernel(node: Apply) -> bool:
     """Whether a program can run the node, and moves on the generators that it is given."""
     if isinstance(node.op, NativeOp):
         changed = {n for places in node.op.destroy_map.values() for n in places}
-        return changed == {n for n, x in enumerate(node.inputs) if _is_generator(x)}
+        return changed == {n for n, x in enumerate(node.inputs) if is_generator(x)}
     is_copy = bool(node.op.view_map) or type(node.op) is DeepCopyOp
-    return is_copy and not any(map(_is_generator, node.inputs)) and is_translated(node)
+    return is_copy and not any(map(is_generator, node.inputs)) and is_translated(node)
 
 
 def has_plan(function: Any) -> bool:
@@ -52,7 +49,7 @@ def has_plan(function: Any) -> bool:
     fgraph, updates = function.maker.fgraph, function.maker.fgraph.update_mapping or {}
     results = [x for n, x in enumerate(fgraph.outputs) if n not in updates]
     return (
-        all(_is_generator(fgraph.outputs[n]) for n in updates)
+        all(is_generator(fgraph.outputs[n]) for n in updates)
         and all(x.owner and isinstance(x.type, DenseTensorType) for x in results)
         and len(set(results)) == len(results)
         and all(map(_is_kernel, function.vm.nodes))
@@ -95,18 +92,18 @@ class LoopPlan:
         self._arrays = {
             x: _as_array(point[x.name] if x in self._inputs else cells[x].value, cells[x])
             for x in read
-            if x in cells and not _is_generator(x)
+            if x in cells and not is_generator(x)
         }
         self._arrays |= {
             x: np.require(x.data, x.dtype, "A") for x in read if isinstance(x, Constant)
         }
         self._shapes = self._probed()
-        if any(getattr(program, "calls_foreign_code", False) for program, *_ in self._calls):
+        if any(isinstance(x, GraphProgram) and x.calls_foreign_code for x, *_ in self._calls):
             raise NotImplementedError("a foreign node may depend on the order of the draws")
         for x, rows in self._outputs.items():
             if (rows.shape[1:], rows.dtype) != (self._shapes[x], x.dtype):
                 raise ValueError("the shapes differ from draw to draw")
-        generators = [cells[x].value for x in read if x in cells and _is_generator(x)]
+        generators = [cells[x].value for x in read if x in cells and is_generator(x)]
         self._entropy = generators[0].bit_generator.random_raw(4).tolist() if generators else None
         self._chunk = min(-(-count // _CHUNKS), _LONGEST_CHUNK)
         self._lay_out(max(min(threads.limit(), count // _LEAST_DRAWS_PER_THREAD), 1))
@@ -117,7 +114,7 @@ class LoopPlan:
         """The shape of each result of a step. The function's own generators are left alone."""
         generator, values = np.random.default_rng(0), dict(self._arrays)
         for program, arguments, results in self._calls:
-            operands = (_state_of(generator) if _is_generator(x) else values[x] for x in arguments)
+            operands = (_state_of(generator) if is_generator(x) else values[x] for x in arguments)
             values.update(zip(results, launching.run(program, *operands), strict=True))
         return {x: values[x].shape for *_, results in self._calls for x in results}
 
@@ -151,7 +148,7 @@ class LoopPlan:
     ) -> tuple[int, int]:
         """The step's address, and the number of words that a call of its program takes."""
         types, made = program.signature
-        starts = (0 if _is_generator(x) else self._places[x] for x in arguments)
+        starts = (0 if is_generator(x) else self._places[x] for x in arguments)
         places = [
             start + n
             for start, (_, ndim) in zip(starts, types, strict=True)
