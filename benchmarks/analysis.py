@@ -13,7 +13,6 @@ import numpy as np
 import pymc as pm
 from timing import heading, off_and_on, row
 
-
 STAGES = ("prior predictive", "start", "draws", "log-likelihood", "posterior predictive")
 # One of each kind that stock samples within minutes, and the smallest.
 MODELS = """
