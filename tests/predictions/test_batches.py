@@ -298,3 +298,41 @@ def test_only_predictives_of_many_draws_leave_numpys_numbers(monkeypatch):
         prior = pm.sample_prior_predictive(32)
         pm.sample_posterior_predictive(prior.prior, **QUIET)
         assert len(shapes) == 2
+
+
+GROUPS = np.arange(400) % 50
+
+
+@pytest.mark.parametrize(
+    ("values", "design", "is_fixed"),
+    [
+        (np.eye(50)[GROUPS], lambda x: x, True),
+        (GROUPS / 50, lambda x: np.sin(x[:, None] * np.arange(50)), True),
+        (1 + np.eye(50)[GROUPS], lambda x: x.T.T, False),
+        (np.eye(50)[GROUPS[:300]], lambda x: x, False),
+    ],
+    ids=["one-hot", "basis", "dense", "small"],
+)
+def test_data_is_fixed_where_that_saves_work(values, design, is_fixed, rng, monkeypatch):
+    reads_data, has_plan = [], batches.has_plan
+
+    def noted(function):
+        reads_data.append("x" in [x.name for x in function.get_shared()])
+        return has_plan(function)
+
+    monkeypatch.setattr(batches, "has_plan", noted)
+    b = rng.normal(size=(2 * DRAWS, 50))
+    with pm.Model():
+        mean = pm.Deterministic("mean", design(pm.Data("x", values)) @ pm.Normal("b", shape=50))
+        pm.Normal("y", mean, 1e-3, observed=np.zeros(len(values)))
+        for data in (values, values[::-1]):
+            pm.set_data({"x": data})
+            expected = (b @ design(data).T).reshape(2, DRAWS, -1)
+            trace = tree(dataset(b=b))
+            found = pm.compute_deterministics(dataset(b=b), **QUIET)["mean"]
+            np.testing.assert_allclose(found, expected, atol=1e-12)
+            found = pm.sample_posterior_predictive(dataset(b=b), **QUIET).posterior_predictive["y"]
+            np.testing.assert_allclose(found, expected, atol=1e-2)
+            found = pm.compute_log_likelihood(trace, extend_inferencedata=False, **QUIET)["y"]
+            np.testing.assert_allclose(found, stats.norm.logpdf(0, expected, 1e-3), 1e-9, 1e-6)
+    assert reads_data == [not is_fixed] * 6

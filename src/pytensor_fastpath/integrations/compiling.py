@@ -15,9 +15,10 @@ from pytensor_fastpath import compat
 from pytensor_fastpath.integrations.expiring import expire
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.reuse import reusing
-from pytensor_fastpath.integrations.runs import Run, current, is_pymcs
+from pytensor_fastpath.integrations.runs import Run, current, data_for_a_run, is_pymcs
 from pytensor_fastpath.integrations.shapes import with_shapes
 from pytensor_fastpath.rewrites.data.fixing import with_fixed_data
+from pytensor_fastpath.rewrites.data.hoisting import repays_fixing
 from pytensor_fastpath.rewrites.data.open_rows import with_open_rows
 from pytensor_fastpath.rewrites.framework.passes import rewrites_data
 
@@ -37,11 +38,16 @@ def _fixed_graph(
     graph = [*(outputs if is_list else [outputs]), *updates.values()]
     if not all(isinstance(x, Variable) for x in graph):
         return None
-    data = {x: fixed for x, fixed in run.data.items() if x not in updates}
+    # A log-likelihood is compiled from a copy of the model, which has its own data.
+    model = sys.modules["pymc"].Model.get_context(error_if_none=False)
+    fixable = data_for_a_run(model) if run.predicts and model else run.data
+    data = {x: fixed for x, fixed in fixable.items() if x not in updates}
     parameters = [] if run.model is None else run.model.value_vars
     shaped = with_shapes(graph, inputs, parameters, lambda: run.shapes)
     new = with_open_rows(graph, data) if run.opens_rows and not shaped else None
     if (new := new or with_fixed_data(graph, data, shaped)) is None:
+        return None
+    if run.predicts and not repays_fixing(new):
         return None
     count = len(graph) - len(updates)
     return (

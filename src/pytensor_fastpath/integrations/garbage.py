@@ -5,9 +5,8 @@ of PyMC and its imports, for some tenths of a second. Young objects are collecte
 """
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 # Python's default is 10. With this, a full collection comes after some millions of new objects.
 _YOUNG_COLLECTIONS_PER_FULL = 200
@@ -26,8 +25,3 @@ def rare_full_collections() -> Iterator[None]:
         first, second, present = gc.get_threshold()
         if raises and present == _YOUNG_COLLECTIONS_PER_FULL:
             gc.set_threshold(first, second, full)
-
-
-@rare_full_collections()
-def collecting_rarely(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)

@@ -29,9 +29,8 @@ from pytensor_fastpath.integrations import (
     trajectories,
 )
 from pytensor_fastpath.integrations.compiling import compile_in_run
-from pytensor_fastpath.integrations.garbage import collecting_rarely
 from pytensor_fastpath.integrations.predictions import batches
-from pytensor_fastpath.integrations.sampling import as_one_run, within_support
+from pytensor_fastpath.integrations.sampling import as_one_prediction, as_one_run, within_support
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link import choosing
 from pytensor_fastpath.rewrites.families import FAMILIES, RULES
@@ -138,10 +137,11 @@ HOOKS = (
     Hook("pymc.backends.arviz", batches.register_trace, "log-likelihoods loop in Python"),
     Hook("pymc.sampling.forward", batches.register_predictives, "predictives loop in Python"),
     *(
-        Hook(module, _wrapping(name, collecting_rarely, "*, model"), f"{name} collects more often")
+        Hook(module, _wrapping(name, as_one_prediction, "*, model"), _REREADS(name))
         for module, name in (
             ("pymc.stats.log_density", "compute_log_density"),
             ("pymc.sampling.forward", "sample_posterior_predictive"),
+            ("pymc.sampling.deterministic", "compute_deterministics"),
         )
     ),
     Hook(

@@ -27,6 +27,7 @@ class Run:
     model: Any = None
     is_short: bool = False  # it evaluates the model some tens or hundreds of times
     opens_rows: bool = False  # small data may stay out of the graphs, so that refits share them
+    predicts: bool = False  # it fixes only data that repays this, so that refits share its graphs
     endings: list[Callable[[], None]] = field(default_factory=list)
     latest_density: Variable | None = None  # what `model.logp()` has built last
     spare_density: Variable | None = None  # such a graph that nothing uses any more

@@ -16,6 +16,7 @@ import pytensor.tensor as pt
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.compiler.runtime.running import compile_ahead
 from pytensor_fastpath.integrations.compiling import recompiled
+from pytensor_fastpath.integrations.predictions import loop
 from pytensor_fastpath.integrations.runs import (
     current,
     data_for_a_run,
@@ -45,6 +46,14 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recompiled(steps),
         _sharing_cores(**arguments),
     ):
+        return original(*args, **kwargs)
+
+
+def as_one_prediction(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For the functions that evaluate a model once for each posterior draw."""
+    compile_ahead(*loop.ROUTINES)
+    with running({}) as run:
+        run.predicts = True
         return original(*args, **kwargs)
 
 

@@ -103,11 +103,12 @@ def fastpath_run_round(address: int) -> Any:
     return 0
 
 
+ROUTINES = fastpath_run_round, fastpath_run_chunk, fastpath_find_result
+
+
 @cache
 def _loaded() -> tuple[Callable[[int], int], int, int]:
-    run, *others = running.load(
-        fastpath_run_round, fastpath_run_chunk, fastpath_find_result
-    ).values()
+    run, *others = running.load(*ROUTINES).values()
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(run), *others  # type: ignore[return-value]
 
 
