@@ -51,8 +51,8 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def as_one_prediction(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For the functions that evaluate a model once for each posterior draw."""
-    compile_ahead(*loop.ROUTINES)
     with running({}) as run:
+        compile_ahead(*loop.ROUTINES)
         run.predicts = True
         return original(*args, **kwargs)
 

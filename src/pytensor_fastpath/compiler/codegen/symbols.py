@@ -6,10 +6,13 @@ from typing import Any
 
 from scipy import LowLevelCallable
 
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
 
 def capsule_address(capsule: Any, name: bytes | None = None) -> int:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return _pointer_in(capsule, name)
 
 
 def scipy_address(routine: str, operands: int) -> int:
