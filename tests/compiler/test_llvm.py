@@ -16,6 +16,8 @@ from pytensor_fastpath.compiler.ir.kernels import Kernel, Result, argument
 from pytensor_fastpath.compiler.ir.statements import Builder, Error
 from pytensor_fastpath.compiler.schedule import arrays, interrupts, reductions
 from tests.compiler.common import computed, loaded
+from tests.fusion.common import check_native
+from tests.fuzz.campaign import bounds_checks
 from tests.helpers import check, run_python
 
 DTYPES = ("bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64")
@@ -230,3 +232,12 @@ def test_kernels_of_the_same_inputs_keep_their_own_output_dtypes(backend, rng):
         fn = check(values, [(x.max() - x).astype(dtype)], backend)
         assert [type(node.op).__name__ for node in fn.maker.fgraph.apply_nodes] == ["FusedLoops"]
         assert fn(values[x])[0].dtype == dtype
+
+
+@pytest.mark.parametrize("length", [2, 4, 8])
+def test_a_small_array_is_filled_from_its_end(length):
+    """The first half waits for a sum, so it is stored last. Bounds checks would part the stores."""
+    x = pt.tensor(shape=(length,))
+    joined = pt.concatenate([x * x + x.sum(), x - 2])
+    with bounds_checks(False):
+        check_native({x: np.linspace(-1, 0.5, length)}, [pt.tanh(joined)])

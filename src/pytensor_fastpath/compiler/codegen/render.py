@@ -226,6 +226,10 @@ class _FunctionRenderer(ValueRenderer):
             memory, element = self.fresh(), type_of(in_memory(buffer.dtype))
             alignment = 64 if entries * itemsize >= 64 else 8
             self.entry.append(f"{memory} = alloca [{entries} x {element}], align {alignment}")
+            # Without this marker, LLVM 22 merges vector stores that fill the array backwards into
+            # invalid code, and aborts the process.
+            self.module.declare("llvm.lifetime.start.p0", "void", ["i64", "ptr"])
+            self.entry.append(f"call void @llvm.lifetime.start.p0(i64 -1, ptr {memory})")
             if is_zeroed:
                 zeros = ("i8", 0), ("i64", total), ("i1", "false")
                 self.call("llvm.memset.p0.i64", "void", ("ptr", memory), *zeros)
