@@ -22,11 +22,15 @@ from pytensor.link.c.basic import CLinker
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import background
+from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.integrations import gradient_check, log_densities, python_mode
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.gradient_check import is_differentiable
+from pytensor_fastpath.rewrites.data import hoisting
+from pytensor_fastpath.rewrites.data.ops import FixedData
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.rewrites.framework.origins import user_line
+from pytensor_fastpath.rewrites.framework.values import value_of
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.compiles
@@ -248,8 +252,9 @@ def test_instance_checks_are_plain_until_a_class_has_a_hook():
 
 def test_a_rewritten_graph_still_names_the_users_line():
     x = pt.dvector()
-    line, y = inspect.currentframe().f_lineno, pt.log(1 + x)
-    [result] = pm.compile([x], y, mode=Mode("py", "fast_run")).maker.fgraph.outputs
+    line, y = inspect.currentframe().f_lineno, pt.sin(pt.log(1 + x))
+    mode = Mode("py", "fast_run").excluding("fusion")
+    [result] = pm.compile([x], y, mode=mode).maker.fgraph.outputs
     assert user_line([result]) == f"{__file__}:{line}"
 
 
@@ -270,3 +275,14 @@ def test_a_compile_in_the_background_ends_before_a_fork_and_reports_its_error():
                 os._exit(len(calls))
         assert os.waitpid(child, 0)[1] == 0
     assert result() == b"code" and sys.getswitchinterval() == interval
+
+
+def test_data_and_fallbacks_are_computed_without_c_code(c_links):
+    x = pt.dvector()
+    steps = pytensor.scan(pt.add, [x], [x[0]], return_updates=False)
+    result, values = OpFromGraph([x], [steps * 2])(x), np.arange(3.0)
+    on_data = pytensor.graph.clone_replace(result, {x: FixedData(values, None)()})
+    [interpreted] = Subgraph.between([x], [result]).interpreter()(values)
+    results = interpreted, value_of(on_data), *hoisting._evaluated([on_data])
+    np.testing.assert_array_equal(results, [[0, 2, 6]] * 3)
+    assert not c_links.called

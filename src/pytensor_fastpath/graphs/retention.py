@@ -5,10 +5,14 @@ some of ours hold a model's constants, which would then outlive their function.
 """
 
 import gc
+from contextlib import suppress
+from functools import cache, wraps
+from typing import Any
+from weakref import WeakSet
 
 from pytensor.graph.rewriting.basic import OpToRewriterTracker
 
-# Finding the rewriters takes some milliseconds, so wait until this much can be freed.
+# Clearing slows the next compile, so it waits until this much can be freed.
 _LEAST_BYTES = 2**20
 
 _held_bytes = _total_bytes = 0
@@ -26,11 +30,28 @@ def total_held() -> int:
     return _total_bytes
 
 
+@cache
+def _trackers() -> WeakSet[OpToRewriterTracker]:
+    """Searching all objects takes some hundredths of a second, so later trackers add themselves."""
+    referrers = gc.get_referrers(OpToRewriterTracker)
+    trackers = WeakSet(x for x in referrers if isinstance(x, OpToRewriterTracker))
+    initialise = OpToRewriterTracker.__init__
+
+    @wraps(initialise)
+    def noted(self: Any, *args: Any, **options: Any) -> None:
+        initialise(self, *args, **options)
+        trackers.add(self)
+
+    OpToRewriterTracker.__init__ = noted
+    return trackers
+
+
 def release_held() -> None:
     """Clears the rewriters' caches of Ops. It runs after a graph's last rewrite."""
     global _held_bytes
     if _held_bytes >= _LEAST_BYTES:
         _held_bytes = 0
-        for tracker in gc.get_referrers(OpToRewriterTracker):
-            if isinstance(tracker, OpToRewriterTracker) and hasattr(tracker, "get_trackers"):
-                tracker.get_trackers.cache_clear()
+        with suppress(RuntimeError):  # another thread has added one, and will release in its turn
+            for tracker in list(_trackers()):
+                if hasattr(tracker, "get_trackers"):
+                    tracker.get_trackers.cache_clear()

@@ -93,8 +93,7 @@ class Subgraph(NamedTuple):
     def interpreter(self, may_overwrite: bool = False) -> Callable[..., list[Any]]:
         """A function that runs each step as it stands, in Python."""
         lazy = VMLinker(use_cloop=False, c_thunks=False)  # it skips a side that is not taken
-        with pytensor.config.change_flags(cxx=""):
-            return self.function(Mode(lazy, None), may_overwrite)
+        return self.function(Mode(lazy, None), may_overwrite)
 
     def function(self, mode: Mode, may_overwrite: bool) -> Callable[..., list[Any]]:
         # A scan keeps the function of its step, which might then keep ours from pickling.

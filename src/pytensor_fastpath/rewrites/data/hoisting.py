@@ -133,11 +133,7 @@ def _evaluated(variables: list[Variable]) -> list[Any]:
     if computed:
         inputs = [x.type() for x in data]
         outputs = substitute(computed, dict(zip(data, inputs, strict=True)))
-        with (
-            pytensor.config.change_flags(cxx=""),
-            remarks.suppress_remarks(),
-            np.errstate(all="ignore"),
-        ):
+        with remarks.suppress_remarks(), np.errstate(all="ignore"):
             function = pytensor.function(
                 [pytensor.In(x, borrow=True, mutable=False) for x in inputs],
                 [pytensor.Out(x, borrow=True) for x in outputs],

@@ -41,9 +41,5 @@ def value_of(x: Variable) -> Any:
     if isinstance(x, Constant):
         return x.data
     data = {y: pt.constant(y.owner.op.value) for y in ancestors([x]) if _is_fixed_data(y)}
-    with (
-        pytensor.config.change_flags(cxx=""),
-        remarks.suppress_remarks(),
-        np.errstate(all="ignore"),
-    ):
+    with remarks.suppress_remarks(), np.errstate(all="ignore"):
         return pytensor.function([], substitute([x], data), mode=Mode("py", None))()[0]
