@@ -21,7 +21,7 @@ from timing import compiled_call, heading, labels, microseconds, normal, row
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath.rewrites.data.fixing import Fixed, with_fixed_data
-from pytensor_fastpath.rewrites.data.open_rows import with_open_rows
+from pytensor_fastpath.rewrites.data.open_rows import most_open_rows, with_open_rows
 from pytensor_fastpath.rewrites.pairwise.ops import _layout
 
 NATIVE, NUMBA, C, JAX = ("numba", "c"), ("numba",), ("c",), ("jax",)
@@ -110,14 +110,15 @@ def kept_in_a_run(formula, n):
     return [scale], fixed or outputs, [np.array(0.5)]
 
 
-def open_in_a_run(rows, columns, distinct):
+def open_in_a_run(rows, columns, distinct, iterations=1000):
     """A logistic regression, as nutpie's log-density is compiled."""
     X = pytensor.shared(normal(distinct, columns)[np.arange(rows) % distinct])
     b, data = pt.tensor(shape=(columns,)), {X: Fixed(X.get_value(), is_length=False)}
     cost = pt.softplus(X @ b).sum()
     outputs = [cost, pt.grad(cost, b)]
     if fastpath.is_enabled():
-        outputs = with_open_rows(outputs, data) or with_fixed_data(outputs, data)
+        most_rows = most_open_rows(iterations)
+        outputs = with_open_rows(outputs, data, most_rows) or with_fixed_data(outputs, data)
     return [b], outputs, [normal(columns)]
 
 
@@ -491,6 +492,7 @@ CROSSOVERS = {
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
     "data.MOST_OPEN_ROWS": (NATIVE, open_in_a_run, [(512, 2, 512), (2048, 2, 2048)]),
     "data.MOST_OPEN_ENTRIES": (NATIVE, open_in_a_run, [(512, 8, 512), (512, 32, 512)]),
+    "data.MOST_OPEN_VISITS": (NATIVE, open_in_a_run, [(512, 2, 512, 2000), (512, 2, 512, 8000)]),
     "data.FEW_ROWS": (NATIVE, open_in_a_run, [(128, 2, 8), (512, 2, 8)]),
     "likelihoods.MIN_ROWS": (ALL, repeated_rows, [(128, 8), (512, 8)]),
     "likelihoods.SAVING": (ALL, repeated_rows, [(8000, 4000), (8000, 6500)]),

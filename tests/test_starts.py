@@ -286,3 +286,18 @@ def test_data_and_fallbacks_are_computed_without_c_code(c_links):
     results = interpreted, value_of(on_data), *hoisting._evaluated([on_data])
     np.testing.assert_array_equal(results, [[0, 2, 6]] * 3)
     assert not c_links.called
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_task_beside_a_compile_runs_once_and_raises_outside_it(compiles):
+    events = []
+
+    def task():
+        events.append("task")
+        raise KeyError
+
+    with pytest.raises(KeyError), background.meanwhile(task):
+        for _ in range(2 * compiles):
+            assert background.overlapped(lambda: b"code") == b"code"
+        events.append("end")
+    assert events == (["task", "end"] if compiles else ["end", "task"])

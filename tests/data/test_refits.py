@@ -17,7 +17,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.rewriting.basic import GraphRewriter
 
 import pytensor_fastpath as fastpath
-from pytensor_fastpath.integrations import reuse
+from pytensor_fastpath.integrations import compiling, reuse
 from pytensor_fastpath.rewrites.data.hoisting import Hoist
 from tests.data.test_nutpie import log_density
 
@@ -87,7 +87,7 @@ def test_a_refit_on_other_rows_rewrites_nothing_and_draws_as_a_first_fit_does():
 def test_new_data_gets_its_own_derived_values():
     first = nutpie.compile_pymc_model(model := counts(70))
     with rewritten() as calls:
-        again = nutpie.compile_pymc_model(other := counts(600))
+        again = nutpie.compile_pymc_model(other := counts(250))
         replaced = first.with_data(seen=np.arange(70))
     assert calls.call_count == 0
     assert set(first.shared_data) == {"x", "group"}  # which the deterministic reads
@@ -138,6 +138,45 @@ def test_initial_values_and_coordinates():
         np.testing.assert_allclose(compiled.initial_point_func(0), start, atol=1)
 
 
+def test_transforms_that_differ_only_in_their_parameters():
+    transforms = pm.distributions.transforms
+    bounded = [transforms.Interval(0, upper) for upper in (1.0, 2.0)]
+    for transform in (*bounded, transforms.log, transforms.logodds):
+        with pm.Model() as model:
+            pm.Normal("x", shape=2, transform=transform, initval=np.full(2, 0.5))
+        check(model)
+
+
+def test_pymcs_own_sampler_tells_models_apart_that_look_alike():
+    shift = {}
+
+    def draws(start=0.0, labels="ab", transform=None, checks=True):
+        with pm.Model(coords={"kind": list(labels)}, check_bounds=checks):
+            density = lambda x: -((x - shift["x"]) ** 2)  # noqa: E731
+            options = {"transform": transform} if transform else {}
+            pm.CustomDist("x", logp=density, dims="kind", initval=np.full(2, 1 + start), **options)
+            pm.Gamma("y", pm.Normal("shape", 1), 1, observed=0.5)
+            return pm.sample(5, nuts_sampler="pymc", **SHORT | {"tune": 5}).posterior["x"]
+
+    log = pm.distributions.transforms.log
+    changes = {}, {"start": 3.0}, {"labels": "cd"}, {"transform": log}, {"checks": False}
+    cases = [*((0.0, change) for change in changes), (4.0, {})]
+    in_turn = [draws(**change) for shift["x"], change in cases]
+    for (shift["x"], change), after_others in zip(cases[1:], in_turn[1:], strict=True):
+        reuse.clear()
+        assert draws(**change).equals(after_others)
+
+
+def test_a_global_that_a_custom_draw_reads():
+    shift = {}
+    for shift["dist"], shift["random"] in ((1.0, 1.0), (2.0, 1.0), (2.0, 3.0)):
+        with pm.Model():
+            pm.CustomDist("a", dist=lambda size: pm.Normal.dist(shift["dist"], 1e-9, size=size))
+            pm.CustomDist("b", random=lambda rng, size: np.full(size or (), shift["random"]))
+            prior = pm.sample_prior_predictive(2, random_seed=1).prior
+        np.testing.assert_allclose([prior["a"][0, 0], prior["b"][0, 0]], [*shift.values()], 1e-6)
+
+
 def regression(matrix, wrap=pm.Data):
     with pm.Model() as model:
         mean = wrap("X", matrix) @ pm.Normal("b", shape=matrix.shape[1])
@@ -145,7 +184,11 @@ def regression(matrix, wrap=pm.Data):
     return model
 
 
-@pytest.mark.parametrize("wrap", [pm.Data, lambda name, x: pt.as_tensor(x)], ids=["data", "array"])
+def as_array(name, x):
+    return pt.as_tensor(x)
+
+
+@pytest.mark.parametrize("wrap", [pm.Data, as_array], ids=["data", "array"])
 def test_an_array_that_changes_in_place_and_is_no_longer_one_hot(wrap):
     matrix = np.eye(40)[np.arange(400) % 40]
     twin = regression(matrix.copy(), wrap)
@@ -228,18 +271,89 @@ def test_the_cache_is_bounded_and_keeps_no_model_or_data():
 @pytest.mark.parametrize(
     "matrix, is_open",
     [
-        (np.cos(np.arange(900.0)).reshape(300, 3), True),
-        (np.cos(np.arange(6000.0)).reshape(2000, 3), False),
-        (np.cos(np.arange(9000.0)).reshape(300, 30), False),
-        (np.eye(5)[np.arange(300) % 5], False),
+        (np.cos(np.arange(600.0)).reshape(200, 3), True),
+        (np.cos(np.arange(900.0)).reshape(300, 3), False),
+        (np.cos(np.arange(9000.0)).reshape(225, 40), False),
+        (np.eye(5)[np.arange(200) % 5], False),
     ],
     ids=["small", "long", "wide", "sparse"],
 )
-def test_only_small_dense_data_stays_out_of_the_graph(matrix, is_open):
-    check(regression(matrix))
+@pytest.mark.parametrize("wrap", [pm.Data, as_array], ids=["data", "array"])
+def test_only_small_dense_data_stays_out_of_the_graph(matrix, is_open, wrap):
+    check(regression(matrix, wrap))
     with rewritten() as calls:
-        check(regression(2 * matrix))
+        compiled = nutpie.compile_pymc_model(model := regression(2 * matrix[3:], wrap))
     assert (calls.call_count == 0) == is_open
+    check(model, compiled)
+
+
+@contextmanager
+def opened():
+    """For each log-density, whether its data stayed out of the graph."""
+    outcomes, original = [], compiling.with_open_rows
+
+    def noted(*arguments):
+        outcomes.append((result := original(*arguments)) is not None)
+        return result
+
+    with patch.object(compiling, "with_open_rows", noted):
+        yield outcomes
+
+
+@pytest.mark.parametrize(
+    "rows, options, is_open",
+    [
+        (200, {"draws": 10**6}, True),
+        (600, {"draws": 500, "chains": 2}, True),
+        (600, {}, False),
+        (1100, {"draws": 1, "tune": 1}, False),
+    ],
+)
+def test_a_long_run_fixes_the_data_that_would_slow_its_steps(rows, options, is_open):
+    with (
+        regression(np.cos(np.arange(3.0 * rows)).reshape(rows, 3)),
+        opened() as outcomes,
+        patch.object(nutpie, "sample", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        pm.sample(nuts_sampler="nutpie", **QUIET, **options)
+    assert outcomes == [is_open]
+
+
+@pytest.mark.parametrize(
+    "term, is_open",
+    [
+        (lambda x, b: pt.sin(x * b[0]), True),
+        (lambda x, b: pt.sin(x * b[0])[x > 0], False),
+        (lambda x, b: pt.where(x > 0, pt.sin(x * b[0]), pt.exp(x * b[1])), False),
+        (lambda x, b: pt.sin(pt.stack([x, -x], 1) @ b.reshape((2, 2))), False),
+        (lambda x, b: pt.sin(np.tri(60) @ (x * b[0])), False),
+    ],
+    ids=["plain", "mask", "choice", "product", "structure"],
+)
+def test_data_is_fixed_where_it_decides_the_work(term, is_open):
+    with pm.Model() as model, opened() as outcomes:
+        pm.Potential("y", term(pm.Data("x", np.cos(np.arange(60.0))), pm.Normal("b", shape=4)))
+        check(model)
+    assert outcomes == [is_open]
+
+
+def test_a_refit_on_plain_arrays_of_another_length_shares_only_the_rewriting():
+    def model(rows, levels=5):
+        rng = np.random.default_rng(rows)
+        with pm.Model() as model:
+            level = pm.Normal("level", np.zeros(levels))[rng.integers(levels, size=rows)]
+            rate = pt.exp(level + pm.Normal("b") * rng.normal(size=rows))
+            pm.Poisson("y", rate, observed=rng.poisson(2, rows))
+        return model
+
+    compiled = nutpie.compile_pymc_model(first := model(70))
+    with rewritten() as calls:
+        again = nutpie.compile_pymc_model(second := model(90))
+    assert calls.call_count == 0 and not again.shared_data
+    check(second, again)
+    check(first, compiled)
+    check(model(60, levels=60))  # as many rows as parameters
 
 
 def test_lengths_that_disagree_still_raise():

@@ -44,7 +44,7 @@ def _fixed_graph(
     data = {x: fixed for x, fixed in fixable.items() if x not in updates}
     parameters = [] if run.model is None else run.model.value_vars
     shaped = with_shapes(graph, inputs, parameters, lambda: run.shapes)
-    new = with_open_rows(graph, data) if run.opens_rows and not shaped else None
+    new = with_open_rows(graph, data, run.open_rows) if run.open_rows and not shaped else None
     if (new := new or with_fixed_data(graph, data, shaped)) is None:
         return None
     if run.predicts and not repays_fixing(new):

@@ -1,7 +1,8 @@
 """The two functions of a flat point that nutpie needs: the log-density, and a draw's variables."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from pytensor_fastpath.integrations.reuse import reused
 
 class Functions(NamedTuple):
     log_density: Any
-    expand: Any
+    compile_expansion: Callable[[], Any]
     initial_point: Any
     shape_info: tuple[list[str], list[slice], list[Any]]  # of a draw, which starts with the point
     sizes: tuple[int, int]  # of a point and of a draw
@@ -68,14 +69,15 @@ def functions_of(host: Any, log_density: Variable, options: Mapping[str, Any]) -
 
     graph = [log_density, *unpacked.values()]
     outputs, _ = reused(differentiated, [point, *values], graph, "gradient", tags)
-    compile_ = sys.modules["pymc.pytensorf"].compile
-    with model:
-        functions = (
-            compile_((point,), outputs, mode="NUMBA"),
-            compile_(
-                (point,), [_flat([*parts, *others])], givens=[*unpacked.items()], mode="NUMBA"
-            ),
-        )
+
+    def compiled(results: Sequence[Variable], **options: Any) -> Any:
+        with model:
+            return sys.modules["pymc.pytensorf"].compile((point,), results, mode="NUMBA", **options)
+
+    functions = (
+        compiled(outputs),
+        partial(compiled, [_flat([*parts, *others])], givens=[*unpacked.items()]),
+    )
     start = host._rv_dict_to_flat_array_wrapper(
         options["pymc_initial_point_fn"], names=names, shapes=shapes[: len(values)]
     )

@@ -14,18 +14,19 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_fastpath import switch
+from pytensor_fastpath.compiler.codegen.background import meanwhile
 from pytensor_fastpath.compiler.frontend.translation import dtype_of
 from pytensor_fastpath.compiler.runtime.running import compile_ahead
 from pytensor_fastpath.integrations import nutpie_calls
 from pytensor_fastpath.integrations.compiling import recipe_of
 from pytensor_fastpath.integrations.garbage import rare_full_collections
-from pytensor_fastpath.integrations.nutpie_graphs import functions_of
+from pytensor_fastpath.integrations.nutpie_graphs import Functions, functions_of
 from pytensor_fastpath.integrations.nutpie_plans import NutpiePlan
 from pytensor_fastpath.integrations.reuse import reusing
 from pytensor_fastpath.integrations.runs import Data, current, data_for_a_run, running
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 from pytensor_fastpath.link.linker import is_linked_natively
-from pytensor_fastpath.rewrites.data.open_rows import is_stand_in
+from pytensor_fastpath.rewrites.data.open_rows import is_stand_in, most_open_rows
 from pytensor_fastpath.rewrites.fusion.ops import FusedLoops
 
 # The fields of nutpie's compiled model. nutpie 0.16.8 lacks the newer ones.
@@ -46,34 +47,49 @@ def _live_data(plans: Sequence[NutpiePlan]) -> dict[Variable, Any]:
     return {x: value for plan in plans for x, value in plan.data.items() if not is_stand_in(x)}
 
 
-def _native_fields(
-    functions: Sequence[Any], live: Mapping[Variable, Any], sizes: Sequence[int], point: Any
-) -> dict[str, Any]:
+def _compiled_plan(
+    function: Any, live: Mapping[Variable, Any], sizes: Sequence[int], point: Any
+) -> NutpiePlan:
+    """A program compiles at its first call, for which a chain's thread has too little stack."""
+    shared, (length, expanded) = function.get_shared(), sizes
+    data = {x: live[x] if x in live else _snapshot(x.get_value(borrow=True)) for x in shared}
+    plan = NutpiePlan(function.maker.fgraph, data)
+    user_data = np.full(2, plan.address, "int64")
+    arrays = np.array(point, "float64"), np.empty(length), np.empty(1), np.empty(expanded)
+    at, gradient, value, draw = (x.ctypes.data_as(POINTER(c_double)) for x in arrays)
+    log_density, expand = (entry.ctypes for entry in nutpie_calls.entry_points())
+    if len(function.maker.fgraph.outputs) == 2:
+        log_density(length, at, gradient, value, user_data.ctypes.data)
+    else:
+        expand(length, expanded, at, draw, user_data.ctypes.data)
+    if plan.errors and not isinstance(error := plan.errors.pop(), Exception):
+        raise error  # as after Ctrl-C. Any other may not be raised at another point.
+    return plan
+
+
+def _native_fields(plans: Sequence[NutpiePlan]) -> dict[str, Any]:
     """The fields of a compiled model that depend on its data."""
-    plans = []
-    for function in functions:
-        shared = function.get_shared()
-        data = {x: live[x] if x in live else _snapshot(x.get_value(borrow=True)) for x in shared}
-        plans.append(NutpiePlan(function.maker.fgraph, data))
-    user_data = np.array([plan.address for plan in plans], "int64")
-    _compile_by_calling(user_data, point, *sizes)
-    for error in (plan.errors.pop() for plan in plans if plan.errors):
-        if not isinstance(error, Exception):  # as after Ctrl-C. Another point may raise nothing.
-            raise error
     return {
-        "user_data": user_data,
+        "user_data": np.array([plan.address for plan in plans], "int64"),
         "plans": plans,
         "shared_data": {x.name: value for x, value in _live_data(plans).items()},
     }
 
 
-def _compile_by_calling(user_data: Any, point: Any, length: int, expanded: int) -> None:
-    """A program compiles at its first call, for which a chain's thread has too little stack."""
-    arrays = np.array(point, "float64"), np.empty(length), np.empty(1), np.empty(expanded)
-    at, gradient, value, draw = (x.ctypes.data_as(POINTER(c_double)) for x in arrays)
-    log_density, expand = (entry.ctypes for entry in nutpie_calls.entry_points())
-    log_density(length, at, gradient, value, user_data.ctypes.data)
-    expand(length, expanded, at, draw, user_data.ctypes.data)
+def _planned(graphs: Functions) -> dict[Any, NutpiePlan] | None:
+    """The log-density and the expansion, each with its plan. None unless both can be native."""
+    if not (_is_fused(graphs.log_density) and _can_run_natively(graphs.log_density)):
+        return None
+    planned = partial(_compiled_plan, live={}, sizes=graphs.sizes, point=graphs.initial_point(0))
+    expansions = {}
+
+    def plan_expansion() -> None:
+        if _can_run_natively(function := graphs.compile_expansion()):
+            expansions[function] = planned(function)
+
+    with meanwhile(plan_expansion):
+        plan = planned(graphs.log_density)
+    return {graphs.log_density: plan, **expansions} if expansions else None
 
 
 def register(host: ModuleType) -> None:
@@ -99,13 +115,12 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
         data = {x: fixed._replace(value=fixed.value.copy()) for x, fixed in data.items()}
     compile_ahead(*nutpie_calls.ROUTINES)
     log_density = model.logp()
-    with running(data, opens_rows=True):
-        *functions, initial_point, shape_info, sizes = functions_of(host, log_density, options)
-        if is_native := _is_fused(functions[0]) and all(map(_can_run_natively, functions)):
-            native = _native_fields(functions, {}, sizes, initial_point(0))
-            recipes = list(map(recipe_of, functions))
-    if not is_native:
+    with running(data, open_rows=most_open_rows(outer.iterations if outer else None)):
+        plans = _planned(graphs := functions_of(host, log_density, options))
+        recipes = list(map(recipe_of, plans or ()))
+    if plans is None:
         return original(**options)
+    *_, initial_point, shape_info, sizes = graphs
     transforms = model.rvs_to_transforms
     names = [model.rvs_to_values[x].name for x in model.free_RVs if transforms.get(x) is not None]
     # Versions after nutpie 0.16.8 also take the names of the transformed variables.
@@ -119,7 +134,7 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
                 strict=True,
             )
         ),
-        **dict(zip(("logp_func", "expand_func"), functions, strict=True)),
+        **dict(zip(("logp_func", "expand_func"), plans, strict=True)),
         **{"_n_dim": sizes[0], "n_expanded": sizes[1], "initial_point_func": initial_point},
         **{"dims": dims, "_coords": coords, "shape_info": shape_info},
         "_shapes": {name: tuple(shape) for name, _, shape in zip(*shape_info, strict=True)},
@@ -128,7 +143,7 @@ def _compile_model(host: Any, original: Callable[..., Any], *args: Any, **option
     model_class: Any = _native_model(host.CompiledPyMCModel)
     field_names = {field.name for field in dataclasses.fields(model_class)}
     accepted = {name: value for name, value in fields.items() if name in field_names}
-    return model_class(**accepted, **native, data=data, recipes=recipes)
+    return model_class(**accepted, **_native_fields([*plans.values()]), data=data, recipes=recipes)
 
 
 def _is_fused(function: Any) -> bool:
@@ -171,12 +186,12 @@ def _with_data(compiled: Any, updates: Mapping[str, Any]) -> Any:
         live[x] = array
         if x in data:
             data[x] = data[x]._replace(value=array)
-    with switch.set_to(True), running(data, opens_rows=True):  # on, as it was for the first compile
+    # The switch is on, as it was for the first compile.
+    with switch.set_to(True), running(data, open_rows=most_open_rows(None)):
         values = {x: fixed.value for x, fixed in data.items()} | live
-        functions = [recipe() for recipe in compiled.recipes]
-        sizes = compiled.n_dim, compiled.n_expanded
-        native = _native_fields(functions, values, sizes, compiled.initial_point_func(0))
-    return dataclasses.replace(compiled, data=data, **native)
+        sizes, point = (compiled.n_dim, compiled.n_expanded), compiled.initial_point_func(0)
+        plans = [_compiled_plan(recipe(), values, sizes, point) for recipe in compiled.recipes]
+    return dataclasses.replace(compiled, data=data, **_native_fields(plans))
 
 
 @cache

@@ -26,8 +26,9 @@ class Run:
     data: Data
     model: Any = None
     is_short: bool = False  # it evaluates the model some tens or hundreds of times
-    opens_rows: bool = False  # small data may stay out of the graphs, so that refits share them
     predicts: bool = False  # it fixes only data that repays this, so that refits share its graphs
+    open_rows: int = 0  # data up to this length may stay out of the graphs, so refits share them
+    iterations: int | None = None  # of all chains together, if that is known
     endings: list[Callable[[], None]] = field(default_factory=list)
     latest_density: Variable | None = None  # what `model.logp()` has built last
     spare_density: Variable | None = None  # such a graph that nothing uses any more
@@ -50,10 +51,8 @@ def current() -> Run | None:
 
 
 @contextmanager
-def running(
-    data: Data, model: Any = None, is_short: bool = False, opens_rows: bool = False
-) -> Iterator[Run]:
-    token = _run.set(run := Run(data, model, is_short, opens_rows))
+def running(data: Data, model: Any = None, **fields: Any) -> Iterator[Run]:
+    token = _run.set(run := Run(data, model, **fields))
     try:
         with rare_full_collections(), reusing():
             yield run

@@ -42,7 +42,7 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     is_short = original.__name__ in ("find_MAP", "sample_prior_predictive")
     compile_ahead(*launching.ROUTINES)
     with (
-        running(data, model, is_short),
+        running(data, model, is_short=is_short, iterations=_iterations(**arguments)),
         recompiled(steps),
         _sharing_cores(**arguments),
     ):
@@ -51,10 +51,16 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def as_one_prediction(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For the functions that evaluate a model once for each posterior draw."""
-    with running({}) as run:
+    with running({}, predicts=True):
         compile_ahead(*loop.ROUTINES)
-        run.predicts = True
         return original(*args, **kwargs)
+
+
+def _iterations(draws: Any = 1000, tune: Any = None, chains: Any = None, **others: Any) -> Any:
+    """Of a call of `pm.sample`. A count that is left out is taken at PyMC's largest default."""
+    counts = draws, 1000 if tune is None else tune, chains or _MOST_DEFAULT_CORES
+    is_valid = all(isinstance(n, int | np.integer) for n in counts)
+    return (counts[0] + counts[1]) * counts[2] if is_valid else None
 
 
 def _sharing_cores(

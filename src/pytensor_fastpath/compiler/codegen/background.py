@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from threading import Thread
 
 # LLVM is called some thirty times for a module, and each return waits this long for the GIL.
@@ -11,6 +12,7 @@ from threading import Thread
 _SWITCH_SECONDS = 2e-4
 
 _latest: list[Thread] = []
+_tasks: ContextVar[list[Callable[[], None]]] = ContextVar("fastpath_tasks_meanwhile")
 
 
 def _run(work: Callable[[], bytes], earlier: list[Thread], results: list[bytes]) -> None:
@@ -38,6 +40,37 @@ def started(work: Callable[[], bytes]) -> Callable[[], bytes]:
         return results[0] if results else work()
 
     return result
+
+
+@contextmanager
+def meanwhile(task: Callable[[], None]) -> Iterator[None]:
+    """Runs the task while LLVM compiles the block's first kernel, or else at the block's end."""
+    context, errors = copy_context(), list[BaseException]()
+
+    def attempt() -> None:
+        try:
+            context.run(task)
+        except BaseException as error:  # which the compiler would take for a fault of its own
+            errors.append(error)
+
+    token = _tasks.set(waiting := [attempt])
+    try:
+        yield
+    finally:
+        _tasks.reset(token)
+    if waiting:
+        attempt()
+    if errors:
+        raise errors.pop()
+
+
+def overlapped(work: Callable[[], bytes]) -> bytes:
+    """Does the work, and beside it any task that `meanwhile` holds."""
+    if not (waiting := _tasks.get([])):
+        return work()
+    result = started(work)
+    waiting.pop()()
+    return result()
 
 
 def _finish() -> None:

@@ -115,7 +115,8 @@ def compile_ahead(key: object, build: Callable[[], Mapping[str, Routine]]) -> No
 def _loaded_module(name: str, make: Callable[[], _Module], is_optimised: bool = False) -> Any:
     def stored() -> Any:
         module, wait = _ahead.pop(name, None) or (make(), None)
-        return wait() if wait else host().object_code(module.text, is_optimised), *module[1:]
+        work = partial(host().object_code, module.text, is_optimised)
+        return wait() if wait else background.overlapped(work), *module[1:]
 
     if name not in _loaded:
         code, names, errors, foreign = cached(name, stored)

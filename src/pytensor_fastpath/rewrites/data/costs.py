@@ -7,5 +7,7 @@ NEVER_KEPT = 2**23
 # Up to these sizes, nutpie's log-density is rewritten without the data, and so once for all fits.
 MOST_OPEN_ROWS = 2**10
 MOST_OPEN_ENTRIES = 2**13
+# Beyond `FEW_ROWS` that slows each step, so a run's rows times its iterations are at most this.
+MOST_OPEN_VISITS = 2**21
 # Fewer rows than this take no longer than the call around them, even if most of them repeat.
 FEW_ROWS = 256

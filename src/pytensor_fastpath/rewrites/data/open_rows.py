@@ -1,10 +1,10 @@
 """Keeps a small data set's values and number of rows out of a graph, so that refits share it.
 
-No rule sees the data, which is an argument. That costs a few microseconds a step at most, where
-rewriting the graph for each data set costs tenths of a second.
+No rule sees the data, which is an argument. That costs a step nothing at a few hundred rows, and
+up to 4 ns a row beyond. Rewriting the graph for each data set costs tenths of a second.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -16,9 +16,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
+from pytensor.scalar import Switch
+from pytensor.tensor.basic import Alloc, Nonzero
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.math import Dot
 
 from pytensor_fastpath.compat import CompatibleOp
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
@@ -45,7 +48,7 @@ def is_stand_in(x: Variable) -> bool:
 def _stand_in(x: Variable, fixed: Fixed, rows: set[int]) -> Variable:
     value = fixed.value
     if fixed.is_length and int(value) not in rows:
-        return pt.constant(value)
+        return x if isinstance(x, Constant) else pt.constant(value)
     shape = [None if axis == 0 and n in rows else n for axis, n in enumerate(value.shape)]
     stand_in = pytensor.shared(value, x.name, borrow=True, shape=tuple(shape))
     stand_in.tag.fastpath_is_fixed = True
@@ -60,40 +63,97 @@ def _may_shrink(arrays: Sequence[Any]) -> bool:
     return repeats or any(x.ndim > 1 and 2 * np.count_nonzero(x) < x.size for x in arrays)
 
 
+def _gains_from_fixed_data(node: Apply, varying: set[Variable]) -> bool:
+    """`varying` holds the variables that depend on the parameters."""
+    op, inputs = core_op_of(node.outputs[0]), node.inputs
+    if type(op).__module__ not in _PLAIN_MODULES:
+        return True
+    if isinstance(op, Elemwise):  # the data may rule out one of two formulas, as in censoring
+        is_switch = isinstance(op.scalar_op, Switch)
+        return is_switch and [x in varying for x in inputs] == [False, True, True]
+    if isinstance(op, Dot):  # a product of two matrices is scheduled by its lengths
+        return node.outputs[0].type.broadcastable[-2:] == (False, False)
+    is_indexing = type(op).__module__ == "pytensor.tensor.subtensor"
+    has_mask = is_indexing and any(getattr(x, "dtype", None) == "bool" for x in inputs[1:])
+    return has_mask or isinstance(op, Nonzero)
+
+
 def _is_plain(outputs: Sequence[Variable], most_rows: int) -> bool:
     dependent: set[Variable] = set()
+    roots = (x for x in graph_inputs(outputs) if not isinstance(x, Constant))
+    varying = {x for x in roots if not is_stand_in(x)}
     for node in toposort(outputs):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
         if any(x in dependent or is_stand_in(x) for x in node.inputs):
             dependent.update(node.outputs)
-            if type(core_op_of(node.outputs[0])).__module__ not in _PLAIN_MODULES:
+            if _gains_from_fixed_data(node, varying):
                 return False
     shapes = (getattr(x.type, "shape", ()) for x in dependent)
     sizes = (prod(most_rows if n is None else n for n in shape) for shape in shapes)
     return all(size <= costs.MOST_OPEN_ENTRIES for size in sizes)
 
 
+def _data_in_constants(nodes: Sequence[Apply]) -> dict[Variable, Fixed] | None:
+    """The arrays that a model was given as they are, and the lengths that were read from them.
+
+    None if one is large without being a table of rows, as rules may find a structure in it.
+    """
+    found, others = {}, set()
+    for node in nodes:
+        for x in (x for x in node.inputs if isinstance(x, Constant)):
+            if np.size(x.data) >= _LEAST_OPEN_LENGTH:
+                is_table = isinstance(x, pt.TensorConstant) and x.data[0].size < _LEAST_OPEN_LENGTH
+                if not is_table:
+                    return None
+                if x.unique_value is None:  # else stock simplifies the formulas that read it
+                    found[x] = Fixed(x.data, is_length=False)
+            elif isinstance(node.op, Alloc) and x is not node.inputs[0]:
+                found[x] = Fixed(x.data, is_length=True)
+            else:
+                others.add(x)
+    return {x: fixed for x, fixed in found.items() if x not in others}
+
+
+def _static_lengths(nodes: Sequence[Apply], data: Iterable[Variable]) -> set[int]:
+    """The lengths that types hold whatever the data is, such as those of the parameters."""
+    dependent, lengths = set(data), set()
+    for node in nodes:
+        if not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+        others = (x for x in node.inputs if x not in dependent)
+        lengths.update(n for x in others for n in getattr(x.type, "shape", ()))
+    return lengths
+
+
+def most_open_rows(iterations: int | None) -> int:
+    """How many rows may stay out of the graph of a run, given the iterations of all its chains."""
+    affordable = costs.MOST_OPEN_VISITS // max(iterations or costs.MOST_OPEN_VISITS, 1)
+    return min(max(affordable, costs.FEW_ROWS - 1), costs.MOST_OPEN_ROWS)
+
+
 def with_open_rows(
-    outputs: Sequence[Variable], data: Mapping[Variable, Fixed]
+    outputs: Sequence[Variable], data: Mapping[Variable, Fixed], most_rows: int
 ) -> list[Variable] | None:
     """The outputs on stand-ins for the data. None where it pays to fix the data's values."""
-    variables = list(ancestors(outputs))
-    used = {x: data[x] for x in variables if x in data}
+    nodes = list(toposort(outputs))
+    if (used := _data_in_constants(nodes)) is None:
+        return None
+    used |= {x: data[x] for node in nodes for x in node.inputs if x in data}
     arrays = [fixed.value for fixed in used.values() if not fixed.is_length]
-    constants = (x.data for x in variables if isinstance(x, Constant))
     if (
         not arrays
         or not all(type(x.type) is pt.TensorType for x in used)
         or any(x.size > costs.MOST_OPEN_ENTRIES for x in arrays)
-        or any(np.size(x) >= _LEAST_OPEN_LENGTH for x in constants)  # another fit has others
     ):
         return None
     rows = {len(x) for x in arrays if x.ndim and len(x) >= _LEAST_OPEN_LENGTH}
-    if max(rows, default=0) > costs.MOST_OPEN_ROWS or _may_shrink(arrays):
+    if max(rows, default=0) > most_rows or _may_shrink(arrays):
         return None
-    rows -= {n for x in variables for n in getattr(x.type, "shape", ())}  # as of a parameter
+    rows -= _static_lengths(nodes, used)
     new = rebuilt_on(outputs, {x: _stand_in(x, fixed, rows) for x, fixed in used.items()})
-    most_rows = max(rows, default=_LEAST_OPEN_LENGTH)
-    return new if new is not None and _is_plain(new, most_rows) else None
+    longest = max(rows, default=_LEAST_OPEN_LENGTH)
+    return new if new is not None and _is_plain(new, longest) else None
 
 
 class DataFormula(CompatibleOp):
