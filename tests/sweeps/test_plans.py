@@ -218,6 +218,34 @@ def a_product_with_weights_that_decay():
     observe(pt.log(weights @ z + 1e-200) / 10, 9)
 
 
+def bits_and_sizes(sizes):
+    z = pm.Bernoulli("z", 0.01, shape=N, initval=np.ones(N, int))
+    return z, pm.Flat("sizes", shape=N, initval=sizes)
+
+
+@case(BINARY, "turns", falls_back=True, transit_p=1.0)
+def a_predictor_that_one_parameter_dominates():
+    z, sizes = bits_and_sizes(np.r_[1e14, Y[1:]])
+    observe(pt.tanh(X @ (z * sizes) / 5), 9)
+
+
+@case(BINARY, "turns", falls_back=True, transit_p=1.0)
+def a_product_with_parameters_that_span_many_orders():
+    z, sizes = bits_and_sizes(np.r_[1e30, Y[1:]])
+    observe(pt.tanh(z @ (sizes[:, None] * X.T) / 5), 9)
+
+
+@case(BINARY, "turns", transit_p=1.0)
+def parameters_that_make_up_for_the_units_of_the_data():
+    z, sizes = bits_and_sizes(Y / (units := np.logspace(0, 9, N)))
+    observe((X * units) @ (z * sizes), 9)
+
+
+@case(BINARY, "turns", transit_p=0.3)
+def a_tiny_parameter_among_many_that_remain():
+    observe(X @ ((1 + bits()) * pm.Flat("sizes", shape=N, initval=np.r_[1e-30, Y[1:]])), 9)
+
+
 @case(BINARY, "turns")
 def single_precision():
     observe(X.astype("float32") @ bits().astype("float32"), 9)

@@ -14,7 +14,7 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -24,6 +24,7 @@ from scipy import sparse
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import along, op_of, scalar_op_of, substitute
+from pytensor_fastpath.graphs.walks import walked
 from pytensor_fastpath.integrations.sweeps.colours import Coloured, Compile, is_accepted
 from pytensor_fastpath.integrations.sweeps.dependence import (
     MOST_PAIRS,
@@ -35,6 +36,7 @@ from pytensor_fastpath.integrations.sweeps.dependence import (
 )
 from pytensor_fastpath.integrations.sweeps.known import Unknown
 from pytensor_fastpath.link.linker import is_linked_natively
+from pytensor_fastpath.rewrites.framework.values import is_data
 
 # A carried sum within this many roundings of zero is zero, as it would be if it were summed afresh.
 _ROUNDINGS = 256
@@ -69,12 +71,34 @@ def _is_exponential(x: Variable, dependence: Dependence) -> bool:
 
 def _spans_many_orders(x: Variable, dependence: Dependence, dtype: str) -> bool:
     """Whether it is data in which a typical number would lose half its digits to the largest."""
-    is_data = isinstance(x, Constant | SharedVariable) and isinstance(x.type, DenseTensorType)
-    if not (is_data and x.ndim and dtype != "int64"):
+    is_array = isinstance(x, Constant | SharedVariable) and isinstance(x.type, DenseTensorType)
+    if not (is_array and x.ndim and dtype != "int64"):
         return False
     sizes = abs(dependence.known.value(x).astype(float))
     sizes = sizes[(sizes > 0) & (sizes < np.inf)]
     return bool(sizes.size and np.median(sizes) < sizes.max() * np.finfo(dtype).eps ** 0.5)
+
+
+def _least(sizes: Variable, axis: int | None = None) -> Variable:
+    return pt.where(pt.eq(sizes, 0), np.inf, sizes).min(axis, keepdims=axis is not None)
+
+
+def _term_spread(node: Apply, side: int, sizes: Variable, dependence: Dependence) -> Variable:
+    """The ratio of a sum's largest term to its least one that is not zero, given its operand's.
+
+    A column of data counts by its median, as some of its numbers are tiny by chance.
+    """
+    most = least = sizes
+    if is_product(node):
+        factor, axis = node.inputs[1 - side], 1 - side
+        if walked(is_data, factor):
+            data = np.ma.masked_equal(abs(dependence.known.value(factor).astype(float)), 0)
+            high, low = (f(data, axis, keepdims=True).filled(0) for f in (np.ma.max, np.ma.median))
+        else:
+            weights = abs(factor.astype(sizes.dtype))
+            high, low = weights.max(axis, keepdims=True), _least(weights, axis)
+        most, least = sizes * high.T, pt.where(pt.eq(sizes, 0), 0, sizes * low.T)
+    return most.max() / _least(least)
 
 
 def _linear(
@@ -107,7 +131,18 @@ def _linear(
         return None
     before, after = (y.astype(x.dtype) for y in (operand, *substitute([operand], {q: proposal})))
     changes = pt.moveaxis(after - before, axes[0], 0)
-    magnitude = node.op(*(abs(y.astype(x.dtype)) for y in node.inputs))
+
+    def summed(sizes: Variable) -> Variable:
+        return node.op(*(sizes if y is operand else abs(y.astype(x.dtype)) for y in node.inputs))
+
+    magnitude = summed(abs(before))
+    is_valid = pt.all(abs(changes) < np.inf) & pt.all(magnitude < np.inf)
+    if x.dtype != "int64":
+        # Half the digits are safe if all terms are of like size, or if enough of each sum remains.
+        most = np.finfo(x.dtype).eps ** -0.5
+        spread = _term_spread(node, side, abs(pt.stack([before, after])), dependence)
+        remaining = summed(pt.minimum(abs(before), abs(after)))
+        is_valid &= (spread < most) | pt.all(magnitude <= most * remaining)
 
     def moved(value: Variable, entry: Variable) -> Variable:
         table, is_real = _listed(by_entry, entry)
@@ -125,7 +160,7 @@ def _linear(
             value = pt.where(is_noise, 0, value)
         return value.astype(x.dtype)
 
-    return _Carried(moved, pt.all(abs(changes) < np.inf) & pt.all(magnitude < np.inf))
+    return _Carried(moved, is_valid)
 
 
 def _touched(term: Variable, entry: Variable, dependence: Dependence) -> Variable:
