@@ -22,7 +22,8 @@ from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
 from pytensor_fastpath.rewrites.products.ops import SparseDot, VariableSparseDot
-from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor, UnlessUnsorted
+from pytensor_fastpath.rewrites.series.guard import FilterOrDense
+from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor
 from tests.helpers import MODES, compiled
 
 FOLDER = Path(__file__).parent / "pytensor-{}.{}".format(*compat.VERSION)
@@ -36,9 +37,9 @@ def gaussian_gradients(scale):
 
 def series_placeholders(w):
     times, noise, layout = pt.as_tensor(np.arange(3.0)), pt.specify_shape(w, 3), ((1, False),)
-    inputs = [times, noise, w[0], w[1]]
+    inputs = [times, noise, w[0], w[1], w[2]]
     _, solved = (factor := SeriesFactor(layout, solves=True, is_sorted=True))(*inputs, noise)
-    guarded = UnlessUnsorted(factor, (1,))(w[0] < 0, *solved.owner.inputs, solved)
+    guarded = FilterOrDense(factor, (1,))(w[0] > 0, *solved.owner.inputs, solved)
     return [SeriesCovariance(layout)(*inputs), pt.grad(solved.sum(), w), guarded]
 
 

@@ -58,13 +58,13 @@ def translate(
         inside = {other for other, path in paths.items() if (node, outcome) in path}
         operands = boundary(results, lambda x: x.owner in inside)  # noqa: B023 (it is called now)
         is_taken = condition if outcome else v.elementwise("not", condition)
-        sides.append(_only_if(is_taken, [*map(value_of, results)], [*map(value_of, operands)]))
+        sides.append(only_if(is_taken, [*map(value_of, results)], [*map(value_of, operands)]))
     for a, b in zip(*sides, strict=True):
         same_shape(a.shape, b.shape)
     return [v.select(condition, a, b) for a, b in zip(*sides, strict=True)]
 
 
-def _only_if(condition: Value, results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
+def only_if(condition: Value, results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
     """The results, made from the operands only if the condition holds, and else arbitrary."""
     start = Value(o.LoopStart(is_conditional=True), (condition, *operands), (1,), "")
     outside, inside = set(v.postorder(operands)), dict[Value, Value]()

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from functools import reduce
+from operator import truediv
 from typing import Any, NamedTuple
 
 import pytensor.scalar as ps
@@ -35,6 +37,7 @@ from pytensor_fastpath.rewrites.series.polynomials import (
     Polynomial,
     Product,
     added,
+    divided,
     multiplied,
     split,
 )
@@ -109,7 +112,7 @@ def _terms(formulas: Formulas, decays: Any, polynomial: Polynomial) -> list[Kern
         entries[key][factors] = weight
     if isinstance(distance, Floored):
         return _floored_terms(formulas, distance, rate, entries)
-    return [_term(formulas, {power: x for (power, _), x in entries.items()}, rate)]
+    return [_plain_term(formulas, {power: x for (power, _), x in entries.items()}, rate)]
 
 
 def _in_order(decays: Any) -> list[Any]:
@@ -117,31 +120,45 @@ def _in_order(decays: Any) -> list[Any]:
     return sorted(decays, key=lambda pair: sorted((x.number, n) for x, n in pair[0].rate[0]))
 
 
-def _term(formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynomial) -> KernelTerm:
-    powers = range(max(coefficients) + 1)
-    return KernelTerm(
-        [formulas.built(coefficients.get(k, {})) for k in powers], formulas.built(rate)
-    )
+def _built(formulas: Formulas, coefficients: dict[int, Polynomial]) -> list[Variable]:
+    return [formulas.built(coefficients.get(k, {})) for k in range(max(coefficients) + 1)]
+
+
+def _plain_term(
+    formulas: Formulas, coefficients: dict[int, Polynomial], rate: Polynomial
+) -> KernelTerm:
+    """Its scale is its rate, if the coefficients hold the rate's powers, which then cancel."""
+    speed = formulas.built(rate)
+    scaled = {k: divided(x, rate, k) for k, x in coefficients.items()}
+    if all(x is not None for x in scaled.values()):
+        return KernelTerm(_built(formulas, scaled), formulas.built({ONE: 1.0}), speed)  # type: ignore[arg-type]
+    scale = pt.maximum(abs(speed), 1)
+    numbers = [
+        reduce(truediv, [scale] * k, x) for k, x in enumerate(_built(formulas, coefficients))
+    ]
+    return KernelTerm(numbers, speed / scale, scale)
 
 
 def _floored_terms(
     formulas: Formulas, distance: Floored, rate: Polynomial, entries: dict[Any, Polynomial]
 ) -> list[KernelTerm]:
     """For a smooth f and the scaled lag r, f(sqrt(r**2 + floor)) is f(r) + floor * f'(r) / 2r."""
-    floor, scale = distance.floor, dict([distance.scale])
+    floor, scale = distance.floor, formulas.built(dict([distance.scale]))
     if set(rate) != {ONE} or not (0 < (speed := rate[ONE]) <= math.sqrt(_LARGEST_FLOOR / floor)):
         raise NotASeries("its distance has a floor that is not negligible")
     coefficients: dict[int, Polynomial] = defaultdict(dict)
-    for (lags, n), x in entries.items():
+    for (lags, n), entry in entries.items():
+        if (x := divided(entry, dict([distance.scale]), lags)) is None:
+            raise NotASeries(_OTHER_FORM)
         for power, weight in ((n, 1), (n - 1, -speed * floor / 2), (n - 2, n * floor / 2)):
             if weight and power >= 0:
-                change = multiplied(x, {ONE: weight}, *[scale] * power)
+                change = multiplied(x, {ONE: weight})
                 coefficients[lags + power] = added(coefficients[lags + power], change)
-    term = _term(formulas, coefficients, multiplied(rate, scale))
+    term = KernelTerm(_built(formulas, coefficients), formulas.built(rate), scale)
     if set(entries) == {(0, 0)}:
         depth = multiplied(entries[0, 0], {ONE: math.expm1(-speed * math.sqrt(floor))})
-        sharpness = formulas.built(scale) / math.sqrt(floor)
-        return [term, KernelTerm([formulas.built(depth)], term.rate, sharpness)]
+        sharpness = formulas.built({ONE: 1 / math.sqrt(floor)})
+        return [term, KernelTerm([formulas.built(depth)], term.rate, scale, sharpness)]
     # What was left out above, in 1 / r, cancels if the kernel has no slope at its peak.
     height = entries.get((0, 0), {})
     slope = added(entries.get((0, 1), {}), multiplied(height, {ONE: -speed}))

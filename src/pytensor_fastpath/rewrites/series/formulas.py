@@ -34,6 +34,7 @@ from pytensor_fastpath.rewrites.series.polynomials import (
     Polynomial,
     Product,
     added,
+    inverse,
     multiplied,
     negated,
     split,
@@ -217,8 +218,7 @@ class Formulas:
             case ps.TrueDiv() | ps.Reciprocal() if len(last) == 1:
                 [(product, weight)] = last.items()
                 if weight and not split(product, Quantity)[1]:
-                    inverse = frozenset((name, -n) for name, n in product)
-                    return multiplied(*operands[:-1], {inverse: 1 / weight})
+                    return multiplied(*operands[:-1], {inverse(product): 1 / weight})
             case ps.Clip() if operands[1:] == [{ONE: 0}, {ONE: np.inf}] and self._is_square(first):
                 return first
             case ps.Abs() if self._is_square(first):

@@ -6,6 +6,7 @@ data, replaces each by the filter or by the dense form.
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import pytensor
@@ -28,14 +29,14 @@ def count_states(layout: Layout) -> int:
 
 def flattened(terms: Sequence[KernelTerm]) -> tuple[Layout, list[Variable]]:
     layout = tuple((len(term.coefficients), term.sharpness is not None) for term in terms)
-    numbers = (x for term in terms for x in (*term.coefficients, term.rate, term.sharpness))
+    numbers = (x for coefficients, *others in terms for x in (*coefficients, *others))
     return layout, [x for x in numbers if x is not None]
 
 
 def terms_of(layout: Layout, numbers: Sequence[Variable]) -> list[KernelTerm]:
     rest = iter(numbers)
     return [
-        KernelTerm([next(rest) for _ in range(size)], next(rest), next(rest) if is_sharp else None)
+        KernelTerm(list(islice(rest, size)), *islice(rest, 2 + is_sharp))
         for size, is_sharp in layout
     ]
 
@@ -55,7 +56,7 @@ class SeriesOp(CompatibleOp):
         return False
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        function = _interpreted(self, *(x.type for x in node.inputs))
+        function = _interpreted(self, len(outputs), *(x.type for x in node.inputs))
         for cell, value in zip(outputs, function(*inputs), strict=True):
             cell[0] = value
 
@@ -64,10 +65,17 @@ class SeriesOp(CompatibleOp):
         return SeriesPullback(self, tuple(read))(*inputs, *(cotangents[k] for k in read))
 
 
+def dense_graph(
+    op: SeriesOp, types: Sequence[Any], read: Sequence[int]
+) -> tuple[list[Variable], list[Variable]]:
+    """Inputs of these types, and those of the dense form's outputs that are `read`."""
+    outputs = op.decompose(*(inputs := [kind() for kind in types]))
+    return inputs, [outputs[k] for k in read]
+
+
 @cache
-def _interpreted(op: SeriesOp, *types: Any) -> Any:
-    inputs = [kind() for kind in types]
-    return Subgraph.between(inputs, op.decompose(*inputs)).interpreter()
+def _interpreted(op: SeriesOp, count: int, *types: Any) -> Any:
+    return Subgraph.between(*dense_graph(op, types, range(count))).interpreter()
 
 
 class SeriesCovariance(SeriesOp):
@@ -112,34 +120,6 @@ class SeriesFactor(SeriesOp):
         if self.solves:
             return [factor.diagonal(), pt.linalg.solve_triangular(factor, operand, lower=True)]
         return [factor.diagonal(), pt.dot(factor, operand)]
-
-
-class UnlessUnsorted(CompatibleOp):
-    """(is_sorted, *an Op's inputs, *the filter's values of the outputs that are `read`) -> those
-
-    If the times are no longer sorted, it runs the dense form in Python. Until then that form costs
-    no compile and no memory.
-    """
-
-    __props__ = ("op", "read")
-
-    def __init__(self, op: SeriesOp, read: tuple[int, ...]) -> None:
-        self.op, self.read = op, read
-
-    def make_node(self, *inputs: Variable) -> Apply:
-        return Apply(self, inputs, [x.type() for x in inputs[-len(self.read) :]])
-
-    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
-        return list(shapes[-len(self.read) :])
-
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        count = len(self.read)
-        results = inputs[-count:]
-        if not inputs[0]:
-            dense = _interpreted(self.op, *(x.type for x in node.inputs[1:-count]))
-            results = map(dense(*inputs[1:-count]).__getitem__, self.read)
-        for cell, value in zip(outputs, results, strict=True):
-            cell[0] = value.copy()
 
 
 class SeriesPullback(SeriesOp):

@@ -21,6 +21,10 @@ def times(*products: Product) -> Product:
     return frozenset(pair for pair in exponents.items() if pair[1])
 
 
+def inverse(product: Product) -> Product:
+    return frozenset((name, -n) for name, n in product)
+
+
 def collected(terms: Iterable[tuple[Product, float]]) -> Polynomial:
     total: Polynomial = {}
     for product, weight in terms:
@@ -37,6 +41,18 @@ def multiplied(*operands: Polynomial) -> Polynomial:
         return collected((times(p, q), v * w) for p, v in a.items() for q, w in b.items())
 
     return reduce(pairwise, operands, {ONE: 1.0})
+
+
+def divided(operand: Polynomial, divisor: Polynomial, count: int) -> Polynomial | None:
+    """operand / divisor**count, if that only takes factors out of each product."""
+    for _ in range(count):
+        if len(divisor) != 1 or 0 in divisor.values():
+            return None
+        [(factors, weight)] = divisor.items()
+        if any(dict(p).get(name, 0) / n < 1 for p in operand for name, n in factors):
+            return None
+        operand = multiplied(operand, {inverse(factors): 1 / weight})
+    return operand
 
 
 def negated(operand: Polynomial) -> Polynomial:

@@ -1,6 +1,8 @@
 """The Cholesky factor of a Matérn covariance on one input becomes a Kalman filter."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -38,11 +40,11 @@ from pytensor_fastpath.rewrites.framework.values import is_known, value_of
 from pytensor_fastpath.rewrites.series import costs
 from pytensor_fastpath.rewrites.series.covariances import Series, as_series
 from pytensor_fastpath.rewrites.series.formulas import NotASeries
+from pytensor_fastpath.rewrites.series.guard import FilterOrDense, lacks_digits
 from pytensor_fastpath.rewrites.series.ops import (
     SeriesCovariance,
     SeriesFactor,
     SeriesPullback,
-    UnlessUnsorted,
     count_states,
 )
 from pytensor_fastpath.rewrites.series.uses import (
@@ -235,14 +237,19 @@ def _along_columns(applied: Callable[..., Any], use: FactorUse) -> tuple[Variabl
 @rule("series", tracks=[SeriesFactor, SeriesPullback], stages=[Stage.BEFORE_SCANS], suits_gpu=True)
 def kalman_filter(node: Apply, context: Context) -> Outcome:
     """A placeholder for the factor -> the filter, or the dense factor where that will not do"""
-    op, (times, *_) = _undifferentiated(node)
+    op, inputs = _undifferentiated(node)
     if not isinstance(op, SeriesFactor):
         return None
+    times = inputs[0]
     is_sorted = op.is_sorted or _is_sorted(times, context)
     can_check = context.backend is not Backend.JAX and context.runs("fuse_loops")
     if is_guessed := is_sorted is None and can_check:
         is_sorted = _is_sorted(_at_present(times), context)
-    if not is_sorted or not _suits_filter(node, context):
+    is_inexact = None if context.is_on_gpu else lacks_digits(op, inputs)
+    if is_inexact is not None and context.walked(is_known, is_inexact):
+        # The dense factor of a constant covariance is computed once, so this is settled here.
+        is_inexact = True if value_of(is_inexact) else None
+    if not is_sorted or is_inexact is True or not _suits_filter(node, context):
         outputs = list(map(_typed, node.op.decompose(*node.inputs), node.outputs))
         miss = Declined(_DENSE(_UNSORTED), _SORT, [times])
         added = applys_between(node.inputs, outputs)
@@ -252,9 +259,10 @@ def kalman_filter(node: Apply, context: Context) -> Outcome:
     read = tuple(k for k, x in enumerate(node.outputs) if context.clients(x))
     outputs, old = node.op.expand(node.inputs, is_dense=False), [node.outputs[k] for k in read]
     outputs = [_typed(outputs[k], node.outputs[k]) for k in read]
-    if is_guessed:
-        guard = UnlessUnsorted(node.op, read)
-        outputs = guard.make_node(_is_monotone(times), *node.inputs, *outputs).outputs
+    doubts = [~_is_monotone(times)] if is_guessed else []
+    if doubts := doubts + ([] if is_inexact is None else [is_inexact]):
+        guard = FilterOrDense(node.op, read)
+        outputs = guard.make_node(reduce(or_, doubts), *node.inputs, *outputs).outputs
     if op is not node.op:
         return Fired(outputs, replaces=old)
     states, size = count_states(op.layout), static_bytes(times)

@@ -1,0 +1,93 @@
+"""The Op that takes the dense factor in those calls which the filter does not suit."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply, Variable
+
+from pytensor_fastpath.compiler.frontend.branches import only_if
+from pytensor_fastpath.compiler.frontend.calls import array_type
+from pytensor_fastpath.compiler.frontend.dispatch import translates
+from pytensor_fastpath.compiler.ir import tensors as v
+from pytensor_fastpath.compiler.ir.kernels import Signature
+from pytensor_fastpath.compiler.runtime.python_calls import PythonProgram
+from pytensor_fastpath.link.graph_op import TranslatedOp
+from pytensor_fastpath.rewrites.framework import remarks
+from pytensor_fastpath.rewrites.framework.passes import FORCED
+from pytensor_fastpath.rewrites.series.filters import floor_error
+from pytensor_fastpath.rewrites.series.ops import SeriesFactor, SeriesOp, dense_graph, terms_of
+
+# Above this `floor_error`, a call takes the dense factor. At a tenth of it, a length scale as long
+# as the span of 2,000 noisy points would already do so.
+_LARGEST_ERROR = 1e-6
+# Stock's gradient needs many gigabytes at this size. With more points, the filter serves each call.
+MOST_DENSE_POINTS = 10_000
+# PyTensor's compiles change its global flags, so chains that run in threads take turns.
+_compiling = threading.RLock()
+
+
+def lacks_digits(op: SeriesFactor, inputs: Sequence[Variable]) -> Variable | None:
+    """Whether a call needs the dense factor for its digits. None if no call will."""
+    times, noise, *numbers, _ = inputs
+    has_floor = any(is_sharp for _, is_sharp in op.layout)
+    if not has_floor or (times.type.shape[0] or 0) > MOST_DENSE_POINTS:
+        return None
+    error = floor_error(times, noise, terms_of(op.layout, numbers), op.solves)
+    return (error > _LARGEST_ERROR) & (times.shape[0] <= MOST_DENSE_POINTS)
+
+
+class FilterOrDense(TranslatedOp):
+    """(needs_dense, *an Op's inputs, *the filter's values of the outputs that are `read`) -> those
+
+    Until a call needs it, the dense form costs no compile and no memory.
+    """
+
+    __props__ = ("op", "read")
+
+    def __init__(self, op: SeriesOp, read: tuple[int, ...]) -> None:
+        self.op, self.read = op, read
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [x.type() for x in inputs[-len(self.read) :]])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return list(shapes[-len(self.read) :])
+
+
+class _DenseForm:
+    """A function that is compiled at its first call, and a program by which kernels call it."""
+
+    def __init__(self, op: SeriesOp, read: tuple[int, ...], *types: Any) -> None:
+        self.graph = dense_graph(op, types, read)
+        sides = (tuple(array_type(x.type) for x in side) for side in self.graph)
+        self.program = PythonProgram(self, Signature(*sides))
+
+    @cached_property
+    def _function(self) -> Any:
+        mode = Mode("numba", "fast_run").including(FORCED).excluding("fastpath_series")
+        with remarks.suppress_remarks():
+            return pytensor.function(*self.graph, mode, on_unused_input="ignore")
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        with _compiling:
+            function = self._function
+        return [np.asarray(x, order="C") for x in function(*arrays)]
+
+
+_dense_form = cache(_DenseForm)
+
+
+@translates(FilterOrDense)
+def _filter_or_dense(node: Apply, op: FilterOrDense, needs_dense: v.Value, *args: v.Value) -> Any:
+    operands, filtered = args[: -len(op.read)], args[-len(op.read) :]
+    types = (x.type for x in node.inputs[1 : -len(op.read)])
+    general = (x.clone(shape=[1 if n == 1 else None for n in x.shape]) for x in types)
+    program = _dense_form(op.op, op.read, *general).program
+    dense = v.call(program, operands, [(x.shape, x.dtype) for x in filtered])
+    pairs = zip(only_if(needs_dense, dense, operands), filtered, strict=True)
+    return [v.elementwise("select", needs_dense, *pair) for pair in pairs]
