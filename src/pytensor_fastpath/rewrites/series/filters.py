@@ -10,12 +10,15 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath.rewrites.series.recurrences import ScalarStep, recurrence, scalars
+
+_TINY, _HUGE = np.float64(1e-300), np.float64(1e50)
 
 
 class KernelTerm(NamedTuple):
@@ -65,16 +68,16 @@ def floor_error(
     strides = pt.stack([pt.ones_like(numbers), 2 * (numbers & -numbers)])
     before = abs(times - times[pt.maximum(numbers - 1 - strides, 0)])
     after = abs(times - times[pt.minimum(numbers + strides, times.shape[0]) - 1])
-    correlations = 0
+    correlations = pt.zeros((), "float64")
     for term in terms:
         if term.sharpness is not None:
             # Lags are in units of the floor here, and the limits keep 0 / 0 and inf / inf away.
             both, typical = (
-                pt.minimum(term.sharpness * term.scale * x, 1e50)
+                pt.minimum(term.sharpness * term.scale * x, _HUGE)
                 for x in (before + after, pt.sqrt(before) * pt.sqrt(after))
             )
             depth = abs(term.coefficients[0])
-            variance = 2 * (abs(noise) * (1 / strides) + depth * typical) + 1e-300
+            variance = 2 * (abs(noise) * (1 / strides.astype("float64")) + depth * typical) + _TINY
             falloff = (1 + both + typical**2) * (1 + both)
             correlations += depth * typical**2 / (falloff * variance)
     # A product adds up many errors, while a solve shows the largest ones.
@@ -136,7 +139,9 @@ def filtered(
     lags = abs(times - pt.concatenate([times[:1], times[:-1]]))
     gaps, decays = zip(*(term.at(lags) for term in terms), strict=True)
     # The gradient squares a variance, so the filter works in a unit in which that is near one.
-    least_noise = abs((noise if noise.type.shape[0] else pt.concatenate([noise, [1e300]])).min())
+    least_noise = abs(
+        (noise if noise.type.shape[0] else pt.concatenate([noise, [1 / _TINY]])).min()
+    )
     unit = sum((abs(term.coefficients[0]) for term in terms), least_noise)
     per_unit, size, per_size = map(disconnected_grad, (1 / unit, pt.sqrt(unit), unit**-0.5))
     prior = [x * per_unit for term in terms for x in term.coefficients]
