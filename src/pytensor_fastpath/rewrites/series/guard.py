@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Variable
+from scipy.linalg import solve_triangular
 
 from pytensor_fastpath.compiler.frontend.branches import only_if
 from pytensor_fastpath.compiler.frontend.calls import array_type
@@ -20,11 +22,18 @@ from pytensor_fastpath.link.graph_op import TranslatedOp
 from pytensor_fastpath.rewrites.framework import remarks
 from pytensor_fastpath.rewrites.framework.passes import FORCED
 from pytensor_fastpath.rewrites.series.filters import floor_error
-from pytensor_fastpath.rewrites.series.ops import SeriesFactor, SeriesOp, dense_graph, terms_of
+from pytensor_fastpath.rewrites.series.ops import (
+    Layout,
+    SeriesCovariance,
+    SeriesFactor,
+    SeriesOp,
+    dense_graph,
+    terms_of,
+)
 
-# Above this `floor_error`, a call takes the dense factor. At a tenth of it, a length scale as long
-# as the span of 2,000 noisy points would already do so.
-_LARGEST_ERROR = 1e-6
+# Above these values of `floor_error`, a call takes the dense factor. At a tenth of them, so would
+# 2,000 noisy points within one length scale, or a latent process at 1,000 points within three.
+_LARGEST_SOLVE_ERROR, _LARGEST_PRODUCT_ERROR = 1e-6, 1e-5
 # Stock's gradient needs many gigabytes at this size. With more points, the filter serves each call.
 MOST_DENSE_POINTS = 10_000
 # PyTensor's compiles change its global flags, so chains that run in threads take turns.
@@ -38,7 +47,8 @@ def lacks_digits(op: SeriesFactor, inputs: Sequence[Variable]) -> Variable | Non
     if not has_floor or (times.type.shape[0] or 0) > MOST_DENSE_POINTS:
         return None
     error = floor_error(times, noise, terms_of(op.layout, numbers), op.solves)
-    return (error > _LARGEST_ERROR) & (times.shape[0] <= MOST_DENSE_POINTS)
+    limit = _LARGEST_SOLVE_ERROR if op.solves else _LARGEST_PRODUCT_ERROR
+    return (error > limit) & (times.shape[0] <= MOST_DENSE_POINTS)
 
 
 class FilterOrDense(TranslatedOp):
@@ -59,24 +69,46 @@ class FilterOrDense(TranslatedOp):
         return list(shapes[-len(self.read) :])
 
 
+def _compiled(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Any:
+    mode = Mode("numba", "fast_run").including(FORCED).excluding("fastpath_series")
+    with _compiling, remarks.suppress_remarks():
+        return pytensor.function(inputs, outputs, mode, on_unused_input="ignore")
+
+
+@cache
+def _factorisation(layout: Layout, count: int) -> Any:
+    inputs = [pt.dvector(), pt.dvector(), *(pt.dscalar() for _ in range(count))]
+    [matrix] = SeriesCovariance(layout).decompose(*inputs)
+    return _compiled(inputs, [pt.linalg.cholesky(matrix).T])
+
+
+@lru_cache(maxsize=1)
+def _factor(layout: Layout, *buffers: bytes) -> Any:
+    """The last one is kept, since a graph may apply it several times, as a conditional does."""
+    times, noise, *numbers = (np.frombuffer(x).copy() for x in buffers)
+    return _factorisation(layout, len(numbers))(times, noise, *(x[0] for x in numbers))[0].T
+
+
 class _DenseForm:
     """A function that is compiled at its first call, and a program by which kernels call it."""
 
     def __init__(self, op: SeriesOp, read: tuple[int, ...], *types: Any) -> None:
-        self.graph = dense_graph(op, types, read)
+        self.op, self.read, self.graph = op, read, dense_graph(op, types, read)
         sides = (tuple(array_type(x.type) for x in side) for side in self.graph)
         self.program = PythonProgram(self, Signature(*sides))
 
     @cached_property
-    def _function(self) -> Any:
-        mode = Mode("numba", "fast_run").including(FORCED).excluding("fastpath_series")
-        with remarks.suppress_remarks():
-            return pytensor.function(*self.graph, mode, on_unused_input="ignore")
+    def _gradient(self) -> Any:
+        return _compiled(*self.graph)
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        with _compiling:
-            function = self._function
-        return [np.asarray(x, order="C") for x in function(*arrays)]
+        if not isinstance(self.op, SeriesFactor):
+            return [np.asarray(x, order="C") for x in self._gradient(*arrays)]
+        *covariance, x = arrays
+        factor = _factor(self.op.layout, *(y.tobytes() for y in covariance))
+        solve = partial(solve_triangular, lower=True, check_finite=False)
+        results = factor.diagonal(), solve(factor, x) if self.op.solves else factor @ x
+        return [np.array(results[k], order="C") for k in self.read]
 
 
 _dense_form = cache(_DenseForm)
