@@ -34,8 +34,8 @@ from pytensor_fastpath.rewrites.series.ops import (
 # Above these values of `floor_error`, a call takes the dense factor. At a tenth of them, so would
 # 2,000 noisy points within one length scale, or a latent process at 1,000 points within three.
 _LARGEST_SOLVE_ERROR, _LARGEST_PRODUCT_ERROR = 1e-6, 1e-5
-# Stock's gradient needs many gigabytes at this size. With more points, the filter serves each call.
-MOST_DENSE_POINTS = 10_000
+# Here a dense gradient takes seconds and gigabytes. With more points, the filter serves each call.
+MOST_DENSE_POINTS = 5_000
 # PyTensor's compiles change its global flags, so chains that run in threads take turns.
 _compiling = threading.RLock()
 
