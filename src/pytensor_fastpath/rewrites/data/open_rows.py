@@ -117,7 +117,7 @@ def _data_in_constants(nodes: Sequence[Apply]) -> dict[Variable, Fixed] | None:
 
 def _static_lengths(nodes: Sequence[Apply], data: Iterable[Variable]) -> set[int]:
     """The lengths that types hold whatever the data is, such as those of the parameters."""
-    dependent, lengths = set(data), set()
+    dependent, lengths = set(data), set[int]()
     for node in nodes:
         if not dependent.isdisjoint(node.inputs):
             dependent.update(node.outputs)
