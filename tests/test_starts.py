@@ -21,7 +21,7 @@ from pytensor.link.c.basic import CLinker
 
 import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
-from pytensor_fastpath.compiler.codegen import background
+from pytensor_fastpath.compiler.codegen import background, threads
 from pytensor_fastpath.compiler.frontend.subgraph import Subgraph
 from pytensor_fastpath.integrations import gradient_check, log_densities, python_mode
 from pytensor_fastpath.integrations.garbage import rare_full_collections
@@ -258,7 +258,10 @@ def test_a_rewritten_graph_still_names_the_users_line():
     assert user_line([result]) == f"{__file__}:{line}"
 
 
-def test_a_compile_in_the_background_ends_before_a_fork_and_reports_its_error():
+def test_a_compile_in_the_background_ends_before_a_fork_and_reports_its_error(monkeypatch):
+    monkeypatch.setattr(threads, "free_cores", lambda: 1)
+    assert background.started(bytes) is bytes
+    monkeypatch.setattr(threads, "free_cores", lambda: 2)
     interval, calls = sys.getswitchinterval(), []
 
     def fails():

@@ -15,6 +15,7 @@ from typing import Any
 from pytensor.graph import utils
 
 from pytensor_fastpath.integrations.wrapping import require_parameters
+from pytensor_fastpath.scopes import set_within
 
 _CHECKS = ("__instancecheck__", "__subclasscheck__")
 _skips_tracebacks: ContextVar[bool] = ContextVar("fastpath_skips_tracebacks", default=False)
@@ -61,11 +62,8 @@ def _bases(compose: Callable[..., Any], cls: type, tracked: Collection[type]) ->
 @contextmanager
 def without_tracebacks() -> Iterator[None]:
     """New variables note no traceback. In a rewrite, that would show only the call to compile."""
-    token = _skips_tracebacks.set(True)
-    try:
+    with set_within(_skips_tracebacks, True):
         yield
-    finally:
-        _skips_tracebacks.reset(token)
 
 
 def register(rewriting: ModuleType) -> None:

@@ -40,6 +40,7 @@ from pytensor_fastpath.integrations.wrapping import require_parameters
 from pytensor_fastpath.rewrites.data.fixing import own_data
 from pytensor_fastpath.rewrites.data.open_rows import compute_derived
 from pytensor_fastpath.rewrites.framework import remarks
+from pytensor_fastpath.scopes import set_within
 
 # The cache holds about this much. A node with its part of a key counts as `_NODE_BYTES`.
 _MOST_BYTES, _NODE_BYTES = 2**26, 2**11
@@ -68,11 +69,8 @@ def clear() -> None:
 @contextmanager
 def reusing() -> Iterator[None]:
     """The functions that are compiled in this block use the cache."""
-    token = _is_wanted.set(True)
-    try:
+    with set_within(_is_wanted, True):
         yield
-    finally:
-        _is_wanted.reset(token)
 
 
 def _described_mode(mode: Any) -> Any:

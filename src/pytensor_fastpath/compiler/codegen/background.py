@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from threading import Thread
 
+from pytensor_fastpath.compiler.codegen import threads
+from pytensor_fastpath.scopes import set_within
+
 # LLVM is called some thirty times for a module, and each return waits this long for the GIL.
 # With Python's default of 5 ms, the waits would take longer than the work.
 _SWITCH_SECONDS = 2e-4
@@ -27,6 +30,8 @@ def _run(work: Callable[[], bytes], earlier: list[Thread], results: list[bytes])
 
 def started(work: Callable[[], bytes]) -> Callable[[], bytes]:
     """A function that waits for the result. If the thread has failed, it does the work itself."""
+    if threads.free_cores() < 2:  # taking turns on one core is slower than no thread
+        return work
     results: list[bytes] = []
     thread = Thread(target=_run, args=(work, list(_latest), results), name="fastpath compiler")
     try:
@@ -53,11 +58,8 @@ def meanwhile(task: Callable[[], None]) -> Iterator[None]:
         except BaseException as error:  # which the compiler would take for a fault of its own
             errors.append(error)
 
-    token = _tasks.set(waiting := [attempt])
-    try:
+    with set_within(_tasks, waiting := [attempt]):
         yield
-    finally:
-        _tasks.reset(token)
     if waiting:
         attempt()
     if errors:

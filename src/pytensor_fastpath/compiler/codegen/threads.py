@@ -17,13 +17,18 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def default_limit() -> int:
-    """The cores that the environment allows, but 1 in a worker, as other chains run beside it."""
+def free_cores() -> int:
+    """The cores of this process, but 1 in a worker, as other chains run beside it."""
     # A spawned worker has its name, but no parent yet, while it imports the main module.
     if multiprocessing.parent_process() or multiprocessing.current_process().name != "MainProcess":
         return 1
+    return _cores()
+
+
+def default_limit() -> int:
+    """The free cores that the environment allows."""
     limits = (os.environ.get(name, "").partition(",")[0] for name in _SETTINGS)
-    return min([_cores(), *(int(n) for n in limits if n.isdigit() and int(n))])
+    return min([free_cores(), *(int(n) for n in limits if n.isdigit() and int(n))])
 
 
 _limit = ctypes.c_int64(default_limit())  # `attach` replaces this by the pool's variable

@@ -14,6 +14,7 @@ from pytensor_fastpath.compiler.ir.lengths import Shape
 from pytensor_fastpath.compiler.ir.operations import Placeholder
 from pytensor_fastpath.compiler.ir.tensors import Value, placeholder
 from pytensor_fastpath.graphs.patterns import is_from_pytensor
+from pytensor_fastpath.scopes import set_within
 
 # A translation takes the node, its Op and its inputs' values, and returns its outputs' values.
 Translation = Callable[..., Value | list[Value]]
@@ -60,11 +61,8 @@ class BetterInStock(Unsupported):
 @contextmanager
 def trial(is_lazy: bool = False) -> Iterator[None]:
     """Marks translations that only test which nodes can fuse. Their open lengths are `UNKNOWN`."""
-    token = _trial.set(Trial(is_lazy))
-    try:
+    with set_within(_trial, Trial(is_lazy)):
         yield
-    finally:
-        _trial.reset(token)
 
 
 def must_be_lazy() -> bool:

@@ -29,6 +29,7 @@ from pytensor_fastpath.graphs.patterns import (
     is_generator,
     is_ours,
 )
+from pytensor_fastpath.scopes import set_within
 
 # Takes a node and the values of its `inputs_of`, and gives the shapes of its results.
 Probe = Callable[[Apply, Sequence[Value]], Sequence[Shape]]
@@ -63,11 +64,8 @@ _probe: ContextVar[Probe | None] = ContextVar("fastpath_probe", default=_unknown
 @contextmanager
 def probing(probe: Probe | None) -> Iterator[None]:
     """With None, no node may run for its shapes, as in a branch that is perhaps not taken."""
-    token = _probe.set(probe)
-    try:
+    with set_within(_probe, probe):
         yield
-    finally:
-        _probe.reset(token)
 
 
 def can_call(node: Apply) -> bool:

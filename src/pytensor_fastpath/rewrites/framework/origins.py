@@ -17,6 +17,7 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import op_of, scalar_value, wrapped_function
+from pytensor_fastpath.scopes import set_within
 
 _PACKAGES = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _LIBRARIES = str(Path(__file__).parents[2]), *_PACKAGES, sysconfig.get_path("stdlib")
@@ -30,11 +31,8 @@ _sizes: ContextVar[Mapping[str, int]] = ContextVar("fastpath_parameter_sizes")
 @contextmanager
 def joined_from(sizes: Mapping[str, int]) -> Iterator[None]:
     """Within the block, PyMC's joined vector is taken to hold these parameters, in order."""
-    token = _sizes.set(sizes)
-    try:
+    with set_within(_sizes, sizes):
         yield
-    finally:
-        _sizes.reset(token)
 
 
 def _name(x: Variable) -> str | None:

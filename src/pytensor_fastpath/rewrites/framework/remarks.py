@@ -12,6 +12,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from pytensor_fastpath.graphs.patterns import declared_shape
 from pytensor_fastpath.rewrites.framework.origins import nearest_names, user_line
+from pytensor_fastpath.scopes import set_within
 
 Shape = tuple[int | None, ...]
 
@@ -100,21 +101,15 @@ _listeners: ContextVar[tuple[list[Remark], ...]] = ContextVar("fastpath_remarks"
 def collecting() -> Iterator[list[Remark]]:
     """Gather the remarks of every rewrite inside the block, even if its result is later dropped."""
     remarks: list[Remark] = []
-    token = _listeners.set((*_listeners.get(), remarks))
-    try:
+    with set_within(_listeners, (*_listeners.get(), remarks)):
         yield remarks
-    finally:
-        _listeners.reset(token)
 
 
 @contextmanager
 def suppress_remarks() -> Iterator[None]:
     """Hides the block's remarks from `collecting`, as when a helper graph is compiled."""
-    token = _listeners.set(())
-    try:
+    with set_within(_listeners, ()):
         yield
-    finally:
-        _listeners.reset(token)
 
 
 def is_collecting() -> bool:
