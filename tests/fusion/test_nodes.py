@@ -248,3 +248,12 @@ def test_the_scaled_bessel_functions_of_pymc(dtype):
     values = np.array([-np.inf, -30, -0.5, 0, 1e-20, 2, 1e6, np.inf, np.nan], dtype)
     x = like(values)
     check_fused({x: values}, [dist_math.i0e(x), dist_math.i1e(x)])
+
+
+def test_an_empty_array_is_reshaped_as_on_numba():
+    x, rows = pt.matrix(), pt.lscalar()
+    fn = compiled([x, rows], [pt.exp(x).reshape((rows, -1))], "numba")
+    for shape, count, expected in (((2, 3), 3, (3, 2)), ((0, 3), 0, (0, 0)), ((0, 3), 2, (2, 0))):
+        assert fn(np.ones(shape), count)[0].shape == expected
+    with pytest.raises(ValueError, match="reshape"):
+        fn(np.ones((2, 3)), 0)

@@ -143,8 +143,10 @@ def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
     others = _lengths(n for n in requested if n != -1)
     if len(others) < len(requested):
         same(len(others), len(requested) - 1)
-        require_at_most(1, prod(others))
-    return v.reshape(x, [x.size // prod(others) if n == -1 else n for n in requested])
+        # Beside a length of 0, NumPy refuses -1. Stock's Numba code takes it for 0.
+        missing = x.size // prod(others) if prod(others) > 0 else 0
+        requested = [missing if n == -1 else n for n in requested]
+    return v.reshape(x, requested)
 
 
 @translates(JoinDims)
