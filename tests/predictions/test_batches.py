@@ -336,3 +336,27 @@ def test_data_is_fixed_where_that_saves_work(values, design, is_fixed, rng, monk
             found = pm.compute_log_likelihood(trace, extend_inferencedata=False, **QUIET)["y"]
             np.testing.assert_allclose(found, stats.norm.logpdf(0, expected, 1e-3), 1e-9, 1e-6)
     assert reads_data == [not is_fixed] * 6
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda: pm.Normal("b", dims="term"),
+        lambda: pm.Normal("b", pm.Data("centres", np.zeros(50))),
+        lambda: pm.ZeroSumNormal("b", dims="term"),
+    ],
+    ids=["dims", "data", "symbolic"],
+)
+def test_a_parameter_whose_prior_reads_fixed_data_comes_from_the_trace(prior, rng):
+    b, design = rng.normal(size=(2 * DRAWS, 50)), np.eye(50)[GROUPS]
+    expected = (b @ design.T).reshape(2, DRAWS, -1)
+    trace = tree(dataset(b=b).assign_coords(term=range(50)))
+    trace["constant_data"] = xr.Dataset({"centres": ("term", np.zeros(50))})
+    with pm.Model(coords={"term": range(50)}):
+        mean = pm.Deterministic("mean", pm.Data("x", design) @ prior())
+        pm.Normal("y", mean, 1e-3, observed=np.zeros(len(design)))
+        np.testing.assert_allclose(predicted(trace)["y"], expected, atol=1e-2)
+        found = pm.compute_deterministics(dataset(b=b), **QUIET)["mean"]
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+        with pytest.raises(ValueError, match=r"mismatch|aligned"):
+            pm.compute_deterministics(dataset(b=b[:, :9]), **QUIET)

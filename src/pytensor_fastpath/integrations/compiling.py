@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pytensor import In
 from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import compat
+from pytensor_fastpath.graphs.patterns import substitute
 from pytensor_fastpath.integrations.expiring import expire
 from pytensor_fastpath.integrations.garbage import rare_full_collections
 from pytensor_fastpath.integrations.reuse import reusing
@@ -37,6 +39,11 @@ def _fixed_graph(
     is_list = isinstance(outputs, list | tuple)
     graph = [*(outputs if is_list else [outputs]), *updates.values()]
     if not all(isinstance(x, Variable) for x in graph):
+        return None
+    # A predictive's inputs are random variables. Rebuilt on the data, they would be drawn anew.
+    if roots := {x: x.type(x.name) for x in inputs if isinstance(x, Variable) and x.owner}:
+        inputs, graph = [roots.get(x, x) for x in inputs], substitute(graph, roots)
+    if any(isinstance(x, In) and x.variable.owner for x in inputs):
         return None
     # A log-likelihood is compiled from a copy of the model, which has its own data.
     model = sys.modules["pymc"].Model.get_context(error_if_none=False)
