@@ -17,7 +17,9 @@ import pytensor_fastpath as fastpath
 from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.compiler.frontend.sampler import Sampler
+from pytensor_fastpath.integrations import compiling
 from pytensor_fastpath.integrations.predictions import batches, loop, plans
+from pytensor_fastpath.rewrites.data import hoisting
 from tests.helpers import MODES
 
 pytestmark = pytest.mark.compiles
@@ -33,6 +35,11 @@ def rows(monkeypatch):
     monkeypatch.setattr(batches, "_LEAST_CALLS", 0)
     monkeypatch.setattr(plans.LoopPlan, "run", lambda *x: filled.append(run(*x)) or filled[-1])
     return filled
+
+
+@pytest.fixture
+def fixes_early(monkeypatch):
+    monkeypatch.setattr(hoisting, "_LEAST_FIXED", 2**14 * 2 * DRAWS)
 
 
 @pytest.fixture(params=[1, 3])
@@ -313,6 +320,7 @@ GROUPS = np.arange(400) % 50
     ],
     ids=["one-hot", "basis", "dense", "small"],
 )
+@pytest.mark.usefixtures("fixes_early")
 def test_data_is_fixed_where_that_saves_work(values, design, is_fixed, rng, monkeypatch):
     reads_data, has_plan = [], batches.has_plan
 
@@ -347,6 +355,7 @@ def test_data_is_fixed_where_that_saves_work(values, design, is_fixed, rng, monk
     ],
     ids=["dims", "data", "symbolic"],
 )
+@pytest.mark.usefixtures("fixes_early")
 def test_a_parameter_whose_prior_reads_fixed_data_comes_from_the_trace(prior, rng):
     b, design = rng.normal(size=(2 * DRAWS, 50)), np.eye(50)[GROUPS]
     expected = (b @ design.T).reshape(2, DRAWS, -1)
@@ -360,3 +369,18 @@ def test_a_parameter_whose_prior_reads_fixed_data_comes_from_the_trace(prior, rn
         np.testing.assert_allclose(found, expected, atol=1e-12)
         with pytest.raises(ValueError, match=r"mismatch|aligned"):
             pm.compute_deterministics(dataset(b=b[:, :9]), **QUIET)
+
+
+def test_few_draws_do_not_repay_fixing_however_they_are_passed(monkeypatch):
+    found, repays = [], compiling.repays_fixing
+    monkeypatch.setattr(compiling, "repays_fixing", lambda x, n: found.append((n, repays(x, n))))
+    draws = dataset(b=np.zeros((2 * DRAWS, 50)))
+    with pm.Model():
+        mean = pm.Data("x", np.eye(50)[GROUPS]) @ pm.Normal("b", shape=50)
+        pm.Normal("y", pm.Deterministic("mean", mean), observed=GROUPS)
+        predicted(tree(draws))
+        predicted(draws.stack(sample=("chain", "draw")), sample_dims=["sample"])
+        predicted([{"b": np.zeros(50)}] * 2 * DRAWS)
+        pm.compute_deterministics(dataset=draws, **QUIET)
+        pm.compute_log_likelihood(idata=tree(draws), **QUIET)
+    assert found == [(2 * DRAWS, False)] * 5

@@ -54,7 +54,7 @@ def _fixed_graph(
     new = with_open_rows(graph, data, run.open_rows) if run.open_rows and not shaped else None
     if (new := new or with_fixed_data(graph, data, shaped)) is None:
         return None
-    if run.predicts and not repays_fixing(new):
+    if run.predicts and not repays_fixing(new, run.iterations or 0):
         return None
     count = len(graph) - len(updates)
     return (

@@ -7,7 +7,8 @@ call, then hands PyTensor the graph with that data fixed. The model is left as i
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,22 @@ def as_one_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def as_one_prediction(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For the functions that evaluate a model once for each posterior draw."""
-    with running({}, predicts=True):
+    with running({}, predicts=True, iterations=_draws(*args[:1], **kwargs)):
         compile_ahead(*loop.ROUTINES)
         return original(*args, **kwargs)
+
+
+def _draws(first: Any = None, /, sample_dims: Any = None, **others: Any) -> int | None:
+    """How many draws a prediction is given. None for a faulty call, which PyMC reports."""
+    trace = next((others[name] for name in ("trace", "idata", "dataset") if name in others), first)
+    with suppress(AttributeError, KeyError, TypeError):
+        if isinstance(trace, list):
+            return len(trace)
+        if hasattr(trace, "nchains"):
+            return len(trace) * trace.nchains
+        sizes = getattr(trace, others.get("group") or "posterior", trace).sizes
+        return prod(sizes[dim] for dim in sample_dims or ("chain", "draw"))
+    return None
 
 
 def _iterations(draws: Any = 1000, tune: Any = None, chains: Any = None, **others: Any) -> Any:

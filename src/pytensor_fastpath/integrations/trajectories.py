@@ -1,8 +1,8 @@
 """Doubles a trajectory of PyMC's NUTS with one native call for each leapfrog step.
 
 PyMC makes some twenty calls of NumPy for a step and its U-turn checks, which take longer than most
-gradients. The arithmetic, the checks and the random numbers here are PyMC's, and so is the chain.
-A stack holds the subtrees that still wait for their twins, as in a binary counter.
+gradients. The arithmetic, the checks and the random numbers here are PyMC's, so the chain differs
+only by rounding. A stack holds the subtrees that wait for their twins, as in a binary counter.
 """
 
 from functools import cache, partial, wraps

@@ -28,8 +28,8 @@ from pytensor_fastpath.rewrites.framework.remarks import Fired
 
 _log = logging.getLogger("pymc.fastpath")
 
-# Over 4,000 draws, the work on a matrix of this many entries takes as long as new rewrites.
-_LEAST_FIXED = 2**14
+# The work on this many entries of a matrix, over all draws, takes as long as new rewrites.
+_LEAST_FIXED = 2**26
 # A fused loop computes these faster than it reads their results from memory.
 _CHEAP = (
     *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Maximum, ps.Minimum),
@@ -88,10 +88,10 @@ def _derived_from_data(fgraph: FunctionGraph) -> dict[Variable, _Derived]:
     return derived
 
 
-def repays_fixing(outputs: list[Variable]) -> bool:
+def repays_fixing(outputs: list[Variable], draws: int) -> bool:
     """Whether a large matrix is computed from the fixed data alone, or is data of mostly zeros."""
     for x in _derived_from_data(FunctionGraph(outputs=outputs, clone=False)):
-        if len(varying_axes(x)) < 2 or _size(x) < _LEAST_FIXED or x.owner.op.view_map:
+        if _size(x) * draws < _LEAST_FIXED or len(varying_axes(x)) < 2 or x.owner.op.view_map:
             continue
         op = x.owner.op
         if not isinstance(op, FixedData) or np.count_nonzero(op.value) < op.value.size / 2:
