@@ -384,3 +384,16 @@ def test_few_draws_do_not_repay_fixing_however_they_are_passed(monkeypatch):
         pm.compute_deterministics(dataset=draws, **QUIET)
         pm.compute_log_likelihood(idata=tree(draws), **QUIET)
     assert found == [(2 * DRAWS, False)] * 5
+
+
+def test_a_frozen_models_prior_repeats_for_a_seed_whatever_was_drawn_before():
+    transforms = pytest.importorskip("pymc.model.transform.optimization")
+    if not hasattr(transforms, "freeze_model"):
+        pytest.skip("this PyMC has no frozen models")
+    with pm.Model() as model:
+        pm.Normal("x", shape=600)
+    expected = pm.sample_prior_predictive(2, model=model, random_seed=1).prior["x"]
+    with transforms.freeze_model(model):
+        pm.sample_prior_predictive(32)
+        found = pm.sample_prior_predictive(2, random_seed=1).prior["x"]
+    np.testing.assert_array_equal(found, expected)

@@ -38,7 +38,7 @@ class Run:
         """The parameters' shapes. Empty if the data is not fixed, as they may depend on it."""
         model = self.model
         is_fixed = model is not None and (
-            self.data or not (fixable_data(model) or _keeps_functions(model))
+            self.data or not (fixable_data(model) or keeps_functions(model))
         )
         return open_shapes(model) if is_fixed else {}
 
@@ -74,13 +74,13 @@ def fixable_data(model: Any) -> Data:
     }
 
 
-def _keeps_functions(model: Any) -> bool:
+def keeps_functions(model: Any) -> bool:
     """PyMC's frozen model keeps its compiled functions for later runs, and for later data."""
     return type(model).__name__ == "FrozenModel"
 
 
 def data_for_a_run(model: Any) -> Data:
-    return fixable_data(model) if switch.is_enabled() and not _keeps_functions(model) else {}
+    return fixable_data(model) if switch.is_enabled() and not keeps_functions(model) else {}
 
 
 def is_pymcs(x: Any) -> bool:

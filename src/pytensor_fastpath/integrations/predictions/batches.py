@@ -7,7 +7,7 @@ That tells the batch how many draws there are, and where their rows belong.
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from pytensor_fastpath import switch
 from pytensor_fastpath.compiler.frontend.sampler import in_lanes
 from pytensor_fastpath.integrations.predictions.plans import LoopPlan, Point, has_plan
+from pytensor_fastpath.integrations.runs import keeps_functions
 from pytensor_fastpath.integrations.wrapping import require_parameters, wrap
 
 # The loop repays its own compile from this many calls. A result of `_ENTRIES_PER_CALL` entries
@@ -29,8 +30,10 @@ _FEWEST_DRAWS = 32
 class DrawBatch:
     """Stands in for `call`, which runs the compiled `function` on a point."""
 
-    def __init__(self, function: Any, call: Callable[[Point], Sequence[Any]]) -> None:
-        self._function, self._call = function, call
+    def __init__(
+        self, function: Any, call: Callable[[Point], Sequence[Any]], uses_lanes: bool = True
+    ) -> None:
+        self._function, self._call, self._uses_lanes = function, call, uses_lanes
         self._points: list[Point] = []  # whose rows are not yet filled
         self._first: Sequence[Any] = ()  # the first call is made at once, and checks its point
         self._pending: list[Pending] = []
@@ -43,7 +46,9 @@ class DrawBatch:
         if self._is_plain:
             return self._call(point)
         if not self._pending:
-            with in_lanes():  # this call compiles the kernels
+            with (
+                in_lanes() if self._uses_lanes else nullcontext()
+            ):  # this call compiles the kernels
                 self._first = self._call(point)
             self._pending = [Pending(self, n) for n in range(len(self._first))]
         self._points.append(point)
@@ -126,7 +131,9 @@ def _for_prior(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     is_prior = place == ("pymc.sampling.forward", "sample_prior_predictive")
     if not (is_prior and caller.f_locals["draws"] >= _FEWEST_DRAWS and has_plan(function)):
         return compiled
-    return partial(DrawBatch(function, lambda point: function()), {}), *others
+    # A frozen model's function also serves few draws, whose numbers must not depend on this call.
+    uses_lanes = not keeps_functions(caller.f_locals.get("model"))
+    return partial(DrawBatch(function, lambda point: function(), uses_lanes), {}), *others
 
 
 def register_trace(module: ModuleType) -> None:
