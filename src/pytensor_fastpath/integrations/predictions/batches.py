@@ -46,9 +46,8 @@ class DrawBatch:
         if self._is_plain:
             return self._call(point)
         if not self._pending:
-            with (
-                in_lanes() if self._uses_lanes else nullcontext()
-            ):  # this call compiles the kernels
+            # The first call compiles the kernels.
+            with in_lanes() if self._uses_lanes else nullcontext():
                 self._first = self._call(point)
             self._pending = [Pending(self, n) for n in range(len(self._first))]
         self._points.append(point)
