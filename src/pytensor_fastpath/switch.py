@@ -1,7 +1,7 @@
 """The switch that every pass reads when a graph is rewritten."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 _WORDS = {
@@ -10,6 +10,7 @@ _WORDS = {
 }
 
 _enabled = False
+_listeners: list[Callable[[], None]] = []
 
 
 def requested() -> bool | None:
@@ -21,15 +22,25 @@ def requested() -> bool | None:
     return _WORDS[setting.lower()]
 
 
-def enable() -> None:
+def on_change(listener: Callable[[], None]) -> None:
+    """For a hook that cannot afford to read the switch at each call."""
+    _listeners.append(listener)
+
+
+def _set(state: bool) -> None:
     global _enabled
-    _enabled = True
+    previous, _enabled = _enabled, state
+    for listener in _listeners if state != previous else ():
+        listener()
+
+
+def enable() -> None:
+    _set(True)
 
 
 def disable() -> None:
     """Leave graphs compiled from now on to stock PyTensor. Compiled functions do not change."""
-    global _enabled
-    _enabled = False
+    _set(False)
 
 
 def is_enabled() -> bool:
@@ -39,12 +50,12 @@ def is_enabled() -> bool:
 
 @contextmanager
 def set_to(state: bool) -> Iterator[None]:
-    global _enabled
-    previous, _enabled = _enabled, state
+    previous = _enabled
     try:
+        _set(state)
         yield
     finally:
-        _enabled = previous
+        _set(previous)
 
 
 def disabled() -> AbstractContextManager[None]:
