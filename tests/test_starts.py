@@ -3,10 +3,12 @@
 import gc
 import inspect
 import os
+import signal
 import sys
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
@@ -239,15 +241,33 @@ def test_virtual_subclasses_of_ops_are_still_recognised_and_rewritten(is_early):
     assert printed.split("\n") == ["False", "True [1, 0]"]
 
 
-def test_instance_checks_are_plain_until_a_class_has_a_hook():
-    printed = run_python("""
-        import pytensor_fastpath, pymc, pytensor.tensor as pt
-        print(type(pt.Op).__instancecheck__ is type.__instancecheck__)
-        class Anything(pt.Op):
-            __subclasshook__ = classmethod(lambda cls, other: cls is Anything or NotImplemented)
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "class Anything(pt.Op): __subclasshook__ = hook",
+        "Anything = type('Anything', (pt.Op,), {}); Anything.__subclasshook__ = hook",
+        "Anything = type('Both', (type(pt.Op), Lenient), {})('Anything', (pt.Op,), {})",
+    ],
+    ids=["hook", "assigned", "metaclass"],
+)
+def test_instance_checks_are_plain_while_the_switch_is_on_and_no_class_needs_more(definition):
+    code = f"""
+        import abc, pytensor_fastpath as fastpath, pymc, pytensor.tensor as pt
+        is_plain = lambda: type(pt.Op).__instancecheck__ is not abc.ABCMeta.__instancecheck__
+        assert not is_plain()
+        fastpath.enable()
+        with fastpath.disabled():
+            assert not is_plain()
+        assert is_plain()
+        hook = classmethod(lambda cls, other: cls is Anything or NotImplemented)
+        class Lenient(abc.ABCMeta):
+            __instancecheck__ = lambda cls, x: True
+        {definition}
+        with fastpath.disabled():
+            pass
         print(isinstance(pt.exp, Anything))
-    """)
-    assert printed.split() == ["True", "True"]
+    """
+    assert run_python(code, PYTENSOR_FASTPATH="0") == "True"
 
 
 def test_a_rewritten_graph_still_names_the_users_line():
@@ -278,6 +298,63 @@ def test_a_compile_in_the_background_ends_before_a_fork_and_reports_its_error(mo
                 os._exit(len(calls))
         assert os.waitpid(child, 0)[1] == 0
     assert result() == b"code" and sys.getswitchinterval() == interval
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_another_threads_compile():
+    has_begun = threading.Event()
+
+    def compile_():
+        with background.lock:
+            has_begun.set()
+            time.sleep(0.1)
+
+    (thread := threading.Thread(target=compile_)).start()
+    has_begun.wait()
+    if not (child := os.fork()):
+        os._exit(not is_free(background.lock))
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0 and is_free(background.lock)
+
+
+def is_free(lock):
+    """Whether another thread can take the lock."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
+
+
+def test_other_threads_can_compile_while_a_task_runs_beside_a_compile():
+    states = []
+    with background.meanwhile(lambda: states.append(is_free(background.lock))), background.lock:
+        with background.lock:
+            background.overlapped(bytes)
+        states.append(is_free(background.lock))
+    assert states == [True, False]
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="it signals a thread")
+def test_a_compile_outlives_ctrl_c_and_keeps_a_new_switch_interval(monkeypatch):
+    monkeypatch.setattr(threads, "free_cores", lambda: 2)
+    may_end, usual = threading.Event(), sys.getswitchinterval()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def work():
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return may_end.wait(10)
+
+    try:
+        result = background.started(work)
+        with pytest.raises(KeyboardInterrupt):
+            result()
+        assert background._latest[0].is_alive()
+        sys.setswitchinterval(0.5)
+        may_end.set()
+        assert result() and sys.getswitchinterval() == pytest.approx(0.5)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        sys.setswitchinterval(usual)
 
 
 def test_data_and_fallbacks_are_computed_without_c_code(c_links):

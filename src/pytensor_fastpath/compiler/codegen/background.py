@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from threading import Thread
+from threading import Event, RLock, Thread
 
 from pytensor_fastpath.compiler.codegen import threads
 from pytensor_fastpath.scopes import set_within
@@ -14,26 +14,36 @@ from pytensor_fastpath.scopes import set_within
 # With Python's default of 5 ms, the waits would take longer than the work.
 _SWITCH_SECONDS = 2e-4
 
+# A thread holds this while it renders, compiles or loads code.
+lock = RLock()
 _latest: list[Thread] = []
 _tasks: ContextVar[list[Callable[[], None]]] = ContextVar("fastpath_tasks_meanwhile")
 
 
-def _run(work: Callable[[], bytes], earlier: list[Thread], results: list[bytes]) -> None:
+def _run(
+    work: Callable[[], bytes], earlier: list[Thread], results: list[bytes], has_ended: Event
+) -> None:
     for thread in earlier:
         thread.join()
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
-    with suppress(Exception):
-        results.append(work())
-    sys.setswitchinterval(usual)
+    short = sys.getswitchinterval()
+    try:
+        with suppress(Exception):
+            results.append(work())
+    finally:
+        if sys.getswitchinterval() == short:  # else the program has set its own meanwhile
+            sys.setswitchinterval(usual)
+        has_ended.set()
 
 
 def started(work: Callable[[], bytes]) -> Callable[[], bytes]:
     """A function that waits for the result. If the thread has failed, it does the work itself."""
     if threads.free_cores() < 2:  # taking turns on one core is slower than no thread
         return work
-    results: list[bytes] = []
-    thread = Thread(target=_run, args=(work, list(_latest), results), name="fastpath compiler")
+    results, has_ended = list[bytes](), Event()
+    arguments = work, list(_latest), results, has_ended
+    thread = Thread(target=_run, args=arguments, name="fastpath compiler")
     try:
         thread.start()
     except RuntimeError:  # the process may have no more threads
@@ -41,7 +51,8 @@ def started(work: Callable[[], bytes]) -> Callable[[], bytes]:
     _latest[:] = [thread]
 
     def result() -> bytes:
-        thread.join()
+        # Before Python 3.13, Ctrl-C in `join` marks the thread as ended, so no fork or exit waits.
+        has_ended.wait()
         return results[0] if results else work()
 
     return result
@@ -66,20 +77,36 @@ def meanwhile(task: Callable[[], None]) -> Iterator[None]:
         raise errors.pop()
 
 
+@contextmanager
+def _unlocked() -> Iterator[None]:
+    depth = 0
+    try:
+        with suppress(RuntimeError):  # this thread holds the lock no longer
+            while True:
+                lock.release()
+                depth += 1
+        yield
+    finally:
+        for _ in range(depth):
+            lock.acquire()
+
+
 def overlapped(work: Callable[[], bytes]) -> bytes:
     """Does the work, and beside it any task that `meanwhile` holds."""
     if not (waiting := _tasks.get([])):
         return work()
     result = started(work)
-    waiting.pop()()
+    with _unlocked():  # the task may run the model, and so wait for threads that compile
+        waiting.pop()()
     return result()
 
 
 def _finish() -> None:
-    """A process that is forked during a compile would find llvmlite's lock taken for good."""
+    """A process that is forked during a compile would find this lock or llvmlite's stuck."""
+    lock.acquire()
     for thread in _latest:
         thread.join()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_finish)
+    os.register_at_fork(before=_finish, after_in_parent=lock.release, after_in_child=lock.release)

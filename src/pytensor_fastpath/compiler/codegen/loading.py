@@ -4,7 +4,6 @@ import builtins
 import ctypes
 import os
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from hashlib import sha256
@@ -23,7 +22,6 @@ from pytensor_fastpath.compiler.codegen.symbols import scipy_address
 from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.statements import Error, Routine
 
-lock = threading.RLock()
 _engines: list[Any] = []  # kept alive, as each engine owns the memory of its code
 
 
@@ -107,7 +105,7 @@ def _start(name: str, make: Callable[[], _Module]) -> None:
 
 def compile_ahead(key: object, build: Callable[[], Mapping[str, Routine]]) -> None:
     """Has a thread make the machine code for a later `compiled(key, build)`."""
-    with lock:
+    with background.lock:
         _start(_file_name("runtime"), _assembly_module)
         _start(_file_name((key, [], False)), partial(_rendered, build))
 
@@ -122,7 +120,8 @@ def _loaded_module(name: str, make: Callable[[], _Module], is_optimised: bool = 
         code, names, errors, foreign = cached(name, stored)
         export({k: scipy_address(k, n) for k, n in foreign.items() if k.startswith("scipy.")})
         export({k: numpy_address(k) for k in foreign if k.startswith("numpy.")})
-        _loaded[name] = _load(code, names), errors
+        if name not in _loaded:  # the task that ran beside the compile may have loaded it
+            _loaded[name] = _load(code, names), errors
     return _loaded[name]
 
 
@@ -146,7 +145,7 @@ def compiled(
     """
     # A class may be local, and two may share a name, so the cache stores their indices.
     name = _file_name((key, [raised.index(error) for error in raised], checks_bounds))
-    with lock:
+    with background.lock:
         _load_assembly_runtime()
         make = partial(_rendered, build, raised, checks_bounds)
         addresses, errors = _loaded_module(name, make, is_optimised)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_fastpath.compiler.codegen import abi, loading
+from pytensor_fastpath.compiler.codegen import abi, background, loading
 from pytensor_fastpath.compiler.codegen.targets import host
 from pytensor_fastpath.compiler.ir.kernels import (
     ALLOCATE,
@@ -105,7 +105,7 @@ class NativeProgram:
         previous: Any = self.versions.get(link - 8 * running.TRACKING)
         if status == Status.REFUSED:
             return self.refused(previous, arguments, result_words)
-        with loading.lock:
+        with background.lock:
             if linked := abi.words(link, 1)[0]:  # another thread has compiled it meanwhile
                 return linked
             if status == Status.BAD_INDEX:
