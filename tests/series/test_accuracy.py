@@ -1,5 +1,7 @@
 """Where the filter would lose digits or overflow, the answer is still the dense factor's."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytensor.tensor as pt
 import pytest
 from pymc.gp import cov
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.ops import wrap_py
 
 from pytensor_fastpath.rewrites.series import costs, guard
 from tests.helpers import assert_same, compiled, literal, our_ops
@@ -112,6 +115,15 @@ def test_the_floor_under_the_distance_is_kept(kernel, use, dense_calls):
     for name in ("even", "uneven", "repeated"):
         assert error(kernel, use, TIMES[name], ORDINARY) < 1e-7
     assert not dense_calls
+
+
+def test_chains_in_threads_do_not_share_a_dense_function():
+    both = threading.Barrier(2, timeout=10)
+    meet = wrap_py([pt.dscalar], [pt.dscalar])(lambda x: x + 0 * np.array(both.wait()))
+    fn = guard._LazyFunction([x := pt.dscalar()], [meet(x)])
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(fn, [1.0, 2.0, 3.0, 4.0])) == [[1], [2], [3], [4]]
+    assert len(fn._idle) == 2
 
 
 def test_the_choice_stays_within_one_kernel():

@@ -69,17 +69,33 @@ class FilterOrDense(TranslatedOp):
         return list(shapes[-len(self.read) :])
 
 
-def _compiled(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Any:
-    mode = Mode("numba", "fast_run").including(FORCED).excluding("fastpath_series")
-    with _compiling, remarks.suppress_remarks():
-        return pytensor.function(inputs, outputs, mode, on_unused_input="ignore")
+class _LazyFunction:
+    """Is compiled at its first call. Chains in threads must not share a function's storage."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self._graph, self._idle = (inputs, outputs), list[Any]()
+
+    @cached_property
+    def _original(self) -> Any:
+        mode = Mode("numba", "fast_run").including(FORCED).excluding("fastpath_series")
+        return pytensor.function(*self._graph, mode, on_unused_input="ignore")
+
+    def __call__(self, *arrays: Any) -> Any:
+        try:
+            function = self._idle.pop()
+        except IndexError:
+            with _compiling, remarks.suppress_remarks():
+                function = self._original.copy()
+        results = function(*arrays)
+        self._idle.append(function)
+        return results
 
 
 @cache
 def _factorisation(layout: Layout, count: int) -> Any:
     inputs = [pt.dvector(), pt.dvector(), *(pt.dscalar() for _ in range(count))]
     [matrix] = SeriesCovariance(layout).decompose(*inputs)
-    return _compiled(inputs, [pt.linalg.cholesky(matrix).T])
+    return _LazyFunction(inputs, [pt.linalg.cholesky(matrix).T])
 
 
 @lru_cache(maxsize=1)
@@ -90,16 +106,13 @@ def _factor(layout: Layout, *buffers: bytes) -> Any:
 
 
 class _DenseForm:
-    """A function that is compiled at its first call, and a program by which kernels call it."""
+    """An Op's dense form as a function, and a program by which kernels call it."""
 
     def __init__(self, op: SeriesOp, read: tuple[int, ...], *types: Any) -> None:
-        self.op, self.read, self.graph = op, read, dense_graph(op, types, read)
-        sides = (tuple(array_type(x.type) for x in side) for side in self.graph)
+        graph = dense_graph(op, types, read)
+        self.op, self.read, self._gradient = op, read, _LazyFunction(*graph)
+        sides = (tuple(array_type(x.type) for x in side) for side in graph)
         self.program = PythonProgram(self, Signature(*sides))
-
-    @cached_property
-    def _gradient(self) -> Any:
-        return _compiled(*self.graph)
 
     def __call__(self, *arrays: Any) -> list[Any]:
         if not isinstance(self.op, SeriesFactor):
