@@ -349,8 +349,9 @@ def test_nutpie_takes_an_exception_for_a_divergence_unless_it_cannot_start():
     compiled = compiled_without_numba(model)
     trace = nutpie.sample(compiled, **SHORT)
     assert trace.posterior["x"].max() <= 1 and trace.sample_stats["diverging"].any()
+    # nutpie raises a chain's error at once, so a second chain would run on into the next test.
     with pytest.raises(Unusual, match="above two"):
-        nutpie.sample(compiled.with_data(shift=99.0), **SHORT)
+        nutpie.sample(compiled.with_data(shift=99.0), **SHORT | {"chains": 1})
 
 
 def test_nutpie_raises_the_exception_of_a_deterministic():

@@ -80,7 +80,7 @@ def test_threads_are_timed_and_other_processes_are_owned_up_to(sampler):
 
 
 def test_blocks_nest_and_leave_nothing_behind_after_an_error(capsys):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.raises(KeyError), fastpath.profile() as outer:
         with fastpath.disabled(), fastpath.profile() as inner:
             time.sleep(0.15)
@@ -88,7 +88,7 @@ def test_blocks_nest_and_leave_nothing_behind_after_an_error(capsys):
     assert outer.total >= inner.total >= 0.15 and list(inner.seconds) == ["outside PyMC"]
     assert inner.verdict.startswith("The plugin was off") and "your own code" in outer.verdict
     assert capsys.readouterr().out.count("The block took") == 2
-    assert not clocks.running and threading.active_count() == threads
+    assert not clocks.running and set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize(
