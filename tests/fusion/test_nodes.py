@@ -16,7 +16,7 @@ from pytensor.tensor.rewriting.basic import topo_constant_folding
 from pytensor_fastpath.compiler.frontend import translation
 from pytensor_fastpath.rewrites.cumulative.ops import CumprodGradient
 from tests.fusion.common import check_fused, fused, kernels, left_to_stock, refusals
-from tests.fuzz import campaign, programs
+from tests.fuzz import campaign, programs, rare_programs
 from tests.helpers import compiled, foreign_sort, like, with_gradient
 
 ROWS = np.array([2, 0, -1, 2, 59])
@@ -50,10 +50,13 @@ def test_with_its_gradient(name, dtype, rng):
     assert len(kernels(check_fused({x: value}, outputs, 1e-4 * (dtype == "float32")))) == 1
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_programs_agree(seed):
+@pytest.mark.parametrize(
+    ("fault", "seed"),
+    [(programs.fault, n) for n in range(25)] + [(rare_programs.fault, n) for n in range(10)],
+)
+def test_random_programs_agree(fault, seed):
     with campaign.bounds_checks(campaign.checks_bounds(seed)), campaign.quietly():
-        assert programs.fault(seed, Counter()) is None
+        assert fault(seed, Counter()) is None
 
 
 def test_an_inner_graph_outlasts_its_entry_in_the_cache(monkeypatch):

@@ -20,7 +20,6 @@ from tests.helpers import MODES, compiled, like, literal
 
 # Around the widths of vectors, and the limits of unrolling.
 SHORT, LONG = (1, 2, 3, 4, 5, 7, 8, 9, 12, 13), (16, 33, 47, 48, 50, 67, 130, 601)
-MOST_ENTRIES = 30_000
 UNARY = (
     *(pt.tanh, pt.sigmoid, pt.softplus, pt.sin, pt.cos, pt.erf, pt.arctan, pt.neg, pt.abs),
     lambda x: pt.exp(-abs(x)),
@@ -39,12 +38,17 @@ BINARY = (
 
 
 class Program:
+    most_entries = 30_000
+
     def __init__(self, seed):
         self.rng = rng = np.random.default_rng(seed)
         self.dtype = "float32" if rng.random() < 0.1 else "float64"
-        self.lengths = [self.pick(SHORT), self.pick(SHORT + LONG), self.pick(LONG)]
+        self.lengths = self.some_lengths()
         self.values, self.pool, self.roots = {}, [], []
         self.pool.append(self.given(self.shape(), is_input=True))
+
+    def some_lengths(self):
+        return [self.pick(SHORT), self.pick(SHORT + LONG), self.pick(LONG)]
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -54,7 +58,7 @@ class Program:
 
     def shape(self):
         shape = [self.pick(self.lengths) for _ in range(self.pick((0, 1, 1, 1, 2, 2, 2, 3)))]
-        return tuple(shape) if np.prod(shape) <= MOST_ENTRIES else self.shape()
+        return tuple(shape) if np.prod(shape) <= self.most_entries else self.shape()
 
     def held(self, data, is_input):
         data = np.asarray(data)
@@ -116,7 +120,7 @@ class Program:
         if x.ndim < 3 and self.chance(0.2):
             x = pt.expand_dims(x, int(self.rng.integers(x.ndim + 1)))
         shape = tuple(self.pick(self.lengths) if n == 1 else n for n in x.type.shape)
-        shape = shape if np.prod(shape) <= MOST_ENTRIES else x.type.shape
+        shape = shape if np.prod(shape) <= self.most_entries else x.type.shape
         return self.pick(BINARY)(x, self.fitting(shape))
 
     def reduction(self, x):
@@ -197,15 +201,18 @@ class Program:
         )
         return self.pick((states, states[-1], terms, states.sum(0) + terms[-1]))
 
-    def grow(self):
-        x = self.pick(self.pool[-3:])
+    def steps(self, x):
         steps = [self.unary, self.binary, self.binary]
         if x.ndim:
             steps += [self.reduction, self.read, self.write] * 2
             steps += [self.check, self.softmax, self.running, self.transpose, self.reshape]
             steps += [self.join, self.product, self.blocks, self.factor, self.scan, self.draw]
-        new = self.with_shape(self.pick(steps)(x).astype(self.dtype))
-        if np.prod(new.type.shape) <= MOST_ENTRIES and new.ndim <= 4:
+        return steps
+
+    def grow(self):
+        x = self.pick(self.pool[-3:])
+        new = self.with_shape(self.pick(self.steps(x))(x).astype(self.dtype))
+        if 0 < np.prod(new.type.shape) <= self.most_entries and new.ndim <= 4:
             self.pool.append(new)
 
     def opened(self, outputs):
@@ -269,10 +276,10 @@ def _extreme_difference(program, fn, written):
     return None
 
 
-def fault(seed, counts):
+def fault(seed, counts, kind=Program):
     """The graph as written is the reference. Where stock's rewrites change its result, stock is."""
     with pytensor.config.change_flags(cxx="", mode=MODES["python"]):
-        program = Program(seed)
+        program = kind(seed)
         outputs, inputs = program.outputs(), list(program.values)
         arguments, is_rewritten = list(program.values.values()), program.chance(0.6)
         counts["without a gradient"] += len(outputs) == 2
@@ -300,8 +307,8 @@ def fault(seed, counts):
     return None
 
 
-def main():
-    parser = campaign.parser_for(__doc__)
+def main(fault=fault, description=__doc__):
+    parser = campaign.parser_for(description)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
