@@ -260,3 +260,5 @@ def test_an_empty_array_is_reshaped_as_on_numba():
         assert fn(np.ones(shape), count)[0].shape == expected
     with pytest.raises(ValueError, match="reshape"):
         fn(np.ones((2, 3)), 0)
+    with pytest.raises(ValueError, match="reshape"):
+        compiled([x, rows], [pt.exp(x).reshape((rows, -1)) + 1], "cvm")(np.ones((0, 3)), 0)

@@ -143,9 +143,11 @@ def _reshape(node: Apply, op: Any, x: Value, lengths: Value) -> Value:
     others = _lengths(n for n in requested if n != -1)
     if len(others) < len(requested):
         same(len(others), len(requested) - 1)
-        # Beside a length of 0, NumPy refuses -1. Stock's Numba code takes it for 0.
-        missing = x.size // prod(others) if prod(others) > 0 else 0
-        requested = [missing if n == -1 else n for n in requested]
+        if not prod(others) > 0:  # NumPy refuses -1 here, and stock's Numba code takes it for 0
+            empty = v.reshape(x, [0 if n == -1 else n for n in requested])
+            message = "cannot reshape an array to a length of -1 beside a length of 0"
+            return v.require(empty, v.by_backend(False, True), ValueError, message)
+        requested = [x.size // prod(others) if n == -1 else n for n in requested]
     return v.reshape(x, requested)
 
 
