@@ -66,6 +66,20 @@ def test_each_run_uses_the_data_of_its_time(run):
         assert hoists(RUNS[run]) == (pytest.approx(-1, abs=0.2), True)
 
 
+@pytest.mark.parametrize("step", [lambda: None, pm.NUTS], ids=["chosen", "given"])
+def test_nuts_beside_a_discrete_step_fixes_the_data_but_not_the_latent(step):
+    with build(-1.0) as model:
+        sign = pm.Bernoulli("sign", 0.5, initval=0)
+        pm.Normal("z", pm.Normal("c") + 4 * sign, 0.1, observed=4.0)
+        pm.Potential("forced", 50.0 * sign)
+        assert "hoist_data" in [remark.rule for remark in fastpath.explain(model).fired]
+        for slope in (-1.0, 1.0):
+            pm.set_data(data(slope))
+            trace = pm.sample(step=step(), **SHORT)
+            assert mean_of(trace) == pytest.approx(slope, abs=0.2)
+            assert float(trace.posterior["c"].mean()) == pytest.approx(0, abs=0.2)
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     "options",

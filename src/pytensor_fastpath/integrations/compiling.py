@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from pytensor import In
 from pytensor.compile.mode import get_mode
-from pytensor.graph.basic import Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
 
 from pytensor_fastpath import compat
 from pytensor_fastpath.graphs.patterns import substitute
@@ -71,6 +72,15 @@ def _seed_as_written(outputs: Any, random_seed: Any) -> None:
         pytensorf.reseed_rngs(list(pytensorf.collect_default_updates(outputs)), random_seed)
 
 
+def _only_share_inputs(givens: Any) -> bool:
+    """Whether they only make inputs shared, as NUTS does with those that other steps sample."""
+    return all(
+        isinstance(new, SharedVariable)
+        and not (old.owner or isinstance(old, SharedVariable | Constant))
+        for old, new in dict(givens or {}).items()
+    )
+
+
 @rare_full_collections()
 @reusing()
 def compile_in_run(
@@ -83,7 +93,7 @@ def compile_in_run(
     **options: Any,
 ) -> Any:
     # These arguments name variables of the original graph, which fixing the data would replace.
-    if rest or options.get("givens") or options.get("return_updates"):
+    if rest or options.get("return_updates") or not _only_share_inputs(options.get("givens")):
         return original(inputs, outputs, random_seed, mode, *rest, **options)
     run, updates = current(), dict(options.get("updates") or {})
     # A function without inputs, as in `pm.draw`, is called too seldom to gain, except for a prior.
