@@ -183,6 +183,11 @@ def masked(vectors):
     return graph(lambda mask, x: mask @ x, normal(300, 300) > 0, normal(300, vectors))
 
 
+def selected(n, k, percent):
+    X = normal(n, k)
+    return graph(lambda used, b: X @ (used * b), labels(k, 100) < percent, normal(k), gradient=True)
+
+
 def scanned(step, *sequences):
     return pytensor.scan(step, list(sequences), return_updates=False).sum(0)
 
@@ -488,6 +493,8 @@ CROSSOVERS = {
     "products.KRONECKER_SAVING": (ALL, tensor_basis, [(2000, 7, 7), (900, 10, 10), (400, 6, 40)]),
     "products.NEVER_FOLDED": (NATIVE, folded_basis, [(2000,), (20_000,)]),
     "products.MASK_MAX_VECTORS": (NATIVE, masked, [(4,), (16,)]),
+    "products.SELECTED_SHARE": (NATIVE, selected, [(300, 200, 25), (5000, 1000, 25)]),
+    "products.MAX_SELECTED": (NUMBA, selected, [(300, 200, 5), (8000, 8000, 5)]),
     "data.ALWAYS_KEPT": (NATIVE, partial(kept_in_a_run, abs), [(45,), (180,)]),
     "data.NEVER_KEPT": (NATIVE, partial(kept_in_a_run, pt.sin), [(2000,), (4000,)]),
     "data.MOST_OPEN_ROWS": (NATIVE, open_in_a_run, [(512, 2, 512), (2048, 2, 2048)]),

@@ -21,7 +21,7 @@ from pytensor_fastpath.rewrites.fusion.places import RepeatedEntries, TruePlaces
 from pytensor_fastpath.rewrites.joins.ops import FirstMatches
 from pytensor_fastpath.rewrites.odes.ops import Integrate
 from pytensor_fastpath.rewrites.pairwise.holding import Held, HeldEye
-from pytensor_fastpath.rewrites.products.ops import SparseDot, VariableSparseDot
+from pytensor_fastpath.rewrites.products.ops import SelectedDot, SparseDot, VariableSparseDot
 from pytensor_fastpath.rewrites.series.guard import FilterOrDense
 from pytensor_fastpath.rewrites.series.ops import SeriesCovariance, SeriesFactor
 from tests.helpers import MODES, compiled
@@ -103,6 +103,9 @@ def stored():
     unrewritten = [fastpath.sqdist(X), HeldEye("float64")(3, 3, 0) @ Held()(w)]
     unrewritten += [TruePlaces()(i > 0), RepeatedEntries()(w, i)]
     unrewritten.append(VariableSparseDot(0, True)(w, pt.arange(4), i, pt.constant(3), w))
+    unrewritten.append(
+        SelectedDot()(w, pt.constant(np.tri(3)), pt.constant(np.tri(3).T.ravel()), i)
+    )
     unrewritten.append(FixedData(values[2], "X")())
     unrewritten.append(FullPrecision([X], [X @ X.T])(X))
     unrewritten += series_placeholders(w)

@@ -43,7 +43,7 @@ def pitch(x: Array) -> Any:
     return max(x.strides[0], x.shape[1]) if x.shape[0] > 1 else x.shape[1]
 
 
-def _times_vector(matrix: Array, vector: Array, out: Array) -> None:
+def times_vector(matrix: Array, vector: Array, out: Array) -> None:
     a, is_transposed = for_blas(matrix)
     form = PLAIN if is_transposed else TRANSPOSED
     # Some libraries multiply what `out` held by zero, which keeps a NaN.
@@ -57,7 +57,7 @@ def matmul_into(left: Array, right: Array, out: Array) -> None:
     if m * n * k == 0:
         clear(out)
     elif n == 1 or m == 1:
-        _times_vector(left if n == 1 else right.T, right[:, 0] if n == 1 else left[0], out)
+        times_vector(left if n == 1 else right.T, right[:, 0] if n == 1 else left[0], out)
     else:
         a, is_a_transposed = for_blas(left)
         b, is_b_transposed = for_blas(right)
@@ -97,7 +97,7 @@ def stacked_product(a: Array, b: Array) -> None:
                 _reverse(out[i, row].reshape((n, 1)))
 
 
-def _add_multiple(factor: Any, x: Array, total: Array) -> None:
+def add_multiple(factor: Any, x: Array, total: Array) -> None:
     for j in simd_range(total.size):
         total[j] += factor * x[j]
 
@@ -132,6 +132,6 @@ def integer_product(a: Array, b: Array) -> None:
             clear(out[s])
             for i in range(a.shape[1]):
                 for k in range(a.shape[2]):
-                    _add_multiple(left[i, k], right[k], out[s, i])
+                    add_multiple(left[i, k], right[k], out[s, i])
                 if b.shape[1] * b.shape[2] > _LONG_ROW_OF_WORK:
                     check_signals()

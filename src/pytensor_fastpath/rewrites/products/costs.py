@@ -13,5 +13,9 @@ MIN_KRONECKER, KRONECKER_SAVING = 2**16, 5
 NEVER_FOLDED = 2**23
 # The boolean kernel takes this many vectors in one pass. For more, casting for BLAS can win.
 MASK_MAX_VECTORS = 4
+# If indicators select more than this share of a matrix's columns, BLAS multiplies them all.
+SELECTED_SHARE = 0.25
+# Skipping columns needs a copy of the matrix, which is not made beyond this many entries.
+MAX_SELECTED = 2**26
 # A table of this many entries is summed apart from its zeros, if at most this share is not zero.
 MIN_TABLE, TABLE_SHARE = 2**12, 0.2

@@ -9,11 +9,14 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from scipy import sparse
 
+from pytensor_fastpath.compiler.library.axis_kernels import MISMATCH
 from pytensor_fastpath.compiler.library.sparse import checked_sparse_dot, sparse_dot
-from pytensor_fastpath.compiler.runtime.programs import KernelSource
+from pytensor_fastpath.compiler.runtime.programs import KernelSource, specialise
+from pytensor_fastpath.link.op import NativeOp
 from pytensor_fastpath.ops.labels.ops import Gather, ScatterAdd, sparse_product
 from pytensor_fastpath.ops.linear_map import LinearMap
-from pytensor_fastpath.rewrites.products import mask_kernels
+from pytensor_fastpath.rewrites.products import costs, mask_kernels
+from pytensor_fastpath.rewrites.products.selection_kernels import dots_with_columns, sum_of_columns
 
 
 class SparseDot(LinearMap):
@@ -106,6 +109,33 @@ class MaskDot(LinearMap):
         return KernelSource(
             ("MaskDot", vectors), lambda _, cpu: mask_kernels.mask_dot(*vectors, cpu)
         )
+
+
+class SelectedDot(NativeOp):
+    """`matrix @ x`, or with a selector `where(selector, x @ matrix, 0)`, for a finite matrix.
+
+    Inputs: x, the matrix, its columns end to end, and any selector. The kernel reads
+    the columns for which x or the selector is not zero. It is made after the last gradient.
+    """
+
+    __props__ = ()
+
+    def make_node(self, x: Variable, matrix: Variable, *others: Variable) -> Apply:
+        length = matrix.type.shape[1 if len(others) == 2 else 0]
+        return Apply(self, [x, matrix, *others], [pt.tensor(dtype=x.dtype, shape=(length,))])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Sequence[Variable]]) -> list[Any]:
+        return [node.outputs[0].type.shape]
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        x, matrix, _, *selector = inputs
+        if selector and selector[0].shape != matrix.shape[1:]:
+            raise ValueError(MISMATCH)
+        outputs[0][0] = np.where(selector[0], x @ matrix, 0) if selector else matrix @ x
+
+    def source(self, node: Apply) -> KernelSource:
+        kernel = dots_with_columns if len(node.inputs) == 4 else sum_of_columns
+        return specialise(kernel, greatest_share=costs.SELECTED_SHARE)
 
 
 def _vectors(x: Variable) -> tuple[str, int, int]:

@@ -32,6 +32,7 @@ from pytensor_fastpath.rewrites.products.constant import as_sparse_constant
 from pytensor_fastpath.rewrites.products.filled import entries_of_outer_product, is_diagonal
 from pytensor_fastpath.rewrites.products.kronecker import as_row_kronecker
 from pytensor_fastpath.rewrites.products.mutable import as_mask
+from pytensor_fastpath.rewrites.products.selection import selected_product
 from pytensor_fastpath.rewrites.products.sparse_types import sparse_matrix_product
 from pytensor_fastpath.rewrites.products.sums import as_sparse_sum
 from pytensor_fastpath.rewrites.products.tables import all_nonnegative, table_product, table_sum
@@ -139,6 +140,13 @@ def mutable_product(node: Apply, context: Context) -> Outcome:
     return rewrite_product(node, context, as_mask)
 
 
+# It waits for the likelihood rules, which may first replace the rows with fewer.
+@rule("products", tracks=PRODUCT_OPS, stages=[Stage.BEFORE_BLAS])
+def selected_columns_product(node: Apply, context: Context) -> Outcome:
+    """X @ (used * b) -> a sum of the columns in use, and used * (X.T @ r) -> their products"""
+    return selected_product(node, context)
+
+
 @rule("products", tracks=[Gather, ScatterAdd], stages=[Stage.CANONICAL])
 def identity_labels(node: Apply, context: Context) -> Outcome:
     """x[arange(len(x))] -> x"""
@@ -162,6 +170,7 @@ RULES = [
     fold_matrix,
     kronecker_rows_product,
     mutable_product,
+    selected_columns_product,
     identity_labels,
     sparse_matrix_product,
     spread_collisions,
