@@ -84,6 +84,17 @@ def test_a_refit_on_other_rows_rewrites_nothing_and_draws_as_a_first_fit_does():
         np.testing.assert_array_equal(again, first)
 
 
+@pytest.mark.parametrize("law", [pm.Bernoulli, pm.HalfNormal])
+def test_a_model_with_longer_dims_gets_no_shapes_from_the_last(law):
+    for length in (4, 8):
+        with pm.Model(coords={"entry": range(length)}):
+            other, one = law("other", 0.5, dims="entry"), pm.Normal("one", 1, 1e-9)
+            pm.Deterministic("length", one * other.shape[0])
+            for names in (["length"], None):
+                trace = pm.sample(5, step=pm.Slice([one]), var_names=names, **SHORT)
+                np.testing.assert_allclose(trace.posterior["length"], length)
+
+
 def test_new_data_gets_its_own_derived_values():
     first = nutpie.compile_pymc_model(model := counts(70))
     with rewritten() as calls:

@@ -73,6 +73,11 @@ def reusing() -> Iterator[None]:
         yield
 
 
+def is_keeping() -> bool:
+    """Whether a graph is being rewritten for the cache."""
+    return _reads.get() is not None
+
+
 def _described_mode(mode: Any) -> Any:
     if isinstance(mode, str):
         return mode
@@ -159,7 +164,7 @@ def reused(
 
     The options must tell this rewrite from any other. A final graph is linked as it is.
     """
-    if _reads.get() is not None or remarks.is_collecting() or not _watches_reads():
+    if is_keeping() or remarks.is_collecting() or not _watches_reads():
         return rewrite(list(outputs))
     prints = Fingerprints()
     try:

@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 
 from pytensor_fastpath import switch
 from pytensor_fastpath.integrations.garbage import rare_full_collections
-from pytensor_fastpath.integrations.reuse import reusing
+from pytensor_fastpath.integrations.reuse import is_keeping, reusing
 from pytensor_fastpath.integrations.shapes import Shapes, open_shapes
 from pytensor_fastpath.rewrites.data.fixing import Fixed
 
@@ -47,7 +47,8 @@ _run: ContextVar[Run | None] = ContextVar("fastpath_run", default=None)
 
 
 def current() -> Run | None:
-    return _run.get()
+    """A rewrite sees no run if its result is kept, as that serves runs with other shapes too."""
+    return None if is_keeping() else _run.get()
 
 
 @contextmanager
