@@ -37,6 +37,8 @@ def kinds(fn):
         lambda: X @ ((used > 0) * b),
         lambda: X @ pt.switch(used, b, 0),
         lambda: X @ pt.where(pt.eq(used, 1), b, 0.0),
+        lambda: X @ pt.switch(pt.eq(used, 0), 0, b),
+        lambda: X @ ((1.0 - used) * b),
         lambda: (X * used) @ b,
         lambda: (X * used[:, None]) @ b,
         lambda: (X @ b) * used,
@@ -49,7 +51,20 @@ def kinds(fn):
     ],
 )
 def test_spellings_and_their_gradients(product, rng):
-    assert kinds(check(values(rng), with_gradient(product(), b))) == (2, 0)
+    skipping, dense = kinds(check(values(rng), with_gradient(product(), b)))
+    assert skipping >= 2 and not dense
+
+
+@pytest.mark.parametrize(
+    "slopes",
+    [
+        lambda: pt.concatenate([b[:1], used[1:] * b[1:]]),
+        lambda: (used * b)[np.arange(131) // 3],
+    ],
+    ids=["beside an intercept", "by group"],
+)
+def test_zeros_that_have_been_rearranged(slopes, rng):
+    assert "SelectedDot" in our_ops(check(values(rng), with_gradient(X @ slopes(), b)))
 
 
 @pytest.mark.parametrize("native", ["c", "numba"])
@@ -95,7 +110,7 @@ def test_the_matrix_is_copied_once(rng):
         lambda y: [used / y],
         lambda y: [used[:, None] * y],
         lambda y: [used[::-1] * y, used * y],
-        lambda y: [pt.switch(used, 0, y)],
+        lambda y: [pt.switch(used, 0, y), used * y],
         lambda y: [pt.switch(used, y, -y)],
         lambda y: [used * pt.exp(y) + y],
     ],

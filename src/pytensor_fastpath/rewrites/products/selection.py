@@ -9,14 +9,17 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
-from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_fastpath import compat
 from pytensor_fastpath.compiler.frontend.costs import is_worth_fusing
 from pytensor_fastpath.dtypes import FLOATS, INTEGERS
 from pytensor_fastpath.graphs.patterns import (
+    op_of,
     scalar_op_of,
     scalar_value,
     squeezed,
@@ -33,6 +36,7 @@ from pytensor_fastpath.rewrites.products.ops import SelectedDot
 
 # How far from a product its indicators are looked for.
 _MAX_DEPTH = 4
+_REARRANGEMENTS = (*compat.INDEX_READS, Reshape, SpecifyShape)
 
 
 @dataclass(frozen=True)
@@ -64,21 +68,42 @@ class Selected(Operand):
 
 def _factors(x: Variable) -> list[Variable]:
     """Arrays that broadcast against `x`, which is zero wherever one of them is."""
-    factors = factorise(x).above
-    switches = [y.owner.inputs for y in factors if isinstance(scalar_op_of(y), ps.Switch)]
-    return [*factors, *(test for test, _, otherwise in switches if scalar_value(otherwise) == 0)]
+    factors = list(factorise(x).above)
+    for test, then, otherwise in (y.owner.inputs for y in tuple(factors) if _is_switch(y)):
+        if scalar_value(otherwise) == 0 or scalar_value(then) == 0:
+            factors.append(test if scalar_value(otherwise) == 0 else pt.eq(test, 0))
+    return factors
+
+
+def _is_switch(x: Variable) -> bool:
+    return isinstance(scalar_op_of(x), ps.Switch)
+
+
+def _is_discrete(x: Variable) -> bool:
+    """Whether it holds integers or booleans, or is one operation on such, as `1.0 - used` is."""
+    sources = x.owner.inputs if scalar_op_of(x) and x.dtype in FLOATS else [x]
+    return all(y.dtype in ("bool", *INTEGERS) or isinstance(y, Constant) for y in sources)
 
 
 def _indicators(x: Variable, depth: int = _MAX_DEPTH) -> list[Variable]:
-    """The vectors of integers or booleans that may change, and that make the vector `x` zero."""
+    """The discrete vectors that may change, and whose zeros are zeros of the vector `x`."""
     source, axes = unshuffled(x)
     if len(axes) != 1 or isinstance(source, Constant):
         return []
-    if source.dtype in ("bool", *INTEGERS):
+    if _is_discrete(source):
         return [source]
-    is_cast = isinstance(scalar_op_of(source), ps.Cast)
-    parts = dict.fromkeys(source.owner.inputs if is_cast else _factors(source)) if depth else {}
+    parts = dict.fromkeys(_factors(source) if depth else ())
     return [y for part in parts if part is not source for y in _indicators(part, depth - 1)]
+
+
+def _may_be_switched_off(x: Variable, depth: int = _MAX_DEPTH) -> bool:
+    """Whether indicators reach some entries, as beside an intercept. A wrong yes is harmless."""
+    source, _ = unshuffled(x)
+    if isinstance(op := op_of(source), Join):
+        parts = compat.join_parts(source.owner)[1]
+    else:
+        parts = source.owner.inputs[:1] if isinstance(op, _REARRANGEMENTS) else []
+    return bool(_indicators(x)) or any(depth and _may_be_switched_off(y, depth - 1) for y in parts)
 
 
 def _in_every_reader(x: Variable, context: Context, depth: int = _MAX_DEPTH) -> list[Variable]:
@@ -88,6 +113,8 @@ def _in_every_reader(x: Variable, context: Context, depth: int = _MAX_DEPTH) -> 
         op = getattr(reader.op, "scalar_op", reader.op)
         if isinstance(op, ps.Switch) and x not in reader.inputs[::2]:
             scales = reader.inputs[:1]
+        elif isinstance(op, ps.Switch) and x not in reader.inputs[:2]:
+            scales = [pt.eq(reader.inputs[0], 0)]
         elif isinstance(op, ps.Mul | ps.Neg | DimShuffle | SpecifyShape):
             scales = [y for y in reader.inputs if y is not x]
         else:
@@ -129,7 +156,8 @@ def selected_product(node: Apply, context: Context) -> Outcome:
     parts = list(_parts(node))
     selectors = [y for x, is_summed in parts if is_summed == [False] for y in _indicators(x)]
     selectors += _in_every_reader(vectors[0], context)
-    if not (selectors or any(_indicators(x) for x, is_summed in parts if is_summed == [True])):
+    summed = (x for x, is_summed in parts if is_summed == [True])
+    if not (selectors or any(map(_may_be_switched_off, summed))):
         return None
     # A block of a joined matrix would need its own part of the selector.
     whole = [unshuffled(x)[0] for x, _ in parts]
