@@ -189,6 +189,14 @@ def test_the_mode_may_exclude_it():
     assert fastpath.explain(model).fired[0].message.startswith("For 'seen', 't': 2 results depend")
 
 
+def test_an_einsum_shows_its_data_to_the_product_rules():
+    """It is also how `pymc.dims` spells a product."""
+    model = regression(
+        lambda b, D: pt.einsum("ij,j->i", D, b), 90, D=np.eye(90)[np.arange(200) % 90]
+    )
+    assert largest_array(checked(model)) < 1000
+
+
 def test_named_dimensions():
     dims = pytest.importorskip("pymc.dims")
     with pm.Model(coords={"row": range(5), "k": range(2)}) as model:

@@ -8,6 +8,7 @@ import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -199,7 +200,9 @@ class Release(GraphRewriter):
 def _may_read_as_constant(reader: Apply, value: Any, derived: dict[Variable, _Derived]) -> bool:
     """False where stock would compile the value in, or fold an array that is too large to keep."""
     folds = bool(reader.outputs) and reader.outputs[0] in derived
-    return value.size > 1 and not folds and not isinstance(reader.op, HasInnerGraph)
+    # An einsum or its gradient takes a constant as an argument, and the product rules look for it.
+    compiles_in = isinstance(reader.op, HasInnerGraph) and not isinstance(reader.op, OpFromGraph)
+    return value.size > 1 and not folds and not compiles_in
 
 
 def hoisting_remark(computed: list[Variable], stored: int | None) -> remarks.Remark:
