@@ -26,14 +26,16 @@ class Backend(enum.Enum):
 class Stage(enum.IntEnum):
     """When a rule runs, in order. `activation` gives each stage its place."""
 
-    MODEL = enum.auto()  # while PyMC builds a log-density: no mode, no backend
-    BEFORE_SCANS = enum.auto()  # before stock rewrites any scan
-    BEFORE_FOLDING = enum.auto()  # before constants are folded
-    CANONICAL = enum.auto()  # on the canonical, stabilised graph
-    BEFORE_BLAS = enum.auto()  # right after the `CANONICAL` rules
-    BEFORE_FUSION = enum.auto()  # on the specialised graph, before stock fuses elementwise Ops
-    FUSION = enum.auto()  # right after the `BEFORE_FUSION` rules
-    AFTER_INPLACE = enum.auto()  # after the in-place rewrites
+    # PyMC's log-probability rewrites, and a `canonicalize` that is asked for by name, fold `eye(k)`
+    # before any compile. This stage runs first in both, with no mode and no backend.
+    MODEL = enum.auto()
+    BEFORE_SCANS = enum.auto()  # a scan is as it was built, and stock's slow scan rewrites are next
+    BEFORE_FOLDING = enum.auto()  # constants are not folded, and a gradient's flips have not moved
+    CANONICAL = enum.auto()  # the graph is folded, canonical and stabilised, and has no BLAS Ops
+    BEFORE_BLAS = enum.auto()  # the products and joins that `CANONICAL` takes are gone
+    BEFORE_FUSION = enum.auto()  # the formula is specialised, and stock has not yet fused it
+    FUSION = enum.auto()  # this stage takes all that the other rules leave
+    AFTER_INPLACE = enum.auto()  # the BLAS Ops and the aliasing are settled
 
 
 # For rules that must see `eye(k)` before it is folded, and also what canonicalize reveals.
