@@ -334,10 +334,9 @@ def test_other_threads_can_compile_while_a_task_runs_beside_a_compile():
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="it signals a thread")
-def test_a_compile_outlives_ctrl_c_and_keeps_a_new_switch_interval(monkeypatch):
+def test_a_compile_outlives_ctrl_c_and_keeps_a_new_switch_interval(monkeypatch, interruptible):
     monkeypatch.setattr(threads, "free_cores", lambda: 2)
     may_end, usual = threading.Event(), sys.getswitchinterval()
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def work():
         time.sleep(0.1)
@@ -353,7 +352,6 @@ def test_a_compile_outlives_ctrl_c_and_keeps_a_new_switch_interval(monkeypatch):
         may_end.set()
         assert result() and sys.getswitchinterval() == pytest.approx(0.5)
     finally:
-        signal.signal(signal.SIGINT, handler)
         sys.setswitchinterval(usual)
 
 

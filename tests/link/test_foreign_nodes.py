@@ -253,15 +253,11 @@ def test_a_result_with_other_axes_is_named():
         fn(ROWS, ROWS[0])
 
 
-def test_ctrl_c_ends_the_loop():
+def test_ctrl_c_ends_the_loop(interruptible):
     op = Shaped(lambda x: (op.calls == 5 and signal.raise_signal(signal.SIGINT)) or x)
     fn = fused([rows, start], [scanned(lambda row, state: op(state + row))])
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            fn(ROWS, ROWS[0])
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        fn(ROWS, ROWS[0])
     assert op.calls == 5
 
 

@@ -259,7 +259,7 @@ def test_other_callers_get_a_real_forward_function():
     assert isinstance(function, compat.Function)
 
 
-def test_ctrl_c_keeps_the_rows_so_far_and_the_bar_has_moved(monkeypatch):
+def test_ctrl_c_keeps_the_rows_so_far_and_the_bar_has_moved(monkeypatch, interruptible):
     from rich.progress import Progress
 
     advances, seen, run_round = [], [], loop.run_round
