@@ -1,6 +1,7 @@
 """Random array programs, compiled and as written: `python -m tests.fuzz.programs --count 2000`."""
 
 from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
 import pytensor
@@ -266,6 +267,13 @@ def _slope_difference(program, fn, gradients):
     return slope_difference(cost, point, gradients, program.rng)
 
 
+def _log_softmax(x, axis):
+    """As stock's C and Numba code: beside +inf all entries are NaN, where SciPy's are -inf."""
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@patch("scipy.special.log_softmax", _log_softmax)  # PyTensor 2.38 calls it when it interprets
 def _extreme_difference(program, fn, written):
     reference = Reference(written, list(program.with_an_extreme().values()))
     with suppress(np.linalg.LinAlgError):
